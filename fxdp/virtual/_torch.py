@@ -1,0 +1,147 @@
+"""Every private torch name that virtual devices rely on."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+Operator = torch._ops.OpOverload
+Patch = tuple[object, str, object]  # owner, attribute, replacement
+
+_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+class Signature(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    written: frozenset[str]
+    tensors: frozenset[str]
+
+
+@functools.cache
+def signature(op: Operator) -> Signature:
+    arguments = op._schema.arguments
+    return Signature(
+        name=op._schema.name,
+        arguments=tuple(a.name for a in arguments),
+        written=frozenset(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
+        tensors=frozenset(a.name for a in arguments if str(a.type) == "Tensor"),
+    )
+
+
+def aten_operator_names() -> list[str]:
+    """Names such as ``add.Tensor``, without the namespace."""
+    names = torch._C._dispatch_get_all_op_names()
+    return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
+
+
+def has_cpu_kernel(name: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CPU")
+
+
+def cpu_kernel(op: Operator) -> Callable[..., Any]:
+    """The operator's CPU kernel, whatever device its arguments are on."""
+    return functools.partial(op.redispatch, _CPU_KEYS)
+
+
+@contextlib.contextmanager
+def plain_dispatch() -> Iterator[None]:
+    """Function modes and autocast have seen the call already, and must not see its CPU half too."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        yield
+
+
+def borrow_storage(memory: torch.UntypedStorage, device: torch.device) -> Any:
+    """A storage labelled ``device`` over the same bytes. It does not own them."""
+    return torch._C._construct_storage_from_data_pointer(memory.data_ptr(), device, memory.nbytes())
+
+
+def copy_lazy_bits(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Carry over a pending conjugation or negation, which is a flag rather than data."""
+    if source.is_conj() or source.is_neg():
+        torch._C._set_conj(target, source.is_conj())
+        torch._C._set_neg(target, source.is_neg())
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+class DeviceModuleBase:
+    """The private part of what torch asks of a device module."""
+
+    def _is_in_bad_fork(self) -> bool:
+        return False
+
+
+def install_backend(name: str, device_module: DeviceModuleBase) -> None:
+    _setup_privateuseone_for_python_backend(name, backend_module=device_module)
+
+
+def keep_backward_in_calling_thread() -> None:
+    """A Python backend claims one device, so autograd has no worker thread for the others."""
+    run_backward = torch.autograd._engine_run_backward
+
+    @functools.wraps(run_backward)
+    def run_backward_here(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run_backward(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_backward_here
+
+
+def allocate_storages_as_tensors(device_type: str) -> None:
+    """A Python backend has no C++ allocator, which ``deepcopy`` and ``torch.load`` would reach for."""
+
+    def new_storage(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if device is None or torch.device(device).type != device_type:
+            return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+        return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
+
+    torch.UntypedStorage.__new__ = staticmethod(new_storage)  # type: ignore[assignment,method-assign]
+
+
+def collective_patches(broadcast: object, scatter: object, gather: object) -> list[Patch]:
+    """Replacements for the CUDA-only functions under stock ``nn.DataParallel``."""
+    return [
+        (torch._C, "_broadcast_coalesced", broadcast),
+        (torch._C, "_scatter", scatter),
+        (torch._C, "_gather", gather),
+        (torch.nn.parallel._functions, "_streams", None),  # a cache sized by the device count
+    ]
+
+
+def no_attention_fast_path() -> Patch:
+    """The fast path of ``nn.TransformerEncoder`` makes nested tensors."""
+    return torch.backends.mha, "_is_fastpath_enabled", False
+
+
+# Operators, by their names in the dispatcher.
+COPIES = frozenset({"aten::copy_", "aten::_to_copy"})
+CPU_ARGUMENTS_ALLOWED = {  # argument: the operators for which CUDA takes it from the CPU
+    "indices": ("aten::index", "aten::index_put", "aten::_index_put_impl_"),
+    "input_lengths": ("aten::_ctc_loss", "aten::_ctc_loss_backward"),
+    "target_lengths": ("aten::_ctc_loss", "aten::_ctc_loss_backward"),
+}
+METADATA_ONLY = frozenset(  # they touch only sizes and strides, so the CPU kernel can take a virtual tensor
+    {
+        "_reshape_alias",
+        "as_strided",
+        "is_set_to",
+        "set_.source_Storage",
+        "set_.source_Storage_storage_offset",
+        "set_.source_Tensor",
+        "unfold",
+        "view",
+        "view_as_complex",
+        "view_as_real",
+    }
+)
+UNSUITABLE_GENERIC_KERNELS = frozenset({"_convolution", "_to_copy", "convolution", "convolution_backward", "copy_"})
+FUSED_LSTM_CELL = "_thnn_fused_lstm_cell"
+FUSED_GRU_CELL = "_thnn_fused_gru_cell"
+SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"
