@@ -54,5 +54,5 @@ def _blank(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     capsule = dlpack.to_dlpack(torch.empty(0, dtype=dtype, device=CPU))
     # struct DLTensor { void *data; int32 device_type; int32 device_id; ... }
     address = _capsule_pointer(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
-    (ctypes.c_int32 * 2).from_address(address)[:] = _DLPACK_EXTENSION_DEVICE, device.index
+    (ctypes.c_int32 * 2).from_address(address)[:] = [_DLPACK_EXTENSION_DEVICE, device.index]
     return dlpack.from_dlpack(capsule)
