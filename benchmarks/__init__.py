@@ -1,0 +1,1 @@
+"""Speed of fxdp beside stock DataParallel. Run ``python -m benchmarks.step --help``."""

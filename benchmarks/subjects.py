@@ -1,0 +1,103 @@
+"""The rows of the benchmark: ways to take one training step."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fxdp
+from benchmarks.machine import Machine
+from benchmarks.workloads import Batch, Workload, criterion
+
+Step = Callable[[], None]
+
+FXDP_OPTIONS: dict[str, dict[str, Any]] = {
+    "fxdp": {},
+    "fxdp-replica": {"capture": "eager"},
+    "fxdp-ungraphed": {"cuda_graphs": False},
+    "fxdp-syncbn": {"sync_batchnorm": True},
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One model on one number of replicas. All its rows share the model."""
+
+    workload: Workload
+    model: nn.Module
+    replicas: int
+    machine: Machine
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return self.machine.place(self.replicas)
+
+    def new_batch(self) -> Batch:
+        return self.workload.batch(self.replicas * self.workload.rows_per_replica, self.machine.first)
+
+
+def new_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=1e-5, fused=True)
+
+
+def training_step(cell: Cell, compute_loss: Callable[[], Tensor]) -> Step:
+    optimizer = new_optimizer(cell.model)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with cell.machine.autocast():
+            loss = compute_loss()
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def parallelize(cell: Cell, row: str) -> nn.Module:
+    return fxdp.parallelize(cell.model, devices=cell.devices, criterion=criterion, **FXDP_OPTIONS[row])
+
+
+def fxdp_step(cell: Cell, net: nn.Module) -> Step:
+    x, target = cell.new_batch()
+    return training_step(cell, lambda: net(x, target=target))
+
+
+def _criterion_outside(cell: Cell, net: nn.Module, batch: Batch) -> Step:
+    x, target = batch
+    return training_step(cell, lambda: criterion(net(x), target))
+
+
+def stock(cell: Cell) -> Step:
+    return _criterion_outside(cell, nn.DataParallel(cell.model, cell.devices), cell.new_batch())
+
+
+def stock_threads(cell: Cell) -> Step:
+    return _criterion_outside(cell, _ThreadsKept(cell), cell.new_batch())
+
+
+def whole(cell: Cell) -> Step:
+    return _criterion_outside(cell, cell.model, cell.new_batch())
+
+
+def shard(cell: Cell) -> Step:
+    return _criterion_outside(cell, cell.model, cell.workload.batch(cell.workload.rows_per_replica, cell.machine.first))
+
+
+class _ThreadsKept(nn.DataParallel):
+    """Stock starts new threads on each call, which can cost more than all else. This is stock without that cost."""
+
+    def __init__(self, cell: Cell) -> None:
+        super().__init__(cell.model, cell.devices)
+        self.machine = cell.machine
+        self.workers = [ThreadPoolExecutor(1) for _ in cell.devices]
+
+    def parallel_apply(self, replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
+        def work(index: int) -> Any:
+            with torch.accelerator.device_index(self.device_ids[index]), self.machine.autocast():
+                return replicas[index](*inputs[index], **kwargs[index])
+
+        jobs = [self.workers[index].submit(work, index) for index in range(len(replicas))]
+        return [job.result() for job in jobs]
