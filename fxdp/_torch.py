@@ -1,0 +1,157 @@
+"""The private parts of torch that the compiler and the runtime lean on."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._decomp import core_aten_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._utils import _flatten_dense_tensors as flatten_tensors
+from torch._utils import _unflatten_dense_tensors as unflatten_tensors
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = [
+    "BatchNorm",
+    "HigherOrderOperator",
+    "OpOverload",
+    "TorchDispatchMode",
+    "core_aten_decompositions",
+    "enable_python_dispatcher",
+    "flatten_tensors",
+    "unflatten_tensors",
+]
+
+copy_all = torch._foreach_copy_
+without_torch_function = torch._C.DisableTorchFunction
+without_autocast = torch._C._DisableAutocast
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+pack_padded_sequence = torch._pack_padded_sequence
+check = torch._check
+
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
+EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
+ASSERTIONS = (torch._check, torch._assert, torch.ops.aten._assert_scalar.default)
+USAGE_LOG = torch._C._log_api_usage_once
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def saved_tensor_hooks() -> tuple[Callable, Callable] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[return-value]
+
+
+def is_being_watched() -> bool:
+    """Whether a dispatch mode or a functorch transform expects to see every operator."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
+
+
+def global_module_hooks() -> tuple[tuple[int, ...], ...]:
+    tables = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+    return tuple(tuple(getattr(torch.nn.modules.module, f"_global_{table}")) for table in tables)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """Undo what a CUDA graph capture leaves behind when it cannot be ended."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def emit_expression(graph: fx.Graph, expression: Any, symbols: Mapping[Any, fx.Node]) -> Any:
+    """Append nodes that compute a sympy ``expression``; return the last one, or a constant."""
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    proxies = {symbol: fx.Proxy(node, tracer) for symbol, node in symbols.items()}
+    result = sympy_interp(PythonReferenceAnalysis, proxies, expression)
+    return result.node if isinstance(result, fx.Proxy) else result
+
+
+# --- TorchDynamo, which is slow to import and so is loaded on first use ---
+
+
+def dynamo_settings(settings: dict[str, Any]) -> Callable[[], Callable[[], None]]:
+    """A function that applies ``settings`` to this thread alone and returns their undoing."""
+    from torch._dynamo import config
+
+    known = {name: value for name, value in settings.items() if hasattr(config, name)}
+    return config._make_closure_patcher(**known)
+
+
+@contextmanager
+def dynamic_axes(axes: list[tuple[Tensor, int]]) -> Iterator[None]:
+    """Have Dynamo trace these axes as symbols, and leave no mark for the user's own ``torch.compile``."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    def marks(tensor: Tensor) -> list[str]:
+        return [name for name in vars(tensor) if "_dynamo_" in name]
+
+    saved = [(tensor, {name: vars(tensor).pop(name) for name in marks(tensor)}) for tensor, _ in axes]
+    try:
+        for tensor, axis in axes:
+            maybe_mark_dynamic(tensor, axis)
+        yield
+    finally:
+        for tensor, own in reversed(saved):
+            for name in marks(tensor):
+                delattr(tensor, name)
+            vars(tensor).update(own)
+
+
+def forget_compiled(code: Any) -> None:
+    from torch._dynamo import reset_code
+
+    reset_code(code)
+
+
+def fake_mode_of(graph: fx.Graph) -> Any:
+    """The mode of a captured graph's example values, which is not the one that a backend is called under."""
+    modes = (getattr(node.meta.get("example_value"), "fake_mode", None) for node in graph.nodes)
+    return next((mode for mode in modes if mode is not None), None)
+
+
+def source_name(placeholder: fx.Node) -> str:
+    """The Python expression through which Dynamo reached a graph input."""
+    name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", placeholder.name)
+    return name() if callable(name) else name
+
+
+def traced_side_effects() -> list[str]:
+    """Inside a backend: the existing Python objects that the traced code changes."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
+    existing = [item for item in changed if "Existing" in type(item.mutation_type).__name__]
+    names = [getattr(item.source, "name", "") for item in existing]
+    return [name() if callable(name) else name for name in names]
+
+
+def stack_that_fixed(fake_mode: Any, value: int) -> str:
+    """The user's stack at which a symbol was first found to equal ``value``, formatted as in a traceback."""
+    shapes = getattr(fake_mode, "shape_env", None)
+    for symbol, place in getattr(shapes, "replacements_slocs", {}).items():
+        if shapes.replacements.get(symbol) == value and place.maybe_user_loc:  # type: ignore[union-attr]
+            path, line = re.findall(r"(\S+):(\d+) in ", place.maybe_user_loc)[-1]
+            return f'File "{path}", line {line}, in forward'
+    return ""

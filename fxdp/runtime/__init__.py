@@ -1,0 +1,1 @@
+"""What the emitted programs call: transfers, reductions, replicas and CUDA graphs."""

@@ -1,0 +1,146 @@
+"""One call's arguments, each with its role: split along an axis, split by item, or whole."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from fxdp.errors import FxdpError
+from fxdp.runtime import tree
+from fxdp.runtime.shards import Split
+
+ITEMS = "items"
+PACKED = "packed"
+UNCLEAR = "unclear"  # a list of numbers as long as the batch; only the replica form has to know
+
+Role = int | str | Callable | None
+
+
+class Slot(NamedTuple):
+    """A part of the arguments that has one role."""
+
+    path: tree.Path
+    value: Any
+    role: Role
+
+
+@dataclass(frozen=True)
+class Call:
+    """Attributes:
+    values: The arguments by name, the positional ones first.
+    positional: How many were passed by position.
+    rows: The batch size; 0 if there is no batch.
+    target_key: The name of the criterion's target, if this call has one.
+    """
+
+    values: dict[str, Any]
+    positional: int
+    slots: list[Slot]
+    rows: int
+    target_key: str | None
+
+    @property
+    def args(self) -> tuple:
+        return tuple(self.values.values())[: self.positional]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return {name: value for name, value in list(self.values.items())[self.positional :] if name != self.target_key}
+
+    @property
+    def target(self) -> Any:
+        return self.values[self.target_key] if self.target_key else None
+
+    @property
+    def axes(self) -> list[tuple[Tensor, int]]:
+        return [(slot.value, slot.role) for slot in self.slots if isinstance(slot.role, int)]
+
+    def map(self, change: Callable[[Slot], Any]) -> "Call":
+        """The same call with other values. Containers in which nothing changes stay the caller's own objects."""
+        slots = [slot._replace(value=change(slot)) for slot in self.slots]
+        changed = {
+            new.path: new.value for old, new in zip(self.slots, slots, strict=True) if new.value is not old.value
+        }
+        touched = {path[:length] for path in changed for length in range(len(path))}
+
+        def rebuild(value: Any, path: tree.Path) -> Any:
+            if path not in touched:
+                return changed.get(path, value)
+            return tree.rebuild(value, {k: rebuild(v, (*path, k)) for k, v in (tree.children(value) or {}).items()})
+
+        return replace(self, values=rebuild(self.values, ()), slots=slots)
+
+    def _move(self, slot: Slot, value: Any, device: torch.device) -> Any:
+        """Beside a batch on an accelerator, a tensor on the CPU is there on purpose, as lengths are."""
+        first = next(iter(self.axes), (None,))[0]
+        keeps_host = first is not None and not first.is_cpu and slot.path[0] != self.target_key
+
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, PackedSequence) or (isinstance(leaf, Tensor) and not (keeps_host and leaf.is_cpu)):
+                return leaf.to(device)
+            return leaf
+
+        return move(value) if isinstance(value, Tensor) else tree.map_leaves(move, value)
+
+    def to(self, device: torch.device) -> "Call":
+        return self.map(lambda slot: self._move(slot, slot.value, device))
+
+    def scatter(self, split: Split) -> list["Call"]:
+        """One call per device, without the target."""
+        own = [slot for slot in self.slots if slot.path[0] != self.target_key]
+        cut = {slot.path: _cut(slot, split) for slot in own}
+
+        def shard(index: int, device: torch.device) -> "Call":
+            def part(slot: Slot) -> Any:
+                if slot.path not in cut:
+                    return slot.value
+                value = cut[slot.path][index]
+                moved = self._move(slot, value, device)
+                # Views of one batch share a version counter, so one replica's write would upset the others.
+                return moved.clone() if moved is value and isinstance(value, Tensor) and len(split.sizes) > 1 else moved
+
+            return self.map(part)
+
+        return [shard(index, device) for index, device in enumerate(split.devices)]
+
+
+def _cut(slot: Slot, split: Split) -> Sequence[Any]:
+    path, value, role = slot
+    spans = [slice(start, start + size) for start, size in zip(split.starts, split.sizes, strict=True)]
+    if role is None:
+        return [value] * len(spans)
+    if isinstance(role, int):
+        return value.split(split.sizes, role)
+    if role == ITEMS:
+        return [value[span] for span in spans]
+    if role == PACKED:
+        padded, lengths = pad_packed_sequence(value)
+        is_sorted = value.sorted_indices is None
+        return [pack_padded_sequence(padded[:, span], lengths[span], enforce_sorted=is_sorted) for span in spans]
+    if not callable(role):
+        raise two_readings(path, len(value))
+    shards = list(role(value, split.sizes))
+    if len(shards) != len(spans):
+        raise FxdpError(
+            f"The in_dims function for {tree.describe(path)} returned {len(shards)} shards for the sizes "
+            f"{split.sizes}. It must return one shard per size."
+        )
+    return shards
+
+
+def two_readings(path: tree.Path, length: int, inner: int | None = None) -> FxdpError:
+    """The error for a list that may or may not hold one item per sample."""
+
+    def spec(role: Any) -> str:
+        for key in reversed(path):
+            role = {key: role}
+        return f"in_dims={role!r}"
+
+    other = "one value for the whole batch" if inner is None else f"{length} inputs that each hold a batch"
+    return FxdpError(
+        f"The list {tree.describe(path)} can be read in two ways: as {length} samples, or as {other}. "
+        f"Pass {spec(ITEMS)} for the first, or {spec(inner)} for the second."
+    )

@@ -1,0 +1,117 @@
+"""Weights out and gradients back, in a few flat copies rather than one per tensor."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxdp import _torch
+
+BUCKET_BYTES = 64 * 2**20
+_ALIGNMENT = 256  # bytes; cuBLAS and cuDNN pick slower kernels for unaligned operands
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is nothing but strided memory, and so can share a flat buffer."""
+    ordinary = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+    return ordinary and type(tensor) in (Tensor, nn.Parameter)
+
+
+class Bucket:
+    """Where some tensors of one type lie in a flat buffer. Each keeps its memory format."""
+
+    def __init__(self, first: Tensor) -> None:
+        self.dtype, self.device, self.trainable = first.dtype, first.device, first.requires_grad
+        self.members: list[int] = []
+        self.length = 0
+        self._geometry: list[tuple[torch.Size, tuple[int, ...], int]] = []
+
+    def add(self, index: int, tensor: Tensor) -> None:
+        strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+        self.members.append(index)
+        self._geometry.append((tensor.shape, strides, self.length))
+        self.length += tensor.numel() + -tensor.numel() % (_ALIGNMENT // self.dtype.itemsize)
+
+    def allocate(self, device: torch.device) -> Tensor:
+        return torch.empty(self.length, dtype=self.dtype, device=device)
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        return [flat.as_strided(*geometry) for geometry in self._geometry]
+
+
+def plan_buckets(tensors: Sequence[Tensor]) -> list[Bucket]:
+    """Buckets for the plain ones among ``tensors``, in their order."""
+    buckets: list[Bucket] = []
+    filling: dict[tuple, Bucket] = {}
+    for index, tensor in enumerate(tensors):
+        if is_plain(tensor):
+            kind = tensor.dtype, tensor.device, tensor.requires_grad
+            if kind not in filling or filling[kind].length * tensor.dtype.itemsize >= BUCKET_BYTES:
+                filling[kind] = Bucket(tensor)
+                buckets.append(filling[kind])
+            filling[kind].add(index, tensor)
+    return buckets
+
+
+def broadcast(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
+    """Fresh, differentiable copies of ``tensors`` on each device.
+
+    Gradients are summed in the order of ``devices``. A tensor that no copy of is used gets ``None``.
+    """
+    if not tensors or not devices:
+        return [[] for _ in devices]
+    copies = _Broadcast.apply(devices, *tensors)
+    return [list(copies[start : start + len(tensors)]) for start in range(0, len(copies), len(tensors))]
+
+
+class _Broadcast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, devices: Sequence[torch.device], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.homes = [tensor.device for tensor in tensors]
+        copies: list[list[Any]] = [
+            [None if is_plain(tensor) else tensor.to(device, copy=True) for tensor in tensors] for device in devices
+        ]
+        for bucket in plan_buckets(tensors):
+            packed = bucket.allocate(bucket.device)
+            _torch.copy_all(bucket.views(packed), [tensors[index] for index in bucket.members])
+            for own, device in zip(copies, devices, strict=True):
+                for index, view in zip(bucket.members, bucket.views(packed.to(device, copy=True)), strict=True):
+                    own[index] = view.data  # with its own version counter, so that neighbours may be written
+        frozen = [index for index, tensor in enumerate(tensors) if not tensor.requires_grad]
+        ctx.mark_non_differentiable(*(own[index] for own in copies for index in frozen))
+        return tuple(copy for own in copies for copy in own)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        count = len(ctx.homes)
+        totals: dict[int, Tensor] = {}
+        alike: dict[tuple, dict[int, list[Tensor]]] = defaultdict(dict)
+        for index, home in enumerate(ctx.homes):
+            found = {replica: grad for replica, grad in enumerate(grads[index::count]) if grad is not None}
+            if all(is_plain(grad) for grad in found.values()):
+                alike[tuple(found), home][index] = list(found.values())
+            else:
+                totals[index] = _add_on(home, found.values())
+        for (replicas, home), parts in alike.items():
+            if replicas:
+                totals |= _add_flat(home, parts)
+        return None, *map(totals.get, range(count))
+
+
+def _add_on(home: torch.device, parts: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, (part.to(home) for part in parts))
+
+
+def _add_flat(home: torch.device, parts: dict[int, list[Tensor]]) -> dict[int, Tensor]:
+    """Sum each entry's gradients, which all come from the same replicas. Differentiable, for second derivatives."""
+    keys, totals = list(parts), {}
+    for bucket in plan_buckets([grads[0] for grads in parts.values()]):
+        members = [keys[member] for member in bucket.members]
+        by_replica = list(zip(*(parts[key] for key in members), strict=True))
+        total = _add_on(home, map(_torch.flatten_tensors, by_replica))
+        totals.update(zip(members, _torch.unflatten_tensors(total, by_replica[0]), strict=True))
+    return totals

@@ -1,0 +1,1 @@
+"""Replaying the stages of a program as CUDA graphs."""

@@ -1,0 +1,113 @@
+"""Everything that speaks to CUDA: one replica's stream, memory pool and random generator."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from fxdp import _torch
+from fxdp.runtime.randomness import generator_of
+
+Result = TypeVar("Result")
+
+
+class Lane:
+    """Where one replica's graphs are captured and replayed.
+
+    The lane's stream touches only memory that the graphs own. Everything else is copied in and out on the caller's
+    stream, before `replay` and after `join`, so no allocation needs ``record_stream``.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.replays = 0
+        self._is_running = False
+        self._stream = torch.cuda.Stream(device)
+        self._caller = torch.cuda.current_stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        # Graphs that share a generator share the memory that its seed is read from, and would race.
+        self._generator = torch.Generator(device)
+        # A pool cannot be used again once its last graph is gone.
+        self._keeper = self.capture(lambda: torch.zeros(1, device=device))
+
+    @staticmethod
+    def supports(device: torch.device) -> bool:
+        return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+
+    def claim(self) -> None:
+        """Order the caller's stream after whichever last used the lane's memory."""
+        if self._is_running:  # an error came between a replay and its join
+            self.join()
+        caller = torch.cuda.current_stream(self.device)
+        if caller != self._caller:
+            caller.wait_stream(self._caller)
+            self._caller = caller
+
+    def warm_up(self, work: Callable[[], object]) -> None:
+        """Let cuBLAS and cuDNN make their handles, plans and workspaces, which they cannot do in a capture."""
+        with self._own_stream(), self._own_generator():
+            work()
+        self.join()
+        torch.cuda.empty_cache()  # the pool cannot borrow what the warm-up left cached
+
+    def capture(self, work: Callable[[], Result]) -> tuple[Any, Result]:
+        graph = torch.cuda.CUDAGraph()
+        with self._own_stream(), self._own_generator(), _without_collection():
+            # In thread-local mode a DataLoader may go on pinning memory.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                torch.empty(1, device=self.device).zero_()  # torch warns of a graph that holds only views
+                result = work()
+            finally:
+                self._end_capture(graph)
+        self.join()
+        return graph, result
+
+    def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            _torch.stop_allocating_to_pool(self.device, self._pool)
+            raise
+
+    def replay(self, graph: Any, seed: int | None = None) -> None:
+        if seed is not None:
+            self._generator.manual_seed(seed)
+        with self._own_stream():
+            graph.replay()
+        self.replays += 1
+
+    def join(self) -> None:
+        self._caller.wait_stream(self._stream)
+        self._is_running = False
+
+    @contextmanager
+    def _own_stream(self) -> Iterator[None]:
+        self._stream.wait_stream(self._caller)
+        self._is_running = True
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
+
+    @contextmanager
+    def _own_generator(self) -> Iterator[None]:
+        default = generator_of(self.device)
+        users = default.graphsafe_get_state()
+        default.graphsafe_set_state(self._generator)
+        try:
+            yield
+        finally:
+            default.graphsafe_set_state(users)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying an old graph during a capture would invalidate the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

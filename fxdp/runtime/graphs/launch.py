@@ -1,0 +1,211 @@
+"""Running a program's stages by replay, and tying the results into autograd."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp import _torch
+from fxdp.runtime.graphs.recording import Arena, RecordedStage, Recording
+from fxdp.runtime.graphs.segment import Segment, capturable, differentiate, is_differentiable
+from fxdp.runtime.shards import Shards, Split
+from fxdp.runtime.stage import Launch, Stage, Step
+
+Grads = Sequence[Tensor | None]
+
+
+class GraphedStep(Step):
+    """A call that replays a recording, capturing it on the way if it is new.
+
+    Attributes:
+        backward_floor: Backward graphs reuse the memory of their own and later stages. Stages from this one on
+            have lost their activations.
+    """
+
+    def __init__(self, split: Split, arena: Arena, recording: Recording, on_failure: Callable[[str], None]) -> None:
+        super().__init__(split)
+        self.arena, self.recording, self._on_failure = arena, recording, on_failure
+        self.lanes = {index: lane for index, lane in arena.lanes.items() if index < len(split.devices)}
+        self.is_capturing = not recording.stages
+        self.stages = [] if self.is_capturing else recording.stages
+        self.backward_floor = math.inf
+        for lane in self.lanes.values():
+            lane.claim()
+
+    def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:
+        if self.is_capturing:
+            self.attempt(lambda: self._begin_stage([state[position] for position in stage.weights]))
+        if self.recording.failure:
+            return super().launch(stage, state)
+        return GraphedLaunch(stage, self, state)
+
+    def _begin_stage(self, weights: list[Tensor]) -> None:
+        self.stages.append(RecordedStage(self.arena.store(weights, len(self.split.devices))))
+
+    def finish(self) -> None:
+        if self.is_capturing and self.attempt(self._capture_backward):
+            self.recording.stages = self.stages
+
+    def _capture_backward(self) -> None:
+        for number, stage in reversed(list(enumerate(self.stages))):
+            for index, segment in stage.segments.items():
+                if any(segment.differentiable):
+                    reached = self.recording.reached.get(number, segment.differentiable)
+                    segment.capture_backward(reached, stage.store.gradient_slots(index))
+
+    def attempt(self, capture: Callable[[], None]) -> bool:
+        """A failed capture has computed nothing, so the call goes on without graphs."""
+        if self.recording.failure is None:
+            try:
+                with capturable():
+                    capture()
+            except BaseException as error:
+                self.recording.failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+                self._on_failure(self.recording.failure)
+                if not isinstance(error, Exception):
+                    raise
+        return self.recording.failure is None
+
+
+class GraphedLaunch(Launch):
+    """One run of a stage, in which the CUDA replicas replay graphs and any others run as usual."""
+
+    def __init__(self, stage: Stage, step: GraphedStep, state: Sequence[Tensor]) -> None:
+        super().__init__(stage, step.split, state)
+        self._step, self._recorded = step, step.stages[stage.index]
+        self._bodies: dict[int, Callable] = {}
+        self._inputs: dict[int, Sequence[Any]] = {}
+        self._versions: list[int] = []
+        self._recorded.store.refresh()
+        self.send_weights([index for index in range(len(self.split.devices)) if index not in step.lanes])
+
+    def run(self, index: int, body: Callable, inputs: Sequence[Any]) -> Shards:
+        if index not in self._step.lanes:
+            return super().run(index, body, inputs)
+        if self._step.is_capturing and not self._step.attempt(lambda: self._capture(index, body, inputs)):
+            self.send_weights([index])
+            return super().run(index, body, inputs)
+        segment = self._recorded.segments[index]
+        segment.forward(inputs, self.seeds[index])
+        self._bodies[index], self._inputs[index] = body, inputs
+        return segment.outputs
+
+    def _capture(self, index: int, body: Callable, inputs: Sequence[Any]) -> None:
+        self._recorded.segments[index] = Segment(
+            self._step.lanes[index],
+            lambda weights, owned, values: body(*self.arguments(index, weights, owned, values)),
+            self._recorded.store.weights(index),
+            [weight.requires_grad for weight in self.weights],
+            self.owned if index == 0 else [buffer.new_empty(0) for buffer in self.owned],
+            inputs,
+            self.stage.carried,
+        )
+
+    def join(self, *results: Shards) -> list[Shards]:
+        segments = self.segments()
+        for segment in segments.values():
+            segment.lane.join()
+        inputs = [value for values in self._inputs.values() for value in values]
+        self._inputs = {}  # autograd keeps them for as long as they are needed
+        if not any(any(segment.differentiable) for segment in segments.values()):
+            return super().join(*results)
+        self._versions = _torch.versions(self.weights)
+        self._step.arena.tenants.add(self)
+        attached = self.by_replica(_Replayed.apply(self, *self.weights, *inputs))
+        return super().join(*(attached.get(index, result) for index, result in enumerate(results)))
+
+    def segments(self) -> dict[int, Segment]:
+        return {index: self._recorded.segments[index] for index in self._bodies}
+
+    def by_replica(self, values: Sequence[Any]) -> dict[int, Sequence[Any]]:
+        each = len(values) // len(self._bodies)
+        return {index: values[number * each : (number + 1) * each] for number, index in enumerate(self._bodies)}
+
+    def backward(self, inputs: Sequence[Any], grads: Grads) -> Grads:
+        """Gradients for the weights, then for each replica's inputs."""
+        segments, by_replica = self.segments(), self.by_replica(grads)
+        for segment in segments.values():
+            segment.lane.claim()
+        try:
+            if all(grad is None for grad in grads):
+                return [None] * (len(self.weights) + len(inputs))
+            fits = all(segment.can_replay(by_replica[index]) for index, segment in segments.items())
+            # Grad mode is on in backward only under create_graph.
+            if fits and self.stage.index < self._step.backward_floor and not torch.is_grad_enabled():
+                return self._replay_backward(segments, by_replica)
+            if not fits and self.stage.index < self._step.backward_floor:
+                self._step.recording.reached[self.stage.index] = [g is not None for g in by_replica[min(segments)]]
+                self._step.recording.stages = []
+            return self._recompute_backward(inputs, grads)
+        finally:
+            if not _torch.backward_keeps_graph():
+                self._step.arena.tenants.discard(self)
+
+    def _replay_backward(self, segments: dict[int, Segment], grads: dict[int, Grads]) -> Grads:
+        first = segments[min(segments)]
+        self._check_unchanged(first.saved)
+        self._step.backward_floor = self.stage.index
+        for index, segment in segments.items():
+            segment.backward(grads[index])
+        for segment in segments.values():
+            segment.lane.join()
+        totals = self._recorded.store.sum_gradients(list(segments))
+        found: list[Tensor | None] = [None] * len(self.weights)
+        for position in first.used:
+            found[position] = totals[position]
+        return found + [grad for segment in segments.values() for grad in segment.input_grads()]
+
+    def _recompute_backward(self, inputs: Sequence[Any], grads: Grads) -> Grads:
+        """Run the stage again with the same random numbers, and differentiate that.
+
+        This serves what a backward graph cannot: ``create_graph``, a second backward, other outputs than expected.
+        """
+        self._check_unchanged(range(len(self.weights)))
+        self._step.recording.recomputes += 1
+        create_graph = torch.is_grad_enabled()
+        outputs: list[Tensor] = []
+        with torch.enable_grad(), _torch.without_torch_function():
+            # Aliases stop the search here; otherwise a tied weight would also be reached through the inputs.
+            sources = [v.view_as(v) if is_differentiable(v) else v for v in [*self.weights, *inputs]]
+            weights = self.copy_weights(sources[: len(self.weights)], list(self._bodies))
+            autocast = dataclasses.replace(self.autocast, cached=False)
+            for index, values in self.by_replica(sources[len(self.weights) :]).items():
+                with autocast.on(self.split.devices[index]):
+                    scratch = [buffer.clone() for buffer in self.owned]
+                    outputs += self.call(index, self._bodies[index], weights[index], scratch, values)
+        return differentiate(outputs, grads, sources, create_graph=create_graph)
+
+    def _check_unchanged(self, positions: Any) -> None:
+        versions = _torch.versions(self.weights)
+        changed = [] if versions == self._versions else [i for i in positions if versions[i] != self._versions[i]]
+        if changed:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: a "
+                f"weight of shape {list(self.weights[changed[0]].shape)} changed between forward and backward. "
+                "Call backward() before optimizer.step()."
+            )
+
+
+class _Replayed(torch.autograd.Function):
+    """Stands in autograd's graph for the replays that a launch has already started."""
+
+    @staticmethod
+    def forward(ctx: Any, launch: GraphedLaunch, *sources: Any) -> tuple[Tensor, ...]:
+        inputs = sources[len(launch.weights) :]
+        ctx.launch, ctx.numbers = launch, [None if isinstance(value, Tensor) else value for value in inputs]
+        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+        ctx.set_materialize_grads(False)
+        segments = launch.segments().values()
+        outputs = [output.detach() for segment in segments for output in segment.outputs]
+        flags = [flag for segment in segments for flag in segment.differentiable]
+        ctx.mark_non_differentiable(*(output for output, flag in zip(outputs, flags, strict=True) if not flag))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)
+        inputs = [number if tensor is None else tensor for tensor, number in pairs]
+        return None, *ctx.launch.backward(inputs, grads)

@@ -1,0 +1,65 @@
+"""The CUDA graphs of one program at one input shape, and the memory that all recordings share."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp.runtime.graphs.lane import Lane
+from fxdp.runtime.graphs.segment import Segment
+from fxdp.runtime.graphs.store import WeightStore
+
+_TOLERATED_RECOMPUTES = 3
+
+
+class Arena:
+    """One lane per CUDA replica. Recordings share its pools, so only one call at a time may use it.
+
+    Attributes:
+        tenants: The launches whose backward has yet to read the static memory.
+    """
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self.lanes = {index: Lane(device) for index, device in enumerate(devices) if Lane.supports(device)}
+        self.tenants: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._stores: weakref.WeakValueDictionary[tuple, WeightStore] = weakref.WeakValueDictionary()
+
+    def store(self, masters: Sequence[Tensor], count: int) -> WeightStore:
+        key = count, *((w.data_ptr(), w.shape, w.stride(), w.dtype, w.requires_grad) for w in masters)
+        store = self._stores.get(key)
+        if store is None:
+            devices = {index: lane.device for index, lane in self.lanes.items() if index < count}
+            store = self._stores[key] = WeightStore(masters, devices)
+        return store
+
+
+@dataclass
+class RecordedStage:
+    store: WeightStore
+    segments: dict[int, Segment] = field(default_factory=dict)
+
+
+@dataclass
+class Recording:
+    """What is known about one shape. It outlives its graphs, which are dropped when they stop fitting.
+
+    Attributes:
+        stages: The graphs, once they are all captured.
+        reached: Per stage, the outputs that backward was seen to reach, where that is not all of them.
+        failure: Why the shape could not be captured.
+    """
+
+    stages: list[RecordedStage] = field(default_factory=list)
+    reached: dict[int, list[bool]] = field(default_factory=dict)
+    failure: str | None = None
+    calls: int = 0
+    last_call: int = 0
+    recomputes: int = 0
+
+    @property
+    def pays_off(self) -> bool:
+        """A recomputed backward costs more than never having replayed the forward."""
+        return self.failure is None and self.recomputes <= _TOLERATED_RECOMPUTES + self.calls // 8

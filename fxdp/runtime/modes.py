@@ -1,0 +1,86 @@
+"""Running one operator, block or autograd function the way the user's code asked."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fxdp import _torch
+
+
+class Mode(NamedTuple):
+    """What the ``with`` blocks around an operator change; the defaults leave the caller's state alone."""
+
+    grad: bool | None = None
+    inference: bool | None = None
+    autocasts: tuple[tuple[str, torch.dtype | None, bool], ...] = ()
+
+
+class InMode:
+    """A function, or a method by name, under a mode. Unlike switch nodes, it restores the state after an error."""
+
+    def __init__(self, function: Callable | str, mode: Mode) -> None:
+        self.function, self.mode = function, mode
+        name = function if isinstance(function, str) else getattr(function, "__name__", "call")
+        self.__name__ = f"{name.replace('.', '_')}_in_{'autocast' if mode.autocasts else 'no_grad'}"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            if self.mode.inference is not None:
+                stack.enter_context(torch.inference_mode(self.mode.inference))
+            if self.mode.grad is not None:
+                stack.enter_context(torch.set_grad_enabled(self.mode.grad))
+            for kind, dtype, enabled in self.mode.autocasts:
+                stack.enter_context(torch.autocast(kind, dtype, enabled))
+            if isinstance(self.function, str):
+                return getattr(args[0], self.function)(*args[1:], **kwargs)
+            return self.function(*args, **kwargs)
+
+
+class ProgramPart(nn.Module):
+    """A module of fxdp's own, which the user's global module hooks must not see."""
+
+    def __call__(self, *args: Any) -> Any:
+        return super().__call__(*args) if _torch.has_forward_hooks(self) else self.forward(*args)
+
+
+class Checkpointed(ProgramPart):
+    """A block whose activations are recomputed in backward."""
+
+    def __init__(self, body: nn.Module, draws: bool) -> None:
+        super().__init__()
+        self.body, self.draws = body, draws
+
+    def forward(self, *args: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.body.forward(*args)
+        return checkpoint(self.body.forward, *args, use_reentrant=False, preserve_rng_state=self.draws)
+
+
+def apply_function(forward: nn.Module, backward: nn.Module, constant: tuple[int, ...], *args: Any) -> tuple:
+    """A user's ``autograd.Function``, from the graphs of its two methods.
+
+    ``forward`` returns its results and what it saves. ``constant`` lists the results that have no gradient.
+    """
+    return _TracedFunction.apply(forward, backward, constant, *args)
+
+
+class _TracedFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: nn.Module, backward: nn.Module, constant: tuple[int, ...], *args: Any) -> tuple:
+        results, saved = forward.forward(*args)
+        ctx.graph = backward
+        ctx.numbers = [None if isinstance(value, Tensor) else value for value in saved]
+        # Saved this way, inputs and results come back with their history, which second derivatives need.
+        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in saved))
+        ctx.mark_non_differentiable(*(results[index] for index in constant))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple:
+        pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)
+        saved = [number if tensor is None else tensor for tensor, number in pairs]
+        return None, None, None, *ctx.graph.forward(*grads, *saved)

@@ -1,0 +1,162 @@
+"""Taking Python objects apart and putting copies together: the kinds of node in a reference graph.
+
+A *holder* can be edited in place: a dict, list, deque, set or closure cell, or an object with slots. A *composite*
+is made whole from its parts: a tuple, function, bound method, partial or weak reference. Any other object that is
+not opaque is a shell around its ``__dict__``.
+"""
+
+import argparse
+import enum
+import functools
+import sys
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size)
+CONTAINERS = (dict, list, deque, set)
+CALLABLES = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
+
+_LARGEST_CONTAINER = 10_000  # anything longer is data, and is neither walked nor copied
+_SHARED_CLASSES = (
+    type,
+    enum.Enum,
+    torch.optim.Optimizer,
+    torch.utils.data.Dataset,
+    torch.utils.data.DataLoader,
+    torch.jit.ScriptModule,
+)
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether all replicas share ``value`` as it is: numbers, code, resources such as locks and files, and data."""
+    if isinstance(value, (*ATOMS, *_SHARED_CLASSES)):
+        return True
+    if isinstance(value, (Tensor, nn.Module, types.MethodType, functools.partial)):
+        return False
+    if isinstance(value, (*CONTAINERS, tuple)):
+        return len(value) > _LARGEST_CONTAINER
+    if isinstance(value, types.FunctionType):
+        return getattr(sys.modules.get(value.__module__), value.__name__, None) is value
+    if isinstance(value, types.BuiltinMethodType):
+        return not isinstance(value.__self__, (Tensor, *CONTAINERS))
+    if isinstance(value, weakref.ref):
+        return not isinstance(value(), nn.Module)
+    return not isinstance(value, types.CellType) and not _is_plain_class(type(value))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain_class(kind: type) -> bool:
+    if kind in (types.SimpleNamespace, argparse.Namespace):
+        return True
+    package = str(kind.__module__).partition(".")[0]
+    if (package in sys.stdlib_module_names and package != "abc") or package == "fxdp" or hasattr(kind, "__del__"):
+        return False
+    try:
+        return hasattr(object.__new__(kind), "__dict__") or bool(slots(kind))
+    except TypeError:  # it keeps state in C
+        return False
+
+
+@functools.lru_cache(maxsize=1024)
+def slots(kind: type) -> tuple[str, ...]:
+    declared = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return tuple(name for names in declared for name, item in names.items() if type(item) is types.MemberDescriptorType)
+
+
+def is_holder(value: Any) -> bool:
+    return isinstance(value, (*CONTAINERS, types.CellType)) or (not is_composite(value) and bool(slots(type(value))))
+
+
+def is_composite(value: Any) -> bool:
+    return isinstance(value, (tuple, weakref.ref, *CALLABLES))
+
+
+def attributes(value: Any) -> dict[str, Any] | None:
+    """The ``__dict__`` of a shell, or of a subclass of a container."""
+    if is_composite(value) or isinstance(value, Tensor) or type(value) is OrderedDict:
+        return None
+    return getattr(value, "__dict__", None)
+
+
+def entries(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, dict):
+        return dict(_base(holder).items(holder))
+    if isinstance(holder, CONTAINERS):
+        return dict(enumerate(holder))
+    names = ("cell_contents",) if isinstance(holder, types.CellType) else slots(type(holder))
+    found = {}
+    for name in names:
+        try:
+            found[name] = object.__getattribute__(holder, name)
+        except (AttributeError, ValueError):  # not assigned yet
+            continue
+    return found
+
+
+def _base(holder: Any) -> Any:
+    """Subclasses may forbid or redefine edits."""
+    return next(kind for kind in (OrderedDict, *CONTAINERS) if isinstance(holder, kind))
+
+
+def fill(holder: Any, items: dict[Any, Any]) -> None:
+    if not isinstance(holder, CONTAINERS):
+        for name, item in items.items():
+            object.__setattr__(holder, name, item)
+        return
+    base = _base(holder)
+    base.clear(holder)
+    if isinstance(holder, dict):
+        for key, item in items.items():
+            base.__setitem__(holder, key, item)
+    else:
+        (base.update if base is set else base.extend)(holder, items.values())
+
+
+def shell(value: Any) -> Any:
+    """An empty object of the type of ``value``, made without running its code."""
+    if isinstance(value, (types.CellType, types.SimpleNamespace)):
+        return type(value).__new__(type(value))
+    empty = (_base(value) if isinstance(value, CONTAINERS) else object).__new__(type(value))
+    if isinstance(value, defaultdict):
+        empty.default_factory = value.default_factory
+    elif isinstance(value, deque):
+        deque.__init__(empty, (), value.maxlen)
+    return empty
+
+
+def parts(composite: Any) -> dict[Any, Any]:
+    if isinstance(composite, tuple):
+        return dict(enumerate(composite))
+    if isinstance(composite, weakref.ref):
+        return {"()": composite()}
+    if isinstance(composite, functools.partial):
+        return {"func": composite.func, "args": composite.args, "keywords": composite.keywords}
+    if isinstance(composite, types.FunctionType):
+        cells = dict(zip(composite.__code__.co_freevars, composite.__closure__ or (), strict=True))
+        return {"__defaults__": composite.__defaults__, "__kwdefaults__": composite.__kwdefaults__, **cells}
+    return {"__func__": getattr(composite, "__func__", None), "__self__": composite.__self__}
+
+
+def compose(like: Any, items: list[Any]) -> Any:
+    """The composite ``like`` with ``items`` for its `parts`."""
+    if isinstance(like, tuple):
+        return getattr(type(like), "_make", type(like))(items)
+    if isinstance(like, weakref.ref):
+        return weakref.ref(items[0])
+    if isinstance(like, types.MethodType):
+        return types.MethodType(*items)
+    if isinstance(like, types.BuiltinMethodType):
+        return getattr(items[1], like.__name__)
+    result: Any
+    if isinstance(like, functools.partial):
+        result = functools.partial(items[0], *items[1], **items[2])
+    else:
+        result = types.FunctionType(like.__code__, like.__globals__, like.__name__, items[0], tuple(items[2:]))
+        result.__kwdefaults__ = items[1]
+    vars(result).update(vars(like))
+    return result

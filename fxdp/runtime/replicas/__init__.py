@@ -1,0 +1,1 @@
+"""The replica form: copies of the model, run by persistent threads."""

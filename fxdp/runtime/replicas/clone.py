@@ -1,0 +1,92 @@
+"""A persistent copy of a model's structure, into which each call puts fresh tensors."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import Tensor
+
+from fxdp.runtime import objects
+from fxdp.runtime.references import ReferenceGraph
+from fxdp.runtime.replicas.watch import Watch
+
+
+class Blueprint:
+    """What every clone of one reference graph needs.
+
+    Attributes:
+        tensors: Those that are copied. Tensors that the model keeps on another type of device stay there.
+        volatile: Ids of the tensors, and of the composites that must be made anew with them.
+        sockets: The holders that contain something volatile.
+    """
+
+    def __init__(self, references: ReferenceGraph, home: torch.device) -> None:
+        self.references, self.home = references, home
+        self.holders = [value for value in references.objects.values() if objects.is_holder(value)]
+        self.tensors = [tensor for tensor in references.tensors() if tensor.device.type == home.type]
+        fixed = [key for key, value in references.objects.items() if not objects.is_composite(value)]
+        upwards = nx.restricted_view(references.graph, set(fixed) - set(map(id, self.tensors)), []).reverse(copy=False)
+        self.volatile = {key for layer in nx.bfs_layers(upwards, list(map(id, self.tensors))) for key in layer}
+        parents = {parent for key in self.volatile for parent in references.graph.predecessors(key)}
+        self.sockets = [references.objects[key] for key in parents - self.volatile]
+
+
+class Clone:
+    """The model as one replica sees it, with its aliases and cycles."""
+
+    def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
+        self._blueprint, self._device = blueprint, device
+        self._copies: dict[int, Any] = {}
+        self._originals: dict[int, Any] = {}
+        for value in blueprint.references.objects.values():
+            if not objects.is_composite(value) and not isinstance(value, Tensor) and id(value) not in self._copies:
+                self._add_shell(value)
+        self._stale = {id(holder): holder for holder in blueprint.holders}
+        self.watch = Watch(self._copies[key] for key in self._stale)
+        self.model = self._copies[id(blueprint.references.model)]
+
+    def _add_shell(self, value: Any) -> None:
+        copy = self._copies[id(value)] = objects.shell(value)
+        self._originals[id(copy)] = value
+        namespace = objects.attributes(value)
+        if namespace is None or namespace not in self._blueprint.references:
+            return
+        if id(namespace) in self._copies:  # as in ``self.__dict__ = self``
+            object.__setattr__(copy, "__dict__", self._copies[id(namespace)])
+        else:
+            self._copies[id(namespace)], self._originals[id(vars(copy))] = vars(copy), namespace
+
+    def invalidate(self, holders: Iterable[Any]) -> None:
+        """Note that these holders of the original have other entries now."""
+        self._stale.update((id(holder), holder) for holder in holders)
+
+    def refresh(self, tensors: Sequence[Tensor]) -> None:
+        """Install this call's copies of the blueprint's tensors, and undo what the replica wrote last time."""
+        self.invalidate(self._originals[id(copy)] for copy in self.watch.changed())
+        self.invalidate(self._blueprint.sockets)
+        for key in self._blueprint.volatile:
+            self._copies.pop(key, None)
+        self._copies.update(zip(map(id, self._blueprint.tensors), tensors, strict=True))
+        for key, holder in self._stale.items():
+            entries = {self.of(name): self.of(value) for name, value in objects.entries(holder).items()}
+            objects.fill(self._copies[key], entries)
+            self.watch.accept(self._copies[key])
+        self._stale = {}
+
+    def of(self, value: Any) -> Any:
+        """What stands for ``value`` in this replica."""
+        if (copy := self._copies.get(id(value))) is not None:
+            return copy
+        if isinstance(value, torch.device):
+            return self._device if value.type == self._blueprint.home.type else value
+        if value not in self._blueprint.references or not objects.is_composite(value):
+            return value
+        parts = list(objects.parts(value).values())
+        mapped = [self.of(part) for part in parts]
+        is_same = all(new is old for new, old in zip(mapped, parts, strict=True))
+        copy = self._copies[id(value)] = value if is_same else objects.compose(value, mapped)
+        return copy
+
+    def original(self, value: Any) -> Any:
+        return self._originals.get(id(value), value)

@@ -1,0 +1,197 @@
+"""Joining what the replicas return, where there is no graph to say how."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+
+from fxdp.errors import FxdpError
+from fxdp.runtime import tree
+from fxdp.runtime.arguments import ITEMS
+from fxdp.runtime.shards import Split, gather
+
+AUTO: Any = "auto"
+
+
+def batch_axes(parts: Sequence[Tensor], split: Split) -> list[int]:
+    """The axes on which every part has as many entries as its shard has rows, and agrees with the others elsewhere."""
+    lengths = list(zip(*(part.shape for part in parts), strict=False))
+    return [axis for axis in _joinable_axes(parts) if lengths[axis] == split.sizes]
+
+
+def _joinable_axes(parts: Sequence[Tensor]) -> list[int]:
+    if len({part.dim() for part in parts}) > 1:
+        return []
+    varying = [axis for axis in range(parts[0].dim()) if len({part.shape[axis] for part in parts}) > 1]
+    return [] if len(varying) > 1 else varying or list(range(parts[0].dim()))
+
+
+def _are_equal(values: Sequence[Any]) -> bool:
+    first = values[0]
+    if isinstance(first, Tensor):
+        return all(torch.equal(first, value.to(first.device)) for value in values[1:])
+    results = (value is first or value == first for value in values[1:])
+    return all(result if isinstance(result, bool) else getattr(result, "all", bool)() for result in results)
+
+
+def _concatenate(parts: Sequence[Tensor], split: Split, axis: int) -> Tensor:
+    if all(part.is_cpu for part in parts):  # the model put them there
+        return torch.cat(list(parts), axis)
+    return gather(parts, split, axis, dtype=parts[0].dtype)
+
+
+def join_written(values: Sequence[Any], split: Split, dim: int, known: Container) -> Any:
+    """For a value that the model stored: its per-sample tensors gathered, anything else the first replica's."""
+    first = values[0]
+    if first in known or any(type(value) is not type(first) for value in values):
+        return first
+    if isinstance(first, Tensor):
+        axes = batch_axes(values, split)
+        # A cached table may be as long as a shard by chance.
+        if not axes or _are_equal(values):
+            return first
+        return _concatenate(values, split, dim if dim in axes else axes[0])
+    parts = [tree.children(value) for value in values] if tree.tensors(first) else [None]
+    if parts[0] is None or any(part is None or part.keys() != parts[0].keys() for part in parts):
+        return first
+    joined = {key: join_written([(part or {})[key] for part in parts], split, dim, known) for key in parts[0]}
+    return first if all(joined[key] is part for key, part in parts[0].items()) else tree.rebuild(first, joined)
+
+
+@dataclass
+class Joiner:
+    """Joins one call's outputs.
+
+    Attributes:
+        has_items: Whether an input was split by item, which makes a list of the shard's length likely to be too.
+        state: The model's own tensors.
+        axes: Batch axes that earlier calls showed beyond doubt, by path.
+        defer: If set, stands in for gathering a tensor that has one entry per row.
+        averaged: The paths of the scalars that were averaged for want of anything better.
+    """
+
+    split: Split
+    dim: int
+    has_items: bool
+    state: Container
+    axes: dict[tree.Path, int]
+    defer: Callable[[Sequence[Tensor], int], Tensor] | None = None
+    averaged: list[str] = field(default_factory=list)
+
+    def join(self, values: Sequence[Any], spec: Any = AUTO, path: tree.Path = ("output",)) -> Any:
+        first = values[0]
+        if callable(spec):
+            return spec(list(values))
+        if spec is None or (spec == AUTO and len(values) == 1) or all(value is None for value in values):
+            return first
+        if any(type(value) is not type(first) for value in values):
+            raise self._error(path, f"has the types {', '.join(type(value).__name__ for value in values)}")
+        if spec == ITEMS or (spec == AUTO and self._are_items(values, path)):
+            if not isinstance(first, (list, tuple)):
+                raise self._error(path, f"is to be joined by item, but is a {type(first).__name__}")
+            items = (tree.map_leaves(self._to_first_device, item) for value in values for item in value)
+            return tree.rebuild(first, dict(enumerate(items)))
+        parts = [tree.children(value) or {} for value in values]
+        if tree.children(first) is None:
+            return self._join_leaves(values, spec, path)
+        if any(part.keys() != parts[0].keys() for part in parts):
+            raise self._error(path, "has other keys or another length on each replica")
+        joined = {k: self.join([p[k] for p in parts], tree.subtree(spec, k, AUTO), (*path, k)) for k in parts[0]}
+        return tree.rebuild(first, joined)
+
+    def _to_first_device(self, leaf: Any) -> Any:
+        return (
+            leaf.to(self.split.devices[0]) if isinstance(leaf, Tensor) and leaf.device in self.split.devices else leaf
+        )
+
+    def _are_items(self, values: Sequence[Any], path: tree.Path) -> bool:
+        if not isinstance(values[0], list) or tuple(map(len, values)) != self.split.sizes:
+            return False
+        if self.has_items or len(set(self.split.sizes)) > 1:
+            return True
+        tensors = tree.tensors(values[0])
+        if tensors and all(tensor.dim() == 0 for tensor in tensors):
+            raise self._error(path, "may hold one scalar per sample, or several for the whole shard")
+        return not any(self.split.sizes[0] in tensor.shape[: self.dim + 1] for tensor in tensors)
+
+    def _join_leaves(self, values: Sequence[Any], spec: Any, path: tree.Path) -> Any:
+        first = values[0]
+        if spec in ("sum", "mean") and isinstance(first, (Tensor, int, float)):
+            return self._reduce(values, spec)
+        if isinstance(first, Tensor):
+            return self._join_tensors(values, spec, path)
+        if isinstance(first, PackedSequence):
+            home = self.split.devices[0]
+            sequences = [sequence.to(home) for value in values for sequence in unpack_sequence(value)]
+            return pack_sequence(sequences, enforce_sorted=first.sorted_indices is None)
+        if isinstance(first, torch.device):
+            return first
+        if type(first) is int and tuple(values) == self.split.sizes:
+            self.averaged.append(tree.describe(path))
+            return self.split.rows
+        if _are_equal(values):
+            return first
+        if isinstance(first, float):
+            self.averaged.append(tree.describe(path))
+            return self._reduce(values, "mean")
+        raise self._error(path, "differs between the replicas")
+
+    def _join_tensors(self, parts: Sequence[Tensor], spec: Any, path: tree.Path) -> Tensor:
+        first = parts[0]
+        if spec == AUTO and first in self.state:
+            return first
+        if spec == AUTO and all(part.dim() == 0 for part in parts):
+            if not first.is_floating_point() and not _are_equal(parts):
+                raise self._error(path, "is a whole number that differs between the replicas")
+            self.averaged.append(tree.describe(path))
+            return self._reduce(parts, "mean") if first.is_floating_point() else first
+        axis = self._find_axis(parts, path) if spec == AUTO else spec
+        if axis is None:
+            return first
+        if not isinstance(axis, int) or not first.dim() or axis % first.dim() not in _joinable_axes(parts):
+            raise self._shape_error(parts, path)
+        if self.defer and axis % first.dim() in batch_axes(parts, self.split):
+            return self.defer(parts, axis % first.dim())
+        return _concatenate(parts, self.split, axis)
+
+    def _find_axis(self, parts: Sequence[Tensor], path: tree.Path) -> int | None:
+        """``None`` for a tensor that does not depend on the shard."""
+        axes, joinable = batch_axes(parts, self.split), _joinable_axes(parts)
+        if len(axes) == 1 and len(set(self.split.sizes)) > 1:
+            self.axes[path] = axes[0]
+        for axis in (self.axes.get(path), self.dim):
+            if axis in axes:
+                return axis
+        if axes:
+            return axes[0]
+        is_ragged = len({part.shape for part in parts}) > 1
+        if not is_ragged and _are_equal(parts):
+            return None
+        # Rows of detections or of tokens: as many as the data gave, or several for each sample.
+        if self.dim in joinable:
+            is_multiple = len(set(self.split.sizes)) == 1 and parts[0].shape[self.dim] % self.split.sizes[0] == 0
+            if is_ragged or is_multiple:
+                return self.dim
+        raise self._shape_error(parts, path)
+
+    def _reduce(self, values: Sequence[Any], how: str) -> Any:
+        values = [value.to(values[0].device) if isinstance(value, Tensor) else value for value in values]
+        if how == "mean":
+            values = [value * (size / self.split.rows) for value, size in zip(values, self.split.sizes, strict=True)]
+        return sum(values[1:], values[0])
+
+    def _shape_error(self, parts: Sequence[Tensor], path: tree.Path) -> FxdpError:
+        shapes = ", ".join(str(list(part.shape)) for part in parts)
+        return self._error(path, f"has the shapes {shapes} on shards of {list(self.split.sizes)} rows")
+
+    def _error(self, path: tree.Path, problem: str) -> FxdpError:
+        spec = "..."
+        for key in reversed(path[1:]):
+            spec = f"{{{key!r}: {spec}}}"
+        return FxdpError(
+            f"fxdp cannot join {tree.describe(path)}: it {problem}. Pass out_dims={spec} with its batch axis, "
+            '"sum", "mean", "items", None for the first replica\'s value, or a function of the list of shards.'
+        )

@@ -1,0 +1,92 @@
+"""One call in the replica form."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxdp.errors import FxdpError
+from fxdp.runtime.arguments import Call
+from fxdp.runtime.modes import ProgramPart
+from fxdp.runtime.randomness import generator_of, separate_generators
+from fxdp.runtime.redirect import EagerRedirect
+from fxdp.runtime.replicas.copies import ModelCopies
+from fxdp.runtime.replicas.sync_batchnorm import SyncBatchNorm, diverged
+from fxdp.runtime.replicas.turns import Abandoned, Turns
+from fxdp.runtime.replicas.workers import Workers
+from fxdp.runtime.shards import Split
+
+
+@dataclass(frozen=True)
+class Settings:
+    dim: int
+    sync_batchnorm: bool
+    moved_from_cpu: bool
+
+
+class ThreadedLaunch:
+    """Starts each replica on its thread, and waits for all of them."""
+
+    def __init__(self, copies: ModelCopies, workers: Workers, settings: Settings, split: Split, on_host: bool) -> None:
+        self._copies, self._workers, self._settings, self._split = copies, workers, settings, split
+        self._may_meet_host = on_host or copies.has_host_tensors or settings.moved_from_cpu
+        if len(set(split.devices)) > 1 or settings.sync_batchnorm:
+            _refuse_scripts(copies.references.model)
+        self._models = copies.replicate(split)
+        self._turns = Turns([generator_of(device) for device in split.devices])
+        separate_generators(split.devices)
+
+    def start(self, index: int, shard: Call) -> Future:
+        return self._workers.submit(index, lambda: self._run(index, shard))
+
+    def _run(self, index: int, shard: Call) -> Any:
+        device, home = self._split.devices[index], self._split.devices[0]
+        try:
+            self._turns.begin(index)
+            with ExitStack() as stack:
+                if device != home or (self._may_meet_host and home.type != "cpu"):
+                    stack.enter_context(EagerRedirect(device, self._settings.moved_from_cpu or home.type == "cpu"))
+                if self._settings.sync_batchnorm and len(self._models) > 1:
+                    stack.enter_context(SyncBatchNorm(index, self._turns, self._copies.master))
+                return self._models[index](*shard.args, **shard.kwargs)
+        finally:
+            self._turns.end(index)
+
+    def join(self, *futures: Future) -> Sequence[Any]:
+        wait(futures)
+        errors = [future.exception() for future in futures]
+        for index, error in enumerate(errors):
+            if error is not None and not isinstance(error, Abandoned):
+                error.add_note(f"Raised in replica {index} on {self._split.devices[index]}.")
+                raise error
+        if any(errors):
+            raise diverged()
+        self._copies.write_back(self._split, self._settings.dim)
+        return [future.result() for future in futures]
+
+
+def _refuse_scripts(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and module.state_dict():
+            raise FxdpError(
+                f"{path or 'The model'} is a TorchScript module with weights, which fxdp can neither trace nor copy "
+                "to another device. Pass the module as it was before torch.jit.script or torch.jit.trace."
+            )
+
+
+class ThreadedReplica(ProgramPart):
+    """The model, pinned to one device and thread."""
+
+    def __init__(self, index: int, device: torch.device) -> None:
+        super().__init__()
+        self.index, self.device = index, device
+
+    def forward(self, launch: ThreadedLaunch, shard: Call) -> Future:
+        return launch.start(self.index, shard)
+
+    def extra_repr(self) -> str:
+        return str(self.device)

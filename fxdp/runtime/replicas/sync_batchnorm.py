@@ -1,0 +1,58 @@
+"""Synchronised BatchNorm for replicas that run in threads."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch.utils.checkpoint
+from torch.overrides import TorchFunctionMode
+
+from fxdp.errors import FxdpError
+from fxdp.runtime.batchnorm import normalize, statistics_dims, training_arguments, update_running
+from fxdp.runtime.reductions import combine_var_mean, partial_moments
+from fxdp.runtime.replicas.turns import Turns
+
+_FIX = "Pass sync_batchnorm=False to use each shard's own statistics."
+
+
+def diverged() -> FxdpError:
+    return FxdpError(
+        "sync_batchnorm=True needs every replica to run the same BatchNorm layers in the same order, but this "
+        f"model took different paths on different shards. {_FIX}"
+    )
+
+
+class SyncBatchNorm(TorchFunctionMode):
+    """Replicas meet at each BatchNorm and exchange moments. Autograd then needs no meeting in backward."""
+
+    def __init__(self, index: int, turns: Turns, master: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._index, self._turns, self._master = index, turns, master
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = training_arguments(func, args, kwargs or {})
+        if given is None:
+            return func(*args, **(kwargs or {}))
+        if _is_inside_checkpoint():
+            raise FxdpError(
+                "sync_batchnorm=True cannot reach a BatchNorm inside a checkpointed block of a model that runs in "
+                f"the replica form, since the block is run again in backward. {_FIX}"
+            )
+        x, mean_so_far = given["input"], given["running_mean"]
+        layer = x.shape[1], None if mean_so_far is None else id(self._master(mean_so_far))
+        moments = partial_moments(x, statistics_dims(x.dim()))
+        posts = self._turns.meet(self._index, (layer, moments, x.numel() // x.shape[1]))
+        layers, partials, counts = zip(*posts, strict=True)
+        if len(set(layers)) > 1:
+            raise diverged()
+        variance, mean = combine_var_mean(torch.stack([partial.to(x.device) for partial in partials]), 0)
+        if mean_so_far is not None:
+            update_running(mean_so_far, given["running_var"], mean, variance, sum(counts), given["momentum"])
+        return normalize(x, mean, variance, given["weight"], given["bias"], given["eps"])
+
+
+def _is_inside_checkpoint() -> bool:
+    frame = inspect.currentframe()
+    while frame and frame.f_globals is not vars(torch.utils.checkpoint):
+        frame = frame.f_back
+    return frame is not None

@@ -1,0 +1,117 @@
+"""A stage: the work that every replica does between two meetings on the first device."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp.runtime.buckets import broadcast
+from fxdp.runtime.devices import Autocast, as_current
+from fxdp.runtime.modes import ProgramPart
+from fxdp.runtime.randomness import draw_seeds, seeded
+from fxdp.runtime.shards import Shards, Split
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """What the runtime needs to know of a stage.
+
+    Each replica's body takes the weights, the owned buffers, its number of rows and its inputs, in that order.
+
+    Attributes:
+        index: Its position in the program.
+        weights: Positions in the program's state of the tensors that every replica reads.
+        owned: Positions of the buffers that only the first replica gets, and updates.
+        carried: For each input, whether the same replica made it in an earlier stage.
+        draws: Whether it draws random numbers.
+    """
+
+    index: int
+    weights: tuple[int, ...]
+    owned: tuple[int, ...]
+    carried: tuple[bool, ...]
+    draws: bool
+
+
+class Launch:
+    """One run of a stage, as ordinary operators under ordinary autograd."""
+
+    def __init__(self, stage: Stage, split: Split, state: Sequence[Tensor]) -> None:
+        self.stage, self.split = stage, split
+        self.weights = [state[position] for position in stage.weights]
+        self.owned = [state[position] for position in stage.owned]
+        self.autocast = Autocast.current(split.devices[0])
+        count = len(split.devices)
+        self.seeds: Sequence[int | None] = draw_seeds(split.devices[0], count) if stage.draws else [None] * count
+        self._copies: dict[int, list[Tensor]] = {}
+
+    def send_weights(self, replicas: Sequence[int]) -> None:
+        self._copies |= self.copy_weights(self.weights, replicas)
+
+    def copy_weights(self, weights: list[Tensor], replicas: Sequence[int]) -> dict[int, list[Tensor]]:
+        """``weights`` for each of ``replicas``; the first works on the originals."""
+        others = [index for index in replicas if index]
+        copies = broadcast(weights, [self.split.devices[index] for index in others])
+        return {0: weights} | dict(zip(others, copies, strict=True))
+
+    def run(self, index: int, body: Callable, inputs: Sequence[Any]) -> Shards:
+        device = self.split.devices[index]
+        with self.autocast.on(device) if device.type != self.autocast.home else nullcontext():
+            return self.call(index, body, self._copies.pop(index), self.owned, inputs)
+
+    def call(self, index: int, body: Callable, weights: Shards, owned: Shards, inputs: Sequence[Any]) -> Shards:
+        with as_current(self.split.devices[index]), seeded(self.split.devices[index], self.seeds[index]):
+            return body(*self.arguments(index, weights, owned, inputs))
+
+    def arguments(self, index: int, weights: Shards, owned: Shards, inputs: Sequence[Any]) -> tuple:
+        return *weights, *(owned if index == 0 else [None] * len(owned)), self.split.sizes[index], *inputs
+
+    def join(self, *results: Shards) -> list[Shards]:
+        """Wait for the replicas and regroup their results: for each value, its shards."""
+        return list(zip(*results, strict=True))
+
+
+class Step:
+    """One call of a program."""
+
+    def __init__(self, split: Split) -> None:
+        self.split = split
+
+    def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:
+        launch = Launch(stage, self.split, state)
+        launch.send_weights(range(len(self.split.devices)))
+        return launch
+
+    def finish(self) -> None:
+        """Called once the whole program has run."""
+
+
+class Broadcast(ProgramPart):
+    """Starts a stage by sending its weights to the replicas."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        self.stage = stage
+
+    def forward(self, step: Step, state: Sequence[Tensor]) -> Launch:
+        return step.launch(self.stage, state)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.stage.weights)} tensors"
+
+
+class Replica(ProgramPart):
+    """A stage's operators, pinned to one device."""
+
+    def __init__(self, index: int, device: torch.device, body: torch.fx.GraphModule) -> None:
+        super().__init__()
+        self.index, self.device, self.body = index, device, body
+
+    def forward(self, launch: Launch, *inputs: Any) -> Shards:
+        return launch.run(self.index, self.body.forward, inputs)
+
+    def extra_repr(self) -> str:
+        return str(self.device)
