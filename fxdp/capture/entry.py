@@ -1,0 +1,58 @@
+"""The functions that Dynamo traces. Each of their arguments is guarded."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxdp import _torch
+
+
+def tie_batch_sizes(batch: list[tuple[Tensor, int]]) -> None:
+    """Give all batch axes one symbol."""
+    first, axis = batch[0]
+    rows = first.size(axis)
+    for tensor, axis in batch[1:]:
+        _torch.check(tensor.size(axis) == rows)
+
+
+def apply_criterion(criterion: Any, output: Any, target: Any) -> Any:
+    """Its name in a node's stack marks the criterion."""
+    return criterion(output, target)
+
+
+def call_model(
+    batch: list, hooks: str, model: Any, args: tuple, kwargs: dict, criterion: Any, target: Any, keep: bool
+) -> Any:
+    if hooks != "unread":  # Dynamo does not guard global module hooks, so it is made to guard their description
+        tie_batch_sizes(batch)
+    output = model(*args, **kwargs)
+    if criterion is None:
+        return output
+    loss = apply_criterion(criterion, output, target)
+    return (loss, output) if keep else loss
+
+
+class ReplicaOutput(nn.Module):
+    """Plays the model once the real one has run in the replica form, so that the criterion can be traced alone."""
+
+    def forward(self, output: Any) -> Any:
+        # The criterion gets copies, so that whatever it stores or returns is a result of the graph.
+        return _copy_tensors(output)
+
+
+def _copy_tensors(value: Any) -> Any:
+    """Plainer than `fxdp.runtime.tree`, which Dynamo cannot trace."""
+    if isinstance(value, Tensor):
+        return value.clone()
+    if isinstance(value, (list, tuple)):
+        items = [_copy_tensors(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, dict):
+        entries = {key: _copy_tensors(item) for key, item in value.items()}
+        return type(value)(**entries) if dataclasses.is_dataclass(value) else type(value)(entries)
+    if dataclasses.is_dataclass(value):
+        return type(value)(**{name: _copy_tensors(item) for name, item in vars(value).items()})  # type: ignore[operator]
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    raise TypeError("the output holds an object that cannot be copied in a graph")

@@ -1,0 +1,131 @@
+"""Dynamo, set up so that its guards can be trusted and nothing of the user's own ``torch.compile`` is touched."""
+
+import itertools
+import logging
+import re
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxdp import _torch
+from fxdp.capture import entry
+from fxdp.errors import CaptureError
+from fxdp.passes.criterion import CRITERION_FRAME
+from fxdp.passes.program import user_line
+from fxdp.runtime.arguments import Call
+from fxdp.runtime.redirect import Redirect
+
+# Turns a captured graph and its example inputs into the function that runs in its place.
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable]
+
+_MOST_VARIANTS = 64
+_numbers = itertools.count()
+
+
+def _settings() -> dict[str, Any]:
+    levels = ("debug", "info", "warning", "warning_once", "info_once", "warning_advice")
+    return {
+        # By default Dynamo takes these for granted, and would miss an edit between calls.
+        "skip_nnmodule_hook_guards": False,
+        "skip_tensor_guards_with_matching_dict_tags": False,
+        "use_recursive_dict_tags_for_guards": False,
+        "skip_guards_on_constant_func_defaults": False,
+        "trace_numpy": False,  # it would draw NumPy's random numbers from torch's generator
+        "allow_unspec_int_on_nn_module": True,  # a counter must not cost a trace per call
+        "optimize_ddp": False,
+        "suppress_errors": False,
+        "recompile_limit": 2 * _MOST_VARIANTS,
+        "reorderable_logging_functions": {print, warnings.warn},
+        "ignore_logging_functions": {getattr(logging.Logger, name) for name in levels if hasattr(logging.Logger, name)},
+    }
+
+
+class Uncaptured(CaptureError):
+    """Tracing failed. None of the user's code has had any effect yet.
+
+    Attributes:
+        mixes_devices: Whether an operator was given tensors on several devices.
+        in_model: Whether the cause is known to lie outside the criterion.
+    """
+
+    def __init__(self, cause: BaseException) -> None:
+        cause = getattr(cause, "inner_exception", cause)
+        text = str(cause)
+        _, _, stack = text.partition("from user code:")
+        line = None if isinstance(cause, CaptureError) else user_line(stack)
+        headline = text.strip().partition("\n")[0] or type(cause).__name__
+        if detail := re.search(r"got (\w+\(.{,200})", text):  # the operator's own complaint
+            headline = detail[1]
+        super().__init__(headline + (f" ({line})" if line else ""))
+        self.mixes_devices = bool(re.search("different devices|same device|Device Propagation", text))
+        self.in_model = bool(stack) and CRITERION_FRAME not in stack
+
+
+class Tracer:
+    """Calls a model through Dynamo, which traces when no earlier trace's guards hold.
+
+    Attributes:
+        streak: How many calls in a row needed a new trace.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.streak = 0
+        self._backend, self._variants = backend, list[Callable]()
+        self._has_run = False
+        self._apply_settings = _torch.dynamo_settings(_settings())
+        # Dynamo keeps its cache, its limit and its memory of which sizes vary per code object.
+        name = f"call_model_{next(_numbers)}"
+        self._code = entry.call_model.__code__.replace(co_name=name)
+        function = types.FunctionType(self._code, dict(vars(entry)), name)
+        self._compiled = torch.compile(function, backend=_weak_backend(weakref.ref(self)), fullgraph=True)
+        weakref.finalize(self, _torch.forget_compiled, self._code).atexit = False
+
+    def __call__(self, model: Any, call: Call, criterion: Any, keep: bool, redirect: Redirect | None) -> Any:
+        if len(self._variants) >= _MOST_VARIANTS:
+            _torch.forget_compiled(self._code)
+            self._variants = []
+        self._has_run, known = False, len(self._variants)
+        hooks = str(_torch.global_module_hooks())
+        axes = [
+            (tensor, axis)
+            for path, tensor, axis in call.slots
+            if type(axis) is int and (criterion is not None or path[0] != call.target_key)
+        ]
+        target = None if criterion is None else call.target
+        restore = self._apply_settings()
+        try:
+            with _torch.dynamic_axes(axes), redirect or nullcontext():
+                return self._compiled(axes, hooks, model, call.args, call.kwargs, criterion, target, keep)
+        except Exception as error:
+            if self._has_run:
+                raise
+            raise Uncaptured(error) from error
+        finally:
+            restore()
+            self.streak = self.streak + 1 if len(self._variants) > known else 0
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> int:
+        with _torch.without_torch_function():  # Dynamo has inlined every override
+            self._variants.append(self._backend(module, inputs))
+        return len(self._variants) - 1
+
+    def _run(self, variant: int, inputs: tuple) -> Any:
+        self._has_run = True
+        with _torch.without_torch_function():
+            return self._variants[variant](*inputs)
+
+
+def _weak_backend(tracer: Callable[[], Any]) -> Backend:
+    """Dynamo keeps a backend for the life of the process; the programs and their memory must not stay with it."""
+
+    def fxdp_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
+        variant = tracer()._compile(module, inputs)
+        return lambda *args: tracer()._run(variant, args)
+
+    return fxdp_backend

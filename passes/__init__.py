@@ -1,0 +1,26 @@
+"""The pipeline: from the graph of one device to the data-parallel program."""
+
+from fxdp.passes.batch_analysis import analyse_batch
+from fxdp.passes.criterion import split_criterion
+from fxdp.passes.emit import emit
+from fxdp.passes.lower_attributes import lower_attributes
+from fxdp.passes.lower_bound_methods import lower_bound_methods
+from fxdp.passes.open_blocks import open_blocks
+from fxdp.passes.pin_devices import pin_devices
+from fxdp.passes.program import Pass, Program
+from fxdp.passes.record_modes import record_modes
+from fxdp.passes.stages import schedule_stages
+from fxdp.passes.sync_batchnorm import sync_batchnorm
+from fxdp.reporting import Row
+
+LOWERING: list[Pass] = [lower_attributes, lower_bound_methods, open_blocks, record_modes]
+PIPELINE: list[Pass] = [*LOWERING, split_criterion, sync_batchnorm, analyse_batch, schedule_stages, pin_devices, emit]
+
+
+def run_passes(program: Program, passes: list[Pass]) -> list[Row]:
+    """Run ``passes`` in order. A row that repeats, as for each layer of a stack, is given once with its count."""
+    counts: dict[Row, int] = {}
+    for run in passes:
+        for row in run(program):
+            counts[row] = counts.get(row, 0) + 1
+    return [row if count == 1 else row._replace(found=f"{count} x {row.found}") for row, count in counts.items()]

@@ -1,0 +1,62 @@
+"""Which nodes treat samples independently, judged by the ATen operators that they run.
+
+``tracing`` records each node's operators, ``rules`` and ``flow`` follow the batch axis through them, ``partials``
+recognises reductions, and ``placement`` decides where each node runs.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from fxdp.passes.analysis.facts import Batch, Trace
+from fxdp.passes.analysis.placement import Placement, Placer, Where
+from fxdp.passes.analysis.tracing import Tracer
+from fxdp.passes.program import Program
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """The findings of `Tracer` and `Placer`, whose attributes of the same names these are."""
+
+    batch: Batch
+    traces: dict[fx.Node, Trace]
+    symbols: dict[Any, fx.Node]
+    placements: dict[fx.Node, Placement]
+    gathered: set[fx.Node]
+    owned: set[fx.Node]
+    written: set[int]
+    shard_statistics: set[fx.Node]
+
+    @classmethod
+    def of(cls, program: Program) -> "Analysis":
+        tracer = Tracer(program)
+        tracer.run()
+        batch = Batch(program.batch, frozenset(tracer.symbols))
+        placer = Placer(program, tracer.traces, batch)
+        placer.run()
+        placer.check_blocks()
+        gathered = {node for node in placer.gathered if placer.placements[node].where is Where.SPREAD}
+        found = placer.placements, gathered, placer.owned, placer.written, placer.shard_statistics
+        return cls(batch, tracer.traces, tracer.symbols, *found)
+
+    def where(self, node: fx.Node) -> Where:
+        return self.placements[node].where
+
+    def is_split(self, node: fx.Node) -> bool:
+        """Whether the users of ``node`` find its value in shards."""
+        return self.where(node) is Where.SPREAD and node not in self.gathered
+
+    @property
+    def spread_share(self) -> float:
+        """The share of the multiply-adds that runs per device."""
+        total = sum(trace.multiply_adds for trace in self.traces.values())
+        spread = sum(trace.multiply_adds for node, trace in self.traces.items() if self.where(node) is Where.SPREAD)
+        return spread / total if total else 1.0
+
+    @property
+    def least_rows(self) -> int:
+        """BatchNorm refuses a shard with one value per channel."""
+        shapes = (self.traces[node].result.shape for node in self.shard_statistics)
+        return 2 if any(math.prod((shape[0], *shape[2:])) == self.batch.symbol for shape in shapes) else 1

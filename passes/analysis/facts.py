@@ -1,0 +1,208 @@
+"""The vocabulary of the analysis: what a node was seen to do, and where the batch lies in a tensor."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from fxdp import _torch
+
+Size = Any  # an int or a sympy expression
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor as it was at one moment of the trace.
+
+    Attributes:
+        key: Equal for the same tensor object.
+        storage: Equal for tensors that share memory.
+        example_shape: The shape in the call that was traced.
+        order: Its axes from the slowest in memory to the fastest.
+    """
+
+    key: int
+    storage: int
+    shape: tuple[Size, ...]
+    example_shape: tuple[int, ...]
+    order: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+def values_in(item: Any) -> Iterator[Value]:
+    if isinstance(item, Value):
+        yield item
+    elif isinstance(item, (list, tuple)):
+        for part in item:
+            yield from values_in(part)
+
+
+def symbols_in(item: Any) -> set:
+    if isinstance(item, sympy.Basic):
+        return item.free_symbols
+    parts = item.shape if isinstance(item, Value) else item if isinstance(item, (list, tuple)) else ()
+    return set().union(*map(symbols_in, parts))
+
+
+def operator_family(op: _torch.OpOverload) -> str:
+    """``aten.add_.Tensor`` as ``add``; other namespaces stay in the name."""
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten":
+        return f"{op.namespace}::{name}"
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+@dataclass(eq=False)
+class Op:
+    """One ATen operator that a node ran, with its arguments by name."""
+
+    op: _torch.OpOverload
+    args: dict[str, Any]
+    results: list[Value]
+
+    @functools.cached_property
+    def name(self) -> str:
+        return operator_family(self.op)
+
+    @functools.cached_property
+    def operands(self) -> list[tuple[str, Value]]:
+        return [(name, value) for name, arg in self.args.items() for value in values_in(arg)]
+
+    @functools.cached_property
+    def written(self) -> list[Value]:
+        names = {arg.name for arg in _torch.schema(self.op).arguments if arg.alias_info and arg.alias_info.is_write}
+        if "batch_norm" in self.name:  # its schemas do not tell
+            names = {"running_mean", "running_var"} if self.args.get("training") else set()
+        return [value for name, value in self.operands if name in names]
+
+    @property
+    def draws(self) -> bool:
+        is_off = self.args.get("dropout_p") == 0 or self.args.get("train") is False
+        return torch.Tag.nondeterministic_seeded in self.op.tags and not is_off
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether it copies a table from the host, waits for the device, or is unknown and so may do either."""
+        if self.name.startswith("lift_fresh"):
+            return self.results[0].rank > 0 or self.results[0].device.type != "cpu"
+        if self.name in ("index", "index_put"):
+            masks = [value for name, value in self.operands if name == "indices" and value.dtype == torch.bool]
+            return bool(masks) and self.name == "index"
+        waits = torch.Tag.data_dependent_output in self.op.tags or torch.Tag.dynamic_output_shape in self.op.tags
+        return waits or "::" in self.name or self.name in ("_linalg_check_errors", "multinomial")
+
+    @property
+    def multiply_adds(self) -> int:
+        def shape(name: str) -> tuple[int, ...]:
+            return self.args[name].example_shape
+
+        if self.name in ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv"):
+            left = next(name for name in ("mat1", "batch1", "mat", "self") if name in self.args)
+            return math.prod(self.results[0].example_shape) * shape(left)[-1]
+        if self.name == "convolution":
+            positions = shape("input") if self.args["transposed"] else self.results[0].example_shape
+            return math.prod(positions) * math.prod(shape("weight")[1:])
+        if self.name.startswith("_scaled_dot_product"):
+            return 2 * math.prod(shape("query")) * shape("key")[-2]
+        # An operator from outside ATen that takes a weight is probably a layer.
+        if "::" in self.name and self.results and any(value.requires_grad for _, value in self.operands):
+            return math.prod(self.results[0].example_shape)
+        return 0
+
+
+@dataclass(eq=False)
+class Trace:
+    """What one node did on fake tensors.
+
+    Attributes:
+        inputs: The tensors that it was given, by the node that made them.
+        result: A `Value`, a number, a sympy expression, ``None``, or a list of these.
+        computed: The results as ``ops`` know them, where that differs from ``result``.
+        gradients: For a custom autograd function, each input with the gradient that ``ops`` give it.
+        reshaped: Inputs whose shape, strides or ``requires_grad`` it changed in place.
+    """
+
+    result: Any
+    inputs: dict[fx.Node, Value] = field(default_factory=dict)
+    ops: list[Op] = field(default_factory=list)
+    computed: list[Value] | None = None
+    gradients: list[tuple[Value, Value]] = field(default_factory=list)
+    reshaped: list[Value] = field(default_factory=list)
+
+    @functools.cached_property
+    def results(self) -> list[Value]:
+        return list(values_in(self.result))
+
+    @functools.cached_property
+    def read(self) -> set[int]:
+        return {value.storage for value in self.inputs.values()}
+
+    @functools.cached_property
+    def written(self) -> set[int]:
+        """The inputs' storages that it changes."""
+        changed = [*self.reshaped, *(value for op in self.ops for value in op.written)]
+        return {value.storage for value in changed} & self.read
+
+    @functools.cached_property
+    def multiply_adds(self) -> int:
+        return sum(op.multiply_adds for op in self.ops)
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        return any(op.draws for op in self.ops)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the samples lie: axis ``dim`` is ``outer`` blocks, each of which runs through the batch in order.
+
+    ``counts_rows`` marks a tensor whose values are the numbers of its rows, such as ``arange(batch)``.
+    """
+
+    dim: int
+    outer: Size = 1
+    counts_rows: bool = False
+
+
+def quotient(size: Size, divisor: Size) -> Size | None:
+    """``size / divisor`` if that is a whole number whatever the symbols stand for."""
+    if divisor == 0:
+        return None
+    if isinstance(size, int) and isinstance(divisor, int):
+        return None if size % divisor else size // divisor
+    result = sympy.sympify(size) / divisor
+    if not result.is_integer:
+        result = sympy.cancel(result)
+    return int(result) if result.is_Integer else result if result.is_integer else None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The batch size as a symbol, beside the other symbols that are known before the program runs."""
+
+    symbol: Any
+    known: frozenset
+
+    def affects(self, item: Any) -> bool:
+        return self.symbol in symbols_in(item)
+
+    def axis(self, value: Value) -> int | None:
+        """The one axis whose length is a multiple of the batch size, if no other depends on it."""
+        dims = [dim for dim, size in enumerate(value.shape) if self.affects(size)]
+        return dims[0] if len(dims) == 1 and self.per_row(value.shape[dims[0]]) is not None else None
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 - bounded, and a Batch holds nothing but symbols
+    def per_row(self, size: Size) -> Size | None:
+        factor = quotient(size, self.symbol)
+        return factor if factor is not None and symbols_in(factor) <= self.known - {self.symbol} else None

@@ -1,0 +1,270 @@
+"""Deciding where each node runs."""
+
+import enum
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import fx
+
+from fxdp.errors import CaptureError
+from fxdp.passes.analysis.facts import Batch, Layout, Trace, Value
+from fxdp.passes.analysis.flow import Verdict, follow, row_numbers
+from fxdp.passes.analysis.partials import Reduction, recognise
+from fxdp.passes.analysis.tracing import is_projection, size
+from fxdp.passes.program import Program, location
+from fxdp.runtime.batchnorm import training_arguments, update_running
+from fxdp.runtime.modes import apply_function
+
+
+class Where(enum.Enum):
+    SHARED = enum.auto()  # independent of the batch and cheap: computed wherever it is needed
+    SPREAD = enum.auto()  # per sample: on every replica, for its shard
+    REDUCED = enum.auto()  # a partial result on every replica, combined on the first device
+    FIRST = enum.auto()  # an update of a buffer, made by the first replica
+    ONCE = enum.auto()  # on the first device, for the whole batch
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Attributes:
+    layouts: Of its results. For a node that runs once, how they would be scattered.
+    split_inputs: The inputs that it takes a shard of.
+    row_indices: Those among them that it uses as an index into the batch.
+    whole_sizes: Whether numbers that depend on the batch size are the whole batch's rather than the shard's.
+    mixes: Whether it runs once because it has to.
+    """
+
+    where: Where
+    layouts: tuple[Layout | None, ...] = ()
+    split_inputs: dict[fx.Node, Layout] = field(default_factory=dict)
+    row_indices: frozenset[fx.Node] = frozenset()
+    whole_sizes: bool = False
+    reduction: Reduction | None = None
+    mixes: bool = False
+
+
+class Placer:
+    """Places the nodes in order, and again while an in-place write ties together nodes in different places.
+
+    Attributes:
+        gathered: Spread nodes whose result is gathered at once, and is from then on a value of the first device.
+        owned: Buffers that only the first replica touches.
+        written: Storages that change in place.
+        shard_statistics: BatchNorm nodes that use each shard's own statistics.
+    """
+
+    def __init__(self, program: Program, traces: dict[fx.Node, Trace], batch: Batch) -> None:
+        self._program, self._traces, self._batch = program, traces, batch
+        self._nodes = list(program.graph.nodes)
+        self._home = program.devices[0]
+        self.written: set[int] = set().union(*(trace.written for trace in traces.values()))
+        self._sharers: dict[int, list[fx.Node]] = defaultdict(list)  # nodes that return or write each storage
+        for node in self._nodes:
+            if isinstance(traces[node].result, Value) or traces[node].written:
+                for storage in {value.storage for value in traces[node].results} | traces[node].written:
+                    self._sharers[storage].append(node)
+        self.placements: dict[fx.Node, Placement] = {}
+        self.owned = self._find_owned()
+        self.gathered = {node for node in program.graph.output_node().all_input_nodes if self._escapes(node)}
+        self.shard_statistics: set[fx.Node] = set()
+        self._forced: set[fx.Node] = set()
+        self._verdicts: dict[tuple, Verdict | None] = {}
+
+    def run(self) -> None:
+        while True:
+            self.shard_statistics.clear()
+            for node in self._nodes:
+                self.placements[node] = self._place(node)
+            if not self._resolve_conflicts():
+                return
+
+    def is_split(self, node: fx.Node) -> bool:
+        return self.placements[node].where is Where.SPREAD and node not in self.gathered
+
+    def is_on_host(self, value: Value) -> bool:
+        return value.device.type != self._home.type
+
+    # --- One node ---
+
+    def _place(self, node: fx.Node) -> Placement:
+        trace = self._traces[node]
+        if node.op == "placeholder":
+            argument = self._program.arguments.get(node)
+            return Placement(Where.ONCE, (Layout(argument.axis) if argument and argument.axis is not None else None,))
+        if node.target is size or (node.op == "get_attr" and trace.result is None):
+            return Placement(Where.SHARED)
+        if is_projection(node, self._traces):
+            return self._project(node)
+        if self._updates_owned(node):
+            return Placement(Where.FIRST, whole_sizes=True)
+        if not self._involves_batch(node):
+            return Placement(Where.SHARED if self._is_shareable(node) else Where.ONCE)
+        given = {source: layout for source in trace.inputs if (layout := self._layout(source))}
+        spread = self._spread(node, given) if node.op != "output" else None
+        has_shards = any(self._arrives_split(source) for source in given)
+        # Cheap work on values that are whole anyway is not worth a scatter.
+        is_worthwhile = has_shards or not given or trace.multiply_adds > 0 or node in self.shard_statistics
+        if spread and is_worthwhile and node not in self._forced:
+            return replace(spread, layouts=tuple(lay and replace(lay, counts_rows=False) for lay in spread.layouts))
+        self.shard_statistics.discard(node)
+        if spread is None and has_shards and node.op != "output" and node not in self._forced:
+            reduction = recognise(trace, next(iter(given.values())))
+            if reduction:
+                return Placement(Where.REDUCED, split_inputs=given, reduction=reduction)
+        layouts = spread.layouts if spread else tuple(self._guess_layout(value, node, given) for value in trace.results)
+        return Placement(Where.ONCE, layouts, mixes=has_shards and node.op != "output")
+
+    def _project(self, node: fx.Node) -> Placement:
+        source: fx.Node = node.args[0]  # type: ignore[assignment]
+        parent, result = self.placements[source], self._traces[node].result
+        keys = [value.key for value in self._traces[source].results]
+        has_layout = parent.layouts and isinstance(result, Value)
+        where = Where.ONCE if parent.where is Where.REDUCED else parent.where
+        return Placement(where, (parent.layouts[keys.index(result.key)],) if has_layout else ())
+
+    def _involves_batch(self, node: fx.Node) -> bool:
+        results = [self._traces[source].result for source in node.all_input_nodes]
+        return self._batch.affects([self._traces[node].result, *results])
+
+    def _is_shareable(self, node: fx.Node) -> bool:
+        trace = self._traces[node]
+        values = [*trace.inputs.values(), *trace.results]
+        return (
+            node.op.startswith("call")
+            and node.target is not apply_function  # its backward may not be linear, so it must see the whole gradient
+            and node not in self.gathered
+            and bool(trace.results)
+            and not (trace.draws or trace.multiply_adds or any(op.needs_host for op in trace.ops))
+            and not any(value.storage in self.written or self.is_on_host(value) for value in values)
+            and all(n.op == "placeholder" or self.placements[n].where is Where.SHARED for n in node.all_input_nodes)
+        )
+
+    def _layout(self, node: fx.Node) -> Layout | None:
+        layouts, value = self.placements[node].layouts, self._traces[node].result
+        if not layouts or layouts[0] is None or self.is_on_host(value):
+            return None
+        if value.storage in self.written and not self.is_split(node):
+            return replace(layouts[0], counts_rows=False) if not self._is_reshaped(value.storage) else None
+        return layouts[0]
+
+    def _is_reshaped(self, storage: int) -> bool:
+        return any(self._traces[node].reshaped for node in self._sharers[storage])
+
+    def _arrives_split(self, node: fx.Node) -> bool:
+        is_input = node.op == "placeholder" and self._traces[node].result.storage not in self.written
+        return is_input or self.is_split(node)
+
+    def _spread(self, node: fx.Node, given: dict[fx.Node, Layout]) -> Placement | None:
+        trace = self._traces[node]
+        if any(map(self.is_on_host, trace.results)) or not (trace.results or trace.written):
+            return None
+        norm = training_arguments(node.target, node.args, node.kwargs)
+        if norm and list(given) == [norm["input"]] and given[norm["input"]].dim != 1:
+            if any(norm[name] not in (None, *self.owned) for name in ("running_mean", "running_var")):
+                return None
+            self.shard_statistics.add(node)
+            return Placement(Where.SPREAD, (given[norm["input"]],), given)
+        key = node, *given.items()
+        if key not in self._verdicts:
+            self._verdicts[key] = follow(trace, {trace.inputs[n].key: lay for n, lay in given.items()}, self._batch)
+        verdict = self._verdicts[key]
+        if verdict is None:
+            return None
+        numbers = [
+            n for n in node.all_input_nodes if n not in trace.inputs and self._batch.affects(self._traces[n].result)
+        ]
+        if not verdict.numbers <= {self._traces[number].result for number in numbers}:
+            return None  # it reads the batch size from a tensor's shape, which will be the shard's
+        if not verdict.numbers and any(number.target is not size for number in numbers):
+            return None
+        if any(source not in given and self._batch.affects(value) for source, value in trace.inputs.items()):
+            return None
+        indices = frozenset(source for source in given if trace.inputs[source].key in verdict.row_indices)
+        return Placement(Where.SPREAD, tuple(verdict.layouts), given, indices, bool(verdict.numbers))
+
+    def _guess_layout(self, value: Value, node: fx.Node, given: dict[fx.Node, Layout]) -> Layout | None:
+        """Any layout would be correct for a whole value; that of the inputs is most likely to fit what follows."""
+        axis, trace = self._batch.axis(value), self._traces[node]
+        if axis is None:
+            return None
+        alike = [lay.outer for n, lay in given.items() if trace.inputs[n].shape[lay.dim] == value.shape[axis]]
+        return row_numbers(trace, self._batch) or Layout(axis, alike[0] if alike else 1)
+
+    # --- Memory that several nodes share ---
+
+    def _find_owned(self) -> set[fx.Node]:
+        """Buffers that the model only ever updates in ways that need no other replica."""
+
+        def only_updates(user: fx.Node, buffer: fx.Node) -> bool:
+            trace = self._traces[user]
+            if norm := training_arguments(user.target, user.args, user.kwargs):
+                return buffer in (norm["running_mean"], norm["running_var"]) and not self._program.sync_batchnorm
+            is_counter = user.all_input_nodes == [buffer] and trace.written and not trace.reshaped and not trace.draws
+            return user.op == "output" or (not user.users and (bool(is_counter) or user.target is update_running))
+
+        owned = set()
+        for node in self._program.state:
+            value = self._traces[node].result
+            aliases = [other for other in self._sharers[value.storage] if other not in node.users]
+            is_buffer = not value.requires_grad and not self.is_on_host(value) and value.storage in self.written
+            if is_buffer and aliases == [node] and all(only_updates(user, node) for user in node.users):
+                owned.add(node)
+        return owned
+
+    def _updates_owned(self, node: fx.Node) -> bool:
+        trace = self._traces[node]
+        owned = {trace.inputs[source].storage for source in trace.inputs if source in self.owned}
+        is_norm = training_arguments(node.target, node.args, node.kwargs) is not None
+        return bool(trace.written) and trace.written <= owned and not is_norm
+
+    def _escapes(self, node: fx.Node) -> bool:
+        """Whether the user gets this tensor and may ask for the gradient of another result with respect to it."""
+        value = self._traces[node].result
+        if not isinstance(value, Value):
+            return False
+        writers = [other for other in self._sharers[value.storage] if value.storage in self._traces[other].written]
+        return any(
+            (not writers or user > writers[-1])
+            and user.op != "output"
+            and self._traces[user].inputs[node].requires_grad
+            and (self._traces[user].written or any(result.requires_grad for result in self._traces[user].results))
+            for user in node.users
+        )
+
+    def _resolve_conflicts(self) -> bool:
+        """A copy does not see later writes, so whatever shares written memory must run in one place."""
+        before = len(self._forced), len(self.gathered), len(self.owned)
+        for node in list(self.owned):
+            if any(self.placements[user].where is Where.ONCE and user.op != "output" for user in node.users):
+                self.owned.discard(node)
+        owned = {self._traces[node].result.storage for node in self.owned}
+        for storage in self.written - owned:
+            root, *others = self._sharers[storage]
+            if not all(self.is_split(node) for node in (root, *others)):
+                self._gather_at_birth(root, storage)
+                self._forced.update(self._maker(node) for node in others)
+        for node, trace in self._traces.items():
+            # These address memory, so they need the very tensor that one device would have.
+            if any(op.name.startswith("as_strided") and self._batch.affects(op.args["self"]) for op in trace.ops):
+                sharers = [other for storage in trace.read for other in self._sharers[storage]]
+                self._forced.update(map(self._maker, [node, *sharers]))
+        return before != (len(self._forced), len(self.gathered), len(self.owned))
+
+    def _maker(self, node: fx.Node) -> fx.Node:
+        return node.args[0] if is_projection(node, self._traces) else node  # type: ignore[return-value]
+
+    def _gather_at_birth(self, root: fx.Node, storage: int) -> None:
+        maker = self._maker(root)
+        if [value.storage for value in self._traces[maker].results].count(storage) == 1:
+            self.gathered.add(root)
+        else:
+            self._forced.add(maker)
+
+    def check_blocks(self) -> None:
+        """Recomputing a checkpointed block repeats its writes, which only the first replica's updates do here."""
+        inputs = {self._traces[node].result.storage for node in self._program.state}
+        for node, placement in self.placements.items():
+            writes_state = not inputs.isdisjoint(self._traces[node].written)
+            if "block" in node.meta and placement.where is Where.ONCE and writes_state and torch.is_grad_enabled():
+                raise CaptureError(f"a checkpointed block changes one of the model's tensors ({location(node)})")

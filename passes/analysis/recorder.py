@@ -1,0 +1,87 @@
+"""Recording the ATen operators that a call runs on fake tensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp import _torch
+from fxdp.passes.analysis.facts import Op, Value, operator_family, values_in
+from fxdp.passes.analysis.rules import RESIZING, rule_for
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@functools.cache
+def _decomposition(op: _torch.OpOverload) -> Callable | None:
+    """Only for operators without a rule of their own."""
+    if rule_for(op) or operator_family(op) in RESIZING or operator_family(op) == "arange":
+        return None
+    return _decompositions().get(op)
+
+
+_decompositions = functools.cache(lambda: dict(_torch.core_aten_decompositions()))
+
+
+def _reads_metadata(op: _torch.OpOverload) -> bool:
+    return op.namespace == "prim" or operator_family(op).startswith(("sym_", "is_", "_has_compatible"))
+
+
+def _example(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint or 1
+
+
+class Recorder(_torch.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[Op] = []
+        self._alive: list[Tensor] = []  # a key must not be reused
+
+    def describe(self, item: Any) -> Any:
+        """``item`` with tensors as `Value` and symbolic numbers as sympy expressions."""
+        if isinstance(item, (list, tuple)):
+            return [self.describe(part) for part in item]
+        if isinstance(item, SYMBOLIC):
+            expression = item.node.expr
+            return expression if expression.free_symbols else item.node.pytype(expression)
+        if not isinstance(item, Tensor):
+            return item
+        self._alive.append(item)
+        strides = [_example(stride) for stride in item.stride()]
+        moving = [dim for dim, size in enumerate(item.shape) if _example(size) != 1 and strides[dim]]
+        by_stride = iter(sorted(moving, key=lambda dim: -strides[dim]))
+        return Value(
+            id(item),
+            _torch.storage_id(item),
+            tuple(self.describe(item.shape)),
+            tuple(map(_example, item.shape)),
+            tuple(next(by_stride) if dim in moving else dim for dim in range(item.dim())),
+            item.dtype,
+            item.device,
+            item.requires_grad,
+        )
+
+    def take(self) -> list[Op]:
+        ops, self.ops = self.ops, []
+        return ops
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _reads_metadata(op):
+            return op(*args, **kwargs)
+        if decompose := _decomposition(op):
+            count = len(self.ops)
+            with self:
+                result = decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+            del self.ops[count:]
+        arguments = _torch.schema(op).arguments
+        given = {argument.name: argument.default_value for argument in arguments}
+        given |= dict(zip(given, args, strict=False)) | kwargs
+        described = {name: self.describe(value) for name, value in given.items()}
+        result = op(*args, **kwargs)
+        self.ops.append(Op(op, described, list(values_in(self.describe(result)))))
+        return result

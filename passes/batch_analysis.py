@@ -1,0 +1,37 @@
+"""Batch analysis: which nodes are shared, per sample or mixing."""
+
+from collections import Counter
+
+from fxdp.passes.analysis import Analysis
+from fxdp.passes.analysis.placement import Where
+from fxdp.passes.program import Program, location, operator_name
+from fxdp.reporting import Row
+
+NAME = "batch analysis"
+
+
+def analyse_batch(program: Program) -> list[Row]:
+    analysis = program.analysis = Analysis.of(program)
+    rows = []
+    outputs = program.graph.output_node().all_input_nodes
+    for node, placement in analysis.placements.items():
+        name, place = operator_name(node), location(node)
+        if (argument := program.arguments.get(node)) and argument.axis is not None:
+            rows.append(Row(NAME, argument.name, f"input with the batch on axis {argument.axis}", "scattered"))
+        elif argument:
+            rows.append(Row(NAME, argument.name, "input without a batch axis", "goes whole to every replica"))
+        elif placement.mixes:
+            rows.append(Row(NAME, place, f"{name} may mix samples", "runs once, on the gathered batch"))
+        elif placement.where is Where.REDUCED:
+            rows.append(Row(NAME, place, f"{name} over the batch", "a partial result per device, then combined"))
+        elif node in analysis.shard_statistics:
+            done = "uses each shard's statistics; sync_batchnorm=True uses the whole batch's"
+            rows.append(Row(NAME, "model", "BatchNorm in training mode", done))
+        if node in analysis.gathered and node in outputs:
+            done = "gathered, and scattered again where needed, so that gradients pass through it"
+            rows.append(Row(NAME, place, f"{name} is kept or returned, and used further", done))
+    counts = Counter(analysis.where(node) for node, trace in analysis.traces.items() if trace.ops)
+    found = (
+        f"{counts[Where.SPREAD]} per-sample, {counts[Where.SHARED]} shared and {counts[Where.ONCE]} other operations"
+    )
+    return [*rows, Row(NAME, "model", found, f"{analysis.spread_share:.0%} of the multiply-adds are spread")]

@@ -1,0 +1,139 @@
+"""Open the nodes that hold subgraphs: checkpointed blocks and custom autograd functions."""
+
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx, nn
+
+from fxdp import _torch
+from fxdp.errors import CaptureError
+from fxdp.passes.program import Program, location
+from fxdp.reporting import Row
+from fxdp.runtime.modes import Checkpointed, apply_function
+
+NAME = "open blocks"
+
+
+def open_blocks(program: Program) -> list[Row]:
+    """Inline checkpointed blocks, marking their nodes, so that the analysis sees one flat graph.
+
+    Dynamo's own nodes cannot be kept: its checkpoint forgets the random state, and its autograd function has no
+    second derivative.
+    """
+    rows: list[Row] = []
+    _open(program.module, itertools.count(), rows)
+    return rows
+
+
+def _open(module: fx.GraphModule, numbers: Iterator[int], rows: list[Row]) -> None:
+    for node in list(module.graph.nodes):
+        if not isinstance(node.target, _torch.HigherOrderOperator):
+            continue
+        if node.target.name() == "tag_activation_checkpoint":
+            rows.append(Row(NAME, location(node), "checkpointed block", "analysed inside, checkpointed per replica"))
+            _inline(module, node, numbers, rows)
+        elif node.target.name() == "autograd_function_apply" and not node.kwargs.get("dirty_idx"):
+            rows.append(Row(NAME, location(node), "custom autograd function", "analysed in forward and backward"))
+            _restore_function(module, node)
+        else:
+            raise CaptureError(f"torch's {node.target.name()} operator cannot be split ({location(node)})")
+
+
+def _inline(module: fx.GraphModule, node: Any, numbers: Iterator[int], rows: list[Row]) -> None:
+    attribute, *operands = node.args
+    body = getattr(module, attribute.target)
+    _open(body, numbers, rows)
+    block = next(numbers)
+    copies = dict(zip(body.graph.find_nodes(op="placeholder", sort=False), operands, strict=True))
+    with module.graph.inserting_before(node):
+        for inner in body.graph.nodes:
+            if inner.op not in ("placeholder", "output"):
+                copy = copies[inner] = module.graph.node_copy(inner, copies.__getitem__)
+                copy.meta["block"] = block
+                if inner.op == "get_attr":
+                    copy.target = f"block_{block}_{inner.target}"
+                    setattr(module, copy.target, getattr(body, inner.target))
+    results: Any = fx.map_arg(body.graph.output_node().args[0], copies.__getitem__)
+    for user in list(node.users):
+        substitute(user, results[user.args[1]])
+    module.graph.erase_node(node)
+    if not attribute.users:
+        module.graph.erase_node(attribute)
+
+
+def substitute(node: fx.Node, value: Any) -> None:
+    """Erase ``node`` and give its users ``value``, which may be a node or a constant."""
+    for user in list(node.users):
+        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda arg: value if arg is node else arg)
+    node.graph.erase_node(node)
+
+
+def _restore_function(module: fx.GraphModule, node: Any) -> None:
+    forward, backward = (getattr(module, attribute.target) for attribute in node.args[:2])
+    for body in (forward, backward):
+        if any(isinstance(inner.target, _torch.HigherOrderOperator) for inner in body.graph.nodes):
+            raise CaptureError(f"a custom autograd function calls another ({location(node)})")
+        switches = body.graph.find_nodes(op="call_function", target=_torch.SET_GRAD_ENABLED)
+        if len(switches) > 2:
+            raise CaptureError(f"a custom autograd function turns gradients on ({location(node)})")
+        for switch in switches:
+            body.graph.erase_node(switch)
+
+    # Some releases also return every intermediate, which would give it a history that it does not have.
+    output = forward.graph.output_node()
+    results, saved = output.args[0]
+    grads = backward.graph.find_nodes(op="placeholder")[: len(results)]
+    picked = {user.args[1] for user in node.users if user.users}
+    kept = [index for index, grad in enumerate(grads) if grad.users or index in picked]
+    output.args = ((tuple(results[index] for index in kept), saved),)
+    for index, grad in enumerate(grads):
+        if index not in kept:
+            backward.graph.erase_node(grad)
+    for user in list(node.users):
+        if user.users:
+            user.update_arg(1, kept.index(user.args[1]))
+        else:
+            module.graph.erase_node(user)
+    forward.recompile()
+    backward.recompile()
+
+    constant = tuple(kept.index(index) for index in node.kwargs["non_differentiable_idx"] if index in kept)
+    node.target, node.args, node.kwargs = apply_function, (*node.args[:2], constant, *node.args[2:]), {}
+
+
+def close_blocks(module: fx.GraphModule) -> fx.GraphModule:
+    """Put each run of nodes from one checkpointed block back under ``checkpoint``.
+
+    A node's ``meta["writes"]`` lists the nodes whose memory it changes, and ``meta["draws"]`` is false if it is known
+    to draw no random numbers.
+    """
+    runs = [(block, list(run)) for block, run in itertools.groupby(module.graph.nodes, lambda n: n.meta.get("block"))]
+    for number, (block, run) in enumerate(runs):
+        inside = set(run)
+        # Recomputing a run that changes its own inputs would start from the changed values.
+        if block is not None and all(inside.issuperset(node.meta.get("writes", ())) for node in run):
+            _outline(module, run, f"checkpointed_{number}")
+    module.recompile()
+    return module
+
+
+def _outline(module: fx.GraphModule, run: list[fx.Node], name: str) -> None:
+    inside = set(run)
+    inputs = list(dict.fromkeys(source for node in run for source in node.all_input_nodes if source not in inside))
+    outputs = [node for node in run if not inside.issuperset(node.users)]
+    body = fx.Graph()
+    copies = {source: body.placeholder(source.name) for source in inputs}
+    for node in run:
+        copies[node] = body.node_copy(node, copies.__getitem__)
+    body.output(tuple(copies[node] for node in outputs))
+    draws = any(node.meta.get("draws", True) for node in run)
+    nn.Module.add_module(module, name, Checkpointed(fx.GraphModule(module, body), draws))
+    with module.graph.inserting_before(run[0]):
+        call = module.graph.call_module(name, tuple(inputs))
+        for index, node in enumerate(outputs):
+            result = module.graph.call_function(operator.getitem, (call, index))
+            node.replace_all_uses_with(result, lambda user: user not in inside)
+    for node in reversed(run):
+        module.graph.erase_node(node)

@@ -1,0 +1,101 @@
+"""What the passes read and write."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+import fxdp
+from fxdp.reporting import Row
+from fxdp.runtime.references import ReferenceGraph
+
+if TYPE_CHECKING:
+    from fxdp.passes.analysis import Analysis
+    from fxdp.passes.stages import Schedule
+
+_FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
+_OUR_CODE = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, fxdp.__file__, __file__, os.path.realpath(__file__))
+)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A tensor that the caller passed: its name, and its batch axis if it has one."""
+
+    name: str
+    axis: int | None
+
+
+@dataclass
+class Program:
+    """A captured call on its way to a data-parallel ``GraphModule``. Passes edit it in place.
+
+    Attributes:
+        module: The graph of the whole batch on one device.
+        examples: The real value of each placeholder in the call that was traced.
+        arguments: Placeholders of the caller's tensors.
+        batch: The sympy symbol of the batch size.
+        state: Placeholders of the tensors that the model holds, with their paths.
+        bodies: For each stage, one pinned module per device.
+        emitted: The data-parallel program, by number of replicas.
+    """
+
+    module: fx.GraphModule
+    examples: dict[fx.Node, Any]
+    arguments: dict[fx.Node, Argument]
+    references: ReferenceGraph
+    devices: tuple[torch.device, ...]
+    batch: Any = None
+    sync_batchnorm: bool = False
+    inductor: bool = False
+    state: dict[fx.Node, str] = field(default_factory=dict)
+    analysis: "Analysis" = field(init=False)
+    schedule: "Schedule" = field(init=False)
+    bodies: list[list[fx.GraphModule]] = field(default_factory=list)
+    emitted: dict[int, fx.GraphModule] = field(default_factory=dict)
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.module.graph
+
+    def has_batch_axis(self, node: Any) -> bool:
+        value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+        sizes = value.shape if isinstance(value, torch.Tensor) else ()
+        return any(isinstance(size, torch.SymInt) and self.batch in size.node.expr.free_symbols for size in sizes)
+
+
+Pass = Callable[[Program], list[Row]]
+
+
+def add_call(like: fx.Node, target: Callable | str, /, *args: Any, **kwargs: Any) -> fx.Node:
+    """Insert a call before ``like``, as if the same line of the user's code had made it."""
+    with like.graph.inserting_before(like):
+        node = like.graph.create_node(
+            "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
+        )
+    node.meta = {key: like.meta[key] for key in ("mode", "block", "stack_trace", "criterion") if key in like.meta}
+    return node
+
+
+def user_line(stack_trace: str) -> str | None:
+    """The innermost ``file:line`` of a formatted stack that lies outside torch and fxdp."""
+    lines = [(path, line) for path, line, _ in _FRAME.findall(stack_trace) if not path.startswith(_OUR_CODE)]
+    return f"{os.path.basename(lines[-1][0])}:{lines[-1][1]}" if lines else None
+
+
+def location(node: fx.Node) -> str:
+    return user_line(node.stack_trace or "") or ("criterion" if node.meta.get("criterion") else "model")
+
+
+def operator_name(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
+
+
+def identifier(path: str) -> str:
+    """A variable name for generated code. The user's text must not get into that code as it is."""
+    return re.sub(r"[^0-9A-Za-z]+", "_", path).strip("_") or "value"

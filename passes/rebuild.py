@@ -1,0 +1,33 @@
+"""Copying nodes of the analysed graph into a new one."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import fx
+
+from fxdp import _torch
+from fxdp.passes.analysis.facts import symbols_in
+
+
+def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) -> fx.Node:
+    """Append ``node`` with its inputs replaced. Fake tensors stay behind, so that the trace can be freed."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lookup)
+    copy = graph.create_node(node.op, node.target, args, kwargs, node.name)  # type: ignore[arg-type]
+    copy.meta = {key: node.meta[key] for key in ("mode", "stack_trace") if key in node.meta}
+    return graph.call_method("clone", (copy,)) if node.meta.get("must_copy") else copy
+
+
+class Sizes:
+    """Computes sympy expressions in a graph, each once."""
+
+    def __init__(self, graph: fx.Graph, symbol: Callable[[Any], fx.Node]) -> None:
+        self._graph, self._symbol = graph, symbol
+        self._done: dict[Any, Any] = {}
+
+    def __getitem__(self, expression: Any) -> Any:
+        if isinstance(expression, int):
+            return expression
+        if expression not in self._done:
+            symbols: Mapping = {symbol: self._symbol(symbol) for symbol in sorted(symbols_in(expression), key=str)}
+            self._done[expression] = _torch.emit_expression(self._graph, expression, symbols)
+        return self._done[expression]

@@ -1,0 +1,69 @@
+"""What a CUDA graph of a program's stages bakes in, or why there can be none."""
+
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from fxdp.passes.analysis.facts import Value, symbols_in
+from fxdp.passes.program import Program, location, operator_name
+from fxdp.passes.stages import StagePlan
+
+
+@dataclass
+class ReplayKey:
+    """Attributes:
+    numbers: Inputs whose value is baked in.
+    addresses: Inputs whose address is baked in.
+    obstacle: What rules CUDA graphs out, and where.
+    """
+
+    numbers: set[fx.Node] = field(default_factory=set)
+    addresses: set[fx.Node] = field(default_factory=set)
+    obstacle: tuple[str, str] | None = None
+
+
+def replay_key(program: Program) -> ReplayKey:
+    analysis, key = program.analysis, ReplayKey()
+    key.numbers.add(analysis.symbols[program.batch])
+
+    def depend_on_symbols(node: fx.Node) -> None:
+        for symbol in symbols_in(analysis.traces[node].result):
+            if symbol in analysis.symbols:
+                key.numbers.add(analysis.symbols[symbol])
+            elif isinstance(analysis.traces[node].result, Value):
+                key.obstacle = location(node), "a shape that depends on the data"
+
+    def depend_on_value(node: fx.Node) -> None:
+        trace = analysis.traces[node]
+        is_number = not isinstance(trace.result, Value) or (trace.result.device.type == "cpu" and not trace.result.rank)
+        if not is_number or trace.draws or any(value.storage in analysis.written for value in trace.results):
+            key.obstacle = location(node), "a number or an index that comes through the host"
+        elif node.op == "placeholder":
+            key.numbers.add(node)
+        else:
+            depend_on_symbols(node)
+            for source in node.all_input_nodes:
+                depend_on_value(source)
+
+    for stage in program.schedule.stages:
+        key.addresses.update(stage.weights, stage.owned)
+        key.obstacle = key.obstacle or _obstacle(program, stage)
+        for feed in stage.feeds:
+            (depend_on_value if feed.how == "as_is" else depend_on_symbols)(feed.node)
+        for node in stage.weights:
+            depend_on_symbols(node)
+    return key
+
+
+def _obstacle(program: Program, stage: StagePlan) -> tuple[str, str] | None:
+    traces = program.analysis.traces
+    carried = {traces[feed.node].result.storage for feed in stage.feeds if feed.how == "carried"}
+    for node in stage.nodes:
+        trace = traces[node]
+        if any(op.needs_host for op in trace.ops):
+            return location(node), f"{operator_name(node)} needs the host"
+        if not carried.isdisjoint(trace.written):
+            return location(node), f"{operator_name(node)} changes the result of an earlier stage in place"
+        if trace.draws and "block" in node.meta and any(value.requires_grad for value in trace.results):
+            return location(node), "random numbers in a checkpointed block"
+    return None

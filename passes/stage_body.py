@@ -1,0 +1,126 @@
+"""Cutting one stage out of the analysed graph, as a graph that runs on a shard."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from fxdp.passes.analysis.facts import Value
+from fxdp.passes.analysis.placement import Where
+from fxdp.passes.analysis.tracing import size
+from fxdp.passes.program import Program, identifier
+from fxdp.passes.rebuild import Sizes, copy_node
+from fxdp.passes.stages import Feed, StagePlan
+from fxdp.runtime.buckets import is_plain
+
+
+class StageBody:
+    """Builds ``graph`` and completes ``plan`` with the inputs that the graph turns out to need."""
+
+    def __init__(self, program: Program, plan: StagePlan) -> None:
+        self.graph = fx.Graph()
+        self._program, self._plan, self._analysis = program, plan, program.analysis
+        self._local: dict[fx.Node, fx.Node] = {}
+        self._weights: dict[fx.Node, fx.Node] = {}
+        self._owned: dict[fx.Node, fx.Node] = {}
+        self._feeds: dict[Feed, fx.Node] = {}
+        self._rows = self.graph.placeholder("rows")
+        self._whole_sizes = Sizes(self.graph, lambda symbol: self._feed(Feed(self._analysis.symbols[symbol], "as_is")))
+        self._shard_sizes = Sizes(self.graph, lambda s: self._rows if s == program.batch else self._whole_sizes[s])
+        for node in plan.nodes:
+            self._add(node)
+        self.graph.output(tuple(self._local[node] for node in plan.results))
+        for placeholder in reversed(
+            [*self._weights.values(), *self._owned.values(), self._rows, *self._feeds.values()]
+        ):
+            placeholder.meta.pop("block", None)
+            if placeholder is not (first := next(iter(self.graph.nodes))):
+                first.prepend(placeholder)
+        plan.weights, plan.owned, plan.feeds = list(self._weights), list(self._owned), list(self._feeds)
+
+    def _add(self, node: fx.Node) -> None:
+        placement, trace = self._analysis.placements[node], self._analysis.traces[node]
+        last = next(iter(reversed(self.graph.nodes)))
+        lookup = functools.partial(self._input, user=node)
+        if reduction := placement.reduction:
+            shard = lookup(*trace.inputs)
+            if reduction.cast:
+                shard = self.graph.call_method("to", (shard, reduction.cast))
+            copy = self.graph.call_function(reduction.partial, (shard, reduction.dims, *reduction.partial_options))
+            copy.meta = {"mode": node.meta["mode"]} if "mode" in node.meta else {}
+        else:
+            copy = copy_node(self.graph, node, lookup)
+        self._local[node] = copy
+        changed = [source for source, value in trace.inputs.items() if value.storage in trace.written]
+        copy.meta["writes"] = [self._origin(source) for source in changed if source not in self._analysis.owned]
+        copy.meta["first_only"] = placement.where is Where.FIRST
+        copy.meta["makes_tensor"] = not trace.inputs and isinstance(trace.result, Value)
+        while (last := last.next).op != "root":
+            last.meta |= {"block": node.meta.get("block"), "draws": trace.draws}
+
+    def _origin(self, node: fx.Node) -> fx.Node | None:
+        """The node of this stage that allocates the memory of ``node``."""
+        storage = self._analysis.traces[node].result.storage
+        for source, value in self._analysis.traces[node].inputs.items():
+            if value.storage == storage:
+                return self._origin(source)
+        if not self._analysis.traces[node].inputs and node.all_input_nodes:
+            parent = self._analysis.traces[node.all_input_nodes[0]]
+            for source, value in parent.inputs.items():
+                if value.storage == storage:
+                    return self._origin(source)
+        return self._local.get(node)
+
+    def _input(self, node: fx.Node, user: fx.Node) -> Any:
+        analysis, placement = self._analysis, self._analysis.placements[user]
+        value = analysis.traces[node].result
+        if node.target is size:
+            return (self._whole_sizes if placement.whole_sizes else self._shard_sizes)[value]
+        if analysis.where(node) is Where.SHARED:
+            if node not in self._local:
+                self._local[node] = copy_node(self.graph, node, functools.partial(self._input, user=node))
+                self._local[node].meta["makes_tensor"] = isinstance(value, Value) and not analysis.traces[node].inputs
+            return self._local[node]
+        if analysis.is_split(node):
+            return self._local.get(node) or self._feed(Feed(node, "carried"))
+        if node in analysis.owned:
+            return self._placeholder(self._owned, node, node)
+        if not isinstance(value, Value) or value.device.type != self._program.devices[0].type:
+            return self._feed(Feed(node, "as_is"))
+        version = self._program.schedule.versions.get((user, node), 0)
+        if node in placement.split_inputs:
+            return self._feed(Feed(node, "row_numbers" if node in placement.row_indices else "scatter", version))
+        if self._is_weight(node):
+            return self._placeholder(self._weights, node, node)
+        return self._feed(Feed(node, "replicate", version))
+
+    def _is_weight(self, node: fx.Node) -> bool:
+        """Weights keep their address from call to call, and travel in flat buckets."""
+        tensor = self._program.examples.get(node)
+        if node not in self._program.state or not isinstance(tensor, Tensor) or not is_plain(tensor):
+            return False
+        is_lasting = isinstance(tensor, nn.Parameter) or self._program.references.is_registered(tensor)
+        return is_lasting and self._analysis.traces[node].result.storage not in self._analysis.written
+
+    def _feed(self, feed: Feed) -> fx.Node:
+        return self._placeholder(self._feeds, feed, feed.node)
+
+    def _placeholder(self, table: dict, key: Any, node: fx.Node) -> fx.Node:
+        if key not in table:
+            table[key] = add_placeholder(self.graph, variable_name(self._program, node))
+        return table[key]
+
+
+def add_placeholder(graph: fx.Graph, name: str) -> fx.Node:
+    node = graph.placeholder(name)
+    node.target = node.name  # which the graph has made unique and legal
+    return node
+
+
+def variable_name(program: Program, node: fx.Node) -> str:
+    """The user's name for an input or a tensor of the model, else the name of the operation."""
+    if argument := program.arguments.get(node):
+        return identifier(argument.name)
+    if node is program.analysis.symbols.get(program.batch):
+        return "batch_size"
+    return identifier(program.state.get(node, node.name))

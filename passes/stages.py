@@ -1,0 +1,114 @@
+"""Order the nodes into rounds: work on the first device, then a stage on every replica, and so on."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from fxdp.passes.analysis.facts import Value
+from fxdp.passes.analysis.placement import Where
+from fxdp.passes.program import Program
+from fxdp.reporting import Row
+
+_ON_REPLICAS = (Where.SPREAD, Where.REDUCED, Where.FIRST)
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One input of a stage, and how it gets to the replicas.
+
+    Attributes:
+        how: ``carried`` from an earlier stage, ``scatter``, ``row_numbers``, ``replicate`` or ``as_is``.
+        version: How many in-place writes the value has had.
+    """
+
+    node: fx.Node
+    how: str
+    version: int = 0
+
+
+@dataclass
+class StagePlan:
+    """The nodes of one stage; `pin_devices` fills in the rest."""
+
+    nodes: list[fx.Node]
+    weights: list[fx.Node] = field(default_factory=list)
+    owned: list[fx.Node] = field(default_factory=list)
+    feeds: list[Feed] = field(default_factory=list)
+    results: list[fx.Node] = field(default_factory=list)
+
+    @property
+    def is_criterion(self) -> bool:
+        return all(node.meta.get("criterion") for node in self.nodes)
+
+
+@dataclass
+class Schedule:
+    """Attributes:
+    rounds: In order, a stage or the nodes that run once. Shared nodes are in neither.
+    versions: For a user and one of its inputs, how many in-place writes the input has had by then.
+    """
+
+    rounds: list[StagePlan | list[fx.Node]]
+    versions: dict[tuple[fx.Node, fx.Node], int]
+
+    @property
+    def stages(self) -> list[StagePlan]:
+        return [round_ for round_ in self.rounds if isinstance(round_, StagePlan)]
+
+
+def schedule_stages(program: Program) -> list[Row]:
+    """Run each node as early as it can, which gives the fewest stages. Even levels run once, odd ones are stages."""
+    analysis = program.analysis
+    ready: dict[fx.Node, int] = defaultdict(int)
+    last_write: dict[int, int] = defaultdict(int)
+    last_access: dict[int, int] = defaultdict(int)
+    writes: dict[int, int] = defaultdict(int)
+    levels: dict[int, list[fx.Node]] = defaultdict(list)
+    versions = {}
+    last_draw = latest_stage = last_model_stage = 0
+    for node in program.graph.nodes:
+        where, trace = analysis.where(node), analysis.traces[node]
+        if node.op == "placeholder" or where is Where.SHARED:
+            continue
+        on_replicas = where in _ON_REPLICAS
+        bounds = [0, *(ready[source] for source in node.all_input_nodes)]
+        bounds += [last_write[storage] for storage in trace.read] + [last_access[storage] for storage in trace.written]
+        if node.op == "output":
+            bounds += levels
+        elif where is Where.FIRST:
+            bounds.append(latest_stage)  # beside its layer, in case that is checkpointed
+        elif on_replicas and node.meta.get("criterion"):
+            bounds.append(last_model_stage + 1)
+        elif not on_replicas and trace.draws:
+            bounds.append(last_draw)
+        level = max(bounds) + (max(bounds) % 2 != on_replicas)
+
+        levels[level].append(node)
+        ready[node] = level + (where is Where.REDUCED or node in analysis.gathered)
+        for source, value in trace.inputs.items():
+            versions[node, source] = writes[value.storage]
+            last_access[value.storage] = max(last_access[value.storage], level)
+        for storage in trace.written:
+            last_write[storage] = level
+            writes[storage] += 1
+        if on_replicas:
+            latest_stage = level
+            last_model_stage = last_model_stage if node.meta.get("criterion") else max(last_model_stage, level)
+        elif trace.draws:
+            last_draw = level
+    rounds = [StagePlan(nodes) if level % 2 else nodes for level, nodes in sorted(levels.items())]
+    program.schedule = Schedule(rounds, versions)
+    for stage in program.schedule.stages:
+        stage.results = _results(program, stage)
+    return []
+
+
+def _results(program: Program, stage: StagePlan) -> list[fx.Node]:
+    analysis, inside = program.analysis, set(stage.nodes)
+    return [
+        node
+        for node in stage.nodes
+        if analysis.where(node) is Where.REDUCED
+        or (isinstance(analysis.traces[node].result, Value) and not inside.issuperset(node.users))
+    ]
