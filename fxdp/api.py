@@ -1,0 +1,122 @@
+"""`parallelize` and `report`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any, Literal
+
+from torch import nn
+
+from fxdp.errors import FxdpError
+from fxdp.module import ParallelModule
+from fxdp.options import Options
+from fxdp.reporting import Report
+from fxdp.runtime.devices import DeviceLike, resolve_device, resolve_devices
+from fxdp.runtime.references import ReferenceGraph
+
+
+def parallelize(
+    model: nn.Module,
+    devices: Sequence[DeviceLike] | None = None,
+    criterion: Callable | None = None,
+    target_key: str = "target",
+    return_outputs: bool = False,
+    example_inputs: tuple | Mapping[str, Any] | None = None,
+    output_device: DeviceLike | None = None,
+    dim: int = 0,
+    in_dims: Mapping[str, Any] | None = None,
+    out_dims: Any = None,
+    shares: Sequence[float] | None = None,
+    sync_batchnorm: bool = False,
+    capture: Literal["auto", "graph", "eager"] = "auto",
+    cuda_graphs: bool = True,
+    compile: bool = False,
+) -> ParallelModule:
+    """Spread each batch over ``devices``, with the result that ``model`` gives on one.
+
+    Args:
+        model: Any module. It moves to the first device and keeps its own parameters.
+        devices: Indices, names or devices; repeats and mixed types are allowed. By default every accelerator,
+            else the CPU.
+        criterion: Called as ``criterion(output, target)``, on each device as far as the loss allows.
+        target_key: ``net(x, target=y)`` gives the loss, and ``net(x)`` the output.
+        return_outputs: Have ``net(x, target=y)`` give ``(loss, output)``.
+        example_inputs: Positional or keyword arguments to compile for now. The model is not run.
+        output_device: Where results go; by default the first device.
+        dim: The axis of the inputs that holds the batch.
+        in_dims: By argument name: its batch axis, ``None`` to pass it whole, ``"items"`` to split a list, or a
+            function of the value and the shard sizes that returns the shards.
+        out_dims: For the replica form, a prefix tree of the output that says how to join each part: an axis,
+            ``"items"``, ``"sum"``, ``"mean"``, a function of the list of shards, or within the tree ``None`` for
+            the first replica's value.
+        shares: Relative shard sizes, one per device.
+        sync_batchnorm: Have BatchNorm use the statistics of the whole batch.
+        capture: ``"graph"`` raises if the model cannot be captured; ``"eager"`` does not try.
+        cuda_graphs: Replay shapes that repeat as CUDA graphs.
+        compile: Compile each replica's graph with Inductor.
+
+    Raises:
+        FxdpError: An option is wrong. The model is left as it was.
+    """
+    require_module(model, "parallelize")
+    resolved = resolve_devices(devices)
+    options = Options(
+        devices=resolved,
+        criterion=criterion,
+        target_key=target_key,
+        return_outputs=return_outputs,
+        output_device=resolved[0] if output_device is None else resolve_device(output_device, "output_device"),
+        dim=dim,
+        in_dims={} if in_dims is None else in_dims,
+        out_dims="auto" if out_dims is None else out_dims,
+        shares=[1] * len(resolved) if shares is None else shares,
+        sync_batchnorm=sync_batchnorm,
+        capture=capture,
+        cuda_graphs=cuda_graphs,
+        compile=compile,
+    )
+    options.check(model)
+    if not isinstance(example_inputs, (tuple, Mapping, type(None))):
+        raise FxdpError(
+            f"example_inputs is a {type(example_inputs).__name__}. Give a tuple of positional arguments, "
+            "as in (x,), or a dict of keyword arguments."
+        )
+    if resolved[0].type != "cpu" and _thinks_it_is_on_the_cpu(model):
+        options = dataclasses.replace(options, moved_from_cpu=True)
+    for module in (model, criterion):
+        if isinstance(module, nn.Module):
+            module.to(resolved[0])
+    net = ParallelModule(model, options)
+    if isinstance(example_inputs, tuple):
+        net._dispatcher.prepare(example_inputs, {})
+    elif example_inputs is not None:
+        net._dispatcher.prepare((), dict(example_inputs))
+    return net
+
+
+def require_module(model: Any, function: str) -> None:
+    if isinstance(model, type) and issubclass(model, nn.Module):
+        raise FxdpError(f"{function} was given the class {model.__name__}. Pass an instance: {model.__name__}(...).")
+    if not isinstance(model, nn.Module):
+        raise FxdpError(
+            f"{function} needs a torch.nn.Module, not a {type(model).__name__}. Pass the model itself, or wrap a "
+            "function in a module whose forward calls it."
+        )
+    if isinstance(model, ParallelModule):
+        raise FxdpError(f"{function} was given a module that is parallel already. Pass its .module instead.")
+    if any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers())):
+        raise FxdpError(
+            f"{function} was given a model on the meta device, which has no values. Load its weights first."
+        )
+
+
+def _thinks_it_is_on_the_cpu(model: nn.Module) -> bool:
+    stored = {str(device) for _, device in ReferenceGraph(model).stored_devices()}
+    return stored == {"cpu"} and all(parameter.is_cpu for parameter in model.parameters())
+
+
+def report(net: ParallelModule) -> Report:
+    """What fxdp did for the latest call of ``net``; before any call, what it found in the model."""
+    if not isinstance(net, ParallelModule):
+        raise FxdpError(f"report needs the module that fxdp.parallelize returned, not a {type(net).__name__}.")
+    return net._dispatcher.report()

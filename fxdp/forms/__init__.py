@@ -1,0 +1,1 @@
+"""The two forms of a parallel program, and the choice between them."""

@@ -1,0 +1,43 @@
+"""What the forms tell the user: the latest program, and warnings that are given once."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import fx
+
+import fxdp
+from fxdp.errors import FxdpWarning
+from fxdp.reporting import Row
+
+_LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, fxdp))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The program that served a call."""
+
+    form: Literal["graph", "replica"]
+    reason: str
+    program: fx.GraphModule
+    rows: Callable[[], list[Row]]
+    spread: float | None = None
+
+
+@dataclass
+class Warnings:
+    _given: set[str] = field(default_factory=set)
+
+    def once(self, topic: str, message: str) -> None:
+        """Warn at the line of the user's code that made the call."""
+        if topic in self._given:
+            return
+        self._given.add(topic)
+        level, frame = 1, inspect.currentframe()
+        while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+            level, frame = level + 1, frame.f_back
+        warnings.warn(message, FxdpWarning, stacklevel=level)

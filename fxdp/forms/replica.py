@@ -1,0 +1,134 @@
+"""The replica form: for models that cannot be captured, each replica runs the user's code on one shard."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxdp import _torch
+from fxdp.forms.outcome import Outcome, Warnings
+from fxdp.options import Options
+from fxdp.passes.lower_attributes import attribute_rows
+from fxdp.passes.lower_bound_methods import method_rows
+from fxdp.reporting import Row
+from fxdp.runtime import tree
+from fxdp.runtime.arguments import ITEMS, Call
+from fxdp.runtime.replicas.copies import ModelCopies
+from fxdp.runtime.replicas.joining import Joiner
+from fxdp.runtime.replicas.launch import Settings, ThreadedLaunch, ThreadedReplica
+from fxdp.runtime.replicas.workers import Workers
+from fxdp.runtime.shards import Sharded, Split
+
+# Applies the criterion to an output whose stand-ins are given by id, or returns `NotImplemented`.
+SplitCriterion = Callable[[Any, dict[int, Sharded], Call, Split], Any]
+
+
+class ReplicaForm:
+    def __init__(self, model: nn.Module, options: Options, warnings: Warnings) -> None:
+        self.options, self.warnings = options, warnings
+        self.copies, self.workers = ModelCopies(model, options.devices), Workers(options.devices)
+        self.output_axes: dict[tree.Path, int] = {}
+        self._programs: dict[tuple[int, bool], fx.GraphModule] = {}
+
+    def step(self, call: Call, whole: Callable[[Any, Any], Any], split_criterion: SplitCriterion) -> "ReplicaStep":
+        self.copies.update()
+        least = 1 if self.options.sync_batchnorm else self.copies.least_rows
+        split = Split.of(call.rows, self.options.devices, self.options.shares, least)
+        return ReplicaStep(self, call, split, whole, split_criterion)
+
+    def outcome(self, reason: str, count: int, has_criterion: bool) -> Outcome:
+        key = count, has_criterion
+        if key not in self._programs:
+            self._programs[key] = _emit(self.options, count, has_criterion)
+        return Outcome("replica", reason, self._programs[key], lambda: self._rows(count, has_criterion))
+
+    def _rows(self, count: int, has_criterion: bool) -> list[Row]:
+        self.copies.update()
+        references = self.copies.references
+        rows = attribute_rows(references) + method_rows(references)
+        rows.append(Row("batch analysis", "model", "no graph to analyse", "each replica sees one shard"))
+        if has_criterion:
+            done = "split where it can be traced, else applied to the gathered output"
+            rows.append(Row("criterion", "criterion", "applied to the model's output", done))
+        devices = ", ".join(map(str, self.options.devices[:count]))
+        rows.append(Row("pin devices", "model", "all that it refers to", f"a copy each on {devices}"))
+        hooked = [path for path, module in references.model.named_modules() if _torch.has_forward_hooks(module)]
+        rows += [Row("pin devices", path or "model", "forward hook", "runs once per replica") for path in hooked]
+        return [*rows, Row("emit", "net.code", "the user's forward", f"a GraphModule with {count} threaded replicas")]
+
+
+class ReplicaStep:
+    """What the emitted program calls, for one batch."""
+
+    def __init__(
+        self, form: ReplicaForm, call: Call, split: Split, whole: Callable, split_criterion: SplitCriterion
+    ) -> None:
+        self.split = split
+        self._form, self._call, self._whole, self._split_criterion = form, call, whole, split_criterion
+        self._output: list[Any] = []
+
+    def scatter(self) -> list[Call]:
+        return self._call.scatter(self.split)
+
+    def broadcast(self) -> ThreadedLaunch:
+        options = self._form.options
+        settings = Settings(options.dim, options.sync_batchnorm, options.moved_from_cpu)
+        on_host = any(tensor.is_cpu for tensor in tree.tensors((self._call.args, self._call.kwargs)))
+        return ThreadedLaunch(self._form.copies, self._form.workers, settings, self.split, on_host)
+
+    def criterion(self, outputs: Sequence[Any]) -> Any:
+        """The criterion is traced on stand-ins of the whole batch's shape, and run on the shards."""
+        sharded: dict[int, Sharded] = {}
+        stand_ins = []
+
+        def stand_in(parts: Sequence[Tensor], axis: int) -> Tensor:
+            shape = (*parts[0].shape[:axis], self.split.rows, *parts[0].shape[axis + 1 :])
+            tensor = torch.empty((), dtype=parts[0].dtype, device=self.split.devices[0]).expand(shape)
+            stand_ins.append(tensor.requires_grad_(any(part.requires_grad for part in parts)))
+            moved = [part.to(device) for part, device in zip(parts, self.split.devices, strict=True)]
+            sharded[id(tensor)] = Sharded(moved, self.split, axis)
+            return tensor
+
+        # An output that is returned must be the one that the loss depends on.
+        if not self._form.options.return_outputs:
+            output = self._join(outputs, stand_in)
+            loss = self._split_criterion(output, sharded, self._call, self.split) if sharded else NotImplemented
+            if loss is not NotImplemented:
+                return loss
+        return self._whole(self.gather(outputs), self._call)
+
+    def gather(self, outputs: Sequence[Any]) -> Any:
+        if not self._output:
+            self._output.append(self._join(outputs))
+        return self._output[0]
+
+    def _join(self, outputs: Sequence[Any], defer: Callable | None = None) -> Any:
+        form, has_items = self._form, any(slot.role == ITEMS for slot in self._call.slots)
+        joiner = Joiner(self.split, form.options.dim, has_items, form.copies.references, form.output_axes, defer)
+        joined = joiner.join(outputs, form.options.out_dims)
+        if joiner.averaged:
+            form.warnings.once(
+                "scalars",
+                f"fxdp cannot see how the model computes {', '.join(joiner.averaged)}, and takes it for a mean over "
+                "the rows of each shard, or for their number. That differs from one device for a sum, or a mean that "
+                'skips labels. Pass out_dims="mean" or "sum" to say which, or move the loss to criterion=.',
+            )
+        return joined
+
+
+def _emit(options: Options, count: int, has_criterion: bool) -> fx.GraphModule:
+    graph, root = fx.Graph(), nn.Module()
+    step = graph.placeholder("step")
+    shards, launch = graph.call_method("scatter", (step,)), graph.call_method("broadcast", (step,))
+    running = []
+    for index, device in enumerate(options.devices[:count]):
+        root.add_module(f"replica_{index}", ThreadedReplica(index, device))
+        shard = graph.create_node("call_function", operator.getitem, (shards, index), name=f"shard_{index}")
+        running.append(graph.call_module(f"replica_{index}", (launch, shard)))
+    outputs = graph.call_method("join", (launch, *running))
+    methods = ["criterion"] * has_criterion + ["gather"] * (options.return_outputs or not has_criterion)
+    results = tuple(graph.call_method(method, (step, outputs)) for method in methods)
+    graph.output(results if len(results) > 1 else results[0])
+    return fx.GraphModule(root, graph, "DataParallelProgram")

@@ -1,0 +1,99 @@
+"""The options of `parallelize`, checked before anything is changed."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxdp.errors import FxdpError
+from fxdp.runtime.roles import forward_parameters
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `parallelize`. ``moved_from_cpu`` says that the model stores the CPU as its device but has been moved."""
+
+    devices: tuple[torch.device, ...]
+    criterion: Callable | None
+    target_key: str
+    return_outputs: bool
+    output_device: torch.device
+    dim: int
+    in_dims: Mapping[str, Any]
+    out_dims: Any
+    shares: Sequence[float]
+    sync_batchnorm: bool
+    capture: str
+    cuda_graphs: bool
+    compile: bool
+    moved_from_cpu: bool = False
+
+    def check(self, model: nn.Module) -> None:
+        if self.capture not in ("auto", "graph", "eager"):
+            raise FxdpError(f'capture is {self.capture!r}. Choose "auto", "graph" or "eager".')
+        if type(self.dim) is not int:
+            raise FxdpError(f"dim is {self.dim!r}. Give the axis that holds the batch, such as dim=0.")
+        if not isinstance(self.target_key, str):
+            raise FxdpError(f'target_key is {self.target_key!r}. Give the name of a keyword, such as "target".')
+        if self.compile and self.capture == "eager":
+            raise FxdpError('compile=True compiles the graph form, which capture="eager" rules out. Drop one of them.')
+        self._check_criterion()
+        self._check_shares()
+        self._check_in_dims(model)
+        _check_spec("out_dims", self.out_dims, ("auto", "items", "sum", "mean"))
+
+    def _check_criterion(self) -> None:
+        criterion = self.criterion
+        if criterion is None:
+            if self.return_outputs:
+                raise FxdpError("return_outputs=True returns (loss, output), so it needs criterion=... as well.")
+            return
+        if isinstance(criterion, type):
+            raise FxdpError(f"criterion is the class {criterion.__name__}. Pass an instance: {criterion.__name__}().")
+        fix = "Pass a module or a function that takes (output, target), such as nn.CrossEntropyLoss()."
+        if not callable(criterion):
+            raise FxdpError(f"criterion is {criterion!r:.60}, which cannot be called. {fix}")
+        if isinstance(criterion, nn.Module) and criterion.forward == nn.Module.forward.__get__(criterion):
+            raise FxdpError(f"criterion is a {type(criterion).__name__}, which has no forward. {fix}")
+        has_hooks = isinstance(criterion, nn.Module) and type(criterion).__call__ is not nn.Module.__call__
+        try:
+            function = criterion.forward if isinstance(criterion, nn.Module) and not has_hooks else criterion
+            inspect.signature(function, follow_wrapped=False).bind("output", "target")
+        except TypeError as error:
+            raise FxdpError(f"criterion cannot be called with (output, target): {error}. {fix}") from None
+        except ValueError:  # a builtin without a signature
+            return
+
+    def _check_shares(self) -> None:
+        shares = self.shares
+        is_list = isinstance(shares, Sequence) and len(shares) == len(self.devices)
+        if not is_list or not all(isinstance(share, (int, float)) and 0 < share < math.inf for share in shares):
+            raise FxdpError(
+                f"shares is {shares!r}. Give one positive number for each of the {len(self.devices)} devices, "
+                f"such as {[1] * len(self.devices)}."
+            )
+
+    def _check_in_dims(self, model: nn.Module) -> None:
+        if not isinstance(self.in_dims, Mapping):
+            raise FxdpError(f'in_dims is {self.in_dims!r}. Give a dict by argument name, such as {{"table": None}}.')
+        parameters = forward_parameters(model)
+        names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        names += [self.target_key] * (self.criterion is not None)
+        is_open = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+        for name, spec in self.in_dims.items():
+            if not isinstance(name, str) or (name not in names and not is_open):
+                raise FxdpError(f"in_dims names {name!r}, which forward does not take. Choose from {names}.")
+            _check_spec(f"in_dims[{name!r}]", spec, ("items",))
+
+
+def _check_spec(name: str, spec: Any, words: tuple[str, ...]) -> None:
+    if isinstance(spec, (Mapping, list, tuple)):
+        for key, part in spec.items() if isinstance(spec, Mapping) else enumerate(spec):
+            _check_spec(f"{name}[{key!r}]", part, words)
+    elif not (spec is None or type(spec) is int or callable(spec) or (isinstance(spec, str) and spec in words)):
+        choices = ", ".join(f'"{word}"' for word in words)
+        raise FxdpError(f"{name} is {spec!r}. Give an axis, None, {choices} or a function.")
