@@ -109,7 +109,8 @@ def close_blocks(module: fx.GraphModule) -> fx.GraphModule:
     A node's ``meta["writes"]`` lists the nodes whose memory it changes, and ``meta["draws"]`` is false if it is known
     to draw no random numbers.
     """
-    runs = [(block, list(run)) for block, run in itertools.groupby(module.graph.nodes, lambda n: n.meta.get("block"))]
+    nodes = list(module.graph.nodes)
+    runs = [(block, list(run)) for block, run in itertools.groupby(nodes, lambda node: node.meta.get("block"))]
     for number, (block, run) in enumerate(runs):
         inside = set(run)
         # Recomputing a run that changes its own inputs would start from the changed values.

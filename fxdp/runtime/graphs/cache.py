@@ -8,7 +8,7 @@ import torch
 from fxdp import _torch
 from fxdp.errors import FxdpWarning
 from fxdp.runtime.graphs.lane import Lane
-from fxdp.runtime.graphs.launch import GraphedStep
+from fxdp.runtime.graphs.launch import GraphedStep, describe_failure
 from fxdp.runtime.graphs.recording import Arena, Recording
 from fxdp.runtime.graphs.segment import capturable
 from fxdp.runtime.shards import Split
@@ -48,8 +48,13 @@ class GraphCache:
         if not recording.stages and not self._make_room():
             return Step(split)
         if self._arena is None:
-            with capturable():
-                self._arena = Arena(self._devices)
+            try:
+                with capturable():
+                    self._arena = Arena(self._devices)
+            except torch.OutOfMemoryError as error:
+                recording.failure = describe_failure(error)
+                self._give_up(recording.failure)
+                return Step(split)
         return GraphedStep(split, self._arena, recording, self._give_up)
 
     def _look_up(self, key: Hashable) -> Recording:

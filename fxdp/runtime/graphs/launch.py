@@ -17,6 +17,10 @@ from fxdp.runtime.stage import Launch, Stage, Step
 Grads = Sequence[Tensor | None]
 
 
+def describe_failure(error: BaseException) -> str:
+    return type(error).__name__ + ": " + str(error).partition("\n")[0]
+
+
 class GraphedStep(Step):
     """A call that replays a recording, capturing it on the way if it is new.
 
@@ -63,7 +67,7 @@ class GraphedStep(Step):
                 with capturable():
                     capture()
             except BaseException as error:
-                self.recording.failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+                self.recording.failure = describe_failure(error)
                 self._on_failure(self.recording.failure)
                 if not isinstance(error, Exception):
                     raise

@@ -1,0 +1,71 @@
+"""CUDA graphs without a GPU: a lane that records operators and replays them into the same memory.
+
+It lets the logic around the graphs be tested anywhere. Streams and the reuse of memory need the real thing.
+"""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fxdp.runtime.randomness import seeded
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.overwritten = [], []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        for argument, value in zip(op._schema.arguments, args, strict=False):
+            if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
+                self.overwritten += [(t, t.clone()) for t in tree_leaves(value) if t is not None]
+        result = op(*args, **kwargs)
+        if not op.is_view:
+            self.calls.append((op, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, result))))
+        return result
+
+    def undo(self):
+        for tensor, before in reversed(self.overwritten):
+            tensor.data.copy_(before)
+
+    def replay(self):
+        for op, *recorded in self.calls:
+            args, kwargs, static = tree_map_only(torch.Tensor, lambda tensor: tensor.data, recorded)
+            for target, value in zip(tree_leaves(static), tree_leaves(op(*args, **kwargs)), strict=True):
+                if isinstance(target, torch.Tensor) and target.data_ptr() != value.data_ptr():
+                    target.copy_(value)
+
+
+class SimulatedLane:
+    def __init__(self, device):
+        self.device, self.replays = device, 0
+
+    @staticmethod
+    def supports(device):
+        return True
+
+    def claim(self):
+        pass
+
+    def join(self):
+        pass
+
+    def warm_up(self, work):
+        with seeded(self.device, 0):
+            work()
+
+    def capture(self, work):
+        tape = Tape()
+        try:
+            with seeded(self.device, 0), tape:
+                return tape, work()
+        finally:
+            tape.undo()
+
+    def replay(self, tape, seed=None):
+        with seeded(self.device, seed), torch.inference_mode(False), torch.no_grad():
+            tape.replay()
+        self.replays += 1

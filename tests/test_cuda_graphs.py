@@ -1,0 +1,319 @@
+"""Replayed graphs give one device's results, or step aside. On a GPU these are real; elsewhere they are simulated."""
+
+import copy
+import gc
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fxdp
+from fxdp.runtime.graphs import cache, recording
+from tests.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
+from tests.simulated_lane import SimulatedLane
+
+REPEATED = (7,) * 5
+
+
+@pytest.fixture
+def lanes(monkeypatch):
+    """Two devices that capture graphs: two cards where there are two."""
+    if torch.cuda.is_available():
+        return [torch.device("cuda", 0), torch.device("cuda", min(1, torch.cuda.device_count() - 1))]
+    for module in (cache, recording):
+        monkeypatch.setattr(module, "Lane", SimulatedLane)
+    return [torch.device("cpu")] * 2
+
+
+def replays(net):
+    return fxdp.report(net).graph_replays
+
+
+def follows_with_replays(build, lanes, *args, rows=REPEATED, **options):
+    net = assert_trains_like_one_device(build, lanes, *args, rows=rows, **options)
+    assert replays(net) > 0
+    return net
+
+
+def labelled(rows):
+    return {"x": torch.randn(rows, 4), "target": torch.randint(3, (rows,))}
+
+
+def normalised():
+    return model_of(lambda self, x: self.b(self.norm(self.a(x)).relu_()), norm=lambda _: nn.BatchNorm1d(4))
+
+
+def test_a_shape_is_captured_the_second_time_it_is_seen(lanes):
+    net = fxdp.parallelize(model_of(layers)(lanes[0]), lanes)
+    counts = []
+    for rows in (6, 5, 6, 6):
+        net(torch.randn(rows, 4)).sum().backward()
+        counts.append(replays(net))
+    assert counts == [0, 0, 4, 8]  # a forward and a backward graph on each of two replicas
+
+
+def test_can_be_turned_off(lanes):
+    assert replays(assert_trains_like_one_device(model_of(layers), lanes, rows=REPEATED, cuda_graphs=False)) == 0
+
+
+def test_criterion_and_changing_shapes(lanes):
+    follows_with_replays(model_of(layers), lanes, labelled, rows=(7, 4, 7, 4, 2, 7, 4), criterion=nn.CrossEntropyLoss)
+
+
+def test_one_replica(lanes):
+    follows_with_replays(model_of(layers), lanes[:1], lambda rows: (torch.randn(rows, 4, requires_grad=True),))
+
+
+def test_several_stages(lanes):
+    follows_with_replays(normalised(), lanes, sync_batchnorm=True, tolerance=1e-3)
+
+
+def test_outputs_and_gradients_do_not_alias_static_memory(lanes):
+    model = model_of(layers)(lanes[0])
+    net, kept = fxdp.parallelize(model, lanes), []
+    for _ in range(5):
+        x = torch.randn(6, 4, device=lanes[0], requires_grad=True)
+        out = net(x)
+        found = [out.detach(), *torch.autograd.grad(out.square().sum(), [x, *model.parameters()])]
+        kept.append((found, [tensor.clone() for tensor in found]))
+    assert replays(net) > 0
+    for found, copies in kept:
+        assert_same(found, copies, tolerance=0)
+
+
+def test_gradients_accumulate(lanes):
+    def call(net, model, x):
+        for scale in (1, 2):
+            net(x * scale).square().sum().backward()
+        return net(x)
+
+    follows_with_replays(model_of(layers), lanes, call=call)
+
+
+def test_second_forward_before_the_first_backward(lanes):
+    follows_with_replays(model_of(layers), lanes, call=lambda net, model, x: net(x) * net(x.flip(0)) * net(2 * x))
+
+
+def test_forward_without_gradients_between_forward_and_backward(lanes):
+    def call(net, model, x):
+        student = net(x)
+        with torch.no_grad():
+            teacher = net(x.flip(0))
+        return student * teacher
+
+    follows_with_replays(model_of(layers), lanes, call=call)
+
+
+def test_an_output_that_never_gets_its_backward_does_not_block_replays_for_good(lanes):
+    model = model_of(layers)(lanes[0])
+    net, x = fxdp.parallelize(model, lanes), torch.randn(6, 4, device=lanes[0])
+    net(x).sum().backward()
+    forgotten = net(x)
+    before = replays(net)
+    for _ in range(24):
+        net(torch.randn(6, 4)).sum().backward()
+    assert replays(net) > before
+    weights = list(model.parameters())
+    assert_same(torch.autograd.grad(forgotten.sum(), weights), torch.autograd.grad(model(x).sum(), weights))
+
+
+@pytest.mark.parametrize("build", [model_of(layers), normalised()], ids=["one stage", "two stages"])
+def test_retain_graph(lanes, build):
+    def call(net, model, x):
+        out = net(x)
+        out.square().sum().backward(retain_graph=True)
+        return out
+
+    follows_with_replays(build, lanes, call=call, sync_batchnorm=True, tolerance=1e-3)
+
+
+def test_second_backward_without_retain_graph_raises(lanes):
+    net = fxdp.parallelize(model_of(layers)(lanes[0]), lanes)
+    for _ in range(3):
+        loss = net(torch.randn(6, 4)).sum()
+        loss.backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+
+
+def test_create_graph_with_a_weight_tied_across_stages(lanes):
+    def forward(self, x):
+        hidden = self.a(x).tanh()
+        return self.a(hidden - hidden.mean(0)).tanh()
+
+    def penalty(net, model, x):
+        (slope,) = torch.autograd.grad(net(x.requires_grad_()).square().sum(), x, create_graph=True)
+        return slope.square()
+
+    follows_with_replays(model_of(forward), lanes, call=penalty)
+
+
+def test_an_output_outside_the_loss_leaves_its_weights_without_gradient(lanes):
+    net = follows_with_replays(
+        model_of(lambda self, x: (self.a(x), self.b(x))), lanes, call=lambda net, model, x: net(x)[0]
+    )
+    before = replays(net)
+    net(torch.randn(7, 4))[0].sum().backward()
+    assert net.b.weight.grad is None
+    assert replays(net) == before + 4
+
+
+def test_gradient_at_a_hooked_layer(lanes):
+    def hooked(model):
+        store = {}
+        model.a.register_forward_hook(lambda layer, args, out: store.update(a=out))
+        return store
+
+    def saliency(net, model, x):
+        out = net(x)
+        return out, torch.autograd.grad(out.sum(), model.store["a"], retain_graph=True)
+
+    follows_with_replays(model_of(layers, store=hooked), lanes, call=saliency)
+
+
+def test_capture_does_not_advance_buffers(lanes):
+    graphed, plain = (fxdp.parallelize(m, lanes, cuda_graphs=on) for m, on in twins(normalised()(lanes[0])))
+    for _ in range(4):
+        x = torch.randn(8, 4)
+        for net in (graphed, plain):
+            net(x).square().sum().backward()
+    assert replays(graphed) > 0
+    assert graphed.norm.num_batches_tracked == 4
+    assert_same(graphed.state_dict(), plain.state_dict())
+
+
+def twins(model):
+    return (model, True), (copy.deepcopy(model), False)
+
+
+def test_dropout_is_that_of_the_ungraphed_path_even_when_backward_recomputes(lanes):
+    model = model_of(lambda self, x: self.b(F.dropout(self.a(x))))(lanes[0])
+    runs = []
+    for net in (fxdp.parallelize(m, lanes, cuda_graphs=on) for m, on in twins(model)):
+        torch.manual_seed(1)
+        outputs = []
+        for _ in range(4):
+            outputs.append(net(torch.ones(64, 4)))
+            outputs[-1].sum().backward(retain_graph=True)
+            outputs[-1].square().sum().backward()
+        runs.append((outputs, gradients(net), replays(net) > 0))
+    assert_same(runs[0][:2], runs[1][:2])
+    outputs, _, was_replayed = runs[0]
+    assert was_replayed
+    assert not torch.equal(outputs[-1], outputs[-2])
+    assert not torch.equal(outputs[-1][:32], outputs[-1][32:])
+
+
+def test_checkpointed_block(lanes):
+    follows_with_replays(model_of(lambda self, x: checkpoint(layers, self, x, use_reentrant=False)), lanes)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model, step: model.a.weight.data.mul_(1.1),
+        lambda model, step: step == 3 and setattr(model.a.weight, "data", model.a.weight.data + 1),
+        lambda model, step: model.a.requires_grad_(step < 3),
+        lambda model, step: setattr(model, "heat", 1.0 + step // 2),
+        lambda model, step: model.masks.__setitem__(0, model.masks[0] + 1),
+    ],
+    ids=["through data", "new memory", "frozen", "number", "hidden tensor"],
+)
+def test_edits_between_replays(lanes, edit):
+    build = model_of(
+        lambda self, x: layers(self, x * self.masks[0]) / self.heat,
+        heat=lambda _: 1.0,
+        masks=lambda model: [torch.ones_like(model.a.bias).detach()],
+    )
+    follows_with_replays(build, lanes, between=edit, rows=(7,) * 8)
+
+
+def test_weight_changed_between_forward_and_backward_raises_as_on_one_device(lanes):
+    net = fxdp.parallelize(model_of(layers)(lanes[0]), lanes)
+    for _ in range(3):
+        net(torch.randn(6, 4)).sum().backward()
+    loss = net(torch.randn(6, 4)).sum()
+    with torch.no_grad():
+        net.b.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_no_grad_and_inference_mode_beside_training(lanes):
+    def call(net, model, x):
+        with torch.inference_mode():
+            inferred = net(x)
+        with torch.no_grad():
+            evaluated = net(x)
+        return inferred.clone(), evaluated, net(x)
+
+    follows_with_replays(model_of(layers), lanes, call=call)
+
+
+def test_recordings_are_bounded_when_shapes_keep_changing(lanes, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_RECORDINGS", 3)
+    net = follows_with_replays(model_of(layers), lanes, rows=[rows for rows in range(2, 10) for _ in range(2)])
+    assert replays(net) == 3 * 4
+
+
+@pytest.mark.parametrize("failing_call", [1, 2, 3, 5, 7])
+def test_running_out_of_memory_in_capture_falls_back(lanes, monkeypatch, failing_call):
+    capture, calls = recording.Lane.capture, []
+
+    def failing_capture(lane, work):
+        def fail_at_the_end():
+            result = work()
+            calls.append(lane)
+            if len(calls) == failing_call:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return result
+
+        return capture(lane, fail_at_the_end)
+
+    monkeypatch.setattr(recording.Lane, "capture", failing_capture)
+    with pytest.warns(fxdp.FxdpWarning, match="could not capture CUDA graphs.*out of memory"):
+        follows_with_replays(normalised(), lanes, rows=(7, 7, 7, 5, 5, 5), sync_batchnorm=True, tolerance=1e-3)
+
+
+def waits_for_the_device(x):
+    return x * (x.sum().item() != 0.5)
+
+
+def test_an_operator_that_breaks_the_capture_falls_back(lanes, monkeypatch):
+    net = fxdp.parallelize(model_of(layers)(lanes[0]), lanes)
+    x = torch.randn(6, 4, device=lanes[0])
+    net(x)
+    forward = net.replica_1.body.forward
+    monkeypatch.setattr(net.replica_1.body, "forward", lambda *args: tuple(map(waits_for_the_device, forward(*args))))
+    with pytest.warns(fxdp.FxdpWarning, match="could not capture CUDA graphs"):
+        assert_same(net(x), net.module(x))
+    monkeypatch.delattr(net.replica_1.body, "forward")
+    before = replays(net)
+    for _ in range(3):
+        assert_same(net(x[:4]), net.module(x[:4]))
+    assert replays(net) > before
+
+
+def test_sparse_gradients_take_the_ungraphed_path(lanes):
+    model = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Linear(4, 2)).to(lanes[0])
+    twin, net = copy.deepcopy(model), fxdp.parallelize(model, lanes)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", fxdp.FxdpWarning)
+        for _ in range(3):
+            words = torch.randint(9, (6,), device=lanes[0])
+            for module in (net, twin):
+                module(words).square().sum().backward()
+    assert model[0].weight.grad.is_sparse
+    assert_same(model[0].weight.grad.to_dense(), twin[0].weight.grad.to_dense())
+
+
+def test_dropping_the_net_frees_its_graphs(lanes):
+    net = follows_with_replays(model_of(layers), lanes)
+    arena = weakref.ref(net._dispatcher._graphs._arena)
+    del net
+    gc.collect()
+    assert arena() is None
