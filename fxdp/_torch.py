@@ -1,5 +1,6 @@
 """The private parts of torch that the compiler and the runtime lean on."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -155,3 +156,25 @@ def stack_that_fixed(fake_mode: Any, value: int) -> str:
             path, line = re.findall(r"(\S+):(\d+) in ", place.maybe_user_loc)[-1]
             return f'File "{path}", line {line}, in forward'
     return ""
+
+
+def conditions_on(fake_mode: Any, symbol: Any) -> list[Any]:
+    """What a trace assumed about ``symbol``, as sympy expressions."""
+    if symbol is None:
+        return []
+    shapes = fake_mode.shape_env
+    conditions = (shapes.replace(guard.expr) for guard in shapes.guards)
+    return list(dict.fromkeys(condition for condition in conditions if condition.free_symbols == {symbol}))
+
+
+class LoggerMethods(str):
+    """Acts as the set of the methods of ``logging.Logger`` that it names.
+
+    A real set will not do: torch 2.11 writes Dynamo's settings as JSON after each trace, and logs an error if it cannot.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(logging.Logger, name) for name in self.split() if hasattr(logging.Logger, name))
+
+    def __contains__(self, function: object) -> bool:
+        return any(function is method for method in self)

@@ -10,9 +10,9 @@ from torch import fx, nn
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.analysis.tracing import size
 from fxdp.passes.program import Program
-from fxdp.passes.rebuild import Sizes, copy_node
+from fxdp.passes.rebuild import Sizes, add_placeholder, copy_node
 from fxdp.passes.record_modes import apply_modes
-from fxdp.passes.stage_body import add_placeholder, variable_name
+from fxdp.passes.stage_body import variable_name
 from fxdp.passes.stages import Feed, StagePlan
 from fxdp.reporting import Row
 from fxdp.runtime import shards

@@ -103,24 +103,22 @@ def _restore_function(module: fx.GraphModule, node: Any) -> None:
     node.target, node.args, node.kwargs = apply_function, (*node.args[:2], constant, *node.args[2:]), {}
 
 
-def close_blocks(module: fx.GraphModule) -> fx.GraphModule:
+def close_blocks(root: nn.Module, graph: fx.Graph) -> None:
     """Put each run of nodes from one checkpointed block back under ``checkpoint``.
 
     A node's ``meta["writes"]`` lists the nodes whose memory it changes, and ``meta["draws"]`` is false if it is known
     to draw no random numbers.
     """
-    nodes = list(module.graph.nodes)
+    nodes = list(graph.nodes)
     runs = [(block, list(run)) for block, run in itertools.groupby(nodes, lambda node: node.meta.get("block"))]
-    for number, (block, run) in enumerate(runs):
+    for block, run in runs:
         inside = set(run)
         # Recomputing a run that changes its own inputs would start from the changed values.
         if block is not None and all(inside.issuperset(node.meta.get("writes", ())) for node in run):
-            _outline(module, run, f"checkpointed_{number}")
-    module.recompile()
-    return module
+            _outline(root, graph, run)
 
 
-def _outline(module: fx.GraphModule, run: list[fx.Node], name: str) -> None:
+def _outline(root: nn.Module, graph: fx.Graph, run: list[fx.Node]) -> None:
     inside = set(run)
     inputs = list(dict.fromkeys(source for node in run for source in node.all_input_nodes if source not in inside))
     outputs = [node for node in run if not inside.issuperset(node.users)]
@@ -130,11 +128,12 @@ def _outline(module: fx.GraphModule, run: list[fx.Node], name: str) -> None:
         copies[node] = body.node_copy(node, copies.__getitem__)
     body.output(tuple(copies[node] for node in outputs))
     draws = any(node.meta.get("draws", True) for node in run)
-    nn.Module.add_module(module, name, Checkpointed(fx.GraphModule(module, body), draws))
-    with module.graph.inserting_before(run[0]):
-        call = module.graph.call_module(name, tuple(inputs))
+    name = f"checkpointed_{len(list(root.children()))}"
+    root.add_module(name, Checkpointed(fx.GraphModule(root, body), draws))
+    with graph.inserting_before(run[0]):
+        call = graph.call_module(name, tuple(inputs))
         for index, node in enumerate(outputs):
-            result = module.graph.call_function(operator.getitem, (call, index))
+            result = graph.call_function(operator.getitem, (call, index))
             node.replace_all_uses_with(result, lambda user: user not in inside)
     for node in reversed(run):
-        module.graph.erase_node(node)
+        graph.erase_node(node)

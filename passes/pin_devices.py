@@ -47,7 +47,9 @@ def _pin(root: nn.Module, graph: fx.Graph, home: torch.device, device: torch.dev
     for node in pinned.find_nodes(op="get_attr"):
         inner = getattr(module, str(node.target))
         setattr(module, str(node.target), _pin(inner, inner.graph, home, device, is_first))
-    return close_blocks(module)
+    close_blocks(module, pinned)
+    module.recompile()
+    return module
 
 
 def _is_like(value: Any, home: torch.device, may_be_text: bool) -> bool:
@@ -65,8 +67,8 @@ def names_device(node: fx.Node, home: torch.device) -> bool:
     return in_args or _is_like(node.kwargs.get("device"), home, True)
 
 
-def retarget(node: fx.Node, home: torch.device, device: torch.device | fx.Node) -> None:
-    """Make ``node`` use ``device`` wherever it names a device of the type of ``home``."""
+def retarget(node: fx.Node, home: torch.device, device: torch.device | fx.Node) -> fx.Node:
+    """Make ``node`` use ``device`` in place of any of the type of ``home``. Returns the node that now has its value."""
     if node.op == "call_method" and node.target == home.type:
         node.target, node.args, node.kwargs = "to", (node.args[0], device), {}
     elif names_device(node, home):
@@ -78,3 +80,5 @@ def retarget(node: fx.Node, home: torch.device, device: torch.device | fx.Node) 
             moved = node.graph.call_method("to", (node, device))
         moved.meta["block"] = node.meta.get("block")
         node.replace_all_uses_with(moved, lambda user: user is not moved)
+        return moved
+    return node

@@ -9,6 +9,12 @@ from fxdp import _torch
 from fxdp.passes.analysis.facts import symbols_in
 
 
+def add_placeholder(graph: fx.Graph, name: str) -> fx.Node:
+    node = graph.placeholder(name)
+    node.target = node.name  # which the graph has made unique and legal
+    return node
+
+
 def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) -> fx.Node:
     """Append ``node`` with its inputs replaced. Fake tensors stay behind, so that the trace can be freed."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), lookup)

@@ -9,7 +9,7 @@ from fxdp.passes.analysis.facts import Value
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.analysis.tracing import size
 from fxdp.passes.program import Program, identifier
-from fxdp.passes.rebuild import Sizes, copy_node
+from fxdp.passes.rebuild import Sizes, add_placeholder, copy_node
 from fxdp.passes.stages import Feed, StagePlan
 from fxdp.runtime.buckets import is_plain
 
@@ -109,12 +109,6 @@ class StageBody:
         if key not in table:
             table[key] = add_placeholder(self.graph, variable_name(self._program, node))
         return table[key]
-
-
-def add_placeholder(graph: fx.Graph, name: str) -> fx.Node:
-    node = graph.placeholder(name)
-    node.target = node.name  # which the graph has made unique and legal
-    return node
 
 
 def variable_name(program: Program, node: fx.Node) -> str:

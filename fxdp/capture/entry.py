@@ -10,10 +10,9 @@ from fxdp import _torch
 
 def tie_batch_sizes(batch: list[tuple[Tensor, int]]) -> None:
     """Give all batch axes one symbol."""
-    first, axis = batch[0]
-    rows = first.size(axis)
-    for tensor, axis in batch[1:]:
-        _torch.check(tensor.size(axis) == rows)
+    sizes = [tensor.size(axis) for tensor, axis in batch]
+    for size in sizes[1:]:
+        _torch.check(size == sizes[0])
 
 
 def apply_criterion(criterion: Any, output: Any, target: Any) -> Any:

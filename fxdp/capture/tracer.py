@@ -1,7 +1,6 @@
 """Dynamo, set up so that its guards can be trusted and nothing of the user's own ``torch.compile`` is touched."""
 
 import itertools
-import logging
 import re
 import types
 import warnings
@@ -29,7 +28,6 @@ _numbers = itertools.count()
 
 
 def _settings() -> dict[str, Any]:
-    levels = ("debug", "info", "warning", "warning_once", "info_once", "warning_advice")
     return {
         # By default Dynamo takes these for granted, and would miss an edit between calls.
         "skip_nnmodule_hook_guards": False,
@@ -42,7 +40,7 @@ def _settings() -> dict[str, Any]:
         "suppress_errors": False,
         "recompile_limit": 2 * _MOST_VARIANTS,
         "reorderable_logging_functions": {print, warnings.warn},
-        "ignore_logging_functions": {getattr(logging.Logger, name) for name in levels if hasattr(logging.Logger, name)},
+        "ignore_logging_functions": _torch.LoggerMethods("debug info warning warning_once info_once warning_advice"),
     }
 
 

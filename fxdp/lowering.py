@@ -1,0 +1,115 @@
+"""`lower`: a model as one plain ``GraphModule``."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxdp import _torch
+from fxdp.api import require_module
+from fxdp.capture.inputs import program_for
+from fxdp.capture.tracer import Tracer, Uncaptured
+from fxdp.errors import CaptureError
+from fxdp.passes import LOWERING, run_passes
+from fxdp.passes.emit_plain import emit_plain
+from fxdp.passes.lower_attributes import readable_source
+from fxdp.passes.program import Program
+from fxdp.runtime import tree
+from fxdp.runtime.arguments import Call
+from fxdp.runtime.devices import CPU
+from fxdp.runtime.lowered import LoweredModule
+from fxdp.runtime.redirect import Redirect
+from fxdp.runtime.references import ReferenceGraph
+from fxdp.runtime.roles import Roles
+
+
+def lower(model: nn.Module, /, *args: Any, **kwargs: Any) -> fx.GraphModule:
+    """Trace ``model`` on example arguments into a module that even ``nn.DataParallel`` can run.
+
+    The result shares the model's parameters and buffers. Hidden tensors are non-persistent buffers, bound methods
+    are inlined, devices follow the input, and ``train()`` and ``eval()`` switch between two graphs. It takes any
+    batch size, and raises for arguments that differ from the example in anything else. The model is not run.
+
+    Raises:
+        CaptureError: The model cannot be traced, or changes Python objects, which a graph would drop.
+    """
+    require_module(model, "lower")
+    roles = Roles(model, 0, {}, None)
+    call = roles.read(args, kwargs)
+    if call.rows == 1:  # a trace of one row would hold for no other number
+        doubled = tree.map_leaves(lambda x: torch.cat([x, x]) if _has_one_row(x) else x, (args, kwargs))
+        with suppress(CaptureError):
+            return _lower(model, roles.read(*doubled))
+    return _lower(model, call)
+
+
+def _has_one_row(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.shape[:1] == (1,)
+
+
+def _lower(model: nn.Module, call: Call) -> LoweredModule:
+    root, graphs = _skeleton(model, {}), {}
+    for training in (model.training, not model.training):
+        with _in_mode(model, training), torch.enable_grad():
+            graphs[training] = _trace(model, call, root)
+    return LoweredModule(root, graphs, model.training)
+
+
+def _skeleton(module: nn.Module, made: dict[int, nn.Module]) -> nn.Module:
+    """Empty modules that hold the same tensors under the same names."""
+    if id(module) not in made:
+        bare = made[id(module)] = nn.Module()
+        for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+            vars(bare)[table] = copy.copy(vars(module)[table])
+        vars(bare)["_modules"] = {name: _skeleton(child, made) for name, child in module._modules.items() if child is not None}
+    return made[id(module)]
+
+
+@contextmanager
+def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    before = {module: module.training for module in model.modules()}
+    try:
+        if training != model.training:
+            model.train(training)
+        yield
+    finally:
+        if model.training != before[model]:
+            model.train(before[model])
+        for module, flag in before.items():
+            module.training = flag
+
+
+def _trace(model: nn.Module, call: Call, root: nn.Module) -> fx.Graph:
+    """Dynamo is handed blanks for the graph's results, and the model's output shows where each one belongs."""
+    home = next((tensor.device for tensor in [*model.parameters(), *tree.tensors(call.values)]), CPU)
+    call = call.to(home)
+    traced: list[tuple[Program, list[Any]]] = []
+
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
+        if changed := _torch.traced_side_effects():
+            raise CaptureError(f"forward changes {readable_source(changed[0])}, and a graph would drop that")
+        program = program_for(module, inputs, call, ReferenceGraph(model), (home,))
+        blanks = [torch.empty(0) for _ in module.graph.output_node().args[0]]  # type: ignore[union-attr]
+        run_passes(program, LOWERING)
+        traced.append((program, blanks))
+        return lambda *_: blanks
+
+    try:
+        try:
+            output = Tracer(backend)(model, call, None, False, None)
+        except Uncaptured as error:
+            if not error.mixes_devices:
+                raise
+            output = Tracer(backend)(model, call, None, False, Redirect(home, moved_from_cpu=True))
+    except Uncaptured as error:
+        mode = "training" if model.training else "eval"
+        raise CaptureError(
+            f"fxdp cannot lower the model in {mode} mode: {error}. Change that code, or use fxdp.parallelize, which "
+            "keeps side effects and has a form for models that cannot be captured."
+        ) from error
+    if not traced:
+        raise CaptureError("fxdp cannot lower a model that runs no tensor operation. Use it as it is.")
+    return emit_plain(*traced[0], call, output, root)

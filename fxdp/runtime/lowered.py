@@ -1,0 +1,111 @@
+"""The module that `fxdp.lower` returns, and what its code calls."""
+
+import copy
+from typing import Any, Self
+
+from torch import Tensor, fx, nn
+
+from fxdp.errors import FxdpError
+from fxdp.runtime import tree
+
+_LOWER_AGAIN = "Lower the model again with such arguments, or use fxdp.parallelize, which traces as needed."
+_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+def outline(leaf: Any, batch_axis: int | None = None) -> Any:
+    """A tensor's shape, with ``None`` for the batch axis; any other value as it is."""
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return ("tensor", *(None if axis == batch_axis else size for axis, size in enumerate(leaf.shape)))
+
+
+def check_argument(name: str, value: Any, expected: tuple) -> None:
+    leaves = list(tree.leaves(value, (name,)))
+    if len(leaves) != len(expected):
+        raise FxdpError(f"This module was lowered for {name} with {len(expected)} parts, not {len(leaves)}. {_LOWER_AGAIN}")
+    for (path, leaf), traced in zip(leaves, expected, strict=True):
+        batch_axis = traced.index(None) - 1 if isinstance(traced, tuple) and None in traced else None
+        if (found := outline(leaf, batch_axis)) != traced:
+            raise FxdpError(f"This module was lowered for {tree.describe(path)}={traced!r}, not {found!r}. {_LOWER_AGAIN}")
+
+
+def check_rows(holds: bool, condition: str) -> None:
+    if not holds:
+        raise FxdpError(f"This module was lowered for batches with {condition}. {_LOWER_AGAIN}")
+
+
+def part(value: Any, path: tuple) -> Any:
+    for key in path:
+        value = (tree.children(value) or {})[key]
+    return value
+
+
+class Like:
+    """Makes a container of the type of an example."""
+
+    def __init__(self, example: Any) -> None:
+        self._example = example
+
+    def __call__(self, parts: dict[Any, Any]) -> Any:
+        return tree.rebuild(self._example, parts)
+
+
+class LoweredModule(fx.GraphModule):
+    """A ``GraphModule`` with one graph for training and one for eval mode.
+
+    Its base class loses that in every kind of copy, so each is redefined.
+    """
+
+    def __init__(self, root: nn.Module, graphs: dict[bool, fx.Graph], training: bool) -> None:
+        empty = fx.Graph()
+        empty.output(None)
+        super().__init__(nn.Module(), empty, "LoweredModule")
+        self._constants = {name: value for name, value in vars(root).items() if name not in vars(nn.Module())}
+        vars(self).update(self._constants, **{table: copy.copy(vars(root)[table]) for table in _TABLES})
+        self._graphs = graphs
+        self.train(training)
+
+    def train(self, mode: bool = True) -> Self:
+        if self.graph is not self._graphs[bool(mode)]:
+            self.graph = self._graphs[bool(mode)]
+        return super().train(mode)
+
+    def _replicate_for_data_parallel(self) -> Self:
+        replica = object.__new__(type(self))
+        vars(replica).update(vars(self), **{table: copy.copy(vars(self)[table]) for table in _TABLES})
+        vars(replica).update(_parameters={}, _is_replica=True)
+        return replica
+
+    def __reduce__(self) -> tuple:
+        root = nn.Module()
+        vars(root).update(self._constants, **{table: vars(self)[table] for table in _TABLES})
+        return _restore, (root, {mode: _listing(graph) for mode, graph in self._graphs.items()}, self.training)
+
+    def __copy__(self) -> "LoweredModule":
+        return _restore(*self.__reduce__()[1])
+
+    def __deepcopy__(self, memo: dict) -> "LoweredModule":
+        root, listings, training = self.__reduce__()[1]
+        return _restore(copy.deepcopy(root, memo), listings, training)
+
+
+def _listing(graph: fx.Graph) -> list[tuple]:
+    def flat(value: Any) -> Any:
+        return fx.map_arg(value, lambda node: _Name(node.name))
+
+    return [(node.name, node.op, node.target, flat(node.args), flat(node.kwargs)) for node in graph.nodes]
+
+
+class _Name(str):
+    """Stands for a node in a listing."""
+
+
+def _restore(root: nn.Module, listings: dict[bool, list[tuple]], training: bool) -> LoweredModule:
+    def rebuild(listing: list[tuple]) -> fx.Graph:
+        graph, nodes = fx.Graph(), dict[str, fx.Node]()
+        for name, op, target, *operands in listing:
+            args, kwargs = fx.node.map_aggregate(operands, lambda arg: nodes[arg] if isinstance(arg, _Name) else arg)
+            nodes[name] = graph.create_node(op, target, args, kwargs, name)
+        return graph
+
+    return LoweredModule(root, {mode: rebuild(listing) for mode, listing in listings.items()}, training)
