@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -178,3 +179,18 @@ class LoggerMethods(str):
 
     def __contains__(self, function: object) -> bool:
         return any(function is method for method in self)
+
+
+@contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """They log a long traceback for each operator that fails in a trace, though the caller handles that."""
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.exc_info is None
+
+    logger.addFilter(is_from_elsewhere)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_elsewhere)

@@ -64,7 +64,9 @@ def _skeleton(module: nn.Module, made: dict[int, nn.Module]) -> nn.Module:
         bare = made[id(module)] = nn.Module()
         for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(bare)[table] = copy.copy(vars(module)[table])
-        vars(bare)["_modules"] = {name: _skeleton(child, made) for name, child in module._modules.items() if child is not None}
+        vars(bare)["_modules"] = {
+            name: _skeleton(child, made) for name, child in module._modules.items() if child is not None
+        }
     return made[id(module)]
 
 

@@ -15,7 +15,6 @@ from fxdp.passes.record_modes import apply_modes
 from fxdp.passes.stage_body import variable_name
 from fxdp.passes.stages import Feed, StagePlan
 from fxdp.reporting import Row
-from fxdp.runtime import shards
 from fxdp.runtime.reductions import finish
 from fxdp.runtime.stage import Broadcast, Replica, Stage
 
@@ -75,6 +74,9 @@ class _Emitter:
     def _call(self, target: Callable, *args: Any, name: str | None = None, **kwargs: Any) -> fx.Node:
         return self._graph.create_node("call_function", target, args, kwargs, name)
 
+    def _transfer(self, method: str, value: fx.Node, **options: Any) -> fx.Node:
+        return self._graph.call_method(method, (self._split, value), options)
+
     def _call_module(self, name: str, module: nn.Module, *args: Any) -> fx.Node:
         self._root.add_module(name, module)
         return self._graph.call_module(name, args)
@@ -116,10 +118,9 @@ class _Emitter:
             if feed.how == "carried":
                 parts = self._shards[feed.node]
             elif feed.how == "replicate":
-                parts = self._call(shards.replicate, self._whole_value(feed.node), self._split)
+                parts = self._transfer("replicate", self._whole_value(feed.node))
             else:
-                function = shards.scatter if feed.how == "scatter" else shards.scatter_row_numbers
-                parts = self._call(function, self._whole_value(feed.node), self._split, **self._layout(feed.node))
+                parts = self._transfer(feed.how, self._whole_value(feed.node), **self._layout(feed.node))
             self._fed[feed] = [self._call(operator.getitem, parts, i, name=f"{name}_{i}") for i in range(self._count)]
         return self._fed[feed]
 
@@ -145,7 +146,7 @@ class _Emitter:
         if placement.where is Where.SHARED:
             return self._copy(node, self._whole_value)
         if reduction := placement.reduction:
-            partials = self._call(shards.gather_partials, self._shards[node], self._split)
+            partials = self._transfer("gather_partials", self._shards[node])
             combined = self._call(reduction.combine, partials, *reduction.combine_options)
             dtypes = tuple(value.dtype for value in trace.results)
             return self._call(finish, combined, reduction.dropped, dtypes, name=node.name)
@@ -154,4 +155,4 @@ class _Emitter:
             options["order"] = value.order
         if len({device.type for device in self._program.devices}) > 1:
             options["dtype"] = value.dtype  # autocast has other rules on each type of device
-        return self._call(shards.gather, self._shards[node], self._split, **options)
+        return self._transfer("gather", self._shards[node], **options)

@@ -36,7 +36,9 @@ class _PlainEmitter:
         device = self._graph.call_function(getattr, (self._tensor(given[0]), "device")) if given else self._home
         for node in self._program.graph.nodes:
             if node.op == "placeholder":
-                self._values[node] = self._input(node)
+                value = self._values[node] = self._input(node)
+                if node in self._program.state:
+                    value.meta["buffer"] = not self._program.examples[node].requires_grad
             elif node.op == "get_attr":
                 self._values[node] = self._constant(getattr(self._program.module, node.target), node.name)
             elif node.op == "output":
@@ -50,7 +52,9 @@ class _PlainEmitter:
 
     def _operation(self, node: fx.Node, device: fx.Node | torch.device) -> fx.Node:
         copy = copy_node(self._graph, node, self._values.__getitem__)
-        has_tensor = [isinstance(n.meta.get("example_value"), (Tensor, tuple, list)) for n in (node, *node.all_input_nodes)]
+        has_tensor = [
+            isinstance(n.meta.get("example_value"), (Tensor, tuple, list)) for n in (node, *node.all_input_nodes)
+        ]
         is_tensor = isinstance(node.meta.get("example_value"), Tensor)
         copy.meta |= {"block": node.meta.get("block"), "makes_tensor": is_tensor and not any(has_tensor[1:])}
         return retarget(copy, self._home, device)
@@ -96,7 +100,9 @@ class _PlainEmitter:
         while hasattr(self._root, name):
             name += "_"
         if isinstance(value, fx.GraphModule) and any(names_device(node, self._home) for node in value.graph.nodes):
-            raise CaptureError("fxdp cannot lower a custom autograd function that names a device. Use fxdp.parallelize.")
+            raise CaptureError(
+                "fxdp cannot lower a custom autograd function that names a device. Use fxdp.parallelize."
+            )
         if isinstance(value, Tensor):
             self._root.register_buffer(name, value, persistent=False)
         else:

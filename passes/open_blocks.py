@@ -106,8 +106,8 @@ def _restore_function(module: fx.GraphModule, node: Any) -> None:
 def close_blocks(root: nn.Module, graph: fx.Graph) -> None:
     """Put each run of nodes from one checkpointed block back under ``checkpoint``.
 
-    A node's ``meta["writes"]`` lists the nodes whose memory it changes, and ``meta["draws"]`` is false if it is known
-    to draw no random numbers.
+    A node's ``meta["writes"]`` lists the nodes whose memory it changes, other than those marked ``"buffer"``.
+    ``meta["draws"]`` is false if it is known to draw no random numbers.
     """
     nodes = list(graph.nodes)
     runs = [(block, list(run)) for block, run in itertools.groupby(nodes, lambda node: node.meta.get("block"))]
@@ -121,6 +121,8 @@ def close_blocks(root: nn.Module, graph: fx.Graph) -> None:
 def _outline(root: nn.Module, graph: fx.Graph, run: list[fx.Node]) -> None:
     inside = set(run)
     inputs = list(dict.fromkeys(source for node in run for source in node.all_input_nodes if source not in inside))
+    buffers = [source for source in inputs if source.meta.get("buffer")]
+    inputs = buffers + [source for source in inputs if source not in buffers]
     outputs = [node for node in run if not inside.issuperset(node.users)]
     body = fx.Graph()
     copies = {source: body.placeholder(source.name) for source in inputs}
@@ -129,7 +131,7 @@ def _outline(root: nn.Module, graph: fx.Graph, run: list[fx.Node]) -> None:
     body.output(tuple(copies[node] for node in outputs))
     draws = any(node.meta.get("draws", True) for node in run)
     name = f"checkpointed_{len(list(root.children()))}"
-    root.add_module(name, Checkpointed(fx.GraphModule(root, body), draws))
+    root.add_module(name, Checkpointed(fx.GraphModule(root, body), len(buffers), draws))
     with graph.inserting_before(run[0]):
         call = graph.call_module(name, tuple(inputs))
         for index, node in enumerate(outputs):

@@ -84,12 +84,16 @@ class StageBody:
         if analysis.is_split(node):
             return self._local.get(node) or self._feed(Feed(node, "carried"))
         if node in analysis.owned:
-            return self._placeholder(self._owned, node, node)
+            buffer = self._placeholder(self._owned, node, node)
+            buffer.meta["buffer"] = True
+            return buffer
         if not isinstance(value, Value) or value.device.type != self._program.devices[0].type:
             return self._feed(Feed(node, "as_is"))
         version = self._program.schedule.versions.get((user, node), 0)
         if node in placement.split_inputs:
-            return self._feed(Feed(node, "row_numbers" if node in placement.row_indices else "scatter", version))
+            return self._feed(
+                Feed(node, "scatter_row_numbers" if node in placement.row_indices else "scatter", version)
+            )
         if self._is_weight(node):
             return self._placeholder(self._weights, node, node)
         return self._feed(Feed(node, "replicate", version))

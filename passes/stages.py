@@ -18,7 +18,7 @@ class Feed:
     """One input of a stage, and how it gets to the replicas.
 
     Attributes:
-        how: ``carried`` from an earlier stage, ``scatter``, ``row_numbers``, ``replicate`` or ``as_is``.
+        how: ``carried`` from an earlier stage, ``as_is``, or the method of `Split` that moves it.
         version: How many in-place writes the value has had.
     """
 

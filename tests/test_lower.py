@@ -114,7 +114,9 @@ def test_a_branch_on_the_batch_size_is_checked():
         lowered(torch.randn(3, 4))
 
 
-@pytest.mark.parametrize("effect", [lambda self: setattr(self, "calls", self.calls + 1), lambda self: self.log.append(1)])
+@pytest.mark.parametrize(
+    "effect", [lambda self: setattr(self, "calls", self.calls + 1), lambda self: self.log.append(1)]
+)
 def test_side_effects_are_refused_and_do_not_happen(effect):
     model = model_of(lambda self, x: (effect(self), self.a(x))[1], calls=lambda _: 0, log=lambda _: [])("cpu")
     with pytest.raises(fxdp.FxdpError, match=r"a graph would drop that.*fxdp.parallelize"):

@@ -39,7 +39,7 @@ def _settings() -> dict[str, Any]:
         "optimize_ddp": False,
         "suppress_errors": False,
         "recompile_limit": 2 * _MOST_VARIANTS,
-        "reorderable_logging_functions": {print, warnings.warn},
+        "reorderable_logging_functions": {warnings.warn},
         "ignore_logging_functions": _torch.LoggerMethods("debug info warning warning_once info_once warning_advice"),
     }
 
@@ -49,6 +49,7 @@ class Uncaptured(CaptureError):
 
     Attributes:
         mixes_devices: Whether an operator was given tensors on several devices.
+        takes_lock: Whether the code took a lock, as it does to set itself up on first use.
         in_model: Whether the cause is known to lie outside the criterion.
     """
 
@@ -60,8 +61,15 @@ class Uncaptured(CaptureError):
         headline = text.strip().partition("\n")[0] or type(cause).__name__
         if detail := re.search(r"got (\w+\(.{,200})", text):  # the operator's own complaint
             headline = detail[1]
+        elif "data-dependent" in text.lower():
+            headline = "a branch, loop or size depends on the values in a tensor"
+        elif headline.startswith(("Unsupported", "Attempted", "Failed")) and (
+            detail := re.search("Explanation: (.{,160})", text)
+        ):
+            headline = detail[1].partition(". ")[0].rstrip(".").replace("Dynamo does not know how to", "Dynamo cannot")
         super().__init__(headline + (f" ({line})" if line else ""))
-        self.mixes_devices = bool(re.search("different devices|same device|Device Propagation", text))
+        self.mixes_devices = bool(re.search("different devices|same device|expected device|Device Propagation", text))
+        self.takes_lock = bool(re.search(r"`R?lock` context manager|_thread\.R?lock", text, re.IGNORECASE))
         self.in_model = bool(stack) and CRITERION_FRAME not in stack
 
 
@@ -69,11 +77,12 @@ class Tracer:
     """Calls a model through Dynamo, which traces when no earlier trace's guards hold.
 
     Attributes:
+        traces: How many graphs it has compiled.
         streak: How many calls in a row needed a new trace.
     """
 
     def __init__(self, backend: Backend) -> None:
-        self.streak = 0
+        self.streak = self.traces = 0
         self._backend, self._variants = backend, list[Callable]()
         self._has_run = False
         self._apply_settings = _torch.dynamo_settings(_settings())
@@ -98,7 +107,7 @@ class Tracer:
         target = None if criterion is None else call.target
         restore = self._apply_settings()
         try:
-            with _torch.dynamic_axes(axes), redirect or nullcontext():
+            with _torch.dynamic_axes(axes), _torch.quiet_fake_tensors(), redirect or nullcontext():
                 return self._compiled(axes, hooks, model, call.args, call.kwargs, criterion, target, keep)
         except Exception as error:
             if self._has_run:
@@ -111,6 +120,7 @@ class Tracer:
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> int:
         with _torch.without_torch_function():  # Dynamo has inlined every override
             self._variants.append(self._backend(module, inputs))
+        self.traces += 1
         return len(self._variants) - 1
 
     def _run(self, variant: int, inputs: tuple) -> Any:

@@ -2,74 +2,57 @@
 
 import functools
 import threading
-from collections.abc import Hashable
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from fxdp.capture.entry import ReplicaOutput
-from fxdp.capture.tracer import Uncaptured
 from fxdp.errors import CaptureError
-from fxdp.forms.graph import CompiledOnly, GraphForm, Request
+from fxdp.forms.graph import CompiledOnly, Request
 from fxdp.forms.outcome import Outcome, Warnings
+from fxdp.forms.planner import Plan, Planner
 from fxdp.forms.replica import ReplicaForm
 from fxdp.options import Options
 from fxdp.reporting import Report, Row
 from fxdp.runtime import tree
-from fxdp.runtime.arguments import PACKED, Call, Slot
+from fxdp.runtime.arguments import Call, Slot
 from fxdp.runtime.devices import as_current
 from fxdp.runtime.graphs.cache import GraphCache
-from fxdp.runtime.redirect import EagerRedirect, Redirect
+from fxdp.runtime.redirect import EagerRedirect
 from fxdp.runtime.roles import Roles
 from fxdp.runtime.shards import Sharded, Split
 
-_LONGEST_STREAK = 8  # of calls that each need a new trace
 _LITTLE_SPREAD = 0.75
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How calls of one kind are traced, as learnt from earlier failures.
-
-    Attributes:
-        redirects: Whether operands on other devices are brought over.
-        criterion_failure: Why the criterion is left out of the graph.
-        failure: Why there is no graph at all.
-    """
-
-    redirects: bool
-    criterion_failure: str | None = None
-    failure: str | None = None
+_REPLICA_OUTPUT = ReplicaOutput()
 
 
 class Dispatcher:
+    """Serves the calls of one parallel module, one at a time."""
+
     def __init__(self, model: nn.Module, options: Options) -> None:
         self.model, self.options = model, options
         self._home = options.devices[0]
         target_key = None if options.criterion is None else options.target_key
         self._roles = Roles(model, options.dim, options.in_dims, target_key)
         self._warnings, self._graphs = Warnings(), GraphCache(options.devices)
-        self._plans: dict[Hashable, Plan] = {}
+        self._planner = Planner(options, self._graphs)
         self._outcome: Outcome | None = None
-        self._lazy = [module for module in model.modules() if isinstance(module, nn.modules.lazy.LazyModuleMixin)]
+        self._lazy = [*model.parameters(), *model.buffers()]
         self._lock = threading.RLock()
-
-    @functools.cached_property
-    def _graph_form(self) -> GraphForm:
-        return GraphForm(self.options, self._graphs)
 
     @functools.cached_property
     def _replica_form(self) -> ReplicaForm:
         return ReplicaForm(self.model, self.options, self._warnings)
 
+    def _unused_replica_form(self, reason: str) -> Outcome:
+        return self._replica_form.outcome(reason, len(self.options.devices), self.options.criterion is not None)
+
     @property
     def _latest(self) -> Outcome:
-        reason = "no batch has been seen yet"
-        has_criterion = self.options.criterion is not None
-        return self._outcome or self._replica_form.outcome(reason, len(self.options.devices), has_criterion)
+        return self._outcome or self._unused_replica_form("no batch has been split yet")
 
     @property
     def program(self) -> fx.GraphModule:
@@ -78,20 +61,20 @@ class Dispatcher:
     def report(self) -> Report:
         with self._lock:
             latest, devices = self._latest, tuple(map(str, self.options.devices))
-            return Report(
-                tuple(latest.rows()), latest.form, latest.reason, devices, latest.spread, self._graphs.replays
-            )
+            rows = tuple(latest.rows())
+            counts = self._planner.traces, self._graphs.replays, self._graphs.bytes
+            return Report(rows, latest.form, latest.reason, devices, latest.spread, *counts)
 
     def prepare(self, args: tuple, kwargs: dict[str, Any]) -> None:
         """Compile for a call without running it."""
-        call = self._roles.read(args, kwargs)
+        request = Request(self.model, self._roles.read(args, kwargs), compile_only=True)
         with self._lock, as_current(self._home), suppress(CompiledOnly):
-            if not self._runs_once(call):
-                reason = self._try_graph(call, compile_only=True)[1]
-                self._outcome = self._replica_form.outcome(reason, len(self.options.devices), bool(call.target_key))
+            if not self._runs_once(request.call) and (failure := self._try_graph(request)[1].failure):
+                self._outcome = self._unused_replica_form(failure)
 
-    @torch.compiler.disable  # the user's own torch.compile must not trace fxdp
     def call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile must not trace fxdp
+            return torch.compiler.disable(self.call)(args, kwargs)
         with self._lock, as_current(self._home):
             result = self._dispatch(self._roles.read(args, kwargs))
         if self.options.output_device == self._home:
@@ -104,42 +87,27 @@ class Dispatcher:
 
     def _dispatch(self, call: Call) -> Any:
         if self._runs_once(call):
-            return self._run_once(call.to(self._home))
-        result, reason = self._try_graph(call)
-        if not reason:
-            return result
-        step = self._replica_form.step(call, self._apply_criterion, self._apply_split_criterion)
-        self._outcome = self._replica_form.outcome(reason, len(step.split.devices), bool(call.target_key))
-        try:
-            result = self._outcome.program.forward(step)
-        except Exception as error:
-            if self.options.capture == "auto":
-                error.add_note(f"fxdp ran the model on one shard at a time, as it could not be captured: {reason}")
-                self._plans.pop(self._kind(call), None)  # the fault may lie in this batch alone
-            raise
-        if self.options.capture == "auto" and len(self.options.devices) > 1:
-            self._warnings.once(
-                "replica form",
-                f"fxdp could not capture the model as one graph: {reason}. It runs in the replica form instead, where "
-                "an operation across samples sees only one shard, and CUDA graphs are not used. "
-                'Pass capture="eager" if that is fine.',
-            )
-        return result
+            return self._run_once(call)
+        result, plan = self._try_graph(Request(self.model, call))
+        if plan.needs_set_up:
+            return self._run_once(call)
+        if plan.failure:
+            return self._run_replicas(call, plan.failure)
+        return self._with_loss(result, call) if call.target_key and plan.criterion_failure else result
 
-    # --- Without a batch to split ---
+    # --- On the first device alone ---
 
     def _runs_once(self, call: Call) -> bool:
-        return call.rows < 2 or any(getattr(module, "has_uninitialized_params", bool)() for module in self._lazy)
+        self._lazy = [tensor for tensor in self._lazy if nn.parameter.is_lazy(tensor)]
+        return call.rows < 2 or bool(self._lazy)
 
     def _run_once(self, call: Call) -> Any:
-        if self._outcome is None:
-            reason = "the calls so far had no batch to split, and ran once"
-            self._outcome = self._replica_form.outcome(reason, len(self.options.devices), bool(call.target_key))
+        call = call.to(self._home)
         with self._eager_redirect():
             output = self.model(*call.args, **call.kwargs)
         return self._with_loss(output, call) if call.target_key else output
 
-    def _eager_redirect(self) -> Any:
+    def _eager_redirect(self) -> AbstractContextManager:
         return nullcontext() if self._home.type == "cpu" else EagerRedirect(self._home, self.options.moved_from_cpu)
 
     def _apply_criterion(self, output: Any, call: Call) -> Any:
@@ -154,86 +122,62 @@ class Dispatcher:
 
     # --- The graph form ---
 
-    def _kind(self, call: Call, model: nn.Module | None = None) -> Hashable:
-        """Calls of one kind are expected to fail alike."""
-        slots = tuple((path, type(value), value if type(value) is bool else None) for path, value, _ in call.slots)
-        return model is None and self.model.training, model is None, torch.is_grad_enabled(), slots
-
-    def _try_graph(self, call: Call, compile_only: bool = False) -> tuple[Any, str]:
-        """The result, or else why the replica form is needed."""
+    def _try_graph(self, request: Request) -> tuple[Any, Plan]:
         if self.options.capture == "eager":
-            return None, 'capture="eager"'
-        request = Request(self.model, call, compile_only=compile_only)
+            return None, Plan(False, failure='capture="eager"')
         try:
-            result, plan = self._trace(request, self._kind(call), needs_criterion=False)
+            result, plan = self._planner.run(request)
         finally:
             self._outcome = request.outcome or self._outcome
-        if plan.failure and self.options.capture == "graph":
-            del self._plans[self._kind(call)]
+        if plan.failure and not plan.needs_set_up and self.options.capture == "graph":
+            self._planner.forget(request)
             raise CaptureError(
-                f'fxdp could not capture the model as one graph: {plan.failure}. Change that code, or pass capture="auto" '
-                "to run the model on one shard at a time."
+                f"fxdp could not capture the model as one graph: {plan.failure}. Change that code, or pass "
+                'capture="auto" to run the model on one shard at a time.'
             )
-        if plan.failure:
-            return None, plan.failure
-        if (outcome := request.outcome) and (outcome.spread or 0) < _LITTLE_SPREAD and len(self.options.devices) > 1:
+        if (outcome := request.outcome) is None:
+            return result, plan
+        if plan.criterion_failure:
+            row = Row("criterion", "criterion", plan.criterion_failure, "runs once, on the gathered output")
+            self._outcome = replace(outcome, rows=lambda: [*outcome.rows(), row])
+        if (outcome.spread or 0) < _LITTLE_SPREAD and len(self.options.devices) > 1:
             self._warnings.once(
                 "little spread",
-                f"fxdp can spread only {outcome.spread:.0%} of this model's multiply-adds; the rest may mix samples, "
-                "and runs on the first device. The result is exact. fxdp.report(net) lists those operations.",
+                f"fxdp can spread only {outcome.spread:.0%} of this model's multiply-adds. The rest may mix samples "
+                "or does not depend on the batch, and runs on the first device. The result is exact; "
+                "fxdp.report(net) lists the operations that mix.",
             )
-        if call.target_key and plan.criterion_failure:
-            if outcome:
-                row = Row("criterion", "criterion", plan.criterion_failure, "runs once, on the gathered output")
-                self._outcome = replace(outcome, rows=lambda: [*outcome.rows(), row])
-            return self._with_loss(result, call), ""
-        return result, ""
+        return result, plan
 
-    def _trace(self, request: Request, kind: Hashable, needs_criterion: bool) -> tuple[Any, Plan]:
-        """Run ``request`` in the graph form, giving up a little more after each failure."""
-        call = request.call
-        plan = self._plans.get(kind) or Plan(self.options.moved_from_cpu, failure=_obstacle(call))
-        while plan.failure is None:
-            request.call = call.to(self._home)
-            request.criterion = self.options.criterion if call.target_key and not plan.criterion_failure else None
-            request.redirect = Redirect(self._home, self.options.moved_from_cpu) if plan.redirects else None
-            try:
-                result = self._graph_form.call(request, self.options.return_outputs)
-            except Uncaptured as error:
-                if error.mixes_devices and not plan.redirects:
-                    plan = replace(plan, redirects=True)
-                elif request.criterion is not None and not error.in_model and not needs_criterion:
-                    plan = replace(plan, criterion_failure=str(error))
-                else:
-                    plan = replace(plan, failure=str(error))
-                self._plans[kind] = plan
-                continue
-            if self._graph_form.tracer.streak >= _LONGEST_STREAK and self.options.capture != "graph":
-                self._plans[kind] = replace(plan, failure="it needs a new trace for every call")
-                self._graph_form.tracer.streak = 0
-            return result, plan
-        self._plans[kind] = plan
-        return None, plan
+    # --- The replica form ---
+
+    def _run_replicas(self, call: Call, reason: str) -> Any:
+        step = self._replica_form.step(call, self._apply_criterion, self._apply_split_criterion)
+        self._outcome = self._replica_form.outcome(reason, len(step.split.devices), bool(call.target_key))
+        is_fallback = self.options.capture == "auto"
+        try:
+            result = self._outcome.program.forward(step)
+        except Exception as error:
+            if is_fallback:
+                error.add_note(f"fxdp ran the model on one shard at a time, as it could not be captured: {reason}")
+                self._planner.forget(Request(self.model, call))  # the fault may lie in this batch alone
+            raise
+        if is_fallback and len(self.options.devices) > 1:
+            self._warnings.once(
+                "replica form",
+                f"fxdp could not capture the model as one graph: {reason}. It runs in the replica form instead, where "
+                "an operation across samples sees only one shard, and CUDA graphs are not used. "
+                'Pass capture="eager" if that is fine.',
+            )
+        return result
 
     def _apply_split_criterion(self, output: Any, sharded: dict[int, Sharded], call: Call, split: Split) -> Any:
+        assert call.target_key is not None
         slots = [
             Slot(path, leaf, sharded[id(leaf)].dim if id(leaf) in sharded else None)
             for path, leaf in tree.leaves(output, ("output",))
         ]
         slots += [slot for slot in call.slots if slot.path[0] == call.target_key]
-        assert call.target_key is not None
         alone = Call({"output": output, call.target_key: call.target}, 1, slots, call.rows, call.target_key)
-        request = Request(_REPLICA_OUTPUT, alone, sharded=sharded, split=split)
-        loss, plan = self._trace(request, self._kind(alone, _REPLICA_OUTPUT), needs_criterion=True)
+        loss, plan = self._planner.run(Request(_REPLICA_OUTPUT, alone, sharded=sharded, split=split))
         return NotImplemented if plan.failure else loss
-
-
-_REPLICA_OUTPUT = ReplicaOutput()
-
-
-def _obstacle(call: Call) -> str | None:
-    for path, _, role in call.slots:
-        if role == PACKED or callable(role):
-            return f"{tree.describe(path)} is split by a function or is a PackedSequence"
-    inputs = [slot for slot in call.slots if isinstance(slot.role, int) and slot.path[0] != call.target_key]
-    return None if inputs else "the batch is a list of samples rather than a tensor"

@@ -15,6 +15,7 @@ from fxdp.errors import FxdpWarning
 from fxdp.reporting import Row
 
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, fxdp))
+_GENERATED = "<eval_with_key>"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,6 @@ class Warnings:
             return
         self._given.add(topic)
         level, frame = 1, inspect.currentframe()
-        while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        while frame and frame.f_code.co_filename.startswith((*_LIBRARIES, _GENERATED)):
             level, frame = level + 1, frame.f_back
         warnings.warn(message, FxdpWarning, stacklevel=level)

@@ -31,7 +31,9 @@ class Report:
         reason: Why that form was chosen.
         devices: One name per replica.
         spread: The share of multiply-adds that runs per device; ``None`` in the replica form.
-        graph_replays: How many CUDA graphs this module has launched.
+        traces: How many graphs this module has traced and compiled.
+        graph_replays: How many CUDA graphs it has launched.
+        graph_bytes: The memory that it holds for CUDA graphs, on the device that holds the most.
     """
 
     rows: tuple[Row, ...]
@@ -39,7 +41,9 @@ class Report:
     reason: str
     devices: tuple[str, ...]
     spread: float | None = None
+    traces: int = 0
     graph_replays: int = 0
+    graph_bytes: int = 0
 
     def __str__(self) -> str:
         width = max(shutil.get_terminal_size((120, 24)).columns, 60)

@@ -22,11 +22,15 @@ def outline(leaf: Any, batch_axis: int | None = None) -> Any:
 def check_argument(name: str, value: Any, expected: tuple) -> None:
     leaves = list(tree.leaves(value, (name,)))
     if len(leaves) != len(expected):
-        raise FxdpError(f"This module was lowered for {name} with {len(expected)} parts, not {len(leaves)}. {_LOWER_AGAIN}")
+        raise FxdpError(
+            f"This module was lowered for {name} with {len(expected)} parts, not {len(leaves)}. {_LOWER_AGAIN}"
+        )
     for (path, leaf), traced in zip(leaves, expected, strict=True):
         batch_axis = traced.index(None) - 1 if isinstance(traced, tuple) and None in traced else None
         if (found := outline(leaf, batch_axis)) != traced:
-            raise FxdpError(f"This module was lowered for {tree.describe(path)}={traced!r}, not {found!r}. {_LOWER_AGAIN}")
+            raise FxdpError(
+                f"This module was lowered for {tree.describe(path)}={traced!r}, not {found!r}. {_LOWER_AGAIN}"
+            )
 
 
 def check_rows(holds: bool, condition: str) -> None:

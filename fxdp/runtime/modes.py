@@ -1,5 +1,6 @@
 """Running one operator, block or autograd function the way the user's code asked."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -48,16 +49,17 @@ class ProgramPart(nn.Module):
 
 
 class Checkpointed(ProgramPart):
-    """A block whose activations are recomputed in backward."""
+    """A block whose activations are recomputed in backward. Its first ``buffers`` arguments may change in place."""
 
-    def __init__(self, body: nn.Module, draws: bool) -> None:
+    def __init__(self, body: nn.Module, buffers: int, draws: bool) -> None:
         super().__init__()
-        self.body, self.draws = body, draws
+        self.body, self.buffers_written, self.draws = body, buffers, draws
 
     def forward(self, *args: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.body.forward(*args)
-        return checkpoint(self.body.forward, *args, use_reentrant=False, preserve_rng_state=self.draws)
+        body = functools.partial(self.body.forward, *args[: self.buffers_written])  # checkpoint would refuse them
+        return checkpoint(body, *args[self.buffers_written :], use_reentrant=False, preserve_rng_state=self.draws)
 
 
 def apply_function(forward: nn.Module, backward: nn.Module, constant: tuple[int, ...], *args: Any) -> tuple:

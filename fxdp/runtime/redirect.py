@@ -9,8 +9,12 @@ from torch.overrides import TorchFunctionMode
 
 from fxdp import _torch
 
-_IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__")
-_CROSSES_DEVICES = ("copy_", "to", "type_as", "__get__", "__set__")
+_ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__")
+# Compared by identity, since Dynamo cannot read a function's name.
+_WRITES_FIRST = tuple(
+    getattr(Tensor, name) for name in dir(Tensor) if name in _ASSIGNMENTS or (name[-1] == "_" and name[0] != "_")
+)
+_CROSSES_DEVICES = (Tensor.copy_, Tensor.to, Tensor.type_as)
 
 
 class Redirect(TorchFunctionMode):
@@ -39,7 +43,7 @@ class Redirect(TorchFunctionMode):
         return self.call(func, args, kwargs)
 
     def call(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
-        if getattr(func, "__name__", "") not in _CROSSES_DEVICES and _spans_devices(args, kwargs):
+        if _spans_devices(args, kwargs) and not any(func is other for other in _CROSSES_DEVICES):
             args, kwargs = self._bring_together(func, args, kwargs)
         return func(*args, **kwargs)
 
@@ -50,9 +54,7 @@ class Redirect(TorchFunctionMode):
         return value if kind == "meta" or (kind == "cpu" and not self.moved_from_cpu) else self.device
 
     def _bring_together(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        name = getattr(func, "__name__", "")
-        writes_first = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-        device = args[0].device if writes_first and isinstance(args[0], Tensor) else self.device
+        device = args[0].device if any(func is writer for writer in _WRITES_FIRST) else self.device
         return _moved(list(args), device), {key: _moved(value, device) for key, value in kwargs.items()}
 
 

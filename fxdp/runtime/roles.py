@@ -13,6 +13,7 @@ from fxdp.runtime.arguments import ITEMS, PACKED, UNCLEAR, Call, Role, Slot, two
 
 _AUTO: Any = object()
 _ENTER: Any = object()  # the role of a container whose parts have roles of their own
+_DEEPEST = 16  # arguments may refer to themselves
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -53,7 +54,7 @@ class Roles:
         if spec is _AUTO and isinstance(value, list) and path not in self._learnt:
             self._read_first_list(value, path, inputs)
         role = self._learnt.get(path, _ENTER) if spec is _AUTO else spec
-        if role is None or depth > 16:
+        if (role is None and (spec is None or isinstance(value, Tensor))) or depth > _DEEPEST:
             return
         if isinstance(value, Tensor):
             axis = role if isinstance(role, int) else self._dim

@@ -37,6 +37,53 @@ class Split:
     def starts(self) -> list[int]:
         return [0, *itertools.accumulate(self.sizes[:-1])]
 
+    def scatter(self, value: "Tensor | Sharded", dim: int = 0, outer: int = 1) -> Shards:
+        """Copy each device's rows to it. Axis ``dim`` is ``outer`` blocks that each hold the whole batch."""
+        if isinstance(value, Sharded):
+            if (value.split, value.dim, 1) == (self, dim, outer):
+                return value.parts
+            value = self.gather(value.parts, value.dim)
+        per_row = value.shape[dim] // (outer * self.rows)
+        lengths = [size * per_row for size in self.sizes]
+        if outer == 1:
+            parts = value.split(lengths, dim)
+        else:
+            blocks = value.unflatten(dim, (outer, per_row * self.rows)).split(lengths, dim + 1)
+            parts = tuple(block.flatten(dim, dim + 1) for block in blocks)
+        return [part.to(device, copy=True) for part, device in zip(parts, self.devices, strict=True)]
+
+    def scatter_row_numbers(self, numbers: Tensor, dim: int = 0) -> Shards:
+        """Scatter ``arange(rows)`` for use as an index into the batch, which each shard counts from zero."""
+        return [part - start for part, start in zip(self.scatter(numbers, dim), self.starts, strict=True)]
+
+    def replicate(self, value: Tensor) -> Shards:
+        return [value.to(device, copy=True) for device in self.devices]
+
+    def gather(
+        self,
+        parts: Shards,
+        dim: int = 0,
+        outer: int = 1,
+        order: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """The inverse of `scatter`, in fresh memory on the first device.
+
+        ``order`` lists the axes from the slowest in memory to the fastest, where that is not the usual order.
+        """
+        parts = [part.to(self.devices[0], dtype) for part in parts]
+        if order is not None:
+            whole = self.gather([part.permute(*order) for part in parts], order.index(dim), outer)
+            return whole.permute(*(order.index(axis) for axis in range(len(order))))
+        if outer == 1:
+            return torch.cat(parts, dim)
+        blocks = [part.unflatten(dim, (outer, part.shape[dim] // outer)) for part in parts]
+        return torch.cat(blocks, dim + 1).flatten(dim, dim + 1)
+
+    def gather_partials(self, parts: Shards) -> Tensor:
+        """Each replica's partial result, stacked on the first device."""
+        return torch.stack([part.to(self.devices[0]) for part in parts])
+
 
 @dataclass(frozen=True)
 class Sharded:
@@ -45,55 +92,3 @@ class Sharded:
     parts: Shards
     split: Split
     dim: int
-
-
-def scatter(value: Tensor | Sharded, split: Split, dim: int = 0, outer: int = 1) -> Shards:
-    """Copy each device's rows to it. Axis ``dim`` is ``outer`` blocks that each hold the whole batch."""
-    if isinstance(value, Sharded):
-        if (value.split, value.dim, 1) == (split, dim, outer):
-            return value.parts
-        value = gather(value.parts, split, value.dim)
-    per_row = value.shape[dim] // (outer * split.rows)
-    lengths = [size * per_row for size in split.sizes]
-    if outer == 1:
-        parts = value.split(lengths, dim)
-    else:
-        blocks = value.unflatten(dim, (outer, per_row * split.rows)).split(lengths, dim + 1)
-        parts = tuple(block.flatten(dim, dim + 1) for block in blocks)
-    return [part.to(device, copy=True) for part, device in zip(parts, split.devices, strict=True)]
-
-
-def scatter_row_numbers(numbers: Tensor, split: Split, dim: int = 0) -> Shards:
-    """Scatter ``arange(rows)`` for use as an index into the batch, which each shard counts from zero."""
-    return [part - start for part, start in zip(scatter(numbers, split, dim), split.starts, strict=True)]
-
-
-def replicate(value: Tensor, split: Split) -> Shards:
-    return [value.to(device, copy=True) for device in split.devices]
-
-
-def gather(
-    parts: Shards,
-    split: Split,
-    dim: int = 0,
-    outer: int = 1,
-    order: Sequence[int] | None = None,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    """The inverse of `scatter`, in fresh memory on the first device.
-
-    ``order`` lists the axes from the slowest in memory to the fastest, where that is not the usual order.
-    """
-    parts = [part.to(split.devices[0], dtype) for part in parts]
-    if order is not None:
-        whole = gather([part.permute(*order) for part in parts], split, order.index(dim), outer)
-        return whole.permute(*(order.index(axis) for axis in range(len(order))))
-    if outer == 1:
-        return torch.cat(parts, dim)
-    blocks = [part.unflatten(dim, (outer, part.shape[dim] // outer)) for part in parts]
-    return torch.cat(blocks, dim + 1).flatten(dim, dim + 1)
-
-
-def gather_partials(parts: Shards, split: Split) -> Tensor:
-    """Each replica's partial result, stacked on the first device."""
-    return torch.stack([part.to(split.devices[0]) for part in parts])

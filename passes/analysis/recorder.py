@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxdp import _torch
 from fxdp.passes.analysis.facts import Op, Value, operator_family, values_in
@@ -29,6 +30,19 @@ def _reads_metadata(op: _torch.OpOverload) -> bool:
     return op.namespace == "prim" or operator_family(op).startswith(("sym_", "is_", "_has_compatible"))
 
 
+def _changes_nothing(op: _torch.OpOverload, args: Any) -> bool:
+    """Autograd detaches whatever it saves, and pooling restrides its result's axes of size 1."""
+    if op is torch.ops.aten.detach.default:
+        return True
+    if op is not torch.ops.aten.as_strided_.default or len(args) > 3 or len(args[1]) != args[0].dim():
+        return False
+    axes = zip(args[0].shape, args[1], args[0].stride(), args[2], strict=True)
+    is_true = statically_known_true
+    return all(
+        is_true(old == new) and (is_true(old == 1) or is_true(step == new_step)) for old, new, step, new_step in axes
+    )
+
+
 def _example(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 1
 
@@ -38,6 +52,7 @@ class Recorder(_torch.TorchDispatchMode):
         super().__init__()
         self.ops: list[Op] = []
         self._alive: list[Tensor] = []  # a key must not be reused
+        self._keys: dict[int, int] = {}
 
     def describe(self, item: Any) -> Any:
         """``item`` with tensors as `Value` and symbolic numbers as sympy expressions."""
@@ -53,7 +68,7 @@ class Recorder(_torch.TorchDispatchMode):
         moving = [dim for dim, size in enumerate(item.shape) if _example(size) != 1 and strides[dim]]
         by_stride = iter(sorted(moving, key=lambda dim: -strides[dim]))
         return Value(
-            id(item),
+            self._keys.get(id(item), id(item)),
             _torch.storage_id(item),
             tuple(self.describe(item.shape)),
             tuple(map(_example, item.shape)),
@@ -71,6 +86,11 @@ class Recorder(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if _reads_metadata(op):
             return op(*args, **kwargs)
+        if _changes_nothing(op, args):
+            result = op(*args, **kwargs)
+            self._alive.append(result)
+            self._keys[id(result)] = self.describe(args[0]).key
+            return result
         if decompose := _decomposition(op):
             count = len(self.ops)
             with self:

@@ -137,14 +137,14 @@ class Tracer:
         if not symbols_in(describe(fake)) <= symbols_in(describe([args, list(kwargs.values())])) | set(self.symbols):
             fake = node.meta.get("example_value", fake)
         self._fakes[node] = fake
-        after = [(value, describe(self._fakes[source])) for source, value in inputs.items()]
+        after = [(old, describe(self._fakes[source]), self._fakes[source] is fake) for source, old in inputs.items()]
         ops = self._recorder.take()
         is_view_in_place = any(torch.Tag.inplace_view in op.op.tags for op in ops)
         reshaped = [
             value
-            for old, new in after
+            for old, new, is_result in after
             if (old.shape, old.storage) != (new.shape, new.storage)
-            or (new.key == id(fake) and (is_view_in_place or (not ops and old.requires_grad != new.requires_grad)))
+            or (is_result and (is_view_in_place or (not ops and old.requires_grad != new.requires_grad)))
             for value in (old, new)
         ]
         return Trace(describe(fake), inputs, ops, reshaped=reshaped)

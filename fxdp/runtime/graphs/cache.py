@@ -35,6 +35,8 @@ class GraphCache:
         lanes = self._arena.lanes.values() if self._arena else ()
         return self._past_replays + sum(lane.replays for lane in lanes)
 
+    bytes = 0
+
     def applies_to(self, split: Split) -> bool:
         """Saved-tensor hooks and dispatch modes must see each operator, which a replay would hide."""
         observed = _torch.saved_tensor_hooks() is not None or _torch.is_being_watched() or torch.is_anomaly_enabled()

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import ITEMS
-from fxdp.runtime.shards import Split, gather
+from fxdp.runtime.shards import Split
 
 AUTO: Any = "auto"
 
@@ -40,7 +40,7 @@ def _are_equal(values: Sequence[Any]) -> bool:
 def _concatenate(parts: Sequence[Tensor], split: Split, axis: int) -> Tensor:
     if all(part.is_cpu for part in parts):  # the model put them there
         return torch.cat(list(parts), axis)
-    return gather(parts, split, axis, dtype=parts[0].dtype)
+    return split.gather(parts, axis, dtype=parts[0].dtype)
 
 
 def join_written(values: Sequence[Any], split: Split, dim: int, known: Container) -> Any:
@@ -87,7 +87,7 @@ class Joiner:
             return spec(list(values))
         if spec is None or (spec == AUTO and len(values) == 1) or all(value is None for value in values):
             return first
-        if any(type(value) is not type(first) for value in values):
+        if not all(isinstance(value, Tensor if isinstance(first, Tensor) else type(first)) for value in values):
             raise self._error(path, f"has the types {', '.join(type(value).__name__ for value in values)}")
         if spec == ITEMS or (spec == AUTO and self._are_items(values, path)):
             if not isinstance(first, (list, tuple)):
@@ -160,22 +160,22 @@ class Joiner:
     def _find_axis(self, parts: Sequence[Tensor], path: tree.Path) -> int | None:
         """``None`` for a tensor that does not depend on the shard."""
         axes, joinable = batch_axes(parts, self.split), _joinable_axes(parts)
-        if len(axes) == 1 and len(set(self.split.sizes)) > 1:
-            self.axes[path] = axes[0]
-        for axis in (self.axes.get(path), self.dim):
-            if axis in axes:
+        if len({part.shape for part in parts}) > 1:
+            # Rows of detections or of tokens may be as many as the data gave, or several for each sample.
+            if not axes and joinable != [self.dim]:
+                raise self._shape_error(parts, path)
+            self.axes[path] = joinable[0]
+        for axis, choices in ((self.axes.get(path), joinable), (self.dim, axes)):
+            if axis in choices:
                 return axis
-        if axes:
-            return axes[0]
-        is_ragged = len({part.shape for part in parts}) > 1
-        if not is_ragged and _are_equal(parts):
+        if not axes and _are_equal(parts):
             return None
-        # Rows of detections or of tokens: as many as the data gave, or several for each sample.
-        if self.dim in joinable:
-            is_multiple = len(set(self.split.sizes)) == 1 and parts[0].shape[self.dim] % self.split.sizes[0] == 0
-            if is_ragged or is_multiple:
-                return self.dim
-        raise self._shape_error(parts, path)
+        is_even = len(set(self.split.sizes)) == 1
+        if is_even and self.dim in joinable and parts[0].shape[self.dim] % self.split.sizes[0] == 0:
+            axes.append(self.dim)
+        if len(axes) != 1:
+            raise self._shape_error(parts, path)
+        return axes[0]
 
     def _reduce(self, values: Sequence[Any], how: str) -> Any:
         values = [value.to(values[0].device) if isinstance(value, Tensor) else value for value in values]

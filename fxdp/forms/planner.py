@@ -1,0 +1,99 @@
+"""Trying the graph form, and remembering how far each kind of call gets."""
+
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fxdp.capture.tracer import Uncaptured
+from fxdp.forms.graph import GraphForm, Request
+from fxdp.options import Options
+from fxdp.runtime import tree
+from fxdp.runtime.arguments import PACKED, Call
+from fxdp.runtime.graphs.cache import GraphCache
+from fxdp.runtime.redirect import Redirect
+
+_LONGEST_STREAK = 8  # of calls that each need a new trace
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How calls of one kind are traced, as learnt from earlier failures.
+
+    Attributes:
+        redirects: Whether operands on other devices are brought over.
+        criterion_failure: Why the criterion is left out of the graph.
+        failure: Why there is no graph at all.
+        needs_set_up: The failure may be in code that runs on first use only, so one plain call might clear it.
+    """
+
+    redirects: bool
+    criterion_failure: str | None = None
+    failure: str | None = None
+    needs_set_up: bool = False
+
+
+class Planner:
+    def __init__(self, options: Options, graphs: GraphCache) -> None:
+        self._options, self._graphs = options, graphs
+        self._plans: dict[Hashable, Plan] = {}
+        self._set_up: set[Hashable] = set()
+
+    @functools.cached_property
+    def _form(self) -> GraphForm:
+        return GraphForm(self._options, self._graphs)
+
+    @property
+    def traces(self) -> int:
+        return self._form.tracer.traces if "_form" in vars(self) else 0
+
+    def run(self, request: Request) -> tuple[Any, Plan]:
+        """Run ``request`` in the graph form, giving up a little more after each failure."""
+        options, call, kind = self._options, request.call, _kind(request)
+        plan = self._plans.get(kind) or Plan(options.moved_from_cpu, failure=_obstacle(call))
+        while plan.failure is None:
+            request.call = call.to(options.devices[0])
+            request.criterion = options.criterion if call.target_key and not plan.criterion_failure else None
+            request.redirect = Redirect(options.devices[0], options.moved_from_cpu) if plan.redirects else None
+            try:
+                result = self._form.call(request, options.return_outputs)
+            except Uncaptured as error:
+                if error.takes_lock and kind not in self._set_up and not request.sharded:
+                    self._set_up.update([] if request.compile_only else [kind])
+                    return None, replace(plan, failure=str(error), needs_set_up=True)
+                plan = self._plans[kind] = _retreat(plan, error, request)
+                continue
+            if self._form.tracer.streak >= _LONGEST_STREAK and options.capture != "graph":
+                self._plans[kind] = replace(plan, failure="it needs a new trace for every call")
+                self._form.tracer.streak = 0
+            return result, plan
+        return None, plan
+
+    def forget(self, request: Request) -> None:
+        self._plans.pop(_kind(request), None)
+
+
+def _kind(request: Request) -> Hashable:
+    """Calls of one kind are expected to fail alike."""
+    slots = tuple((path, type(value), value if type(value) is bool else None) for path, value, _ in request.call.slots)
+    return id(request.model), request.model.training, torch.is_grad_enabled(), slots
+
+
+def _retreat(plan: Plan, error: Uncaptured, request: Request) -> Plan:
+    if error.mixes_devices and not plan.redirects:
+        return replace(plan, redirects=True)
+    if request.criterion is not None and not error.in_model and not request.sharded:
+        return replace(plan, criterion_failure=str(error))
+    return replace(plan, failure=str(error))
+
+
+def _obstacle(call: Call) -> str | None:
+    for path, _, role in call.slots:
+        if role == PACKED:
+            return f"{tree.describe(path)} is a PackedSequence"
+        if callable(role):
+            return f"{tree.describe(path)} is split by a function"
+    inputs = [slot for slot in call.slots if isinstance(slot.role, int) and slot.path[0] != call.target_key]
+    return None if inputs else "the batch is a list of samples rather than a tensor"
