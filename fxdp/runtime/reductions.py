@@ -28,10 +28,10 @@ def _count(x: Tensor, dims: Dims, like: Tensor) -> Tensor:
 
 
 def finish(result: Any, dropped: Dims, dtypes: Sequence[torch.dtype]) -> Any:
-    """Give a combined result the shape and the types that the original operator returns."""
+    """Give a combined result the shape and the types that the original operator returns, and not as a view."""
     if isinstance(result, Tensor):
-        return result.squeeze(dropped).to(dtypes[0])
-    return tuple(part.squeeze(dropped).to(dtype) for part, dtype in zip(result, dtypes, strict=True))
+        return result.squeeze(dropped).to(dtypes[0], copy=True)
+    return tuple(part.squeeze(dropped).to(dtype, copy=True) for part, dtype in zip(result, dtypes, strict=True))
 
 
 def partial_sum(x: Tensor, dims: Dims) -> Tensor:
@@ -90,7 +90,8 @@ def combine_var_mean(partials: Tensor, correction: float) -> tuple[Tensor, Tenso
     variances, means, counts = partials.unbind(1)
     counts = counts.detach()
     total = counts.sum(0)
-    mean = (counts * means).sum(0) / total
+    origin = means[0].detach().nan_to_num(0, 0, 0)  # so that a constant has a variance of exactly zero
+    mean = origin + (counts * (means - origin)).sum(0) / total
     squares = (counts * (variances + (means - mean).square())).sum(0)
     return squares / (total - correction).clamp(min=0), mean
 

@@ -144,7 +144,8 @@ class _Flow:
             return False
         if op.name in ("add", "sub"):
             return states == [Blend.SUMMED, Blend.SUMMED]
-        if op.name == "mul" or (op.name == "div" and states[0] and not op.args.get("rounding_mode")):
+        divides_sum = op.name == "div" and isinstance(op.args["self"], Value) and states[0] is Blend.SUMMED
+        if op.name == "mul" or (divides_sum and not op.args.get("rounding_mode")):
             return states.count(Blend.SUMMED) == 1 and set(states) <= {Blend.SUMMED, None}
         return op.name in _LINEAR and op.results[0].dtype.is_floating_point
 

@@ -157,7 +157,11 @@ def _batch_norm(call: Call) -> bool:
 @_applies_to("_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu")
 @_applies_to("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
 def _attention(call: Call) -> bool:
-    return call.layout(call["query"]) is not None and all(lay.dim < value.rank - 2 for _, value, lay in call.split)
+    layout = call.layout(call["query"])
+    if layout is None or any(lay.dim >= value.rank - 2 for _, value, lay in call.split):
+        return False
+    # With grouped queries, which shared head a query reads depends on its place in the whole batch.
+    return all(call.layout(call[name]) or call[name].shape[layout.dim] == 1 for name in ("key", "value"))
 
 
 @_applies_to("constant_pad_nd")
@@ -298,6 +302,9 @@ def _slice(call: Call, result: Value, axis: int) -> Size | None:
     block = quotient(source.shape[axis], layout.outer)
     if call["step"] not in (None, 1) or any(quotient(cut, block) is None for cut in cuts):
         return None
-    if call["end"] is not None and not call.batch.affects(call["end"]) and result.shape != source.shape:
+    if call.batch.affects(call["end"]):
+        if quotient(call["end"], block) is None:  # it may lie beyond the batch, and yet inside a shard
+            return None
+    elif call["end"] is not None and result.shape != source.shape:
         return None
     return quotient(result.shape[axis], block)

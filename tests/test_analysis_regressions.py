@@ -1,0 +1,85 @@
+"""The smallest programs that once differed from one device."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from tests.parity import assert_trains_like_one_device, model_of
+
+not_fixed_yet = pytest.mark.xfail(reason="a known fault")
+
+
+def assert_exact(forward, devices, rows=(7,), **options):
+    assert_trains_like_one_device(model_of(forward), devices, rows=rows, spread=False, **options)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_slice_whose_end_covers_the_batch_but_not_a_shard(devices, copies):
+    assert_exact(lambda self, x: self.a(x).repeat(copies, 1)[: (copies + 1) * len(x) - 6], devices)
+
+
+def test_the_deviation_of_a_constant_is_exactly_zero(devices):
+    def forward(self, x):
+        constants = torch.arange(1, 65, device=x.device).sqrt()
+        return (self.a(x)[:, :1] * 0 + constants).std(0) == 0
+
+    assert_exact(forward, devices, rows=(7, 11))
+
+
+def test_a_combined_result_is_not_a_view(devices):
+    assert_exact(lambda self, x: self.a(x).mean(0).detach_() * self.a(x), devices)
+
+
+def test_grouped_query_attention_with_the_batch_among_the_heads():
+    def forward(self, x):
+        keys = self.a.weight.view(1, 2, 2, 4)
+        return F.scaled_dot_product_attention(self.a(x).repeat(1, 2).view(1, -1, 1, 4), keys, keys, enable_gqa=True)
+
+    assert_exact(forward, ["cpu"] * 3)
+
+
+def test_a_backward_that_divides_by_a_sum_over_the_batch(devices):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, torch.div(2, grad.sum(0))
+
+    assert_exact(lambda self, x: Scale.apply(self.a(x), self.a.bias), devices)
+
+
+@not_fixed_yet
+def test_cross_without_a_dim_on_a_shard_of_three_rows(devices):
+    assert_exact(lambda self, x: torch.cross(self.b(x), x[:, :3]), devices)
+
+
+@not_fixed_yet
+@pytest.mark.parametrize("method", ["view", "reshape"])
+def test_a_write_through_a_view_that_depends_on_scattered_strides(devices, method):
+    def forward(self, x):
+        both = torch.cat([x, self.a(x)])
+        product = both.flip(0).T * both.T
+        getattr(product.T, method)(-1).add_(1)
+        return product
+
+    assert_exact(forward, devices)
+
+
+@not_fixed_yet
+@pytest.mark.parametrize(
+    "number",
+    [
+        pytest.param(lambda n: n**0.5, id="power"),
+        pytest.param(lambda n: n / 8, id="quotient"),
+        pytest.param(lambda n: math.sqrt(n) + math.log2(n), id="functions"),
+        pytest.param(lambda n: int(n * 0.7) + math.ceil(n / 3) + round(n / 3), id="rounding"),
+        pytest.param(lambda n: min(n, 5) + max(n, 6), id="bounds"),
+    ],
+)
+def test_arithmetic_on_the_batch_size(devices, number):
+    assert_exact(lambda self, x: self.a(x) * number(len(x)), devices, rows=(7, 4))
