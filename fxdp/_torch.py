@@ -1,6 +1,8 @@
 """The private parts of torch that the compiler and the runtime lean on."""
 
 import logging
+import math
+import operator
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -36,6 +38,8 @@ without_autocast = torch._C._DisableAutocast
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 pack_padded_sequence = torch._pack_padded_sequence
 check = torch._check
+is_profiling = torch._C._autograd._profiler_enabled
+HAS_NCCL = hasattr(torch._C, "_nccl_reduce")
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
@@ -56,6 +60,13 @@ def storage_id(tensor: Tensor) -> int:
 
 def versions(tensors: list[Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]
+
+
+def without_ownership(tensor: Tensor) -> Tensor:
+    """An alias that does not keep the memory of ``tensor`` allocated."""
+    storage = tensor.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    return tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def saved_tensor_hooks() -> tuple[Callable, Callable] | None:
@@ -82,11 +93,29 @@ def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
         torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
+def _as_node(function: Callable, arity: int) -> Any:
+    def emit(*args: Any) -> Any:
+        args = args[:arity]  # the rest is a dtype
+        proxy = next((arg for arg in args if isinstance(arg, fx.Proxy)), None)
+        return function(*args) if proxy is None else proxy.tracer.create_proxy("call_function", function, args, {})
+
+    return staticmethod(emit)
+
+
+class _OnPlainNumbers(PythonReferenceAnalysis):
+    """The emitted code runs on ints and floats, where torch's own version expects symbolic ones."""
+
+    to_dtype, trunc_to_int, round_to_int = _as_node(float, 1), _as_node(math.trunc, 1), _as_node(round, 1)
+    floor_to_int, ceil_to_int = _as_node(math.floor, 1), _as_node(math.ceil, 1)
+    sqrt, log2, int_truediv = _as_node(math.sqrt, 1), _as_node(math.log2, 1), _as_node(operator.truediv, 2)
+    minimum, maximum = _as_node(min, 2), _as_node(max, 2)
+
+
 def emit_expression(graph: fx.Graph, expression: Any, symbols: Mapping[Any, fx.Node]) -> Any:
     """Append nodes that compute a sympy ``expression``; return the last one, or a constant."""
     tracer = fx.proxy.GraphAppendingTracer(graph)
     proxies = {symbol: fx.Proxy(node, tracer) for symbol, node in symbols.items()}
-    result = sympy_interp(PythonReferenceAnalysis, proxies, expression)
+    result = sympy_interp(_OnPlainNumbers, proxies, expression)
     return result.node if isinstance(result, fx.Proxy) else result
 
 
@@ -171,7 +200,7 @@ def conditions_on(fake_mode: Any, symbol: Any) -> list[Any]:
 class LoggerMethods(str):
     """Acts as the set of the methods of ``logging.Logger`` that it names.
 
-    A real set will not do: torch 2.11 writes Dynamo's settings as JSON after each trace, and logs an error if it cannot.
+    A real set will not do: torch 2.11 writes Dynamo's settings as JSON after each trace, and logs any failure.
     """
 
     def __iter__(self) -> Iterator[Any]:
@@ -194,3 +223,25 @@ def quiet_fake_tensors() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(is_from_elsewhere)
+
+
+def inductor_compile(module: fx.GraphModule, tensors: list[Tensor]) -> Callable:
+    from torch._functorch import config
+    from torch._inductor import compile as compile_graph
+
+    examples = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    # Donated buffers would rule out retain_graph; a backward compiled on first use could meet a CUDA graph capture.
+    with config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True), _unwatched():
+        return compile_graph(module, examples)  # type: ignore[arg-type, return-value]
+
+
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    hooks = saved_tensor_hooks()
+    if hooks:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        if hooks:
+            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)

@@ -31,6 +31,7 @@ def parallelize(
     capture: Literal["auto", "graph", "eager"] = "auto",
     cuda_graphs: bool = True,
     compile: bool = False,
+    max_graph_bytes: int | None = None,
 ) -> ParallelModule:
     """Spread each batch over ``devices``, with the result that ``model`` gives on one.
 
@@ -53,7 +54,8 @@ def parallelize(
         sync_batchnorm: Have BatchNorm use the statistics of the whole batch.
         capture: ``"graph"`` raises if the model cannot be captured; ``"eager"`` does not try.
         cuda_graphs: Replay shapes that repeat as CUDA graphs.
-        compile: Compile each replica's graph with Inductor.
+        compile: Compile each replica's graph with Inductor, for shapes that repeat.
+        max_graph_bytes: The most memory that CUDA graphs may hold on one device; by default half of the device's.
 
     Raises:
         FxdpError: An option is wrong. The model is left as it was.
@@ -74,6 +76,7 @@ def parallelize(
         capture=capture,
         cuda_graphs=cuda_graphs,
         compile=compile,
+        max_graph_bytes=max_graph_bytes,
     )
     options.check(model)
     if not isinstance(example_inputs, (tuple, Mapping, type(None))):

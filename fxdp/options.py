@@ -30,6 +30,7 @@ class Options:
     capture: str
     cuda_graphs: bool
     compile: bool
+    max_graph_bytes: int | None
     moved_from_cpu: bool = False
 
     def check(self, model: nn.Module) -> None:
@@ -41,6 +42,8 @@ class Options:
             raise FxdpError(f'target_key is {self.target_key!r}. Give the name of a keyword, such as "target".')
         if self.compile and self.capture == "eager":
             raise FxdpError('compile=True compiles the graph form, which capture="eager" rules out. Drop one of them.')
+        if self.max_graph_bytes is not None and (type(self.max_graph_bytes) is not int or self.max_graph_bytes < 1):
+            raise FxdpError(f"max_graph_bytes is {self.max_graph_bytes!r}. Give a number of bytes, such as 8 * 2**30.")
         self._check_criterion()
         self._check_shares()
         self._check_in_dims(model)

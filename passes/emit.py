@@ -94,6 +94,8 @@ class _Emitter:
             tuple(self._positions[node] for node in plan.owned),
             tuple(feed.how == "carried" for feed in plan.feeds),
             any(self._analysis.traces[node].draws for node in plan.nodes),
+            self._frees_weights(plan),
+            plan.compiled,
         )
         kind = "criterion" if plan.is_criterion else "replica"
         earlier = sum(other.is_criterion == plan.is_criterion for other in self._program.schedule.stages[:number])
@@ -102,12 +104,19 @@ class _Emitter:
         launch = self._call_module(name, Broadcast(stage), self._step, self._state)
         results = []
         for index, body in enumerate(self._program.bodies[number][: self._count]):
-            replica = Replica(index, self._program.devices[index], body)
+            replica = Replica(index, self._program.devices[index], *body)
             inputs = (feed[index] for feed in feeds)
             results.append(self._call_module(f"{kind}_{index}{suffix}", replica, launch, *inputs))
         joined = self._graph.call_method("join", (launch, *results))
         for position, node in enumerate(plan.results):
             self._shards[node] = self._call(operator.getitem, joined, position, name=f"{node.name}_shards")
+
+    def _frees_weights(self, plan: StagePlan) -> bool:
+        """A use of a weight that autograd does not follow may be saved or recomputed after the gradient is known."""
+        traces = self._analysis.traces
+        trainable = {traces[node].result.storage for node in plan.weights if traces[node].result.requires_grad}
+        readers = (trace for trace in traces.values() if trace.results and not trainable.isdisjoint(trace.read))
+        return all(value.requires_grad for trace in readers for value in trace.results)
 
     def _feed(self, feed: Feed) -> list[fx.Node]:
         """The value that each replica gets."""

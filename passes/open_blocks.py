@@ -119,6 +119,12 @@ def close_blocks(root: nn.Module, graph: fx.Graph) -> None:
 
 
 def _outline(root: nn.Module, graph: fx.Graph, run: list[fx.Node]) -> None:
+    hoisted = [node for node in run if node.meta.get("before_block")]
+    run = [node for node in run if node not in hoisted]
+    if not run:
+        return
+    for node in hoisted:  # checkpoint tells the device whose random state to keep from its arguments
+        run[0].prepend(node)
     inside = set(run)
     inputs = list(dict.fromkeys(source for node in run for source in node.all_input_nodes if source not in inside))
     buffers = [source for source in inputs if source.meta.get("buffer")]

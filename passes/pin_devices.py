@@ -10,6 +10,7 @@ from fxdp.passes.program import Program, location, operator_name
 from fxdp.passes.record_modes import apply_modes
 from fxdp.passes.stage_body import StageBody
 from fxdp.reporting import Row
+from fxdp.runtime.inductor import CompiledBody
 
 NAME = "pin devices"
 
@@ -18,9 +19,13 @@ def pin_devices(program: Program) -> list[Row]:
     home, rows = program.devices[0], []
     for plan in program.schedule.stages:
         graph = StageBody(program, plan).graph
-        variants = [(device, index == 0) for index, device in enumerate(program.devices)]
+        # Inductor would not repeat the random numbers of a checkpointed block.
+        redraws = any("block" in node.meta and program.analysis.traces[node].draws for node in plan.nodes)
+        plan.compiled = program.inductor and not redraws and bool(plan.results)
+        variants = [(device, index == 0 or plan.compiled) for index, device in enumerate(program.devices)]
         pinned = {variant: _pin(program.module, graph, home, *variant) for variant in set(variants)}
-        program.bodies.append([pinned[variant] for variant in variants])
+        bodies = {key: (body, CompiledBody(body) if plan.compiled else None) for key, body in pinned.items()}
+        program.bodies.append([bodies[variant] for variant in variants])
         for node in graph.nodes:
             if names_device(node, home):
                 rows.append(Row(NAME, location(node), f"{operator_name(node)} on {home}", "on each replica's device"))

@@ -41,7 +41,7 @@ class Program:
         arguments: Placeholders of the caller's tensors.
         batch: The sympy symbol of the batch size.
         state: Placeholders of the tensors that the model holds, with their paths.
-        bodies: For each stage, one pinned module per device.
+        bodies: For each stage, one pinned module per device, with its compiled form if it is to have one.
         emitted: The data-parallel program, by number of replicas.
     """
 
@@ -56,7 +56,7 @@ class Program:
     state: dict[fx.Node, str] = field(default_factory=dict)
     analysis: "Analysis" = field(init=False)
     schedule: "Schedule" = field(init=False)
-    bodies: list[list[fx.GraphModule]] = field(default_factory=list)
+    bodies: list[list[tuple[fx.GraphModule, Callable | None]]] = field(default_factory=list)
     emitted: dict[int, fx.GraphModule] = field(default_factory=dict)
 
     @property

@@ -1,6 +1,7 @@
 """Cutting one stage out of the analysed graph, as a graph that runs on a shard."""
 
 import functools
+import operator
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -24,15 +25,13 @@ class StageBody:
         self._weights: dict[fx.Node, fx.Node] = {}
         self._owned: dict[fx.Node, fx.Node] = {}
         self._feeds: dict[Feed, fx.Node] = {}
-        self._rows = self.graph.placeholder("rows")
+        self._weight_list, self._rows = self.graph.placeholder("weights"), self.graph.placeholder("rows")
         self._whole_sizes = Sizes(self.graph, lambda symbol: self._feed(Feed(self._analysis.symbols[symbol], "as_is")))
         self._shard_sizes = Sizes(self.graph, lambda s: self._rows if s == program.batch else self._whole_sizes[s])
         for node in plan.nodes:
             self._add(node)
         self.graph.output(tuple(self._local[node] for node in plan.results))
-        for placeholder in reversed(
-            [*self._weights.values(), *self._owned.values(), self._rows, *self._feeds.values()]
-        ):
+        for placeholder in reversed([self._weight_list, *self._owned.values(), self._rows, *self._feeds.values()]):
             placeholder.meta.pop("block", None)
             if placeholder is not (first := next(iter(self.graph.nodes))):
                 first.prepend(placeholder)
@@ -95,8 +94,15 @@ class StageBody:
                 Feed(node, "scatter_row_numbers" if node in placement.row_indices else "scatter", version)
             )
         if self._is_weight(node):
-            return self._placeholder(self._weights, node, node)
+            return self._weights.get(node) or self._fetch_weight(node)
         return self._feed(Feed(node, "replicate", version))
+
+    def _fetch_weight(self, node: fx.Node) -> fx.Node:
+        """Just before its first use, so that a CUDA graph can wait for it there."""
+        args, name = (self._weight_list, len(self._weights)), variable_name(self._program, node)
+        self._weights[node] = self.graph.create_node("call_function", operator.getitem, args, name=name)
+        self._weights[node].meta["before_block"] = True
+        return self._weights[node]
 
     def _is_weight(self, node: fx.Node) -> bool:
         """Weights keep their address from call to call, and travel in flat buckets."""

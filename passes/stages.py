@@ -36,6 +36,7 @@ class StagePlan:
     owned: list[fx.Node] = field(default_factory=list)
     feeds: list[Feed] = field(default_factory=list)
     results: list[fx.Node] = field(default_factory=list)
+    compiled: bool = False
 
     @property
     def is_criterion(self) -> bool:

@@ -23,7 +23,7 @@ class Tape(TorchDispatchMode):
             if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
                 self.overwritten += [(t, t.clone()) for t in tree_leaves(value) if t is not None]
         result = op(*args, **kwargs)
-        if not op.is_view:
+        if not op.is_view and "empty" not in op.name():
             self.calls.append((op, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, result))))
         return result
 
@@ -39,6 +39,28 @@ class Tape(TorchDispatchMode):
                     target.copy_(value)
 
 
+class SimulatedEvent:
+    """Everything runs at once here, so there is nothing to wait for."""
+
+    def record(self):
+        pass
+
+    wait = record
+
+
+class SimulatedPort:
+    def __init__(self, device):
+        self.device = device
+
+    def event(self):
+        return SimulatedEvent()
+
+    def open(self, *events):
+        pass
+
+    sending = receiving = received = release = close = open
+
+
 class SimulatedLane:
     def __init__(self, device):
         self.device, self.replays = device, 0
@@ -52,6 +74,15 @@ class SimulatedLane:
 
     def join(self):
         pass
+
+    def borrow(self, tensor):
+        return tensor
+
+    def pool_bytes(self):
+        return 0
+
+    def capacity(self):
+        return 2**40
 
     def warm_up(self, work):
         with seeded(self.device, 0):

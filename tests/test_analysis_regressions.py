@@ -8,8 +8,6 @@ from torch.nn import functional as F
 
 from tests.parity import assert_trains_like_one_device, model_of
 
-not_fixed_yet = pytest.mark.xfail(reason="a known fault")
-
 
 def assert_exact(forward, devices, rows=(7,), **options):
     assert_trains_like_one_device(model_of(forward), devices, rows=rows, spread=False, **options)
@@ -53,12 +51,10 @@ def test_a_backward_that_divides_by_a_sum_over_the_batch(devices):
     assert_exact(lambda self, x: Scale.apply(self.a(x), self.a.bias), devices)
 
 
-@not_fixed_yet
 def test_cross_without_a_dim_on_a_shard_of_three_rows(devices):
     assert_exact(lambda self, x: torch.cross(self.b(x), x[:, :3]), devices)
 
 
-@not_fixed_yet
 @pytest.mark.parametrize("method", ["view", "reshape"])
 def test_a_write_through_a_view_that_depends_on_scattered_strides(devices, method):
     def forward(self, x):
@@ -70,7 +66,6 @@ def test_a_write_through_a_view_that_depends_on_scattered_strides(devices, metho
     assert_exact(forward, devices)
 
 
-@not_fixed_yet
 @pytest.mark.parametrize(
     "number",
     [

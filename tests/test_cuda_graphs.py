@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fxdp
 from fxdp.runtime.graphs import cache, recording
 from tests.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
-from tests.simulated_lane import SimulatedLane
+from tests.simulated_lane import SimulatedLane, SimulatedPort
 
 REPEATED = (7,) * 5
 
@@ -26,6 +26,7 @@ def lanes(monkeypatch):
         return [torch.device("cuda", 0), torch.device("cuda", min(1, torch.cuda.device_count() - 1))]
     for module in (cache, recording):
         monkeypatch.setattr(module, "Lane", SimulatedLane)
+    monkeypatch.setattr(recording, "Port", SimulatedPort)
     return [torch.device("cpu")] * 2
 
 
@@ -317,3 +318,19 @@ def test_dropping_the_net_frees_its_graphs(lanes):
     del net
     gc.collect()
     assert arena() is None
+
+
+def test_graph_memory_stays_under_the_cap(lanes):
+    uncapped = follows_with_replays(model_of(layers), lanes)
+    cap = fxdp.report(uncapped).graph_bytes
+    with pytest.warns(fxdp.FxdpWarning, match="max_graph_bytes allows"):
+        net = follows_with_replays(model_of(layers), lanes, rows=(7, 7, 900, 900, 7, 7, 900), max_graph_bytes=cap)
+    assert 0 < fxdp.report(net).graph_bytes <= cap
+
+
+def test_lengths_that_vary_share_a_trace_and_the_graphs_memory(lanes):
+    lengths = iter([length for length in [3, 9, 5, 7] * 4 for _ in range(2)])  # once for each twin
+    net = follows_with_replays(
+        model_of(layers), lanes, lambda rows: (torch.randn(rows, next(lengths), 4),), rows=(6,) * 16
+    )
+    assert fxdp.report(net).traces == 2

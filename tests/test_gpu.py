@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxdp
+from fxdp.runtime.graphs import recording, store
+from fxdp.runtime.graphs.lane import Lane
+from fxdp.runtime.graphs.port import Port
 from tests.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -128,3 +131,54 @@ def test_hidden_tensors_stored_devices_and_hard_coded_devices(pair, capture):
 def test_cudnn_lstm_in_the_replica_form():
     build = model_of(lambda self, x: self.b(self.rnn(x)[0]), rnn=lambda _: nn.LSTM(4, 4, 2, batch_first=True))
     assert_trains_like_one_device(build, CARDS, lambda rows: (torch.randn(rows, 5, 4),), capture="eager")
+
+
+@pytest.mark.parametrize("delayed", ["transfers", "replicas"])
+def test_buckets_wait_for_each_other_when_a_stream_is_late(monkeypatch, delayed):
+    """A missing wait would read the previous step's weights or an unfinished gradient."""
+    owner, name = (Port, "receiving") if delayed == "transfers" else (Lane, "_start")
+    original = getattr(owner, name)
+
+    def late(self, *events):
+        original(self, *events)
+        with torch.cuda.stream(getattr(self, "_stream", None)):
+            torch.cuda._sleep(5_000_000)
+
+    def build(device):
+        return nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(4, 4), nn.Tanh()))).to(device)
+
+    def shake(model, step):
+        for parameter in model.parameters():
+            parameter.data.mul_(-1.1)
+
+    monkeypatch.setattr(owner, name, late)
+    monkeypatch.setattr(store, "_SMALLEST_BUCKET_BYTES", 1)
+    net = assert_trains_like_one_device(build, CARDS * 2, rows=(9,) * 6, between=shake)
+    assert fxdp.report(net).graph_replays > 0
+
+
+def test_replicas_with_side_streams_of_their_own(monkeypatch):
+    """On one card this takes the branches that distinct cards take without NCCL."""
+    make = recording.Arena.__init__
+
+    def with_own_ports(arena, devices):
+        make(arena, devices)
+        arena.ports = {index: Port(port.device) for index, port in arena.ports.items()}
+
+    monkeypatch.setattr(recording.Arena, "__init__", with_own_ports)
+    assert_trains_like_one_device(model_of(layers), CARDS * 2, rows=(9,) * 6)
+
+
+def test_nccl_calls_on_the_side_streams():
+    """With one card, NCCL has one rank: this checks the calls, not the links."""
+    ports = {index: Port(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
+    weights = store.WeightStore([torch.ones(64, device="cuda", requires_grad=True)], ports, frees_weights=True)
+    chain = [parcels[0] for parcels in weights.parcels.values()]
+    chain[0].weights.fill_(3)
+    totals = weights.allocate_totals()
+    weights.open()
+    with weights._on_side_streams("test"):
+        store._broadcast_with_nccl(chain)
+        store._reduce_with_nccl(chain, totals[0])
+    weights.close()
+    assert totals[0].tolist() == [3.0 * len(ports)] * 64

@@ -37,7 +37,7 @@ class Dispatcher:
         self._home = options.devices[0]
         target_key = None if options.criterion is None else options.target_key
         self._roles = Roles(model, options.dim, options.in_dims, target_key)
-        self._warnings, self._graphs = Warnings(), GraphCache(options.devices)
+        self._warnings, self._graphs = Warnings(), GraphCache(options.devices, options.max_graph_bytes)
         self._planner = Planner(options, self._graphs)
         self._outcome: Outcome | None = None
         self._lazy = [*model.parameters(), *model.buffers()]

@@ -36,6 +36,7 @@ class Request:
     Attributes:
         sharded: For each stand-in among the inputs, by ``id``, the shards that it stands for.
         split: The split that those shards have.
+        remote: For each blank among the inputs, by ``id``, the tensor on another device that it stands for.
         outcome: Set once a program has been chosen.
     """
 
@@ -45,6 +46,7 @@ class Request:
     redirect: Redirect | None = None
     sharded: Mapping[int, Sharded] = field(default_factory=dict)
     split: Split | None = None
+    remote: dict[int, Tensor] = field(default_factory=dict)
     compile_only: bool = False
     outcome: Outcome | None = None
 
@@ -59,6 +61,8 @@ class Executable:
         self._inputs = [positions[node] for node in program_inputs(program)]
         self._state = [positions[node] for node in program.state]
         self._batch_size = positions[program.analysis.symbols[program.batch]]
+        _, *placeholders, _ = emit_for(program, len(options.devices)).graph.find_nodes(op="placeholder")
+        self._only_scattered = [all(user.target == "scatter" for user in node.users) for node in placeholders]
         key = replay_key(program)
         self._numbers = sorted(positions[node] for node in key.numbers)
         self._addresses = sorted(positions[node] for node in key.addresses)
@@ -76,13 +80,18 @@ class Executable:
         request.outcome = Outcome("graph", "captured as one graph", module, lambda: self._rows, self._spread)
         if request.compile_only:
             raise CompiledOnly
-        if self._can_replay and graphs.applies_to(split):
+        if self._can_replay or self._options.compile:
             numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
             addresses = [args[i].data_ptr() for i in self._addresses]
-            step = graphs.step(split, (self._identity, split.sizes, *numbers, *addresses))
+            step = graphs.step(split, (self._identity, split.sizes, *numbers, *addresses), self._can_replay)
         else:
             step = Step(split)
         inputs = [request.sharded.get(id(args[i]), args[i]) for i in self._inputs]
+        for position, value in enumerate(inputs):
+            if id(value) in request.remote and self._only_scattered[position]:
+                inputs[position] = request.remote[id(value)]
+            elif id(value) in request.remote:
+                value.copy_(request.remote.pop(id(value)))
         results = module.forward(step, *inputs, [args[i] for i in self._state])
         step.finish()
         return results
@@ -99,11 +108,17 @@ class GraphForm:
         self.tracer = Tracer(functools.partial(GraphForm._compile, self._proxy))
 
     def call(self, request: Request, keep_output: bool) -> Any:
-        self._request = request
+        given, self._request = request.call, request
+        request.call, blanks = given.with_blanks(self._options.devices[0])
+        request.remote = {id(blank()): remote for blank, remote in blanks}
         try:
             return self.tracer(request.model, request.call, request.criterion, keep_output, request.redirect)
         finally:
-            self._request = None
+            self._request, request.call = None, given
+            for reference, remote in blanks:
+                # Dynamo hands an input that the model stores or returns to the user, past the graph.
+                if (blank := reference()) is not None and id(blank) in request.remote:
+                    blank.copy_(remote)
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
         request, options = self._request, self._options

@@ -54,7 +54,6 @@ class Planner:
         options, call, kind = self._options, request.call, _kind(request)
         plan = self._plans.get(kind) or Plan(options.moved_from_cpu, failure=_obstacle(call))
         while plan.failure is None:
-            request.call = call.to(options.devices[0])
             request.criterion = options.criterion if call.target_key and not plan.criterion_failure else None
             request.redirect = Redirect(options.devices[0], options.moved_from_cpu) if plan.redirects else None
             try:

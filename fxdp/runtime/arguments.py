@@ -1,5 +1,6 @@
 """One call's arguments, each with its role: split along an axis, split by item, or whole."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -66,27 +67,40 @@ class Call:
         }
         touched = {path[:length] for path in changed for length in range(len(path))}
 
-        def rebuild(value: Any, path: tree.Path) -> Any:
-            if path not in touched:
-                return changed.get(path, value)
-            return tree.rebuild(value, {k: rebuild(v, (*path, k)) for k, v in (tree.children(value) or {}).items()})
+        return replace(self, values=_substitute(self.values, (), changed, touched), slots=slots)
 
-        return replace(self, values=rebuild(self.values, ()), slots=slots)
+    def _stays(self, slot: Slot, tensor: Tensor) -> bool:
+        """Beside a batch on an accelerator, a tensor on the CPU is there on purpose, as lengths are."""
+        return tensor.is_cpu and slot.path[0] != self.target_key and any(not first.is_cpu for first, _ in self.axes[:1])
 
     def _move(self, slot: Slot, value: Any, device: torch.device) -> Any:
-        """Beside a batch on an accelerator, a tensor on the CPU is there on purpose, as lengths are."""
-        first = next(iter(self.axes), (None,))[0]
-        keeps_host = first is not None and not first.is_cpu and slot.path[0] != self.target_key
-
         def move(leaf: Any) -> Any:
-            if isinstance(leaf, PackedSequence) or (isinstance(leaf, Tensor) and not (keeps_host and leaf.is_cpu)):
-                return leaf.to(device)
-            return leaf
+            is_movable = isinstance(leaf, PackedSequence) or (isinstance(leaf, Tensor) and not self._stays(slot, leaf))
+            return leaf.to(device) if is_movable else leaf
 
         return move(value) if isinstance(value, Tensor) else tree.map_leaves(move, value)
 
     def to(self, device: torch.device) -> "Call":
         return self.map(lambda slot: self._move(slot, slot.value, device))
+
+    def with_blanks(self, device: torch.device) -> tuple["Call", list[tuple[weakref.ref, Tensor]]]:
+        """Like `to`, but a batch that lies elsewhere is replaced by uninitialised memory, and listed with it.
+
+        It can then go straight to each replica, rather than by way of ``device``.
+        """
+        blanks: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def place(slot: Slot) -> Any:
+            value = slot.value
+            is_plain_batch = isinstance(slot.role, int) and type(value) is Tensor and value.layout == torch.strided
+            if not is_plain_batch or value.device == device or value.requires_grad or self._stays(slot, value):
+                return self._move(slot, value, device)
+            return blanks.setdefault(id(value), (torch.empty_like(value, device=device), value))[0]
+
+        placed = self.map(place)
+        listed = [(weakref.ref(blank), value) for blank, value in blanks.values()]
+        blanks.clear()
+        return placed, listed
 
     def scatter(self, split: Split) -> list["Call"]:
         """One call per device, without the target."""
@@ -105,6 +119,13 @@ class Call:
             return self.map(part)
 
         return [shard(index, device) for index, device in enumerate(split.devices)]
+
+
+def _substitute(value: Any, path: tree.Path, changed: dict[tree.Path, Any], touched: set[tree.Path]) -> Any:
+    if path not in touched:
+        return changed.get(path, value)
+    parts = (tree.children(value) or {}).items()
+    return tree.rebuild(value, {key: _substitute(part, (*path, key), changed, touched) for key, part in parts})
 
 
 def _cut(slot: Slot, split: Split) -> Sequence[Any]:

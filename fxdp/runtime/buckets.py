@@ -2,13 +2,14 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxdp import _torch
+from fxdp.runtime.collectives import fan_in, fan_out
 
 BUCKET_BYTES = 64 * 2**20
 _ALIGNMENT = 256  # bytes; cuBLAS and cuDNN pick slower kernels for unaligned operands
@@ -42,14 +43,14 @@ class Bucket:
         return [flat.as_strided(*geometry) for geometry in self._geometry]
 
 
-def plan_buckets(tensors: Sequence[Tensor]) -> list[Bucket]:
+def plan_buckets(tensors: Sequence[Tensor], limit: int = BUCKET_BYTES) -> list[Bucket]:
     """Buckets for the plain ones among ``tensors``, in their order."""
     buckets: list[Bucket] = []
     filling: dict[tuple, Bucket] = {}
     for index, tensor in enumerate(tensors):
         if is_plain(tensor):
             kind = tensor.dtype, tensor.device, tensor.requires_grad
-            if kind not in filling or filling[kind].length * tensor.dtype.itemsize >= BUCKET_BYTES:
+            if kind not in filling or filling[kind].length * tensor.dtype.itemsize >= limit:
                 filling[kind] = Bucket(tensor)
                 buckets.append(filling[kind])
             filling[kind].add(index, tensor)
@@ -59,7 +60,7 @@ def plan_buckets(tensors: Sequence[Tensor]) -> list[Bucket]:
 def broadcast(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
     """Fresh, differentiable copies of ``tensors`` on each device.
 
-    Gradients are summed in the order of ``devices``. A tensor that no copy of is used gets ``None``.
+    Gradients are summed in a fixed order. A tensor that no copy of is used gets ``None``.
     """
     if not tensors or not devices:
         return [[] for _ in devices]
@@ -78,8 +79,10 @@ class _Broadcast(torch.autograd.Function):
         for bucket in plan_buckets(tensors):
             packed = bucket.allocate(bucket.device)
             _torch.copy_all(bucket.views(packed), [tensors[index] for index in bucket.members])
-            for own, device in zip(copies, devices, strict=True):
-                for index, view in zip(bucket.members, bucket.views(packed.to(device, copy=True)), strict=True):
+            flats = [bucket.allocate(device) for device in devices]
+            fan_out([packed, *flats])
+            for own, flat in zip(copies, flats, strict=True):
+                for index, view in zip(bucket.members, bucket.views(flat), strict=True):
                     own[index] = view.data  # with its own version counter, so that neighbours may be written
         frozen = [index for index, tensor in enumerate(tensors) if not tensor.requires_grad]
         ctx.mark_non_differentiable(*(own[index] for own in copies for index in frozen))
@@ -95,23 +98,20 @@ class _Broadcast(torch.autograd.Function):
             if all(is_plain(grad) for grad in found.values()):
                 alike[tuple(found), home][index] = list(found.values())
             else:
-                totals[index] = _add_on(home, found.values())
+                totals[index] = functools.reduce(torch.add, (grad.to(home) for grad in found.values()))
         for (replicas, home), parts in alike.items():
             if replicas:
                 totals |= _add_flat(home, parts)
         return None, *map(totals.get, range(count))
 
 
-def _add_on(home: torch.device, parts: Iterable[Tensor]) -> Tensor:
-    return functools.reduce(torch.add, (part.to(home) for part in parts))
-
-
 def _add_flat(home: torch.device, parts: dict[int, list[Tensor]]) -> dict[int, Tensor]:
     """Sum each entry's gradients, which all come from the same replicas. Differentiable, for second derivatives."""
-    keys, totals = list(parts), {}
+    keys = list(parts)
+    totals: dict[int, Tensor] = {}
     for bucket in plan_buckets([grads[0] for grads in parts.values()]):
         members = [keys[member] for member in bucket.members]
         by_replica = list(zip(*(parts[key] for key in members), strict=True))
-        total = _add_on(home, map(_torch.flatten_tensors, by_replica))
+        total = fan_in([_torch.flatten_tensors(grads) for grads in by_replica], home)
         totals.update(zip(members, _torch.unflatten_tensors(total, by_replica[0]), strict=True))
     return totals

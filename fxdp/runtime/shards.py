@@ -48,8 +48,11 @@ class Split:
         if outer == 1:
             parts = value.split(lengths, dim)
         else:
-            blocks = value.unflatten(dim, (outer, per_row * self.rows)).split(lengths, dim + 1)
-            parts = tuple(block.flatten(dim, dim + 1) for block in blocks)
+            # The axes keep their order in memory, on which it depends whether a later reshape is a view.
+            order = sorted(range(value.dim()), key=lambda axis: -value.stride(axis))
+            at, back = order.index(dim), [order.index(axis) for axis in range(value.dim())]
+            blocks = value.permute(order).unflatten(at, (outer, per_row * self.rows)).split(lengths, at + 1)
+            parts = tuple(block.flatten(at, at + 1).permute(back) for block in blocks)
         return [part.to(device, copy=True) for part, device in zip(parts, self.devices, strict=True)]
 
     def scatter_row_numbers(self, numbers: Tensor, dim: int = 0) -> Shards:

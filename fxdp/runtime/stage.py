@@ -19,7 +19,7 @@ from fxdp.runtime.shards import Shards, Split
 class Stage:
     """What the runtime needs to know of a stage.
 
-    Each replica's body takes the weights, the owned buffers, its number of rows and its inputs, in that order.
+    Each replica's body takes the list of weights, the owned buffers, its number of rows and its inputs, in that order.
 
     Attributes:
         index: Its position in the program.
@@ -27,6 +27,8 @@ class Stage:
         owned: Positions of the buffers that only the first replica gets, and updates.
         carried: For each input, whether the same replica made it in an earlier stage.
         draws: Whether it draws random numbers.
+        frees_weights: Whether backward is done with each weight by the time that its gradient is known.
+        compiled: Whether Inductor compiles it. All replicas then share one body, which updates the owned buffers.
     """
 
     index: int
@@ -34,13 +36,16 @@ class Stage:
     owned: tuple[int, ...]
     carried: tuple[bool, ...]
     draws: bool
+    frees_weights: bool
+    compiled: bool
 
 
 class Launch:
     """One run of a stage, as ordinary operators under ordinary autograd."""
 
-    def __init__(self, stage: Stage, split: Split, state: Sequence[Tensor]) -> None:
-        self.stage, self.split = stage, split
+    def __init__(self, stage: Stage, step: "Step", state: Sequence[Tensor]) -> None:
+        split = step.split
+        self.stage, self.split, self.repeats = stage, split, step.repeats
         self.weights = [state[position] for position in stage.weights]
         self.owned = [state[position] for position in stage.owned]
         self.autocast = Autocast.current(split.devices[0])
@@ -60,14 +65,20 @@ class Launch:
     def run(self, index: int, body: Callable, inputs: Sequence[Any]) -> Shards:
         device = self.split.devices[index]
         with self.autocast.on(device) if device.type != self.autocast.home else nullcontext():
-            return self.call(index, body, self._copies.pop(index), self.owned, inputs)
+            return self.call(index, body, self._copies.pop(index), self.buffers(index), inputs)
+
+    def buffers(self, index: int) -> list[Tensor]:
+        """The other replicas' updates are left out, or go to waste."""
+        if index and self.stage.compiled:
+            return [buffer.to(self.split.devices[index], copy=True) for buffer in self.owned]
+        return [] if index else self.owned
 
     def call(self, index: int, body: Callable, weights: Shards, owned: Shards, inputs: Sequence[Any]) -> Shards:
         with as_current(self.split.devices[index]), seeded(self.split.devices[index], self.seeds[index]):
             return body(*self.arguments(index, weights, owned, inputs))
 
     def arguments(self, index: int, weights: Shards, owned: Shards, inputs: Sequence[Any]) -> tuple:
-        return *weights, *(owned if index == 0 else [None] * len(owned)), self.split.sizes[index], *inputs
+        return weights, *(owned or [None] * len(self.owned)), self.split.sizes[index], *inputs
 
     def join(self, *results: Shards) -> list[Shards]:
         """Wait for the replicas and regroup their results: for each value, its shards."""
@@ -75,13 +86,13 @@ class Launch:
 
 
 class Step:
-    """One call of a program."""
+    """One call of a program. ``repeats`` says that its shapes have been seen before."""
 
-    def __init__(self, split: Split) -> None:
-        self.split = split
+    def __init__(self, split: Split, repeats: bool = False) -> None:
+        self.split, self.repeats = split, repeats
 
     def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:
-        launch = Launch(stage, self.split, state)
+        launch = Launch(stage, self, state)
         launch.send_weights(range(len(self.split.devices)))
         return launch
 
@@ -106,12 +117,12 @@ class Broadcast(ProgramPart):
 class Replica(ProgramPart):
     """A stage's operators, pinned to one device."""
 
-    def __init__(self, index: int, device: torch.device, body: torch.fx.GraphModule) -> None:
+    def __init__(self, index: int, device: torch.device, body: torch.fx.GraphModule, compiled: Callable | None) -> None:
         super().__init__()
-        self.index, self.device, self.body = index, device, body
+        self.index, self.device, self.body, self._compiled = index, device, body, compiled
 
     def forward(self, launch: Launch, *inputs: Any) -> Shards:
-        return launch.run(self.index, self.body.forward, inputs)
+        return launch.run(self.index, (launch.repeats and self._compiled) or self.body.forward, inputs)
 
     def extra_repr(self) -> str:
         return str(self.device)

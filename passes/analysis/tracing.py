@@ -116,6 +116,10 @@ class Tracer:
             stand_in = add_call(node, torch.empty, (), dtype=fake.dtype, device=fake.device)
             self._visit(stand_in)
             node.update_arg(position, stand_in)
+        elif node.target in ("cross", torch.cross) and len(node.args) < 3 and node.kwargs.get("dim") is None:
+            # The default is the first axis of length 3, which in a shard may be the batch's.
+            shape = self._recorder.describe(self._fakes[node.args[0] if node.args else node.kwargs["input"]].shape)
+            node.update_kwarg("dim", shape.index(3))
         elif name == "squeeze" and node.args and (node.op == "call_method" or node.target is torch.squeeze):
             shape = self._fakes[node.args[0]].shape
             asked = node.args[1:] or (node.kwargs.get("dim", node.kwargs.get("axis", range(len(shape)))),)

@@ -14,54 +14,61 @@ from fxdp.runtime.graphs.segment import capturable
 from fxdp.runtime.shards import Split
 from fxdp.runtime.stage import Step
 
-MOST_RECORDINGS = 16
+MOST_RECORDINGS = 32
 _REMEMBERED_SHAPES = 1024
 _IDLE_CALLS = 256  # a recording unused for this long gives way to a new shape
 _PATIENCE = 16  # calls in a row that may find the arena taken before it is left to its tenant
 
 
 class GraphCache:
-    """The recordings of one parallel module."""
+    """The recordings of one parallel module.
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._devices = devices
+    Args:
+        most_bytes: The cap on the memory that graphs hold on any one device; by default half of the device's.
+
+    Attributes:
+        bytes: What they held after the latest capture.
+    """
+
+    def __init__(self, devices: Sequence[torch.device], most_bytes: int | None) -> None:
+        self.bytes = 0
+        self._devices, self._most_bytes = devices, most_bytes
         self._arena: Arena | None = None
         self._recordings: dict[Hashable, Recording] = {}
         self._calls = self._blocked = self._past_replays = 0
-        self._has_warned = False
+        self._most_recordings, self._has_warned = MOST_RECORDINGS, False
 
     @property
     def replays(self) -> int:
         lanes = self._arena.lanes.values() if self._arena else ()
         return self._past_replays + sum(lane.replays for lane in lanes)
 
-    bytes = 0
-
-    def applies_to(self, split: Split) -> bool:
-        """Saved-tensor hooks and dispatch modes must see each operator, which a replay would hide."""
-        observed = _torch.saved_tensor_hooks() is not None or _torch.is_being_watched() or torch.is_anomaly_enabled()
-        return not observed and any(map(Lane.supports, split.devices))
-
-    def step(self, split: Split, key: Hashable) -> Step:
+    def step(self, split: Split, key: Hashable, may_replay: bool) -> Step:
         """``key`` holds everything that a graph bakes in. It is captured the second time that it is seen."""
         recording = self._look_up(key)
-        if recording.calls < 2 or not recording.pays_off or not self._is_vacant():
-            return Step(split)
+        ungraphed = Step(split, repeats=recording.calls > 1)
+        if not (may_replay and ungraphed.repeats and recording.pays_off and self._can_replay() and self._is_vacant()):
+            return ungraphed
         if not recording.stages and not self._make_room():
-            return Step(split)
+            return ungraphed
         if self._arena is None:
             try:
                 with capturable():
                     self._arena = Arena(self._devices)
             except torch.OutOfMemoryError as error:
                 recording.failure = describe_failure(error)
-                self._give_up(recording.failure)
-                return Step(split)
-        return GraphedStep(split, self._arena, recording, self._give_up)
+                self._after_capture(recording)
+                return ungraphed
+        return GraphedStep(split, self._arena, recording, self._after_capture)
+
+    def _can_replay(self) -> bool:
+        """Saved-tensor hooks and dispatch modes must see each operator, which a replay would hide."""
+        observed = _torch.saved_tensor_hooks() is not None or _torch.is_being_watched() or torch.is_anomaly_enabled()
+        return not observed and Lane.supports(self._devices[0])
 
     def _look_up(self, key: Hashable) -> Recording:
         self._calls += 1
-        recording = self._recordings[key] = self._recordings.pop(key, None) or Recording()
+        recording = self._recordings[key] = self._recordings.pop(key, Recording())
         recording.calls += 1
         recording.last_call = self._calls
         if len(self._recordings) > _REMEMBERED_SHAPES:
@@ -79,19 +86,29 @@ class GraphCache:
         for recording in self._recordings.values():
             if self._calls - recording.last_call > _IDLE_CALLS or not recording.pays_off:
                 recording.stages = []
-        return sum(bool(recording.stages) for recording in self._recordings.values()) < MOST_RECORDINGS
+        return sum(bool(recording.stages) for recording in self._recordings.values()) < self._most_recordings
 
-    def _abandon_arena(self) -> None:
-        self._past_replays, self._arena, self._blocked = self.replays, None, 0
-        for recording in self._recordings.values():
-            recording.stages = []
-
-    def _give_up(self, reason: str) -> None:
-        self._abandon_arena()  # its pools and generators may have been left half way through the capture
+    def _after_capture(self, recording: Recording) -> None:
+        if recording.failure is None and self._arena:
+            self.bytes = self._arena.bytes_held(self._recordings.values())
+            cap = self._most_bytes or min(lane.capacity() for lane in self._arena.lanes.values()) // 2
+            if self.bytes <= cap:
+                return
+            # A pool cannot shrink, so the shapes that did fit are captured again, and no more than those.
+            fitted = sum(bool(other.stages) for other in self._recordings.values()) - 1
+            self._most_recordings = fitted or self._most_recordings
+            recording.failure = f"they would hold {self.bytes:,} bytes, and max_graph_bytes allows {cap:,}"
+        self._abandon_arena()  # after an error its pools and generators may be half way through a capture
         if not self._has_warned:
             self._has_warned = True
             message = (
-                f"fxdp could not capture CUDA graphs for this input shape ({reason}), so it runs without them: "
-                "the same result, more slowly. Pass cuda_graphs=False to skip the attempt."
+                f"fxdp could not capture CUDA graphs for this input shape ({recording.failure}), so it runs without "
+                "them: the same result, more slowly. Pass cuda_graphs=False to skip the attempt."
             )
             warnings.warn(message, FxdpWarning, stacklevel=2)
+
+    def _abandon_arena(self) -> None:
+        self._past_replays, self._arena = self.replays, None
+        self.bytes = self._blocked = 0
+        for recording in self._recordings.values():
+            recording.stages = []

@@ -1,4 +1,4 @@
-"""Everything that speaks to CUDA: one replica's stream, memory pool and random generator."""
+"""One replica's stream, memory pool and random generator."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from fxdp import _torch
+from fxdp.runtime.devices import as_current
 from fxdp.runtime.randomness import generator_of
 
 Result = TypeVar("Result")
@@ -26,11 +27,12 @@ class Lane:
         self._is_running = False
         self._stream = torch.cuda.Stream(device)
         self._caller = torch.cuda.current_stream(device)
+        self._mark = torch.cuda.Event()
         self._pool = torch.cuda.graph_pool_handle()
         # Graphs that share a generator share the memory that its seed is read from, and would race.
         self._generator = torch.Generator(device)
         # A pool cannot be used again once its last graph is gone.
-        self._keeper = self.capture(lambda: torch.zeros(1, device=device))
+        self._keeper = self.capture(lambda: None)
 
     @staticmethod
     def supports(device: torch.device) -> bool:
@@ -58,8 +60,8 @@ class Lane:
             # In thread-local mode a DataLoader may go on pinning memory.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                torch.empty(1, device=self.device).zero_()  # torch warns of a graph that holds only views
                 result = work()
+                torch.zeros(1, device=self.device)  # torch warns of a graph that holds only views
             finally:
                 self._end_capture(graph)
         self.join()
@@ -72,21 +74,41 @@ class Lane:
             _torch.stop_allocating_to_pool(self.device, self._pool)
             raise
 
+    @staticmethod
+    def borrow(tensor: torch.Tensor) -> torch.Tensor:
+        return _torch.without_ownership(tensor)
+
+    def pool_bytes(self) -> int:
+        return sum(part["total_size"] for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] == self._pool)
+
+    def capacity(self) -> int:
+        return torch.cuda.get_device_properties(self.device).total_memory
+
     def replay(self, graph: Any, seed: int | None = None) -> None:
         if seed is not None:
             self._generator.manual_seed(seed)
-        with self._own_stream():
-            graph.replay()
+        self._start()
+        with as_current(self.device):
+            torch.cuda.set_stream(self._stream)  # the context manager takes longer than the launch
+            try:
+                graph.replay()
+            finally:
+                torch.cuda.set_stream(self._caller)
         self.replays += 1
 
     def join(self) -> None:
-        self._caller.wait_stream(self._stream)
+        self._mark.record(self._stream)
+        self._mark.wait(self._caller)
         self._is_running = False
+
+    def _start(self) -> None:
+        self._mark.record(self._caller)
+        self._mark.wait(self._stream)
+        self._is_running = True
 
     @contextmanager
     def _own_stream(self) -> Iterator[None]:
-        self._stream.wait_stream(self._caller)
-        self._is_running = True
+        self._start()
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             yield
 

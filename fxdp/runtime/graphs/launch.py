@@ -29,9 +29,11 @@ class GraphedStep(Step):
             have lost their activations.
     """
 
-    def __init__(self, split: Split, arena: Arena, recording: Recording, on_failure: Callable[[str], None]) -> None:
-        super().__init__(split)
-        self.arena, self.recording, self._on_failure = arena, recording, on_failure
+    def __init__(
+        self, split: Split, arena: Arena, recording: Recording, after_capture: Callable[[Recording], None]
+    ) -> None:
+        super().__init__(split, repeats=True)
+        self.arena, self.recording, self._after_capture = arena, recording, after_capture
         self.lanes = {index: lane for index, lane in arena.lanes.items() if index < len(split.devices)}
         self.is_capturing = not recording.stages
         self.stages = [] if self.is_capturing else recording.stages
@@ -41,24 +43,28 @@ class GraphedStep(Step):
 
     def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:
         if self.is_capturing:
-            self.attempt(lambda: self._begin_stage([state[position] for position in stage.weights]))
+            self.attempt(lambda: self._begin_stage(stage, [state[position] for position in stage.weights]))
         if self.recording.failure:
             return super().launch(stage, state)
         return GraphedLaunch(stage, self, state)
 
-    def _begin_stage(self, weights: list[Tensor]) -> None:
-        self.stages.append(RecordedStage(self.arena.store(weights, len(self.split.devices))))
+    def _begin_stage(self, stage: Stage, weights: list[Tensor]) -> None:
+        self.stages.append(RecordedStage(self.arena.store(stage, weights, len(self.split.devices))))
 
     def finish(self) -> None:
         if self.is_capturing and self.attempt(self._capture_backward):
             self.recording.stages = self.stages
+            self._after_capture(self.recording)
 
     def _capture_backward(self) -> None:
         for number, stage in reversed(list(enumerate(self.stages))):
             for index, segment in stage.segments.items():
                 if any(segment.differentiable):
                     reached = self.recording.reached.get(number, segment.differentiable)
-                    segment.capture_backward(reached, stage.store.gradient_slots(index))
+                    segment.capture_backward(reached, stage.store.parcels[index])
+        for stage in self.stages:
+            for segment in stage.segments.values():
+                segment.lend_memory()
 
     def attempt(self, capture: Callable[[], None]) -> bool:
         """A failed capture has computed nothing, so the call goes on without graphs."""
@@ -68,7 +74,7 @@ class GraphedStep(Step):
                     capture()
             except BaseException as error:
                 self.recording.failure = describe_failure(error)
-                self._on_failure(self.recording.failure)
+                self._after_capture(self.recording)
                 if not isinstance(error, Exception):
                     raise
         return self.recording.failure is None
@@ -78,17 +84,21 @@ class GraphedLaunch(Launch):
     """One run of a stage, in which the CUDA replicas replay graphs and any others run as usual."""
 
     def __init__(self, stage: Stage, step: GraphedStep, state: Sequence[Tensor]) -> None:
-        super().__init__(stage, step.split, state)
+        super().__init__(stage, step, state)
         self._step, self._recorded = step, step.stages[stage.index]
         self._bodies: dict[int, Callable] = {}
         self._inputs: dict[int, Sequence[Any]] = {}
         self._versions: list[int] = []
-        self._recorded.store.refresh()
+        self._has_sent = False
+        self._recorded.store.open()
         self.send_weights([index for index in range(len(self.split.devices)) if index not in step.lanes])
 
     def run(self, index: int, body: Callable, inputs: Sequence[Any]) -> Shards:
         if index not in self._step.lanes:
             return super().run(index, body, inputs)
+        if index and not self._has_sent:  # by now the first replica is at work
+            self._has_sent = True
+            self._recorded.store.send_weights()
         if self._step.is_capturing and not self._step.attempt(lambda: self._capture(index, body, inputs)):
             self.send_weights([index])
             return super().run(index, body, inputs)
@@ -98,20 +108,22 @@ class GraphedLaunch(Launch):
         return segment.outputs
 
     def _capture(self, index: int, body: Callable, inputs: Sequence[Any]) -> None:
-        self._recorded.segments[index] = Segment(
-            self._step.lanes[index],
+        store = self._recorded.store
+        store.close()  # the warm-up reads the weights, and waits for none
+        segment = Segment(self._step.lanes[index], inputs, self.stage.carried, self.buffers(index))
+        segment.capture_forward(
             lambda weights, owned, values: body(*self.arguments(index, weights, owned, values)),
-            self._recorded.store.weights(index),
+            store.weights(index),
             [weight.requires_grad for weight in self.weights],
-            self.owned if index == 0 else [buffer.new_empty(0) for buffer in self.owned],
-            inputs,
-            self.stage.carried,
+            store.parcels[index] if index else (),
         )
+        self._recorded.segments[index] = segment
 
     def join(self, *results: Shards) -> list[Shards]:
         segments = self.segments()
         for segment in segments.values():
             segment.lane.join()
+        self._recorded.store.close()
         inputs = [value for values in self._inputs.values() for value in values]
         self._inputs = {}  # autograd keeps them for as long as they are needed
         if not any(any(segment.differentiable) for segment in segments.values()):
@@ -152,11 +164,15 @@ class GraphedLaunch(Launch):
         first = segments[min(segments)]
         self._check_unchanged(first.saved)
         self._step.backward_floor = self.stage.index
-        for index, segment in segments.items():
+        store = self._recorded.store
+        memory = store.allocate_totals()
+        store.open()
+        for index, segment in reversed(segments.items()):  # the sum starts from the last
             segment.backward(grads[index])
+        totals = store.sum_gradients(list(segments), memory)
         for segment in segments.values():
             segment.lane.join()
-        totals = self._recorded.store.sum_gradients(list(segments))
+        store.close()
         found: list[Tensor | None] = [None] * len(self.weights)
         for position in first.used:
             found[position] = totals[position]
@@ -178,7 +194,7 @@ class GraphedLaunch(Launch):
             autocast = dataclasses.replace(self.autocast, cached=False)
             for index, values in self.by_replica(sources[len(self.weights) :]).items():
                 with autocast.on(self.split.devices[index]):
-                    scratch = [buffer.clone() for buffer in self.owned]
+                    scratch = [buffer.clone() for buffer in self.buffers(index)]
                     outputs += self.call(index, self._bodies[index], weights[index], scratch, values)
         return differentiate(outputs, grads, sources, create_graph=create_graph)
 

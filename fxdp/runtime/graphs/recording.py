@@ -1,7 +1,8 @@
 """The CUDA graphs of one program at one input shape, and the memory that all recordings share."""
 
 import weakref
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 
 from fxdp.runtime.graphs.lane import Lane
+from fxdp.runtime.graphs.port import Port
 from fxdp.runtime.graphs.segment import Segment
 from fxdp.runtime.graphs.store import WeightStore
+from fxdp.runtime.stage import Stage
 
 _TOLERATED_RECOMPUTES = 3
 
@@ -24,16 +27,33 @@ class Arena:
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.lanes = {index: Lane(device) for index, device in enumerate(devices) if Lane.supports(device)}
+        ports = {device: Port(device) for device in {lane.device for lane in self.lanes.values()}}
+        self.ports = {index: ports[lane.device] for index, lane in self.lanes.items()}
         self.tenants: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stores: weakref.WeakValueDictionary[tuple, WeightStore] = weakref.WeakValueDictionary()
 
-    def store(self, masters: Sequence[Tensor], count: int) -> WeightStore:
-        key = count, *((w.data_ptr(), w.shape, w.stride(), w.dtype, w.requires_grad) for w in masters)
+    def store(self, stage: Stage, masters: Sequence[Tensor], count: int) -> WeightStore:
+        weights = ((w.data_ptr(), w.shape, w.stride(), w.dtype, w.requires_grad) for w in masters)
+        key = stage.index, stage.frees_weights, count, *weights
         store = self._stores.get(key)
         if store is None:
-            devices = {index: lane.device for index, lane in self.lanes.items() if index < count}
-            store = self._stores[key] = WeightStore(masters, devices)
+            ports = {index: port for index, port in self.ports.items() if index < count}
+            store = self._stores[key] = WeightStore(masters, ports, stage.frees_weights)
         return store
+
+    def bytes_held(self, recordings: Iterable["Recording"]) -> int:
+        """On the device that holds the most: the pools, the replicas' weights and the static inputs."""
+        held: Counter[torch.device] = Counter()
+        for lane in self.lanes.values():
+            held[lane.device] += lane.pool_bytes()
+        stages = [stage for recording in recordings for stage in recording.stages]
+        holders: list[Any] = [
+            *(stage.store for stage in stages),
+            *(s for stage in stages for s in stage.segments.values()),
+        ]
+        for buffer in {id(buffer): buffer for holder in holders for buffer in holder.buffers()}.values():
+            held[buffer.device] += buffer.nbytes
+        return max(held.values())
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """One replica's part of one stage, as a forward and a backward CUDA graph."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,8 @@ from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.graphs.lane import Lane
+from fxdp.runtime.graphs.overlap import ArrivingWeights, GradientPacker
+from fxdp.runtime.graphs.store import Parcel
 from fxdp.runtime.shards import Shards
 
 # Runs the stage on (weights, owned buffers, inputs).
@@ -55,43 +57,36 @@ class Segment:
         used: Positions of the weights that backward leaves a gradient for.
     """
 
-    def __init__(
-        self,
-        lane: Lane,
-        body: Body,
-        weights: Shards,
-        trainable: Sequence[bool],
-        owned: Shards,
-        inputs: Sequence[Any],
-        carried: Sequence[bool],
-    ) -> None:
-        self.lane = lane
+    def __init__(self, lane: Lane, inputs: Sequence[Any], carried: Sequence[bool], owned: Shards) -> None:
+        self.lane, self._owned = lane, owned
         # A carried input is an earlier segment's static output, and is read in place.
         self._copied = [i for i, value in enumerate(inputs) if isinstance(value, Tensor) and not carried[i]]
-        self._inputs = [
-            value.detach().clone() if i in self._copied else _leaf(value, False) for i, value in enumerate(inputs)
-        ]
-        self._weight_count = len(weights)
-        wanted = [*trainable, *map(is_differentiable, inputs)]
-
-        def sources() -> list[Any]:
-            return [_leaf(value, flag) for value, flag in zip([*weights, *self._inputs], wanted, strict=True)]
-
-        def run(leaves: list[Any], buffers: Shards) -> Shards:
-            return body(leaves[: len(weights)], buffers, leaves[len(weights) :])
-
+        self._inputs = [v.detach().clone() if i in self._copied else _leaf(v, False) for i, v in enumerate(inputs)]
+        self._wanted = list(map(is_differentiable, inputs))
+        self.outputs: list[Tensor] = []
+        self.differentiable: list[bool] = []
         self.saved: set[int] = set()
-        lane.warm_up(lambda: self._rehearse(run, sources(), owned))
-        self._sources = sources()
-        self._forward, self._roots = lane.capture(lambda: run(self._sources, owned))
-        self.outputs = [output.detach() for output in self._roots]
-        self.differentiable = [output.requires_grad for output in self._roots]
         self.used: list[int] = []
+        self._forward: Any = None
         self._backward: Any = None
-        self._output_grads: list[Tensor | None] = []
-        self._input_grads: list[Tensor | None] = []
+        self._output_grads: list[Any] = []
+        self._input_grads: list[Any] = []
+        self._history: tuple[list[Tensor], list[Any], Shards] = [], [], ()  # weights, inputs and outputs
 
-    def _rehearse(self, run: Callable[[list[Any], Shards], Shards], leaves: list[Any], owned: Shards) -> None:
+    def capture_forward(
+        self, body: Body, weights: Shards, trainable: Sequence[bool], awaited: Sequence[Parcel]
+    ) -> None:
+        def leaves() -> tuple[list[Tensor], list[Any]]:
+            return list(map(_leaf, weights, trainable)), list(map(_leaf, self._inputs, self._wanted))
+
+        self.lane.warm_up(lambda: self._rehearse(body, *leaves()))
+        own, inputs = leaves()
+        self._forward, roots = self.lane.capture(lambda: body(ArrivingWeights(own, awaited), self._owned, inputs))
+        self._history = own, inputs, roots
+        self.outputs = [root.detach() for root in roots]
+        self.differentiable = [root.requires_grad for root in roots]
+
+    def _rehearse(self, body: Body, weights: list[Tensor], inputs: list[Any]) -> None:
         storages = set()
 
         def note(tensor: Tensor) -> Tensor:
@@ -99,32 +94,41 @@ class Segment:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            outputs = run(leaves, [buffer.clone() for buffer in owned])
-        grads = differentiate(outputs, [torch.zeros_like(output) for output in outputs], leaves)
+            outputs = body(weights, [buffer.clone() for buffer in self._owned], inputs)
+        grads = differentiate(outputs, [torch.zeros_like(output) for output in outputs], [*weights, *inputs])
         if not all(grad is None or is_plain(grad) for grad in grads):
             raise FxdpError("a gradient is sparse")
-        weights = leaves[: self._weight_count]
         self.saved = {i for i, weight in enumerate(weights) if weight.untyped_storage().data_ptr() in storages}
 
-    def capture_backward(self, reached: Sequence[bool], slots: Mapping[int, Tensor]) -> None:
-        """Capture backward from the ``reached`` outputs. It reuses the activations' memory, so it can run only once."""
-        grads = [torch.empty_like(out) if flag else None for out, flag in zip(self.outputs, reached, strict=True)]
+    def capture_backward(self, reached: Sequence[bool], parcels: Sequence[Parcel]) -> None:
+        """Capture backward from the ``reached`` outputs. It reuses the activations' memory, so it runs only once."""
+        weights, inputs, roots = self._history
+        packer = GradientPacker(weights, parcels, [root for root, flag in zip(roots, reached, strict=True) if flag])
 
-        def work() -> list[Tensor | None]:
-            found = differentiate(self._roots, grads, self._sources)
-            self.used = [position for position in slots if found[position] is not None]
-            if self.used:
-                _torch.copy_all([slots[position] for position in self.used], [found[i] for i in self.used])
-            return found[self._weight_count :]
+        def work() -> tuple[list[Any], list[Any]]:
+            grads = [torch.empty_like(root) if flag else None for root, flag in zip(roots, reached, strict=True)]
+            found = differentiate(roots, grads, [*weights, *inputs])
+            packer.finish()
+            return grads, found[len(weights) :]
 
-        self._backward, self._input_grads = self.lane.capture(work)
-        self._output_grads = grads
-        self._roots, self._sources = (), []
+        self._backward, (self._output_grads, self._input_grads) = self.lane.capture(work)
+        self.used = packer.used
+
+    def lend_memory(self) -> None:
+        """Once all is captured, let other recordings use the same memory of the pool. They never run meanwhile."""
+        self._history = [], [], ()
+        self._inputs = [value if i in self._copied else None for i, value in enumerate(self._inputs)]
+        for tensors in (self.outputs, self._output_grads, self._input_grads):
+            tensors[:] = [None if tensor is None else self.lane.borrow(tensor) for tensor in tensors]
+
+    def buffers(self) -> list[Tensor]:
+        """What it holds outside the pool."""
+        return [self._inputs[position] for position in self._copied]
 
     def forward(self, inputs: Sequence[Any], seed: int | None) -> None:
-        with torch.no_grad():
-            for position in self._copied:
-                self._inputs[position].copy_(inputs[position])
+        for position in self._copied:
+            value = inputs[position]
+            self._inputs[position].copy_(value.detach() if value.requires_grad else value)
         self.lane.replay(self._forward, seed)
 
     def can_replay(self, grads: Sequence[Tensor | None]) -> bool:
@@ -133,15 +137,14 @@ class Segment:
 
     def backward(self, grads: Sequence[Tensor | None]) -> None:
         for static, grad in zip(self._output_grads, grads, strict=True):
-            if static is not None and grad is not None:
+            if grad is not None:
                 static.copy_(grad)
         self.lane.replay(self._backward)
 
     def input_grads(self) -> list[Tensor | None]:
         """Only an earlier segment may be handed static memory: other gradients can reach the user."""
-        return [
-            grad.clone() if grad is not None and i in self._copied else grad for i, grad in enumerate(self._input_grads)
-        ]
+        grads = enumerate(self._input_grads)
+        return [grad.clone() if grad is not None and i in self._copied else grad for i, grad in grads]
 
 
 def _leaf(value: Any, requires_grad: bool) -> Any:

@@ -1,0 +1,97 @@
+"""What a capture adds to a graph so that transfers can run beside it: waits for weights, and signals for gradients."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp import _torch
+from fxdp.runtime.graphs.store import Parcel
+
+_PENDING_BYTES = 16 * 2**20  # gradients are packed this many at a time, and their memory is then free again
+
+
+class ArrivingWeights(Sequence):
+    """A stage fetches each weight just before its first use. The first from a bucket waits for that bucket."""
+
+    def __init__(self, weights: Sequence[Tensor], parcels: Sequence[Parcel]) -> None:
+        self._weights = weights
+        self._numbers = {position: number for number, p in enumerate(parcels) for position in p.bucket.members}
+        self._awaited = dict(enumerate(parcels))
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def __getitem__(self, position: Any) -> Any:
+        if parcel := self._awaited.pop(self._numbers.get(position, -1), None):
+            parcel.arrived.wait()
+        return self._weights[position]
+
+
+class GradientPacker:
+    """Moves each weight's gradient into its bucket during backward, and signals each bucket that is complete.
+
+    Attributes:
+        used: Positions of the weights that got a gradient.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], parcels: Sequence[Parcel], roots: Sequence[Tensor]) -> None:
+        self.used: list[int] = []
+        self._pending: list[tuple[Tensor, Tensor]] = []
+        self._missing: dict[int, set[int]] = {}
+        self._parcels = parcels
+        reached = _leaves_behind(roots)
+        for number, parcel in enumerate(parcels):
+            if not parcel.bucket.trainable:
+                continue
+            self._missing[number] = set()
+            for position, slot in zip(parcel.bucket.members, parcel.bucket.views(parcel.gradients), strict=True):
+                if id(weights[position]) in reached:
+                    self._missing[number].add(position)
+                    weights[position].register_hook(functools.partial(self._take, number, position, slot))
+
+    def _take(self, number: int, position: int, slot: Tensor, grad: Tensor | None) -> Tensor | None:
+        if grad is not None:
+            self.used.append(position)
+            self._pending.append((slot, grad))
+        self._missing[number].discard(position)
+        if not self._missing[number]:
+            self._complete(number)
+        elif sum(grad.nbytes for _, grad in self._pending) >= _PENDING_BYTES:
+            self._pack()
+        return None if grad is None else slot  # autograd would hold on to the original until the end
+
+    def _pack(self) -> None:
+        # One call is one kernel only for tensors of one type and layout.
+        groups = defaultdict(list)
+        for slot, grad in self._pending:
+            groups[slot.dtype, slot.stride() == grad.stride()].append((slot, grad))
+        with torch.no_grad():
+            for pairs in groups.values():
+                _torch.copy_all(*zip(*pairs, strict=True))
+        self._pending = []
+
+    def _complete(self, number: int) -> None:
+        self._pack()
+        del self._missing[number]
+        self._parcels[number].computed.record()
+
+    def finish(self) -> None:
+        for number in list(self._missing):
+            self._complete(number)
+
+
+def _leaves_behind(roots: Sequence[Tensor]) -> set[int]:
+    """The ids of the leaves that backward from ``roots`` reaches."""
+    found, seen = {id(root) for root in roots}, set()
+    pending: list[Any] = [root.grad_fn for root in roots]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+            found.add(id(getattr(node, "variable", None)))
+    return found

@@ -1,0 +1,29 @@
+"""``compile=True``. It needs a C++ compiler on the CPU, and Triton on a GPU."""
+
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+import fxdp
+from fxdp import _torch
+from tests.parity import assert_same, gradients
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+
+
+def test_one_compilation_serves_all_replicas_and_gives_the_uncompiled_result(monkeypatch):
+    compile_graph, compiled = _torch.inductor_compile, []
+    monkeypatch.setattr(_torch, "inductor_compile", lambda *args: compiled.append(1) or compile_graph(*args))
+    devices, runs = ["cuda:0" if torch.cuda.is_available() else "cpu"] * 3, []
+    for wanted in (True, False):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh())
+        net, outputs = fxdp.parallelize(model, devices, compile=wanted, capture="graph"), []
+        for rows in (12, 12, 12, 9, 12):
+            outputs.append(net(torch.randn(rows, 4)))
+            outputs[-1].cos().sum().backward()
+        runs.append((outputs, gradients(net), net.state_dict()))
+    assert len(compiled) == 1
+    assert_same(*runs, tolerance=1e-3)
