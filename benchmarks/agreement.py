@@ -12,6 +12,7 @@ from benchmarks.workloads import Batch, criterion
 
 CALLS = 4  # the first compiles and a later one captures, so the last replays CUDA graphs
 LOSS_TOLERANCE = 5e-3
+OUTPUT_TOLERANCE = 2e-2
 GRADIENT_TOLERANCE = 2e-2
 WIDEST_GRADIENT_TOLERANCE = 0.3  # losing one replica of eight gives about 0.35
 
@@ -68,6 +69,22 @@ def check(cell: Cell, net: nn.Module, *, sync_batchnorm: bool) -> dict[str, floa
         found = {"loss_error": loss_error, "gradient_error": gradient_error, "gradient_tolerance": tolerance}
         worst = {key: max(worst[key], found[key]) for key in worst}
     return worst
+
+
+def check_outputs(cell: Cell, net: nn.Module) -> dict[str, float]:
+    """The same for inference, where there is neither loss nor gradient."""
+    worst = 0.0
+    for call in range(1, CALLS + 1):
+        x, _ = cell.new_batch()
+        with torch.no_grad(), cell.machine.autocast():
+            actual, expected = net(x), torch.cat([cell.model(shard) for shard in x.chunk(cell.replicas)])
+        error = _relative_error(actual.float(), expected.float())
+        if not error <= OUTPUT_TOLERANCE:
+            raise DisagreementError(
+                f"call {call} differs from one device by {error:.2g} in the output (limit {OUTPUT_TOLERANCE})"
+            )
+        worst = max(worst, error)
+    return {"output_error": worst}
 
 
 def _parallel(cell: Cell, net: nn.Module, batch: Batch) -> Outcome:

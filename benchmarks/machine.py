@@ -1,8 +1,10 @@
 """Where a benchmark runs: the GPUs, or virtual devices."""
 
 import gc
+import os
 import platform
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib import metadata
 from typing import Any, Protocol
 
@@ -12,6 +14,7 @@ import fxdp
 
 
 class Machine(Protocol):
+    devices: list[torch.device]
     first: torch.device
     half_precision: bool
 
@@ -38,9 +41,9 @@ class Machine(Protocol):
 class Gpus:
     half_precision = True
 
-    def __init__(self, most_replicas: int) -> None:
-        self.devices = [torch.device("cuda", i) for i in range(min(most_replicas, torch.cuda.device_count()))]
-        self.first = self.devices[0]
+    def __init__(self, devices: list[torch.device]) -> None:
+        self.devices = devices
+        self.first = devices[0]
 
     def place(self, replicas: int) -> list[torch.device]:
         return [self.devices[index % len(self.devices)] for index in range(replicas)]
@@ -111,6 +114,16 @@ class VirtualDevices:
 
     def release(self) -> None:
         _drop_compiled_code()
+
+
+@contextmanager
+def open_machine(most_replicas: int, *, cpu: bool) -> Iterator[Machine]:
+    if not cpu:
+        yield Gpus([torch.device("cuda", index) for index in range(min(most_replicas, torch.cuda.device_count()))])
+        return
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUDA has not started yet
+    with fxdp.virtual_devices(most_replicas) as devices:
+        yield VirtualDevices(devices)
 
 
 def versions() -> dict[str, str | None]:

@@ -1,6 +1,7 @@
 """The limit that fxdp aims at: one hand-made CUDA graph per replica, with no guards and no autograd outside it."""
 
 import copy
+import dataclasses
 
 import torch
 from torch import Tensor, nn
@@ -68,3 +69,8 @@ def graphs(cell: Cell) -> Step:
         optimizer.step()
 
     return step
+
+
+def kernels(cell: Cell) -> Step:
+    """One replica's graph with the GPU to itself, so that its time is that of the kernels."""
+    return graphs(dataclasses.replace(cell, replicas=1))

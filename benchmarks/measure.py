@@ -1,36 +1,71 @@
-"""One row of one cell: check it if it is fxdp's, then time it."""
+"""One row of one cell: time it, and check it if it is fxdp's."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 import fxdp
-from benchmarks import agreement, subjects
-from benchmarks.manual_graphs import graphs
+from benchmarks import agreement, ddp, subjects, varied
+from benchmarks.manual_graphs import graphs, kernels
 from benchmarks.subjects import FXDP_OPTIONS, Cell, Step
-from benchmarks.timing import time_first_steps, time_steady_steps
+from benchmarks.timing import FIRST_STEPS, time_step
+from fxdp.module import ParallelModule
 
 BASELINES: dict[str, Callable[[Cell], Step]] = {
     "stock": subjects.stock,
     "stock-threads": subjects.stock_threads,
+    "stock-inference": subjects.stock_inference,
     "whole": subjects.whole,
     "shard": subjects.shard,
+    "compiled": subjects.compiled,
     "graphs": graphs,
+    "kernels": kernels,
 }
-ROWS = [*FXDP_OPTIONS, *BASELINES]
+ROWS = [*FXDP_OPTIONS, *BASELINES, "stock-varied", "ddp"]
+CUDA_ROWS = ["graphs", "kernels"]
+INDUCTOR_ROWS = ["compiled", "fxdp-compiled"]
 
 
-def applies(row: str, model: nn.Module) -> bool:
-    return row != "fxdp-syncbn" or any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+def applies(row: str, cell: Cell) -> bool:
+    if row == "fxdp-syncbn":
+        return any(isinstance(module, nn.BatchNorm2d) for module in cell.model.modules())
+    if row == "ddp":
+        return 2 <= cell.replicas <= len(cell.machine.devices)
+    return bool(cell.workload.lengths) or not row.endswith("-varied")
+
+
+def sizes(cell: Cell) -> dict[str, int]:
+    """The bytes that would cross links between GPUs."""
+    x, _ = cell.new_shard()
+    with torch.no_grad(), cell.machine.autocast():
+        output = cell.model(x)
+    return {
+        "parameter_bytes": sum(parameter.nbytes for parameter in cell.model.parameters()),
+        "input_bytes_per_replica": x.nbytes,
+        "output_bytes_per_replica": output.nbytes,
+    }
 
 
 def measure(cell: Cell, row: str) -> dict[str, Any]:
-    if row in FXDP_OPTIONS:
-        return _measure_fxdp(cell, row)
-    step = BASELINES[row](cell)
-    first_steps_ms = time_first_steps(step, cell.machine)
-    return {"first_steps_ms": first_steps_ms, **time_steady_steps(step, cell.machine, first_steps_ms)}
+    if row == "ddp":
+        return ddp.launch(cell)
+    if row == "stock-varied":
+        return varied.time_stock(cell)
+    with subjects.evaluating(cell) if row.endswith("-inference") else contextlib.nullcontext():
+        if row in FXDP_OPTIONS:
+            return _measure_fxdp(cell, row)
+        return time_step(BASELINES[row](cell), cell.machine, compiles=row in INDUCTOR_ROWS)
+
+
+def warm(cell: Cell, row: str) -> dict[str, Any]:
+    """Fill Inductor's on-disk cache for one of ``INDUCTOR_ROWS``."""
+    step = BASELINES[row](cell) if row in BASELINES else subjects.fxdp_step(cell, subjects.parallelize(cell, row))
+    for _ in range(FIRST_STEPS):
+        step()
+    return {}
 
 
 def release(cell: Cell) -> None:
@@ -39,31 +74,33 @@ def release(cell: Cell) -> None:
 
 
 def _measure_fxdp(cell: Cell, row: str) -> dict[str, Any]:
-    check = None
-    if agreement.dropout_layers(cell.model):
-        # Without dropout it is another program, whose memory must not count against the one that is timed.
+    net = subjects.parallelize(cell, row)
+    if row == "fxdp-varied":
+        times, cell = varied.time_fxdp(cell, net), varied.at_a_drawn_length(cell)
+    else:
+        make_step = subjects.inference_step if row == "fxdp-inference" else subjects.fxdp_step
+        times = time_step(make_step(cell, net), cell.machine, compiles=True)
+    report = fxdp.report(net)
+    counts = {"traces": report.traces, "graph_replays": report.graph_replays, "graph_bytes": report.graph_bytes}
+
+    # The check comes last, so that its memory does not count and it sees the very program that was timed.
+    if cell.model.training and agreement.dropout_layers(cell.model):
         with agreement.dropout_off(cell.model):
             check = _check(cell, row, subjects.parallelize(cell, row))
-        release(cell)
-
-    net = subjects.parallelize(cell, row)
-    step = subjects.fxdp_step(cell, net)
-    first_steps_ms = time_first_steps(step, cell.machine)
-    if check is None:
+    else:
         check = _check(cell, row, net)
-        cell.machine.empty_cache()  # of the reference's activations
-    steady = time_steady_steps(step, cell.machine, first_steps_ms)
-    report = fxdp.report(net)
+    return {**times, "form": report.form, **counts, "check": check}
+
+
+def _check(cell: Cell, row: str, net: ParallelModule) -> dict[str, float]:
+    before = fxdp.report(net)
+    if row == "fxdp-inference":
+        errors = agreement.check_outputs(cell, net)
+    else:
+        errors = agreement.check(cell, net, sync_batchnorm=FXDP_OPTIONS[row].get("sync_batchnorm", False))
+    after = fxdp.report(net)
     return {
-        "first_steps_ms": first_steps_ms,
-        **steady,
-        "form": report.form,
-        "graph_replays": report.graph_replays,
-        "check": check,
+        **errors,
+        "traces": after.traces - before.traces,
+        "graph_replays": after.graph_replays - before.graph_replays,
     }
-
-
-def _check(cell: Cell, row: str, net: nn.Module) -> dict[str, float]:
-    replays_before = fxdp.report(net).graph_replays
-    errors = agreement.check(cell, net, sync_batchnorm=FXDP_OPTIONS[row].get("sync_batchnorm", False))
-    return {**errors, "graph_replays": fxdp.report(net).graph_replays - replays_before}

@@ -1,6 +1,7 @@
-"""The rows of the benchmark: ways to take one training step."""
+"""The rows of the benchmark: ways to take one step."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 import fxdp
 from benchmarks.machine import Machine
 from benchmarks.workloads import Batch, Workload, criterion
+from fxdp.module import ParallelModule
 
 Step = Callable[[], None]
 
@@ -19,6 +21,9 @@ FXDP_OPTIONS: dict[str, dict[str, Any]] = {
     "fxdp-replica": {"capture": "eager"},
     "fxdp-ungraphed": {"cuda_graphs": False},
     "fxdp-syncbn": {"sync_batchnorm": True},
+    "fxdp-compiled": {"compile": True},
+    "fxdp-inference": {"criterion": None},
+    "fxdp-varied": {},
 }
 
 
@@ -26,6 +31,7 @@ FXDP_OPTIONS: dict[str, dict[str, Any]] = {
 class Cell:
     """One model on one number of replicas. All its rows share the model."""
 
+    name: str
     workload: Workload
     model: nn.Module
     replicas: int
@@ -37,6 +43,9 @@ class Cell:
 
     def new_batch(self) -> Batch:
         return self.workload.batch(self.replicas * self.workload.rows_per_replica, self.machine.first)
+
+    def new_shard(self) -> Batch:
+        return self.workload.batch(self.workload.rows_per_replica, self.machine.first)
 
 
 def new_optimizer(model: nn.Module) -> torch.optim.Optimizer:
@@ -56,8 +65,8 @@ def training_step(cell: Cell, compute_loss: Callable[[], Tensor]) -> Step:
     return step
 
 
-def parallelize(cell: Cell, row: str) -> nn.Module:
-    return fxdp.parallelize(cell.model, devices=cell.devices, criterion=criterion, **FXDP_OPTIONS[row])
+def parallelize(cell: Cell, row: str) -> ParallelModule:
+    return fxdp.parallelize(cell.model, devices=cell.devices, **{"criterion": criterion, **FXDP_OPTIONS[row]})
 
 
 def fxdp_step(cell: Cell, net: nn.Module) -> Step:
@@ -65,25 +74,56 @@ def fxdp_step(cell: Cell, net: nn.Module) -> Step:
     return training_step(cell, lambda: net(x, target=target))
 
 
-def _criterion_outside(cell: Cell, net: nn.Module, batch: Batch) -> Step:
+def criterion_outside(cell: Cell, net: nn.Module, batch: Batch) -> Step:
     x, target = batch
     return training_step(cell, lambda: criterion(net(x), target))
 
 
 def stock(cell: Cell) -> Step:
-    return _criterion_outside(cell, nn.DataParallel(cell.model, cell.devices), cell.new_batch())
+    return criterion_outside(cell, nn.DataParallel(cell.model, cell.devices), cell.new_batch())
 
 
 def stock_threads(cell: Cell) -> Step:
-    return _criterion_outside(cell, _ThreadsKept(cell), cell.new_batch())
+    return criterion_outside(cell, _ThreadsKept(cell), cell.new_batch())
 
 
 def whole(cell: Cell) -> Step:
-    return _criterion_outside(cell, cell.model, cell.new_batch())
+    return criterion_outside(cell, cell.model, cell.new_batch())
 
 
 def shard(cell: Cell) -> Step:
-    return _criterion_outside(cell, cell.model, cell.workload.batch(cell.workload.rows_per_replica, cell.machine.first))
+    return criterion_outside(cell, cell.model, cell.new_shard())
+
+
+def compiled(cell: Cell) -> Step:
+    net: Any = torch.compile(cell.model, mode="reduce-overhead", dynamic=False)
+    return criterion_outside(cell, net, cell.new_batch())
+
+
+@contextlib.contextmanager
+def evaluating(cell: Cell) -> Iterator[None]:
+    with cell.machine.autocast():
+        # With BatchNorm's initial statistics the outputs can vanish in fp16, which would leave nothing to check.
+        torch.optim.swa_utils.update_bn([cell.new_shard()], cell.model)
+    cell.model.eval()
+    try:
+        yield
+    finally:
+        cell.model.train()
+
+
+def inference_step(cell: Cell, net: nn.Module) -> Step:
+    x, _ = cell.new_batch()
+
+    def step() -> None:
+        with torch.no_grad(), cell.machine.autocast():
+            net(x)
+
+    return step
+
+
+def stock_inference(cell: Cell) -> Step:
+    return inference_step(cell, nn.DataParallel(cell.model, cell.devices))
 
 
 class _ThreadsKept(nn.DataParallel):

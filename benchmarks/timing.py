@@ -2,15 +2,15 @@
 
 import statistics
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.machine import Machine
 from benchmarks.subjects import Step
 
 FIRST_STEPS = 3
 SLOW_STEP_MS = 1000
-FEWEST_REPEATS, MOST_REPEATS = 2, 15
-BUDGET_MS = 2000  # past it, a slow row stops at the repeats that it has
+FEWEST_REPEATS, MOST_REPEATS = 3, 15
+BUDGET_MS = 1200  # past it, a slow row stops at the repeats that it has
 
 
 class Sample(NamedTuple):
@@ -27,23 +27,34 @@ def time_once(step: Step, machine: Machine) -> Sample:
     return Sample(1e3 * (time.perf_counter() - start), 1e3 * (returned - start))
 
 
-def time_first_steps(step: Step, machine: Machine) -> list[float]:
-    """Wall milliseconds of the steps that compile, capture and warm up."""
-    return [time_once(step, machine).wall_ms for _ in range(FIRST_STEPS)]
-
-
-def time_steady_steps(step: Step, machine: Machine, first_steps_ms: list[float]) -> dict[str, float | None]:
+def time_step(step: Step, machine: Machine, *, compiles: bool) -> dict[str, Any]:
+    """Time the steps that compile, capture and warm up, then the steady ones."""
     machine.reset_peak_memory()
-    if min(first_steps_ms) < SLOW_STEP_MS:
-        step()  # the allocator may still be growing
+    first = [time_once(step, machine) for _ in range(FIRST_STEPS)]
+    if not compiles and min(sample.wall_ms for sample in first) > SLOW_STEP_MS:
+        first, steady = first[:1], first[1:]  # one step has warmed it up, and more would take minutes
+    else:
+        steady = _time_steady_steps(step, machine)
+    return describe(first, steady, machine)
+
+
+def describe(first: list[Sample], steady: list[Sample], machine: Machine) -> dict[str, Any]:
+    return {
+        "first_steps_ms": [sample.wall_ms for sample in first],
+        "wall_ms": statistics.median(sample.wall_ms for sample in steady),
+        "host_ms": statistics.median(sample.host_ms for sample in steady),
+        "repeats": len(steady),
+        "peak_reserved_mib": machine.peak_reserved_mib(),
+    }
+
+
+def _time_steady_steps(step: Step, machine: Machine) -> list[Sample]:
+    machine.empty_cache()  # of what only the first steps needed
+    machine.reset_peak_memory()
+    step()  # the allocator grows again
     samples: list[Sample] = []
     while len(samples) < FEWEST_REPEATS or (
         len(samples) < MOST_REPEATS and sum(sample.wall_ms for sample in samples) < BUDGET_MS
     ):
         samples.append(time_once(step, machine))
-    return {
-        "wall_ms": statistics.median(sample.wall_ms for sample in samples),
-        "host_ms": statistics.median(sample.host_ms for sample in samples),
-        "repeats": len(samples),
-        "peak_reserved_mib": machine.peak_reserved_mib(),
-    }
+    return samples

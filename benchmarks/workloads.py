@@ -17,8 +17,15 @@ TINY_VOCABULARY = 64
 @dataclass(frozen=True)
 class Workload:
     build: Callable[[], nn.Module]
-    batch: Callable[[int, torch.device], Batch]  # from a number of rows
+    batch: Callable[..., Batch]  # from a number of rows and a device, and for text optionally a length
     rows_per_replica: int
+    lengths: range = range(0)  # of text, for the rows that vary it
+
+
+def build_model(workload: Workload, device: torch.device) -> nn.Module:
+    torch.manual_seed(0)
+    with device:  # initialising on the GPU saves seconds per model
+        return workload.build().to(device).train()
 
 
 def criterion(logits: Tensor, target: Tensor) -> Tensor:
@@ -51,7 +58,7 @@ def documents(rows: int, device: torch.device, length: int = 512, vocabulary: in
 
 
 def vision_model(name: str, **options: Any) -> nn.Module:
-    from torchvision import models
+    from torchvision import models  # type: ignore[import-untyped]
 
     return getattr(models, name)(**options)
 
@@ -67,7 +74,7 @@ def resnet50() -> nn.Module:
 
 
 def tiny_resnet() -> nn.Module:
-    from torchvision.models.resnet import Bottleneck, ResNet
+    from torchvision.models.resnet import Bottleneck, ResNet  # type: ignore[import-untyped]
 
     return ResNet(Bottleneck, [1, 1, 1, 1], num_classes=TINY_CLASSES, width_per_group=4)
 
@@ -95,8 +102,8 @@ FULL = {
     "resnet50": Workload(resnet50, images, 32),
     "mobilenet_v3": Workload(partial(vision_model, "mobilenet_v3_large"), images, 32),
     "vit_b_16": Workload(partial(vit, "vit_b_16"), images, 32),
-    "bert-base": Workload(bert, sentences, 8),
-    "gpt2": Workload(gpt2, documents, 4),
+    "bert-base": Workload(bert, sentences, 8, range(64, 193)),
+    "gpt2": Workload(gpt2, documents, 4, range(384, 641)),
 }
 
 _tiny_images = partial(images, size=48, classes=TINY_CLASSES)
@@ -111,10 +118,12 @@ TINY = {
         partial(bert, intermediate_size=32, **_TINY_TRANSFORMER),
         partial(sentences, length=6, vocabulary=TINY_VOCABULARY),
         4,
+        range(17, 48),
     ),
     "gpt2": Workload(
         partial(gpt2, bos_token_id=0, eos_token_id=0, **_TINY_TRANSFORMER),
         partial(documents, length=6, vocabulary=TINY_VOCABULARY),
         4,
+        range(17, 48),
     ),
 }
