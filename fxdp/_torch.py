@@ -46,7 +46,8 @@ ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
-ASSERTIONS = (torch._check, torch._assert, torch.ops.aten._assert_scalar.default)
+RUNTIME_ASSERTION = torch.ops.aten._assert_scalar.default
+ASSERTIONS = (torch._check, torch._assert, RUNTIME_ASSERTION)
 USAGE_LOG = torch._C._log_api_usage_once
 
 
@@ -67,6 +68,11 @@ def without_ownership(tensor: Tensor) -> Tensor:
     storage = tensor.untyped_storage()
     memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
     return tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def apply_directly(function: Any, *args: Any) -> Any:
+    """``function.apply``, without the Python loop over all arguments that only functorch needs."""
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
 
 
 def saved_tensor_hooks() -> tuple[Callable, Callable] | None:

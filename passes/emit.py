@@ -109,7 +109,8 @@ class _Emitter:
             results.append(self._call_module(f"{kind}_{index}{suffix}", replica, launch, *inputs))
         joined = self._graph.call_method("join", (launch, *results))
         for position, node in enumerate(plan.results):
-            self._shards[node] = self._call(operator.getitem, joined, position, name=f"{node.name}_shards")
+            name = f"criterion_{node.name}" if node.meta.get("criterion") else f"{node.name}_shards"
+            self._shards[node] = self._call(operator.getitem, joined, position, name=name)
 
     def _frees_weights(self, plan: StagePlan) -> bool:
         """A use of a weight that autograd does not follow may be saved or recomputed after the gradient is known."""

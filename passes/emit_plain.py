@@ -87,9 +87,9 @@ class _PlainEmitter:
 
     def _tensor(self, tensor: Tensor, name: str = "tensor") -> fx.Node:
         if id(tensor) in self._paths:
-            argument, *path = self._paths[id(tensor)]
+            argument, *keys = self._paths[id(tensor)]
             node = self._arguments[argument]
-            return self._graph.call_function(lowered.part, (node, tuple(path))) if path else node
+            return self._graph.call_function(lowered.part, (node, tuple(keys))) if keys else node
         for path, known in (*self._root.named_parameters(), *self._root.named_buffers()):
             if known is tensor and all(part.replace("_", "a").isalnum() for part in path.split(".")):
                 return self._graph.get_attr(path)

@@ -29,12 +29,9 @@ def pin_devices(program: Program) -> list[Row]:
         for node in graph.nodes:
             if names_device(node, home):
                 rows.append(Row(NAME, location(node), f"{operator_name(node)} on {home}", "on each replica's device"))
+    has_criterion = any(node.meta.get("criterion") for plan in program.schedule.stages for node in plan.nodes)
     copies = f"a copy each on {', '.join(map(str, program.devices))}"
-    for number, plan in enumerate(program.schedule.stages):
-        place = "criterion" if plan.is_criterion else "model"
-        if number == 0 or plan.is_criterion:
-            rows.append(Row(NAME, place, "per-sample work", copies))
-    return rows
+    return [*rows, Row(NAME, "model and criterion" if has_criterion else "model", "per-sample work", copies)]
 
 
 def _pin(root: nn.Module, graph: fx.Graph, home: torch.device, device: torch.device, is_first: bool) -> fx.GraphModule:

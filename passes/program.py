@@ -64,9 +64,13 @@ class Program:
         return self.module.graph
 
     def has_batch_axis(self, node: Any) -> bool:
+        """Or an axis whose length depends on the data, which may be a selection from the batch."""
         value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
         sizes = value.shape if isinstance(value, torch.Tensor) else ()
-        return any(isinstance(size, torch.SymInt) and self.batch in size.node.expr.free_symbols for size in sizes)
+        return any(
+            isinstance(size, torch.SymInt) and (self.batch in size.node.expr.free_symbols or size.node.hint is None)
+            for size in sizes
+        )
 
 
 Pass = Callable[[Program], list[Row]]

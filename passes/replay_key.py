@@ -14,11 +14,13 @@ class ReplayKey:
     """Attributes:
     numbers: Inputs whose value is baked in.
     addresses: Inputs whose address is baked in.
-    obstacle: What rules CUDA graphs out, and where.
+    stages: How many stages, from the first, can be graphs.
+    obstacle: Where, and what, rules out the rest.
     """
 
     numbers: set[fx.Node] = field(default_factory=set)
     addresses: set[fx.Node] = field(default_factory=set)
+    stages: int = 0
     obstacle: tuple[str, str] | None = None
 
 
@@ -45,25 +47,37 @@ def replay_key(program: Program) -> ReplayKey:
             for source in node.all_input_nodes:
                 depend_on_value(source)
 
+    key.obstacle = _write_across_stages(program)
     for stage in program.schedule.stages:
-        key.addresses.update(stage.weights, stage.owned)
+        numbers = set(key.numbers)
         key.obstacle = key.obstacle or _obstacle(program, stage)
-        for feed in stage.feeds:
+        for feed in stage.feeds if key.obstacle is None else ():
             (depend_on_value if feed.how == "as_is" else depend_on_symbols)(feed.node)
         for node in stage.weights:
             depend_on_symbols(node)
+        if key.obstacle:
+            key.numbers = numbers
+            break
+        key.addresses.update(stage.weights, stage.owned)
+        key.stages += 1
     return key
 
 
-def _obstacle(program: Program, stage: StagePlan) -> tuple[str, str] | None:
+def _write_across_stages(program: Program) -> tuple[str, str] | None:
     traces = program.analysis.traces
-    carried = {traces[feed.node].result.storage for feed in stage.feeds if feed.how == "carried"}
+    for stage in program.schedule.stages:
+        carried = {traces[feed.node].result.storage for feed in stage.feeds if feed.how == "carried"}
+        for node in stage.nodes:
+            if not carried.isdisjoint(traces[node].written):
+                return location(node), f"{operator_name(node)} changes the result of an earlier stage in place"
+    return None
+
+
+def _obstacle(program: Program, stage: StagePlan) -> tuple[str, str] | None:
     for node in stage.nodes:
-        trace = traces[node]
+        trace = program.analysis.traces[node]
         if any(op.needs_host for op in trace.ops):
             return location(node), f"{operator_name(node)} needs the host"
-        if not carried.isdisjoint(trace.written):
-            return location(node), f"{operator_name(node)} changes the result of an earlier stage in place"
         if trace.draws and "block" in node.meta and any(value.requires_grad for value in trace.results):
             return location(node), "random numbers in a checkpointed block"
     return None

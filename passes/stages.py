@@ -67,7 +67,8 @@ def schedule_stages(program: Program) -> list[Row]:
     writes: dict[int, int] = defaultdict(int)
     levels: dict[int, list[fx.Node]] = defaultdict(list)
     versions = {}
-    last_draw = latest_stage = last_model_stage = 0
+    last_draw = latest_stage = 0
+    has_needed_host = False
     for node in program.graph.nodes:
         where, trace = analysis.where(node), analysis.traces[node]
         if node.op == "placeholder" or where is Where.SHARED:
@@ -79,8 +80,9 @@ def schedule_stages(program: Program) -> list[Row]:
             bounds += levels
         elif where is Where.FIRST:
             bounds.append(latest_stage)  # beside its layer, in case that is checkpointed
-        elif on_replicas and node.meta.get("criterion"):
-            bounds.append(last_model_stage + 1)
+        elif on_replicas and not has_needed_host and any(op.needs_host for op in trace.ops):
+            has_needed_host = True
+            bounds.append(latest_stage + 1)  # what comes before it can still be a CUDA graph
         elif not on_replicas and trace.draws:
             bounds.append(last_draw)
         level = max(bounds) + (max(bounds) % 2 != on_replicas)
@@ -95,7 +97,6 @@ def schedule_stages(program: Program) -> list[Row]:
             writes[storage] += 1
         if on_replicas:
             latest_stage = level
-            last_model_stage = last_model_stage if node.meta.get("criterion") else max(last_model_stage, level)
         elif trace.draws:
             last_draw = level
     rounds = [StagePlan(nodes) if level % 2 else nodes for level, nodes in sorted(levels.items())]

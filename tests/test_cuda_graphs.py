@@ -334,3 +334,11 @@ def test_lengths_that_vary_share_a_trace_and_the_graphs_memory(lanes):
         model_of(layers), lanes, lambda rows: (torch.randn(rows, next(lengths), 4),), rows=(6,) * 16
     )
     assert fxdp.report(net).traces == 2
+
+
+def test_a_selection_by_mask_leaves_the_stages_before_it_graphed(lanes):
+    def masked(out, target):
+        return F.cross_entropy(out[target > 0], target[target > 0])
+
+    follows_with_replays(model_of(layers), lanes, labelled, criterion=lambda: masked, rows=(9,) * 5)
+    follows_with_replays(model_of(lambda self, x: self.b(self.a(x)[x[:, 0] > 0])), lanes)

@@ -51,7 +51,7 @@ def _copy_tensors(value: Any) -> Any:
         entries = {key: _copy_tensors(item) for key, item in value.items()}
         return type(value)(**entries) if dataclasses.is_dataclass(value) else type(value)(entries)
     if dataclasses.is_dataclass(value):
-        return type(value)(**{name: _copy_tensors(item) for name, item in vars(value).items()})  # type: ignore[operator]
+        return type(value)(**{name: _copy_tensors(item) for name, item in vars(value).items()})  # type: ignore[operator, misc]
     if value is None or isinstance(value, (str, int, float)):
         return value
     raise TypeError("the output holds an object that cannot be copied in a graph")

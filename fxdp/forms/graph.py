@@ -66,9 +66,9 @@ class Executable:
         key = replay_key(program)
         self._numbers = sorted(positions[node] for node in key.numbers)
         self._addresses = sorted(positions[node] for node in key.addresses)
-        self._can_replay = options.cuda_graphs and key.obstacle is None and bool(program.schedule.stages)
+        self._graphed_stages = key.stages if options.cuda_graphs else 0
         if options.cuda_graphs and key.obstacle and options.devices[0].type == "cuda":
-            rows.append(Row("emit", *key.obstacle, "runs without CUDA graphs"))
+            rows.append(Row("emit", *key.obstacle, "no CUDA graphs from its stage on"))
         self._spread, least = program.analysis.spread_share, program.analysis.least_rows
         self._split = functools.lru_cache(64)(lambda rows: Split.of(rows, options.devices, options.shares, least))
         program.examples = dict.fromkeys(program.examples)  # the traced batch must not stay alive
@@ -80,10 +80,10 @@ class Executable:
         request.outcome = Outcome("graph", "captured as one graph", module, lambda: self._rows, self._spread)
         if request.compile_only:
             raise CompiledOnly
-        if self._can_replay or self._options.compile:
+        if self._graphed_stages or self._options.compile:
             numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
             addresses = [args[i].data_ptr() for i in self._addresses]
-            step = graphs.step(split, (self._identity, split.sizes, *numbers, *addresses), self._can_replay)
+            step = graphs.step(split, (self._identity, split.sizes, *numbers, *addresses), self._graphed_stages)
         else:
             step = Step(split)
         inputs = [request.sharded.get(id(args[i]), args[i]) for i in self._inputs]

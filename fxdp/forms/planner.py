@@ -74,7 +74,7 @@ class Planner:
         self._plans.pop(_kind(request), None)
 
 
-def _kind(request: Request) -> Hashable:
+def _kind(request: Request) -> tuple:
     """Calls of one kind are expected to fail alike."""
     slots = tuple((path, type(value), value if type(value) is bool else None) for path, value, _ in request.call.slots)
     return id(request.model), request.model.training, torch.is_grad_enabled(), slots

@@ -76,7 +76,7 @@ class Call:
     def _move(self, slot: Slot, value: Any, device: torch.device) -> Any:
         def move(leaf: Any) -> Any:
             is_movable = isinstance(leaf, PackedSequence) or (isinstance(leaf, Tensor) and not self._stays(slot, leaf))
-            return leaf.to(device) if is_movable else leaf
+            return leaf.to(device=device) if is_movable else leaf
 
         return move(value) if isinstance(value, Tensor) else tree.map_leaves(move, value)
 

@@ -46,11 +46,11 @@ def is_opaque(value: Any) -> bool:
         return not isinstance(value.__self__, (Tensor, *CONTAINERS))
     if isinstance(value, weakref.ref):
         return not isinstance(value(), nn.Module)
-    return not isinstance(value, types.CellType) and not _is_plain_class(type(value))
+    return not isinstance(value, types.CellType) and not _is_plain_class(value.__class__)
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_plain_class(kind: type) -> bool:
+def _is_plain_class(kind: Any) -> bool:
     if kind in (types.SimpleNamespace, argparse.Namespace):
         return True
     package = str(kind.__module__).partition(".")[0]
@@ -63,13 +63,15 @@ def _is_plain_class(kind: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def slots(kind: type) -> tuple[str, ...]:
+def slots(kind: Any) -> tuple[str, ...]:
     declared = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
     return tuple(name for names in declared for name, item in names.items() if type(item) is types.MemberDescriptorType)
 
 
 def is_holder(value: Any) -> bool:
-    return isinstance(value, (*CONTAINERS, types.CellType)) or (not is_composite(value) and bool(slots(type(value))))
+    return isinstance(value, (*CONTAINERS, types.CellType)) or (
+        not is_composite(value) and bool(slots(value.__class__))
+    )
 
 
 def is_composite(value: Any) -> bool:
@@ -88,7 +90,7 @@ def entries(holder: Any) -> dict[Any, Any]:
         return dict(_base(holder).items(holder))
     if isinstance(holder, CONTAINERS):
         return dict(enumerate(holder))
-    names = ("cell_contents",) if isinstance(holder, types.CellType) else slots(type(holder))
+    names = ("cell_contents",) if isinstance(holder, types.CellType) else slots(holder.__class__)
     found = {}
     for name in names:
         try:
@@ -114,13 +116,13 @@ def fill(holder: Any, items: dict[Any, Any]) -> None:
         for key, item in items.items():
             base.__setitem__(holder, key, item)
     else:
-        (base.update if base is set else base.extend)(holder, items.values())
+        getattr(base, "update" if base is set else "extend")(holder, items.values())
 
 
 def shell(value: Any) -> Any:
     """An empty object of the type of ``value``, made without running its code."""
     if isinstance(value, (types.CellType, types.SimpleNamespace)):
-        return type(value).__new__(type(value))
+        return type(value)()
     empty = (_base(value) if isinstance(value, CONTAINERS) else object).__new__(type(value))
     if isinstance(value, defaultdict):
         empty.default_factory = value.default_factory

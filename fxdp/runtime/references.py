@@ -22,7 +22,7 @@ class ReferenceGraph:
 
     def __init__(self, model: nn.Module, criterion: Any = None) -> None:
         self.model = model
-        self.graph = nx.DiGraph()
+        self.graph: nx.DiGraph = nx.DiGraph()
         self.objects: dict[int, Any] = {}
         self._paths: dict[int, str] = {}
         self._holders: dict[int, str] = {}

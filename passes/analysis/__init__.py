@@ -12,6 +12,7 @@ from torch import fx
 
 from fxdp.passes.analysis.facts import Batch, Trace
 from fxdp.passes.analysis.placement import Placement, Placer, Where
+from fxdp.passes.analysis.selections import find_selections
 from fxdp.passes.analysis.tracing import Tracer
 from fxdp.passes.program import Program
 
@@ -33,7 +34,8 @@ class Analysis:
     def of(cls, program: Program) -> "Analysis":
         tracer = Tracer(program)
         tracer.run()
-        batch = Batch(program.batch, frozenset(tracer.symbols))
+        known = frozenset(tracer.symbols)
+        batch = Batch(program.batch, known, find_selections(program.graph, tracer.traces, known))
         placer = Placer(program, tracer.traces, batch)
         placer.run()
         placer.check_blocks()

@@ -92,6 +92,12 @@ class Op:
         return torch.Tag.nondeterministic_seeded in self.op.tags and not is_off
 
     @property
+    def selecting_mask(self) -> Value | None:
+        """The mask of ``x[mask]``."""
+        (mask, *others) = self.args["indices"] if self.name == "index" else [None]
+        return mask if mask and mask.dtype == torch.bool and not others else None
+
+    @property
     def needs_host(self) -> bool:
         """Whether it copies a table from the host, waits for the device, or is unknown and so may do either."""
         if self.name.startswith("lift_fresh"):
@@ -189,13 +195,23 @@ def quotient(size: Size, divisor: Size) -> Size | None:
 
 @dataclass(frozen=True)
 class Batch:
-    """The batch size as a symbol, beside the other symbols that are known before the program runs."""
+    """The symbols of a trace.
+
+    Attributes:
+        symbol: The batch size.
+        known: Those whose value is known before the program runs.
+        selections: Lengths of selections by a mask. Like the batch size, each is the sum of the shards' own.
+    """
 
     symbol: Any
     known: frozenset
+    selections: frozenset
 
     def affects(self, item: Any) -> bool:
-        return self.symbol in symbols_in(item)
+        return self.symbol in (symbols := symbols_in(item)) or not self.selections.isdisjoint(symbols)
+
+    def is_selection(self, item: Any) -> bool:
+        return not self.selections.isdisjoint(symbols_in(item))
 
     def axis(self, value: Value) -> int | None:
         """The one axis whose length is a multiple of the batch size, if no other depends on it."""
@@ -204,5 +220,5 @@ class Batch:
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019 - bounded, and a Batch holds nothing but symbols
     def per_row(self, size: Size) -> Size | None:
-        factor = quotient(size, self.symbol)
+        factor = quotient(size, next(iter(self.selections & symbols_in(size)), self.symbol))
         return factor if factor is not None and symbols_in(factor) <= self.known - {self.symbol} else None

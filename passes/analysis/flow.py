@@ -96,6 +96,9 @@ class _Flow:
         self.verdict.numbers.update(numbers)
         self.verdict.uses_sizes |= bool(sizes)
         call = Call(op, layouts, self.batch)
+        if op.selecting_mask:
+            is_in_order = call.all_split() and {(layout.dim, layout.outer) for layout in layouts.values()} == {(0, 1)}
+            return [Layout(0)] if is_in_order and op.results[0].shape[0] in self.batch.selections else mixed
         if op.name in RESIZING:
             return [self._resized(call, value) for value in op.results]
         blocks = {(value.shape[layout.dim], layout.outer) for _, value, layout in call.split}
@@ -112,7 +115,8 @@ class _Flow:
         return [self._placed(call, value, length, outer) for value in op.results]
 
     def _batch_arguments(self, op: Op) -> tuple[list[Any], list[Any]]:
-        sizes, numbers = [], []
+        sizes: list[Any] = []
+        numbers: list[Any] = []
         for argument in _torch.schema(op.op).arguments:
             given = op.args.get(argument.name)
             for item in given if isinstance(given, list) else [given]:
@@ -130,6 +134,8 @@ class _Flow:
     def _resized(self, call: Call, value: Value) -> State:
         axis = self.batch.axis(value)
         outer = None if axis is None else RESIZING[call.op.name](call, value, axis)
+        if self.batch.is_selection(value) and (axis != 0 or outer != 1 or call.op.name not in _KEEPS_VALUES):
+            return Blend.MIXED  # a shard may have selected nothing, and sizes that are inferred would then be open
         if axis is None or outer is None or quotient(self.batch.per_row(value.shape[axis]), outer) is None:
             return Blend.MIXED
         return Layout(axis, outer, _counts_rows(call, value))

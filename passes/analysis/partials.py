@@ -25,7 +25,7 @@ class Reduction:
     combine_options: tuple
 
 
-def recognise(trace: Trace, layout: Layout) -> Reduction | None:
+def recognise(trace: Trace, layout: Layout, may_be_empty: bool) -> Reduction | None:
     """The partial result and the combine for a node that only reduces its one input over the batch."""
     ops = [op for op in trace.ops if op.name != "_to_copy"]  # autocast adds casts
     if len(ops) != 1 or len(trace.inputs) != 1 or trace.written or not trace.results:
@@ -38,7 +38,7 @@ def recognise(trace: Trace, layout: Layout) -> Reduction | None:
         return None
     if symbols_in([value for name, value in op.args.items() if name != "self"]):
         return None
-    steps = _steps(op, layout)
+    steps = None if may_be_empty and op.name not in ("sum", "mean", "any", "all") else _steps(op, layout)
     dims = dims_of(op.args.get("dim"), source.rank) if steps else ()
     if steps is None or layout.dim not in dims or (op.name in ("any", "all") and op.args.get("dim") == []):
         return None

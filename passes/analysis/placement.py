@@ -109,7 +109,7 @@ class Placer:
             return replace(spread, layouts=tuple(lay and replace(lay, counts_rows=False) for lay in spread.layouts))
         self.shard_statistics.discard(node)
         if spread is None and has_shards and node.op != "output" and node not in self._forced:
-            reduction = recognise(trace, next(iter(given.values())))
+            reduction = recognise(trace, next(iter(given.values())), self._batch.is_selection([*trace.inputs.values()]))
             if reduction:
                 return Placement(Where.REDUCED, split_inputs=given, reduction=reduction)
         layouts = spread.layouts if spread else tuple(self._guess_layout(value, node, given) for value in trace.results)
@@ -144,6 +144,8 @@ class Placer:
         layouts, value = self.placements[node].layouts, self._traces[node].result
         if not layouts or layouts[0] is None or self.is_on_host(value):
             return None
+        if self._batch.is_selection(value) and not self.is_split(node):
+            return None  # where each shard's selection ends is not known
         if value.storage in self.written and not self.is_split(node):
             return replace(layouts[0], counts_rows=False) if not self._is_reshaped(value.storage) else None
         return layouts[0]
@@ -161,6 +163,8 @@ class Placer:
             return None
         norm = training_arguments(node.target, node.args, node.kwargs)
         if norm and list(given) == [norm["input"]] and given[norm["input"]].dim != 1:
+            if self._batch.is_selection(trace.result):
+                return None
             if any(norm[name] not in (None, *self.owned) for name in ("running_mean", "running_var")):
                 return None
             self.shard_statistics.add(node)

@@ -140,6 +140,8 @@ class Tracer:
         # Sizes and numbers that depend on data keep Dynamo's symbols, which later nodes were traced with.
         if not symbols_in(describe(fake)) <= symbols_in(describe([args, list(kwargs.values())])) | set(self.symbols):
             fake = node.meta.get("example_value", fake)
+            if isinstance(fake, Tensor) and self._recorder.ops:
+                self._recorder.ops[-1].results = [describe(fake)]
         self._fakes[node] = fake
         after = [(old, describe(self._fakes[source]), self._fakes[source] is fake) for source, old in inputs.items()]
         ops = self._recorder.take()

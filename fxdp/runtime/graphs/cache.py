@@ -43,11 +43,11 @@ class GraphCache:
         lanes = self._arena.lanes.values() if self._arena else ()
         return self._past_replays + sum(lane.replays for lane in lanes)
 
-    def step(self, split: Split, key: Hashable, may_replay: bool) -> Step:
-        """``key`` holds everything that a graph bakes in. It is captured the second time that it is seen."""
+    def step(self, split: Split, key: Hashable, stages: int) -> Step:
+        """``key`` holds everything that a graph bakes in. The first ``stages`` are captured when it repeats."""
         recording = self._look_up(key)
         ungraphed = Step(split, repeats=recording.calls > 1)
-        if not (may_replay and ungraphed.repeats and recording.pays_off and self._can_replay() and self._is_vacant()):
+        if not (stages and ungraphed.repeats and recording.pays_off and self._can_replay() and self._is_vacant()):
             return ungraphed
         if not recording.stages and not self._make_room():
             return ungraphed
@@ -59,7 +59,7 @@ class GraphCache:
                 recording.failure = describe_failure(error)
                 self._after_capture(recording)
                 return ungraphed
-        return GraphedStep(split, self._arena, recording, self._after_capture)
+        return GraphedStep(split, self._arena, recording, stages, self._after_capture)
 
     def _can_replay(self) -> bool:
         """Saved-tensor hooks and dispatch modes must see each operator, which a replay would hide."""

@@ -22,7 +22,7 @@ def describe_failure(error: BaseException) -> str:
 
 
 class GraphedStep(Step):
-    """A call that replays a recording, capturing it on the way if it is new.
+    """A call that replays a recording of its first ``count`` stages, capturing it on the way if it is new.
 
     Attributes:
         backward_floor: Backward graphs reuse the memory of their own and later stages. Stages from this one on
@@ -30,10 +30,10 @@ class GraphedStep(Step):
     """
 
     def __init__(
-        self, split: Split, arena: Arena, recording: Recording, after_capture: Callable[[Recording], None]
+        self, split: Split, arena: Arena, recording: Recording, count: int, after_capture: Callable[[Recording], None]
     ) -> None:
         super().__init__(split, repeats=True)
-        self.arena, self.recording, self._after_capture = arena, recording, after_capture
+        self.arena, self.recording, self._count, self._after_capture = arena, recording, count, after_capture
         self.lanes = {index: lane for index, lane in arena.lanes.items() if index < len(split.devices)}
         self.is_capturing = not recording.stages
         self.stages = [] if self.is_capturing else recording.stages
@@ -42,6 +42,10 @@ class GraphedStep(Step):
             lane.claim()
 
     def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:
+        if stage.index >= self._count:
+            launch = _AfterGraphs(stage, self, state)
+            launch.send_weights(range(len(self.split.devices)))
+            return launch
         if self.is_capturing:
             self.attempt(lambda: self._begin_stage(stage, [state[position] for position in stage.weights]))
         if self.recording.failure:
@@ -78,6 +82,16 @@ class GraphedStep(Step):
                 if not isinstance(error, Exception):
                     raise
         return self.recording.failure is None
+
+
+class _AfterGraphs(Launch):
+    """A stage that cannot be a graph. It may save its inputs for backward, so it must not be given static memory."""
+
+    def run(self, index: int, body: Callable, inputs: Sequence[Any]) -> Shards:
+        own = [
+            value.clone() if is_carried else value for value, is_carried in zip(inputs, self.stage.carried, strict=True)
+        ]
+        return super().run(index, body, own)
 
 
 class GraphedLaunch(Launch):
@@ -130,7 +144,7 @@ class GraphedLaunch(Launch):
             return super().join(*results)
         self._versions = _torch.versions(self.weights)
         self._step.arena.tenants.add(self)
-        attached = self.by_replica(_Replayed.apply(self, *self.weights, *inputs))
+        attached = self.by_replica(_torch.apply_directly(_Replayed, self, *self.weights, *inputs))
         return super().join(*(attached.get(index, result) for index, result in enumerate(results)))
 
     def segments(self) -> dict[int, Segment]:

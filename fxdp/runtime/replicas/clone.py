@@ -18,7 +18,8 @@ class Blueprint:
     Attributes:
         tensors: Those that are copied. Tensors that the model keeps on another type of device stay there.
         volatile: Ids of the tensors, and of the composites that must be made anew with them.
-        sockets: The holders that contain something volatile.
+        plugs: Where a tensor lies directly in a dict, as a parameter does: the dict's id, the key and its number.
+        sockets: The other holders that contain something volatile.
     """
 
     def __init__(self, references: ReferenceGraph, home: torch.device) -> None:
@@ -26,10 +27,19 @@ class Blueprint:
         self.holders = [value for value in references.objects.values() if objects.is_holder(value)]
         self.tensors = [tensor for tensor in references.tensors() if tensor.device.type == home.type]
         fixed = [key for key, value in references.objects.items() if not objects.is_composite(value)]
-        upwards = nx.restricted_view(references.graph, set(fixed) - set(map(id, self.tensors)), []).reverse(copy=False)
+        upwards = nx.restricted_view(references.graph.reverse(copy=False), set(fixed) - set(map(id, self.tensors)), [])
         self.volatile = {key for layer in nx.bfs_layers(upwards, list(map(id, self.tensors))) for key in layer}
         parents = {parent for key in self.volatile for parent in references.graph.predecessors(key)}
-        self.sockets = [references.objects[key] for key in parents - self.volatile]
+        numbers = {id(tensor): number for number, tensor in enumerate(self.tensors)}
+        self.plugs: list[tuple[int, str, int]] = []
+        self.sockets = []
+        for key in parents - self.volatile:
+            holder = references.objects[key]
+            held = {name: id(value) for name, value in objects.entries(holder).items() if id(value) in self.volatile}
+            if type(holder) is dict and all(type(name) is str and value in numbers for name, value in held.items()):
+                self.plugs += [(key, name, numbers[value]) for name, value in held.items()]
+            else:
+                self.sockets.append(holder)
 
 
 class Clone:
@@ -44,6 +54,8 @@ class Clone:
                 self._add_shell(value)
         self._stale = {id(holder): holder for holder in blueprint.holders}
         self.watch = Watch(self._copies[key] for key in self._stale)
+        copies = [(self._copies[key], name, number) for key, name, number in blueprint.plugs]
+        self._plugs = [(copy, self.watch.before(copy), name, number) for copy, name, number in copies]
         self.model = self._copies[id(blueprint.references.model)]
 
     def _add_shell(self, value: Any) -> None:
@@ -73,6 +85,8 @@ class Clone:
             objects.fill(self._copies[key], entries)
             self.watch.accept(self._copies[key])
         self._stale = {}
+        for copy, seen, name, number in self._plugs:
+            copy[name] = seen[name] = tensors[number]
 
     def of(self, value: Any) -> Any:
         """What stands for ``value`` in this replica."""

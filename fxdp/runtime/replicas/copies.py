@@ -84,8 +84,8 @@ class ModelCopies:
                     _merge_records(clone, copy)
 
 
-def _structure(entries: dict[Any, Any]) -> set[int]:
-    return {id(value) for value in entries.values() if not objects.is_opaque(value)}
+def _structure(entries: dict[Any, Any]) -> dict[Any, int]:
+    return {key: id(value) for key, value in entries.items() if not objects.is_opaque(value)}
 
 
 def _merge_records(clone: Clone, copy: Any) -> None:

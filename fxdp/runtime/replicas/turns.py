@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 
-class Abandoned(Exception):  # noqa: N818
+class Abandoned(Exception):
     """Another replica has failed or finished, so a meeting that this one waits for will not take place."""
 
 

@@ -15,21 +15,12 @@ class Watch:
     def __init__(self, holders: Iterable[Any]) -> None:
         self._holders = {id(holder): holder for holder in holders}
         self._seen = {key: objects.entries(holder) for key, holder in self._holders.items()}
-        # These are compared without a line of Python per holder.
-        quick = {key for key, holder in self._holders.items() if type(holder) in (dict, OrderedDict, list, set)}
-        self._slow = self._holders.keys() - quick
-        self._live: list[Any] = []
-        self._old: list[Any] = []
-        for key in quick:
-            holder, seen = self._holders[key], self._seen[key]
-            self._live += [holder, holder.values()] if isinstance(holder, dict) else [holder]
-            self._old += [seen, seen.values()] if isinstance(holder, dict) else [seen.values()]
+        self._index: _Index | None = None
 
     def changed(self) -> list[Any]:
-        is_same = list(map(len, self._live)) == list(map(len, self._old)) and all(
-            map(operator.is_, chain.from_iterable(self._live), chain.from_iterable(self._old))
-        )
-        return [self._holders[key] for key in (self._slow if is_same else self._holders) if self._differs(key)]
+        self._index = self._index or _Index(self._holders, self._seen)
+        suspects = self._index.others if self._index.is_same() else self._holders
+        return [self._holders[key] for key in suspects if self._differs(key)]
 
     def _differs(self, key: int) -> bool:
         now, seen = objects.entries(self._holders[key]), self._seen[key]
@@ -39,6 +30,27 @@ class Watch:
         return self._seen[id(holder)]
 
     def accept(self, holder: Any) -> None:
-        seen = self._seen[id(holder)]
+        seen, now = self._seen[id(holder)], objects.entries(holder)
+        if bool(seen) != bool(now):
+            self._index = None
         seen.clear()
-        seen.update(objects.entries(holder))
+        seen.update(now)
+
+
+class _Index:
+    """Compares the plain containers without a line of Python for each. Most are a module's empty hook tables."""
+
+    def __init__(self, holders: dict[int, Any], seen: dict[int, dict]) -> None:
+        plain = {key for key, holder in holders.items() if type(holder) in (dict, OrderedDict, list, set)}
+        self.others = holders.keys() - plain
+        self._empty = [holders[key] for key in plain if not seen[key]]
+        self._live: list[Any] = []
+        self._old: list[Any] = []
+        for holder, old in ((holders[key], seen[key]) for key in plain if seen[key]):
+            self._live += [holder, holder.values()] if isinstance(holder, dict) else [holder]
+            self._old += [old, old.values()] if isinstance(holder, dict) else [old.values()]
+
+    def is_same(self) -> bool:
+        if any(self._empty) or list(map(len, self._live)) != list(map(len, self._old)):
+            return False
+        return all(map(operator.is_, chain.from_iterable(self._live), chain.from_iterable(self._old)))
