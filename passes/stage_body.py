@@ -4,6 +4,7 @@ import functools
 import operator
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from fxdp.passes.analysis.facts import Value
@@ -109,6 +110,8 @@ class StageBody:
         tensor = self._program.examples.get(node)
         if node not in self._program.state or not isinstance(tensor, Tensor) or not is_plain(tensor):
             return False
+        if not tensor.is_contiguous() and torch.empty_like(tensor, device="meta").stride() != tensor.stride():
+            return False  # a view with gaps or repeats
         is_lasting = isinstance(tensor, nn.Parameter) or self._program.references.is_registered(tensor)
         return is_lasting and self._analysis.traces[node].result.storage not in self._analysis.written
 

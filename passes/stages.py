@@ -67,8 +67,7 @@ def schedule_stages(program: Program) -> list[Row]:
     writes: dict[int, int] = defaultdict(int)
     levels: dict[int, list[fx.Node]] = defaultdict(list)
     versions = {}
-    last_draw = latest_stage = 0
-    has_needed_host = False
+    last_draw = latest_stage = first_with_host = 0
     for node in program.graph.nodes:
         where, trace = analysis.where(node), analysis.traces[node]
         if node.op == "placeholder" or where is Where.SHARED:
@@ -80,9 +79,9 @@ def schedule_stages(program: Program) -> list[Row]:
             bounds += levels
         elif where is Where.FIRST:
             bounds.append(latest_stage)  # beside its layer, in case that is checkpointed
-        elif on_replicas and not has_needed_host and any(op.needs_host for op in trace.ops):
-            has_needed_host = True
-            bounds.append(latest_stage + 1)  # what comes before it can still be a CUDA graph
+        elif on_replicas and any(op.needs_host for op in trace.ops):
+            first_with_host = first_with_host or latest_stage + 1  # what comes before can still be a CUDA graph
+            bounds.append(first_with_host)
         elif not on_replicas and trace.draws:
             bounds.append(last_draw)
         level = max(bounds) + (max(bounds) % 2 != on_replicas)

@@ -174,11 +174,10 @@ def test_nccl_calls_on_the_side_streams():
     ports = {index: Port(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
     weights = store.WeightStore([torch.ones(64, device="cuda", requires_grad=True)], ports, frees_weights=True)
     chain = [parcels[0] for parcels in weights.parcels.values()]
-    chain[0].weights.fill_(3)
-    totals = weights.allocate_totals()
+    flats = [torch.full((64,), 3.0 * (index == 0), device=index) for index in ports]
     weights.open()
     with weights._on_side_streams("test"):
-        store._broadcast_with_nccl(chain)
-        store._reduce_with_nccl(chain, totals[0])
+        store._broadcast_with_nccl(chain, flats)
+        store._reduce_with_nccl(chain, flats)
     weights.close()
-    assert totals[0].tolist() == [3.0 * len(ports)] * 64
+    assert flats[0].tolist() == [3.0 * len(ports)] * 64

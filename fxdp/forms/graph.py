@@ -86,7 +86,7 @@ class Executable:
             step = graphs.step(split, (self._identity, split.sizes, *numbers, *addresses), self._graphed_stages)
         else:
             step = Step(split)
-        inputs = [request.sharded.get(id(args[i]), args[i]) for i in self._inputs]
+        inputs: list[Any] = [request.sharded.get(id(args[i]), args[i]) for i in self._inputs]
         for position, value in enumerate(inputs):
             if id(value) in request.remote and self._only_scattered[position]:
                 inputs[position] = request.remote[id(value)]

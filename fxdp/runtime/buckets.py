@@ -39,6 +39,15 @@ class Bucket:
     def allocate(self, device: torch.device) -> Tensor:
         return torch.empty(self.length, dtype=self.dtype, device=device)
 
+    def pieces(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Flat aliases of dense ``tensors``, with padding between them, that ``torch.cat`` packs in one call."""
+        pieces, ends = [], [*(offset for _, _, offset in self._geometry[1:]), self.length]
+        padding = torch.zeros(_ALIGNMENT, dtype=self.dtype, device=self.device)
+        for index, (_, _, offset), end in zip(self.members, self._geometry, ends, strict=True):
+            tensor = tensors[index]
+            pieces += [tensor.as_strided((tensor.numel(),), (1,)), padding[: end - offset - tensor.numel()]]
+        return [piece for piece in pieces if piece.numel()] or pieces
+
     def views(self, flat: Tensor) -> list[Tensor]:
         return [flat.as_strided(*geometry) for geometry in self._geometry]
 

@@ -49,7 +49,7 @@ class Split:
             parts = value.split(lengths, dim)
         else:
             # The axes keep their order in memory, on which it depends whether a later reshape is a view.
-            order = sorted(range(value.dim()), key=lambda axis: -value.stride(axis))
+            order = sorted(range(value.dim()), key=value.stride().__getitem__, reverse=True)
             at, back = order.index(dim), [order.index(axis) for axis in range(value.dim())]
             blocks = value.permute(order).unflatten(at, (outer, per_row * self.rows)).split(lengths, at + 1)
             parts = tuple(block.flatten(at, at + 1).permute(back) for block in blocks)

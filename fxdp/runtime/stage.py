@@ -78,7 +78,8 @@ class Launch:
             return body(*self.arguments(index, weights, owned, inputs))
 
     def arguments(self, index: int, weights: Shards, owned: Shards, inputs: Sequence[Any]) -> tuple:
-        return weights, *(owned or [None] * len(self.owned)), self.split.sizes[index], *inputs
+        buffers: Sequence[Tensor | None] = owned or (None,) * len(self.owned)
+        return weights, *buffers, self.split.sizes[index], *inputs
 
     def join(self, *results: Shards) -> list[Shards]:
         """Wait for the replicas and regroup their results: for each value, its shards."""

@@ -123,7 +123,8 @@ class GraphedLaunch(Launch):
 
     def _capture(self, index: int, body: Callable, inputs: Sequence[Any]) -> None:
         store = self._recorded.store
-        store.close()  # the warm-up reads the weights, and waits for none
+        if index:
+            store.close()  # the warm-up reads the weights, and waits for none
         segment = Segment(self._step.lanes[index], inputs, self.stage.carried, self.buffers(index))
         segment.capture_forward(
             lambda weights, owned, values: body(*self.arguments(index, weights, owned, values)),
@@ -179,18 +180,16 @@ class GraphedLaunch(Launch):
         self._check_unchanged(first.saved)
         self._step.backward_floor = self.stage.index
         store = self._recorded.store
-        memory = store.allocate_totals()
         store.open()
         for index, segment in reversed(segments.items()):  # the sum starts from the last
             segment.backward(grads[index])
-        totals = store.sum_gradients(list(segments), memory)
+        totals = store.sum_gradients(list(segments), first.weight_grads)
         for segment in segments.values():
             segment.lane.join()
         store.close()
-        found: list[Tensor | None] = [None] * len(self.weights)
-        for position in first.used:
-            found[position] = totals[position]
-        return found + [grad for segment in segments.values() for grad in segment.input_grads()]
+        return [*map(totals.get, range(len(self.weights)))] + [
+            grad for segment in segments.values() for grad in segment.input_grads()
+        ]
 
     def _recompute_backward(self, inputs: Sequence[Any], grads: Grads) -> Grads:
         """Run the stage again with the same random numbers, and differentiate that.

@@ -1,6 +1,7 @@
 """What a capture adds to a graph so that transfers can run beside it: waits for weights, and signals for gradients."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -35,11 +36,11 @@ class GradientPacker:
     """Moves each weight's gradient into its bucket during backward, and signals each bucket that is complete.
 
     Attributes:
-        used: Positions of the weights that got a gradient.
+        loose: On the first replica, which has no flat buffer, the gradients by weight.
     """
 
     def __init__(self, weights: Sequence[Tensor], parcels: Sequence[Parcel], roots: Sequence[Tensor]) -> None:
-        self.used: list[int] = []
+        self.loose: dict[int, Tensor] = {}
         self._pending: list[tuple[Tensor, Tensor]] = []
         self._missing: dict[int, set[int]] = {}
         self._parcels = parcels
@@ -48,15 +49,22 @@ class GradientPacker:
             if not parcel.bucket.trainable:
                 continue
             self._missing[number] = set()
-            for position, slot in zip(parcel.bucket.members, parcel.bucket.views(parcel.gradients), strict=True):
+            slots: list[Any] = [] if parcel.gradients is None else parcel.bucket.views(parcel.gradients)
+            for position, slot in itertools.zip_longest(parcel.bucket.members, slots):
                 if id(weights[position]) in reached:
                     self._missing[number].add(position)
-                    weights[position].register_hook(functools.partial(self._take, number, position, slot))
+                    weights[position].register_hook(
+                        functools.partial(self._take, number, position, slot, weights[position].stride())
+                    )
 
-    def _take(self, number: int, position: int, slot: Tensor, grad: Tensor | None) -> Tensor | None:
-        if grad is not None:
-            self.used.append(position)
+    def _take(self, number: int, position: int, slot: Tensor | None, strides: tuple, grad: Tensor | None) -> Any:
+        if grad is not None and slot is not None:
             self._pending.append((slot, grad))
+        elif grad is not None:
+            is_laid_out = grad.stride() == strides
+            slot = self.loose[position] = (
+                grad if is_laid_out else grad.new_empty_strided(grad.shape, strides).copy_(grad)
+            )
         self._missing[number].discard(position)
         if not self._missing[number]:
             self._complete(number)
@@ -71,7 +79,7 @@ class GradientPacker:
             groups[slot.dtype, slot.stride() == grad.stride()].append((slot, grad))
         with torch.no_grad():
             for pairs in groups.values():
-                _torch.copy_all(*zip(*pairs, strict=True))
+                _torch.copy_all([slot for slot, _ in pairs], [grad for _, grad in pairs])
         self._pending = []
 
     def _complete(self, number: int) -> None:

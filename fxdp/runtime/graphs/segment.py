@@ -30,7 +30,8 @@ def differentiate(outputs: Shards, grads: Sequence[Tensor | None], sources: Sequ
     if not pairs or not wanted:
         return [None] * len(sources)
     roots, seeds = zip(*pairs, strict=True)
-    with _torch.without_autocast():
+    # In this thread, since cuBLAS would make a second workspace for another.
+    with _torch.without_autocast(), torch.autograd.set_multithreading_enabled(False):
         found = iter(torch.autograd.grad(roots, wanted, seeds, allow_unused=True, **options))
     return [next(found) if is_differentiable(source) else None for source in sources]
 
@@ -54,7 +55,7 @@ class Segment:
         outputs: Static memory that `forward` fills.
         differentiable: For each output, whether it has a gradient.
         saved: Positions of the weights that backward reads.
-        used: Positions of the weights that backward leaves a gradient for.
+        weight_grads: On the first replica, the static gradients by weight.
     """
 
     def __init__(self, lane: Lane, inputs: Sequence[Any], carried: Sequence[bool], owned: Shards) -> None:
@@ -63,10 +64,10 @@ class Segment:
         self._copied = [i for i, value in enumerate(inputs) if isinstance(value, Tensor) and not carried[i]]
         self._inputs = [v.detach().clone() if i in self._copied else _leaf(v, False) for i, v in enumerate(inputs)]
         self._wanted = list(map(is_differentiable, inputs))
-        self.outputs: list[Tensor] = []
+        self.outputs: list[Any] = []
         self.differentiable: list[bool] = []
         self.saved: set[int] = set()
-        self.used: list[int] = []
+        self.weight_grads: dict[int, Tensor] = {}
         self._forward: Any = None
         self._backward: Any = None
         self._output_grads: list[Any] = []
@@ -112,11 +113,12 @@ class Segment:
             return grads, found[len(weights) :]
 
         self._backward, (self._output_grads, self._input_grads) = self.lane.capture(work)
-        self.used = packer.used
+        self.weight_grads = packer.loose
 
     def lend_memory(self) -> None:
         """Once all is captured, let other recordings use the same memory of the pool. They never run meanwhile."""
         self._history = [], [], ()
+        self.weight_grads = {position: self.lane.borrow(grad) for position, grad in self.weight_grads.items()}
         self._inputs = [value if i in self._copied else None for i, value in enumerate(self._inputs)]
         for tensors in (self.outputs, self._output_grads, self._input_grads):
             tensors[:] = [None if tensor is None else self.lane.borrow(tensor) for tensor in tensors]

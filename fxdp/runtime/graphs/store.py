@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,22 +26,24 @@ class Parcel:
 
     Attributes:
         arrived: Recorded by the port once ``weights`` is filled, and again once ``gradients`` holds a running sum.
-        computed: Recorded by the backward graph once ``gradients`` is filled.
+        computed: Recorded by the backward graph once the bucket's gradients are complete.
+        weights: Flat; ``None`` on the first replica, which reads the masters themselves.
+        gradients: Flat; ``None`` on the first replica, whose gradients take the memory of its activations.
     """
 
     bucket: Bucket
     port: Port
-    weights: Tensor
-    gradients: Tensor
     arrived: Event
     computed: Event
+    weights: Any = None
+    gradients: Any = None
 
 
 class WeightStore:
     """Flat buffers for one stage's weights, shared by the graphs of every input shape.
 
     Buckets travel along the chain of replicas: weights from the first in the order of their use, gradients from the
-    last in the opposite order. The first replica reads the masters themselves, and its buffers serve for packing.
+    last in the opposite order.
 
     Args:
         frees_weights: Backward never reads a weight once its gradient is known, so that can take its place.
@@ -49,80 +52,80 @@ class WeightStore:
     def __init__(self, masters: Sequence[Tensor], ports: Mapping[int, Port], frees_weights: bool) -> None:
         self._masters = [master.detach() for master in masters]
         limit = max(sum(master.nbytes for master in masters) // _BUCKETS, _SMALLEST_BUCKET_BYTES)
-        buckets = plan_buckets(masters, limit)
-
-        def parcel(bucket: Bucket, port: Port, shares_memory: bool) -> Parcel:
-            weights = bucket.allocate(port.device)
-            gradients = weights if shares_memory or not bucket.trainable else bucket.allocate(port.device)
-            return Parcel(bucket, port, weights, gradients, port.event(), port.event())
-
-        self.parcels = {
-            replica: [parcel(bucket, port, frees_weights or replica == 0) for bucket in buckets]
-            for replica, port in ports.items()
-        }
+        self._buckets = plan_buckets(masters, limit)
+        self._pieces = [bucket.pieces(self._masters) for bucket in self._buckets]
         self._ports = list(dict.fromkeys(ports.values())) if masters else []
-        self._packing = [
-            (parcel.bucket.views(parcel.weights), [self._masters[position] for position in parcel.bucket.members])
-            for parcel in self.parcels[0]
-        ]
+        self._staging: list[Tensor] = []
+
+        def parcel(bucket: Bucket, port: Port, replica: int) -> Parcel:
+            if replica == 0:
+                return Parcel(bucket, port, port.event(), port.event())
+            weights = bucket.allocate(port.device)
+            gradients = weights if frees_weights or not bucket.trainable else bucket.allocate(port.device)
+            return Parcel(bucket, port, port.event(), port.event(), weights, gradients)
+
+        self.parcels = {index: [parcel(b, port, index) for b in self._buckets] for index, port in ports.items()}
 
     def weights(self, replica: int) -> list[Tensor]:
         if replica == 0:
             return self._masters
-        views = {}
+        views: dict[int, Tensor] = {}
         for parcel in self.parcels[replica]:
             views.update(zip(parcel.bucket.members, parcel.bucket.views(parcel.weights), strict=True))
         return [views[position] for position in range(len(views))]
 
     def buffers(self) -> list[Tensor]:
-        return [flat for parcels in self.parcels.values() for p in parcels for flat in (p.weights, p.gradients)]
+        others = [parcel for replica, parcels in self.parcels.items() if replica for parcel in parcels]
+        return [flat for parcel in others for flat in (parcel.weights, parcel.gradients)]
 
     def open(self) -> None:
-        """Transfers that follow start after the caller's work so far, and not after what it is given next."""
+        """Let transfers start after the caller's work so far.
+
+        Each bucket gets fresh memory on the first device, for packing weights or for the sum of gradients. It belongs
+        to the caller's stream, and is held until `close` has made that wait.
+        """
+        if self._staging:  # an error came between the two
+            self.close()
+        self._staging = [bucket.allocate(bucket.device) for bucket in self._buckets]
         for port in self._ports:
             port.open()
 
     def close(self) -> None:
         for port in self._ports:
             port.close()
+        self._staging = []
 
     def send_weights(self) -> None:
         """Copy the masters to the other replicas, every time: an edit through ``.data`` leaves no trace."""
-        if len(self.parcels) == 1 or not self._ports:
-            return
         with self._on_side_streams("fxdp::send_weights"):
-            for packing, chain in zip(self._packing, zip(*self.parcels.values(), strict=True), strict=True):
+            for number, (pieces, packed) in enumerate(zip(self._pieces, self._staging, strict=True)):
+                chain = [parcels[number] for parcels in self.parcels.values()]
+                flats = [packed, *(parcel.weights for parcel in chain[1:])]
                 chain[0].port.receiving()
-                _torch.copy_all(*packing)
-                if can_use_nccl([parcel.weights for parcel in chain]):
-                    _broadcast_with_nccl(chain)
-                else:
-                    _pass_weights_along(chain)
+                torch.cat(pieces, out=packed)
+                (_broadcast_with_nccl if can_use_nccl(flats) else _pass_along)(chain, flats)
 
-    def allocate_totals(self) -> dict[int, Tensor]:
-        """Fresh memory for the summed gradients, which belongs to the caller's stream. To be called before `open`."""
-        buckets = enumerate(parcel.bucket for parcel in self.parcels[0])
-        return {number: bucket.allocate(bucket.device) for number, bucket in buckets if bucket.trainable}
-
-    def sum_gradients(self, replicas: Sequence[int], totals: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        """Add the gradients into ``totals`` as the backward graphs deliver them. Returns them by weight."""
-        with self._on_side_streams("fxdp::sum_gradients") if totals else nullcontext():
-            for number, total in reversed(list(totals.items())):
+    def sum_gradients(self, replicas: Sequence[int], first: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """Add the gradients as the backward graphs deliver them. ``first`` has the first replica's, by weight."""
+        totals: dict[int, Tensor] = {}
+        with self._on_side_streams("fxdp::sum_gradients"):
+            for number, bucket in reversed(list(enumerate(self._buckets))):
+                if not bucket.trainable:
+                    continue
                 chain = [self.parcels[replica][number] for replica in replicas]
-                if can_use_nccl([parcel.gradients for parcel in chain]):
-                    _reduce_with_nccl(chain, total)
-                else:
-                    _add_along(chain, total)
-        gradients: dict[int, Tensor] = {}
-        for number, total in totals.items():
-            bucket = self.parcels[0][number].bucket
-            gradients.update(zip(bucket.members, bucket.views(total), strict=True))
-        return gradients
+                flats = [self._staging[number], *(parcel.gradients for parcel in chain[1:])]
+                views = {i: view for i, view in zip(bucket.members, bucket.views(flats[0]), strict=True) if i in first}
+                if views:
+                    chain[0].port.receiving(chain[0].computed)
+                    _torch.copy_all(list(views.values()), [first[position] for position in views])
+                    (_reduce_with_nccl if can_use_nccl(flats) else _add_along)(chain, flats)
+                    totals |= views
+        return totals
 
     @contextmanager
     def _on_side_streams(self, label: str) -> Iterator[None]:
         annotation = torch.profiler.record_function(label) if _torch.is_profiling() else nullcontext()
-        with annotation, as_current(self._ports[0].device):
+        with annotation, as_current(self._ports[0].device) if self._ports else nullcontext():
             try:
                 yield
             finally:
@@ -130,38 +133,35 @@ class WeightStore:
                     port.release()
 
 
-def _pass_weights_along(chain: Sequence[Parcel]) -> None:
+def _pass_along(chain: Sequence[Parcel], flats: Sequence[Tensor]) -> None:
     chain[0].port.received(chain[0].arrived)
-    for source, target in itertools.pairwise(chain):
+    for (source, sent), (target, received) in itertools.pairwise(zip(chain, flats, strict=True)):
         if source.port is not target.port:  # else its inbound stream is current, and has the earlier copy in it
             source.port.sending(source.arrived)
             target.port.receiving()
-        target.weights.copy_(source.weights, non_blocking=True)
+        received.copy_(sent, non_blocking=True)
         target.port.received(target.arrived)
 
 
-def _add_along(chain: Sequence[Parcel], total: Tensor) -> None:
+def _add_along(chain: Sequence[Parcel], flats: Sequence[Tensor]) -> None:
     chain[-1].port.receiving(chain[-1].computed)
-    for source, target in itertools.pairwise(reversed(chain)):
+    for (source, sent), (target, total) in itertools.pairwise(zip(reversed(chain), reversed(flats), strict=True)):
         if source.port is not target.port:
             source.port.received(source.arrived)
             source.port.sending(source.arrived)
         target.port.receiving(target.computed)
-        incoming = source.gradients.to(target.port.device, non_blocking=True)
-        torch.add(target.gradients, incoming, out=total if target is chain[0] else target.gradients)
-    if len(chain) == 1:
-        total.copy_(chain[0].gradients)
+        total.add_(sent.to(target.port.device, non_blocking=True))
 
 
-def _broadcast_with_nccl(chain: Sequence[Parcel]) -> None:
+def _broadcast_with_nccl(chain: Sequence[Parcel], flats: Sequence[Tensor]) -> None:
     for parcel in chain:
         parcel.port.receiving()
-    torch.cuda.nccl.broadcast([parcel.weights for parcel in chain])  # on each device's current stream
+    torch.cuda.nccl.broadcast(flats)  # on each device's current stream
     for parcel in chain:
         parcel.port.received(parcel.arrived)
 
 
-def _reduce_with_nccl(chain: Sequence[Parcel], total: Tensor) -> None:
+def _reduce_with_nccl(chain: Sequence[Parcel], flats: Sequence[Tensor]) -> None:
     for parcel in chain:
         parcel.port.receiving(parcel.computed)
-    torch.cuda.nccl.reduce([parcel.gradients for parcel in chain], total)
+    torch.cuda.nccl.reduce(flats)  # into the first
