@@ -93,6 +93,11 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def is_current_stream(stream: torch.cuda.Stream) -> bool:
+    """Many times quicker than comparing with ``torch.cuda.current_stream``."""
+    return torch._C._cuda_getCurrentRawStream(stream.device_index) == stream.cuda_stream
+
+
 def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
     """Undo what a CUDA graph capture leaves behind when it cannot be ended."""
     with suppress(RuntimeError):

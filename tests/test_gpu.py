@@ -54,7 +54,7 @@ def test_twenty_optimizer_steps_follow_one_device(pair, build, shape):
     assert_same(net.state_dict(), twin.state_dict(), tolerance=1e-3)
     report = fxdp.report(net)
     assert report.form == "graph"
-    assert report.graph_replays >= 19 * 4  # forward and backward, of the model and of the criterion
+    assert report.graph_replays >= 19 * 2 * sum(device != "cpu" for device in pair)  # forward and backward
 
 
 @PAIRS

@@ -42,8 +42,8 @@ class Lane:
         """Order the caller's stream after whichever last used the lane's memory."""
         if self._is_running:  # an error came between a replay and its join
             self.join()
-        caller = torch.cuda.current_stream(self.device)
-        if caller != self._caller:
+        if not _torch.is_current_stream(self._caller):
+            caller = torch.cuda.current_stream(self.device)
             caller.wait_stream(self._caller)
             self._caller = caller
 
@@ -51,7 +51,6 @@ class Lane:
         """Let cuBLAS and cuDNN make their handles, plans and workspaces, which they cannot do in a capture."""
         with self._own_stream(), self._own_generator():
             work()
-        self.join()
         torch.cuda.empty_cache()  # the pool cannot borrow what the warm-up left cached
 
     def capture(self, work: Callable[[], Result]) -> tuple[Any, Result]:
@@ -64,7 +63,6 @@ class Lane:
                 torch.zeros(1, device=self.device)  # torch warns of a graph that holds only views
             finally:
                 self._end_capture(graph)
-        self.join()
         return graph, result
 
     def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
@@ -109,8 +107,11 @@ class Lane:
     @contextmanager
     def _own_stream(self) -> Iterator[None]:
         self._start()
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            yield
+        try:
+            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+                yield
+        finally:
+            self.join()  # after an error too: the caller will free what the kernels are still reading
 
     @contextmanager
     def _own_generator(self) -> Iterator[None]:

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from fxdp import _torch
+
 Event = Any
 
 
@@ -28,7 +30,8 @@ class Port:
 
     def open(self) -> None:
         """Start after all that the caller's stream has been given so far."""
-        self._caller = torch.cuda.current_stream(self.device)
+        if not _torch.is_current_stream(self._caller):
+            self._caller = torch.cuda.current_stream(self.device)
         self._mark.record(self._caller)
         self._mark.wait(self._inbound)
         self._mark.wait(self._outbound)

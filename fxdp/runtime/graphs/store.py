@@ -138,7 +138,7 @@ def _pass_along(chain: Sequence[Parcel], flats: Sequence[Tensor]) -> None:
     for (source, sent), (target, received) in itertools.pairwise(zip(chain, flats, strict=True)):
         if source.port is not target.port:  # else its inbound stream is current, and has the earlier copy in it
             source.port.sending(source.arrived)
-            target.port.receiving()
+            target.port.receiving(source.arrived)
         received.copy_(sent, non_blocking=True)
         target.port.received(target.arrived)
 
@@ -149,6 +149,7 @@ def _add_along(chain: Sequence[Parcel], flats: Sequence[Tensor]) -> None:
         if source.port is not target.port:
             source.port.received(source.arrived)
             source.port.sending(source.arrived)
+            target.port.receiving(source.arrived)
         target.port.receiving(target.computed)
         total.add_(sent.to(target.port.device, non_blocking=True))
 
