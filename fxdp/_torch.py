@@ -180,13 +180,40 @@ def source_name(placeholder: fx.Node) -> str:
 
 
 def traced_side_effects() -> list[str]:
-    """Inside a backend: the existing Python objects that the traced code changes."""
+    """Inside a backend: the existing Python objects and attributes that the traced code leaves changed."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import ConstantVariable, LazyVariableTracker, ListVariable
 
-    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
-    existing = [item for item in changed if "Existing" in type(item.mutation_type).__name__]
-    names = [getattr(item.source, "name", "") for item in existing]
-    return [name() if callable(name) else name for name in names]
+    effects: Any = InstructionTranslator.current_tx().output.side_effects
+    originals = {id(effects.id_to_variable.get(id(value))): value for value in effects.keepalive}
+    absent = object()
+
+    def stands_for(item: Any, value: Any) -> bool:
+        if type(item) is LazyVariableTracker and not item.is_realized():
+            return item.peek_value() is value
+        item = item.realize()
+        if isinstance(item, ConstantVariable):
+            return type(item.value) is type(value) and item.value == value
+        return value is not absent and originals.get(id(item), absent) is value
+
+    changed = []
+    for item in effects._get_modified_vars():
+        if "Existing" not in type(item.mutation_type).__name__:
+            continue
+        name = getattr(item.source, "name", "")
+        name, original = name() if callable(name) else name, originals.get(id(item), absent)
+        stores = effects.store_attr_mutations.get(item)
+        if stores and hasattr(original, "__dict__") and not hasattr(type(original), "__contains__"):
+            before = vars(type(original)) | vars(original)
+            changed += [f"{name}.{key}" for key, new in stores.items() if not stands_for(new, before.get(key, absent))]
+        elif not (
+            type(item) is ListVariable
+            and type(original) is list
+            and len(item.items) == len(original)
+            and all(map(stands_for, item.items, original))
+        ):
+            changed.append(name)
+    return changed
 
 
 def stack_that_fixed(fake_mode: Any, value: int) -> str:
