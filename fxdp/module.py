@@ -85,6 +85,13 @@ class ParallelModule(fx.GraphModule):
         self.module.train(mode)
         return self
 
+    def apply(self, fn: Callable) -> Self:
+        self.module.apply(fn)
+        return self
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]  # type: ignore[index]
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
 

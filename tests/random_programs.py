@@ -48,7 +48,7 @@ EXPRESSIONS = {
         {v}.round().a{extreme}({dims}); {v}.round().{extreme}(); {v}.arg{extreme}({d}); {v}.arg{extreme}()
         {v}.norm(dim={dims}); {v}.norm(p={k}); ({v} > 1).any({dims}); ({v} > -1).all({d}, keepdim={flag})
         ({v} > 0).sum({dims}); {v}.relu().count_nonzero({d}); torch.var_mean({v}, {dims}, correction={bit})[{bit}]
-        {v}.logsumexp({dims}); {v}.tanh().prod({d}); {v}.median({d})[0]
+        {v}.logsumexp({dims}); {v}.tanh().prod({d}); {v}.contiguous().median({d})[0]
     """,
     "along an axis": """
         {v}.softmax({d}); {v}.log_softmax({d}); {v}.cumsum({d}); {v}.cummax({d})[0]; {v}.flip({dims})

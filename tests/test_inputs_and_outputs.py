@@ -214,3 +214,31 @@ def test_a_scalar_from_a_replica_is_averaged_by_shard_size_with_one_warning(devi
         assert_trains_like_one_device(build, devices, capture="eager")
     assert len(caught) == 1
     assert caught[0].filename.endswith("parity.py")
+
+
+def test_batch_size_comes_from_the_signatures_first_tensor(devices, capture):
+    inputs = lambda rows: {"table": torch.randn(5, 4), "x": torch.randn(rows, 4)}  # noqa: E731
+    assert_trains_like_one_device(model_of(lambda s, x, table: s.a(x) @ table.T), devices, inputs, capture=capture)
+
+
+def attention(batch_first):
+    def forward(self, x, mask=None, padding=None):
+        return self.attend(x, x, x, attn_mask=mask, key_padding_mask=padding, need_weights=False)[0]
+
+    return model_of(forward, attend=lambda _: nn.MultiheadAttention(4, 2, batch_first=batch_first))
+
+
+def test_attention_mask_as_long_as_the_batch(devices):
+    assert_trains_like_one_device(attention(True), devices, randn(("rows", 7, 4), (7, 7)))
+
+
+def test_padding_mask_beside_sequence_first_inputs(devices, capture):
+    inputs = lambda rows: {"x": torch.randn(5, rows, 4), "padding": torch.randn(rows, 5)}  # noqa: E731
+    assert_trains_like_one_device(attention(False), devices, inputs, capture=capture, dim=1)
+
+
+def test_float_output_beside_a_tensor_left_on_the_cpu(devices):
+    model = model_of(lambda self, x: (layers(self, x * self.masks[0]), self.b.bias.sum().item()))("cpu")
+    model.masks, x = [torch.rand(4)], torch.randn(7, 4)
+    out, number = model(x)
+    assert_same(fxdp.parallelize(model, devices)(x), (out.to(devices[0]), number))

@@ -44,9 +44,13 @@ def _is_batch_size(node: fx.Node, call: Call) -> bool:
     return bool(call.axes) and _torch.source_name(node) == f"L['batch'][0][0].size()[{call.axes[0][1]}]"
 
 
-def fixed_batch_size(program: Program, rows: int) -> CaptureError:
+class FixedBatchSize(CaptureError):
+    """The trace holds for one batch size only, and so cannot run on a shard."""
+
+
+def fixed_batch_size(program: Program, rows: int) -> FixedBatchSize:
     line = user_line(_torch.stack_that_fixed(_torch.fake_mode_of(program.graph), rows))
-    return CaptureError(
+    return FixedBatchSize(
         f"the code ties the batch size to {rows}{f' ({line})' if line else ''}, as a loop over the rows does, or an "
         "argument that is as long as the batch by chance and needs in_dims"
     )

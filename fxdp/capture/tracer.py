@@ -14,6 +14,7 @@ from torch import fx
 
 from fxdp import _torch
 from fxdp.capture import entry
+from fxdp.capture.inputs import FixedBatchSize
 from fxdp.errors import CaptureError
 from fxdp.passes.criterion import CRITERION_FRAME
 from fxdp.passes.program import user_line
@@ -36,6 +37,7 @@ def _settings() -> dict[str, Any]:
         "skip_guards_on_constant_func_defaults": False,
         "trace_numpy": False,  # it would draw NumPy's random numbers from torch's generator
         "allow_unspec_int_on_nn_module": True,  # a counter must not cost a trace per call
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # they happen once, in forward
         "optimize_ddp": False,
         "suppress_errors": False,
         "recompile_limit": 2 * _MOST_VARIANTS,
@@ -50,6 +52,7 @@ class Uncaptured(CaptureError):
     Attributes:
         mixes_devices: Whether an operator was given tensors on several devices.
         takes_lock: Whether the code took a lock, as it does to set itself up on first use.
+        ties_batch_size: Whether the graph holds for this batch size only.
         in_model: Whether the cause is known to lie outside the criterion.
     """
 
@@ -70,6 +73,7 @@ class Uncaptured(CaptureError):
         super().__init__(headline + (f" ({line})" if line else ""))
         self.mixes_devices = bool(re.search("different devices|same device|expected device|Device Propagation", text))
         self.takes_lock = bool(re.search(r"`R?lock` context manager|_thread\.R?lock", text, re.IGNORECASE))
+        self.ties_batch_size = isinstance(cause, FixedBatchSize)
         self.in_model = bool(stack) and CRITERION_FRAME not in stack
 
 

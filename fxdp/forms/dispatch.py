@@ -158,6 +158,8 @@ class Dispatcher:
         try:
             result = self._outcome.program.forward(step)
         except Exception as error:
+            if isinstance(error, TypeError) and self.options.criterion is not None and not call.target_key:
+                error.add_note(f"To get the loss, pass the target by keyword: net(x, {self.options.target_key}=y).")
             if is_fallback:
                 error.add_note(f"fxdp ran the model on one shard at a time, as it could not be captured: {reason}")
                 self._planner.forget(Request(self.model, call))  # the fault may lie in this batch alone

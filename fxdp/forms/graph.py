@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from fxdp.capture.inputs import fixed_batch_size, program_for
 from fxdp.capture.tracer import Tracer
+from fxdp.errors import CaptureError
 from fxdp.forms.outcome import Outcome
 from fxdp.options import Options
 from fxdp.passes import PIPELINE, run_passes
@@ -123,6 +124,8 @@ class GraphForm:
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
         request, options = self._request, self._options
         assert request is not None
+        if any(result is None for result in module.graph.output_node().args[0]):  # type: ignore[union-attr]
+            raise CaptureError("a float is returned or stored under a TorchFunctionMode, and Dynamo would lose it")
         references = ReferenceGraph(request.model, request.criterion)
         program = program_for(module, inputs, request.call, references, options.devices)
         if program.batch is None:

@@ -24,12 +24,14 @@ class Plan:
 
     Attributes:
         redirects: Whether operands on other devices are brought over.
+        whole: Arguments that looked like batches, but are traced as whole.
         criterion_failure: Why the criterion is left out of the graph.
         failure: Why there is no graph at all.
         needs_set_up: The failure may be in code that runs on first use only, so one plain call might clear it.
     """
 
     redirects: bool
+    whole: frozenset[tree.Path] = frozenset()
     criterion_failure: str | None = None
     failure: str | None = None
     needs_set_up: bool = False
@@ -54,6 +56,8 @@ class Planner:
         options, call, kind = self._options, request.call, _kind(request)
         plan = self._plans.get(kind) or Plan(options.moved_from_cpu, failure=_obstacle(call))
         while plan.failure is None:
+            slots = [slot._replace(role=None) if slot.path in plan.whole else slot for slot in call.slots]
+            request.call = replace(call, slots=slots)
             request.criterion = options.criterion if call.target_key and not plan.criterion_failure else None
             request.redirect = Redirect(options.devices[0], options.moved_from_cpu) if plan.redirects else None
             try:
@@ -83,9 +87,17 @@ def _kind(request: Request) -> tuple:
 def _retreat(plan: Plan, error: Uncaptured, request: Request) -> Plan:
     if error.mixes_devices and not plan.redirects:
         return replace(plan, redirects=True)
+    if error.ties_batch_size and not plan.whole and (squares := _squares(request.call)):
+        return replace(plan, whole=squares)
     if request.criterion is not None and not error.in_model and not request.sharded:
         return replace(plan, criterion_failure=str(error))
     return replace(plan, failure=str(error))
+
+
+def _squares(call: Call) -> frozenset[tree.Path]:
+    """Further arguments with two axes as long as the batch, as an attention mask has when the lengths coincide."""
+    batches = [slot for slot in call.slots if isinstance(slot.role, int)][1:]
+    return frozenset(slot.path for slot in batches if slot.value.shape.count(call.rows) > 1)
 
 
 def _obstacle(call: Call) -> str | None:

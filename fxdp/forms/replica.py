@@ -72,11 +72,10 @@ class ReplicaStep:
     def scatter(self) -> list[Call]:
         return self._call.scatter(self.split)
 
-    def broadcast(self) -> ThreadedLaunch:
+    def broadcast(self, shards: Sequence[Call]) -> ThreadedLaunch:
         options = self._form.options
-        settings = Settings(options.dim, options.sync_batchnorm, options.moved_from_cpu)
-        on_host = any(tensor.is_cpu for tensor in tree.tensors((self._call.args, self._call.kwargs)))
-        return ThreadedLaunch(self._form.copies, self._form.workers, settings, self.split, on_host)
+        settings = Settings(options.dim, options.sync_batchnorm, options.moved_from_cpu, self._form.warnings.once)
+        return ThreadedLaunch(self._form.copies, self._form.workers, settings, self.split, self._call, shards)
 
     def criterion(self, outputs: Sequence[Any]) -> Any:
         """The criterion is traced on stand-ins of the whole batch's shape, and run on the shards."""
@@ -108,6 +107,12 @@ class ReplicaStep:
         form, has_items = self._form, any(slot.role == ITEMS for slot in self._call.slots)
         joiner = Joiner(self.split, form.options.dim, has_items, form.copies.references, form.output_axes, defer)
         joined = joiner.join(outputs, form.options.out_dims)
+        if joiner.guessed:
+            form.warnings.once(
+                "axes",
+                f"The shapes of {', '.join(joiner.guessed[:3])} on shards of {list(self.split.sizes)} rows do not show "
+                "for certain where the batch is, so fxdp has guessed. Pass out_dims with its axis, such as out_dims=0.",
+            )
         if joiner.averaged:
             form.warnings.once(
                 "scalars",
@@ -121,7 +126,8 @@ class ReplicaStep:
 def _emit(options: Options, count: int, has_criterion: bool) -> fx.GraphModule:
     graph, root = fx.Graph(), nn.Module()
     step = graph.placeholder("step")
-    shards, launch = graph.call_method("scatter", (step,)), graph.call_method("broadcast", (step,))
+    shards = graph.call_method("scatter", (step,))
+    launch = graph.call_method("broadcast", (step, shards))
     running = []
     for index, device in enumerate(options.devices[:count]):
         root.add_module(f"replica_{index}", ThreadedReplica(index, device))

@@ -134,6 +134,8 @@ def _cut(slot: Slot, split: Split) -> Sequence[Any]:
     if role is None:
         return [value] * len(spans)
     if isinstance(role, int):
+        if value.is_sparse:
+            return [value.narrow_copy(role, span.start, span.stop - span.start) for span in spans]
         return value.split(split.sizes, role)
     if role == ITEMS:
         return [value[span] for span in spans]

@@ -43,10 +43,11 @@ class Roles:
         values = dict(zip(names, args, strict=True)) | kwargs
         target_key = self._target_key if self._target_key in kwargs else None
         specs = {name: self._in_dims.get(name, _AUTO) for name in values}
-        inputs = {name: value for name, value in values.items() if name != target_key}
+        in_order = dict.fromkeys([*names, *(name for name in self._names if name in values), *values])
+        inputs = {name: values[name] for name in in_order if name != target_key}
         sizes = (rows for name, value in inputs.items() for rows in self._sizes(value, (name,), specs[name], inputs))
         rows = next(sizes, 0)
-        slots = [slot for name, value in values.items() for slot in self._slots(value, (name,), specs[name], rows, ())]
+        slots = [slot for name in in_order for slot in self._slots(values[name], (name,), specs[name], rows, ())]
         return Call(values, len(args), slots, rows, target_key)
 
     def _sizes(self, value: Any, path: tree.Path, spec: Any, inputs: dict[str, Any], depth: int = 0) -> Iterator[int]:
@@ -109,9 +110,10 @@ class Roles:
 
     def _guess(self, value: Any, path: tree.Path, rows: int) -> Role:
         if isinstance(value, Tensor):
-            # Beside sequence-first inputs, labels and lengths have only the batch axis.
-            axis = self._dim % value.dim() if -value.dim() <= self._dim < value.dim() else 0
-            return axis if _fits(value, axis, rows) else None
+            if _fits(value, self._dim, rows):
+                return self._dim % value.dim()
+            # Beside sequence-first inputs, labels, lengths and padding masks have the batch first.
+            return 0 if _fits(value, 0, rows) else None
         if isinstance(value, PackedSequence):
             return PACKED
         if hasattr(type(value), "__array_interface__") and value.shape[:1] == (rows,):

@@ -11,7 +11,8 @@ from fxdp.runtime import objects, tree
 from fxdp.runtime.buckets import broadcast
 from fxdp.runtime.references import ReferenceGraph
 from fxdp.runtime.replicas.clone import Blueprint, Clone
-from fxdp.runtime.replicas.joining import join_written
+from fxdp.runtime.replicas.joining import StoredJoiner
+from fxdp.runtime.replicas.lost_writes import TensorWatch, differs
 from fxdp.runtime.replicas.watch import Watch
 from fxdp.runtime.shards import Split
 
@@ -23,6 +24,11 @@ class ModelCopies:
         self._model, self._devices = model, devices
         self._clones: list[Clone] = []
         self._masters: dict[int, Tensor] = {}
+        # Attributes in which the model stored per-sample tensors, by the id of their dict and their name.
+        self._per_sample: dict[tuple[int, str], dict[tree.Path, int]] = {}
+        self._lent: list[tuple[dict, str, Any]] = []
+        self._last_copies = TensorWatch([])
+        self._compared: set[int] = set()
         self._rebuild()
 
     def _rebuild(self) -> None:
@@ -61,14 +67,57 @@ class ModelCopies:
             copies = [next(leaves) if tensor.is_leaf else tensor.to(device, copy=True) for tensor in tensors]
             clone.refresh(copies)
             self._masters.update(zip(map(id, copies), tensors, strict=True))
+            if clone is self._clones[len(others) - 1]:
+                self._last_copies = TensorWatch(copies)
+        self._scatter_carried_state(split)
         return [self._model, *(clone.model for clone in self._clones[: len(others)])]
+
+    def _scatter_carried_state(self, split: Split) -> None:
+        """What was gathered into an attribute, such as a recurrent state, goes back to the replicas in shards."""
+        clones = self._clones[: len(split.devices) - 1]
+        self._per_sample = {key: axes for key, axes in self._per_sample.items() if key[0] in self.references.objects}
+        for (owner, name), axes in self._per_sample.items() if clones else ():
+            holder = self.references.objects[owner]
+            if type(holder) is not dict:  # its id has passed to another object
+                continue
+            shards = {
+                id(leaf): split.scatter(leaf, axes[path])
+                for path, leaf in tree.leaves(holder.get(name))
+                if isinstance(leaf, Tensor) and path in axes and leaf.shape[axes[path] :][:1] == (split.rows,)
+            }
+            if shards:
+                self._lent.append((holder, name, whole := holder[name]))
+                for index, target in enumerate([holder, *(clone.of(holder) for clone in clones)]):
+                    parts = {key: parts[index] for key, parts in shards.items()}
+                    target[name] = tree.map_leaves(lambda leaf: parts.get(id(leaf), leaf), whole)  # noqa: B023
+
+    def restore(self) -> None:
+        """After an error, give the model its whole state back."""
+        for holder, name, whole in self._lent:
+            holder[name] = whole
+        self._lent = []
+
+    def diverged_tensors(self) -> list[str]:
+        """Paths of the model's tensors that the last replica changed differently, other than BatchNorm's."""
+        written = [(copy, self._masters[id(copy)]) for copy in self._last_copies.changed()]
+        written = [(copy, master) for copy, master in written if id(master) not in self._compared]
+        self._last_copies = TensorWatch([])
+        if not written:
+            return []
+        self._compared.update(id(master) for _, master in written)  # comparing waits for the device
+        statistics = {id(buffer) for norm in self._norms for buffer in norm.buffers()}
+        return [self.references.path(m) for copy, m in written if id(m) not in statistics and differs(copy, m)]
 
     def master(self, tensor: Any) -> Any:
         """The model's own tensor, if ``tensor`` is a replica's copy of one."""
         return self._masters.get(id(tensor), tensor)
 
-    def write_back(self, split: Split, dim: int) -> None:
-        """Complete the first replica's writes: a per-sample tensor becomes that of the whole batch."""
+    def write_back(self, split: Split, dim: int) -> list[str]:
+        """Complete the first replica's writes: a per-sample tensor becomes that of the whole batch.
+
+        Returns the names under which scalars were averaged.
+        """
+        self._lent, averaged = [], []
         clones = self._clones[: len(split.devices) - 1]
         for holder in self._watch.changed() if clones else ():
             before, now = self._watch.before(holder), objects.entries(holder)
@@ -76,12 +125,17 @@ class ModelCopies:
             for key, value in now.items():
                 if before.get(key) is not value and not objects.is_opaque(value):
                     others = [entries.get(clone.of(key)) for clone, entries in zip(clones, theirs, strict=True)]
-                    now[key] = join_written([value, *others], split, dim, self.references)
+                    joiner = StoredJoiner(split, dim, self.references, self._per_sample.get((id(holder), key), {}))
+                    now[key] = joiner.join([value, *others])
+                    averaged += [str(key)] * joiner.has_averaged
+                    if joiner.axes and type(holder) is dict and isinstance(key, str):
+                        self._per_sample[id(holder), key] = joiner.axes
             objects.fill(holder, now)
         for clone in clones if self.references.outside else ():
             for copy in clone.watch.changed():
                 if id(clone.original(copy)) in self.references.outside:
                     _merge_records(clone, copy)
+        return averaged
 
 
 def _structure(entries: dict[Any, Any]) -> dict[Any, int]:

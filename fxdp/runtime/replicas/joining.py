@@ -1,5 +1,6 @@
 """Joining what the replicas return, where there is no graph to say how."""
 
+import dataclasses
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,22 +44,55 @@ def _concatenate(parts: Sequence[Tensor], split: Split, axis: int) -> Tensor:
     return split.gather(parts, axis, dtype=parts[0].dtype)
 
 
-def join_written(values: Sequence[Any], split: Split, dim: int, known: Container) -> Any:
-    """For a value that the model stored: its per-sample tensors gathered, anything else the first replica's."""
-    first = values[0]
-    if first in known or any(type(value) is not type(first) for value in values):
-        return first
-    if isinstance(first, Tensor):
-        axes = batch_axes(values, split)
-        # A cached table may be as long as a shard by chance.
-        if not axes or _are_equal(values):
+def weighted_mean(values: Sequence[Any], split: Split) -> Any:
+    return _total([value * (size / split.rows) for value, size in zip(values, split.sizes, strict=True)])
+
+
+def _total(values: Sequence[Any]) -> Any:
+    first, *others = (value.to(values[0].device) if isinstance(value, Tensor) else value for value in values)
+    return sum(others, first)
+
+
+@dataclass
+class StoredJoiner:
+    """Joins one value that the model stored: per-sample tensors are gathered, anything else is the first replica's.
+
+    Attributes:
+        state: The model's own tensors.
+        axes: The batch axis of each tensor within the value, as far as known. Joining adds to it.
+        has_averaged: Whether it held a scalar, such as an auxiliary loss, that differed between the replicas.
+    """
+
+    split: Split
+    dim: int
+    state: Container
+    axes: dict[tree.Path, int]
+    has_averaged: bool = False
+
+    def join(self, values: Sequence[Any], path: tree.Path = ()) -> Any:
+        first = values[0]
+        if first in self.state or any(type(value) is not type(first) for value in values):
             return first
-        return _concatenate(values, split, dim if dim in axes else axes[0])
-    parts = [tree.children(value) for value in values] if tree.tensors(first) else [None]
-    if parts[0] is None or any(part is None or part.keys() != parts[0].keys() for part in parts):
-        return first
-    joined = {key: join_written([(part or {})[key] for part in parts], split, dim, known) for key in parts[0]}
-    return first if all(joined[key] is part for key, part in parts[0].items()) else tree.rebuild(first, joined)
+        if isinstance(first, Tensor):
+            return self._join_tensors(values, path)
+        parts = [tree.children(value) or {} for value in values]
+        if not tree.tensors(first) or any(part.keys() != parts[0].keys() for part in parts):
+            return first
+        joined = {key: self.join([part[key] for part in parts], (*path, key)) for key in parts[0]}
+        return first if all(joined[key] is part for key, part in parts[0].items()) else tree.rebuild(first, joined)
+
+    def _join_tensors(self, parts: Sequence[Tensor], path: tree.Path) -> Tensor:
+        axes = batch_axes(parts, self.split)
+        if self.axes.get(path) not in axes:
+            is_scalar = all(part.dim() == 0 and part.is_floating_point() for part in parts)
+            # A cached table may be as long as a shard by chance.
+            if not (axes or is_scalar) or _are_equal(parts):
+                return parts[0]
+            if is_scalar:
+                self.has_averaged = True
+                return weighted_mean(parts, self.split)
+            self.axes[path] = self.dim if self.dim in axes else axes[0]
+        return _concatenate(parts, self.split, self.axes[path])
 
 
 @dataclass
@@ -70,6 +104,7 @@ class Joiner:
         state: The model's own tensors.
         axes: Batch axes that earlier calls showed beyond doubt, by path.
         defer: If set, stands in for gathering a tensor that has one entry per row.
+        guessed: The paths of the tensors whose shapes left their batch axis in doubt.
         averaged: The paths of the scalars that were averaged for want of anything better.
     """
 
@@ -79,6 +114,7 @@ class Joiner:
     state: Container
     axes: dict[tree.Path, int]
     defer: Callable[[Sequence[Tensor], int], Tensor] | None = None
+    guessed: list[str] = field(default_factory=list)
     averaged: list[str] = field(default_factory=list)
 
     def join(self, values: Sequence[Any], spec: Any = AUTO, path: tree.Path = ("output",)) -> Any:
@@ -115,7 +151,7 @@ class Joiner:
         tensors = tree.tensors(values[0])
         if tensors and all(tensor.dim() == 0 for tensor in tensors):
             raise self._error(path, "may hold one scalar per sample, or several for the whole shard")
-        return not any(self.split.sizes[0] in tensor.shape[: self.dim + 1] for tensor in tensors)
+        return not any(self.split.sizes[0] in tensor.shape for tensor in tensors)
 
     def _join_leaves(self, values: Sequence[Any], spec: Any, path: tree.Path) -> Any:
         first = values[0]
@@ -129,6 +165,13 @@ class Joiner:
             return pack_sequence(sequences, enforce_sorted=first.sorted_indices is None)
         if isinstance(first, torch.device):
             return first
+        if isinstance(first, torch.Size) and len(set(map(len, values))) == 1:
+            shapes = [torch.empty(value, device="meta") for value in values]
+            axes = batch_axes(shapes, self.split)
+            return torch.cat(shapes, self.dim if self.dim in axes else axes[0]).shape if axes else first
+        if hasattr(type(first), "__array_interface__") and first.ndim and first.dtype.kind in "biufc":
+            arrays = [torch.from_numpy(value.copy()) for value in values]
+            return dataclasses.replace(self, defer=None)._join_tensors(arrays, spec, path).numpy()
         if type(first) is int and tuple(values) == self.split.sizes:
             self.averaged.append(tree.describe(path))
             return self.split.rows
@@ -160,28 +203,35 @@ class Joiner:
     def _find_axis(self, parts: Sequence[Tensor], path: tree.Path) -> int | None:
         """``None`` for a tensor that does not depend on the shard."""
         axes, joinable = batch_axes(parts, self.split), _joinable_axes(parts)
-        if len({part.shape for part in parts}) > 1:
-            # Rows of detections or of tokens may be as many as the data gave, or several for each sample.
-            if not axes and joinable != [self.dim]:
-                raise self._shape_error(parts, path)
-            self.axes[path] = joinable[0]
-        for axis, choices in ((self.axes.get(path), joinable), (self.dim, axes)):
-            if axis in choices:
-                return axis
-        if not axes and _are_equal(parts):
+        if self.axes.get(path) in joinable:
+            return self.axes[path]
+        is_ragged = len({part.shape for part in parts}) > 1
+        if is_ragged and axes:
+            self.axes[path] = axes[0]
+        if len(axes) == 1:
+            # Rows of tokens can pass for a batch on a later axis.
+            if (
+                not is_ragged
+                and axes != [self.dim]
+                and self.dim in joinable
+                and parts[0].shape[self.dim] % self.split.sizes[0] == 0
+            ):
+                self.guessed.append(tree.describe(path))
+            return axes[0]
+        if not axes and not is_ragged and _are_equal(parts):
             return None
+        # Rows of detections or of tokens may be as many as the data gave, or several for each sample.
         is_even = len(set(self.split.sizes)) == 1
-        if is_even and self.dim in joinable and parts[0].shape[self.dim] % self.split.sizes[0] == 0:
-            axes.append(self.dim)
-        if len(axes) != 1:
+        is_multiple = self.dim in joinable and is_even and parts[0].shape[self.dim] % self.split.sizes[0] == 0
+        if not (self.dim in axes or (not axes and (is_multiple or (is_ragged and joinable == [self.dim])))):
             raise self._shape_error(parts, path)
-        return axes[0]
+        if is_ragged:
+            self.axes[path] = self.dim
+        self.guessed.append(tree.describe(path))
+        return self.dim
 
     def _reduce(self, values: Sequence[Any], how: str) -> Any:
-        values = [value.to(values[0].device) if isinstance(value, Tensor) else value for value in values]
-        if how == "mean":
-            values = [value * (size / self.split.rows) for value, size in zip(values, self.split.sizes, strict=True)]
-        return sum(values[1:], values[0])
+        return weighted_mean(values, self.split) if how == "mean" else _total(values)
 
     def _shape_error(self, parts: Sequence[Tensor], path: tree.Path) -> FxdpError:
         shapes = ", ".join(str(list(part.shape)) for part in parts)

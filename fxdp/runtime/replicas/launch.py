@@ -1,6 +1,6 @@
 """One call in the replica form."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,11 +10,13 @@ import torch
 from torch import nn
 
 from fxdp.errors import FxdpError
+from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.randomness import generator_of, separate_generators
 from fxdp.runtime.redirect import EagerRedirect
 from fxdp.runtime.replicas.copies import ModelCopies
+from fxdp.runtime.replicas.lost_writes import ArgumentWatch
 from fxdp.runtime.replicas.sync_batchnorm import SyncBatchNorm, diverged
 from fxdp.runtime.replicas.turns import Abandoned, Turns
 from fxdp.runtime.replicas.workers import Workers
@@ -26,13 +28,24 @@ class Settings:
     dim: int
     sync_batchnorm: bool
     moved_from_cpu: bool
+    warn_once: Callable[[str, str], None]
 
 
 class ThreadedLaunch:
     """Starts each replica on its thread, and waits for all of them."""
 
-    def __init__(self, copies: ModelCopies, workers: Workers, settings: Settings, split: Split, on_host: bool) -> None:
+    def __init__(
+        self,
+        copies: ModelCopies,
+        workers: Workers,
+        settings: Settings,
+        split: Split,
+        call: Call,
+        shards: Sequence[Call],
+    ) -> None:
         self._copies, self._workers, self._settings, self._split = copies, workers, settings, split
+        self._arguments = [ArgumentWatch(call, shard) for shard in shards[1:][-1:]]
+        on_host = any(tensor.is_cpu for tensor in tree.tensors((call.args, call.kwargs)))
         self._may_meet_host = on_host or copies.has_host_tensors or settings.moved_from_cpu
         if len(set(split.devices)) > 1 or settings.sync_batchnorm:
             _refuse_scripts(copies.references.model)
@@ -59,14 +72,37 @@ class ThreadedLaunch:
     def join(self, *futures: Future) -> Sequence[Any]:
         wait(futures)
         errors = [future.exception() for future in futures]
+        if any(errors):
+            self._copies.restore()
         for index, error in enumerate(errors):
             if error is not None and not isinstance(error, Abandoned):
                 error.add_note(f"Raised in replica {index} on {self._split.devices[index]}.")
                 raise error
         if any(errors):
             raise diverged()
-        self._copies.write_back(self._split, self._settings.dim)
+        self._return_writes()
         return [future.result() for future in futures]
+
+    def _return_writes(self) -> None:
+        warn = self._settings.warn_once
+        if names := self._copies.write_back(self._split, self._settings.dim):
+            warn(
+                "stored scalars",
+                f"The model stores the scalar {', '.join(names)}, which fxdp takes for a mean over the rows of each "
+                "shard. If it is not one, return it and name its reduction in out_dims.",
+            )
+        if names := self._copies.diverged_tensors():
+            warn(
+                "diverged",
+                f"Each replica changed {', '.join(names[:3])} from its own shard, and only the first replica's change "
+                "is kept. To use the whole batch, make the update outside forward.",
+            )
+        if names := [name for watch in self._arguments for name in watch.changed()]:
+            warn(
+                "arguments",
+                f"The model changes its argument {', '.join(names)}, but each replica has a copy, so the caller does "
+                "not see that. Have the model return the new value.",
+            )
 
 
 def _refuse_scripts(model: nn.Module) -> None:
