@@ -441,3 +441,23 @@ def test_importing_changes_nothing_and_a_real_accelerator_is_not_displaced():
 
 def test_cpu_work_goes_on_after_the_context():
     run_in_fresh_process(CPU_WORK_AFTERWARDS)
+
+
+def test_an_error_in_a_backward_hook_is_raised():
+    """In a process of its own, as the failure is an abort."""
+    script = """
+import pytest, torch, fxdp
+
+def fail(*_):
+    raise ValueError("mine")
+
+with fxdp.virtual_devices(2) as devices:
+    x = torch.ones(2, device=devices[1], requires_grad=True)
+    for attach in (lambda y: y.register_hook(fail), lambda y: y.grad_fn.register_hook(fail)) * 2:
+        attach(y := x * 2)
+        with pytest.raises(ValueError, match="mine"):
+            y.sum().backward()
+    print(torch.autograd.grad((x * 3).sum(), x)[0].tolist())
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "[3.0, 3.0]\n"), done.stderr

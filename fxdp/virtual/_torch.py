@@ -1,7 +1,9 @@
 """Every private torch name that virtual devices rely on."""
 
 import contextlib
+import ctypes
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -77,8 +79,29 @@ class DeviceModuleBase:
         return False
 
 
+class _Unwinding(threading.local):
+    error: BaseException | None = None
+
+
+_unwinding = _Unwinding()
+_raise_pending_error = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyErr_Occurred", ctypes.pythonapi))  # ctypes raises it
+
+
+class _DeviceGuard(torch._C._acc.DeviceGuard):
+    def type_(self) -> Any:
+        """Autograd calls this from a destructor while a hook's error is pending, and aborts if it raises.
+
+        So the error is taken aside here, and raised again once backward has ended.
+        """
+        try:
+            _raise_pending_error()
+        except BaseException as error:
+            _unwinding.error = error
+        return torch._C._autograd.DeviceType.PrivateUse1
+
+
 def install_backend(name: str, device_module: DeviceModuleBase) -> None:
-    _setup_privateuseone_for_python_backend(name, backend_module=device_module)
+    _setup_privateuseone_for_python_backend(name, backend_module=device_module, device_guard=_DeviceGuard())
 
 
 def keep_backward_in_calling_thread() -> None:
@@ -87,8 +110,17 @@ def keep_backward_in_calling_thread() -> None:
 
     @functools.wraps(run_backward)
     def run_backward_here(*args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.set_multithreading_enabled(False):
-            return run_backward(*args, **kwargs)
+        _unwinding.error = None
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                return run_backward(*args, **kwargs)
+        except Exception:
+            if _unwinding.error is None:
+                raise
+        try:
+            raise _unwinding.error  # outside the handler, so that the engine's empty error is not its context
+        finally:
+            _unwinding.error = None
 
     torch.autograd._engine_run_backward = run_backward_here
 
