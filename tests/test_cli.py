@@ -170,3 +170,12 @@ def test_bad_usage_gets_a_few_lines(report, source, target, arguments, message):
 def test_verbose_adds_the_traceback(report):
     status, _, err = report("1 / 0", "--verbose")
     assert status == 2 and "Traceback" in err and "1 / 0" in err
+
+
+def test_a_failed_guess_shows_the_error_and_gives_no_verdict(report):
+    source = NET.replace("self.fc(x)", "self.fc(x.view(-1, 5))").replace("self.fc =", "self.fc, self.norm =")
+    status, out, err = report(source.replace("nn.Linear(4, 3)", "nn.Linear(4, 3), nn.BatchNorm1d(3)"), "--code")
+    assert status == 0, err
+    assert "RuntimeError: shape '[-1, 5]' is invalid for input of size 16 (model.py, line" in out
+    assert "The form is not known yet" in out and "masks" in out
+    assert "replica form" not in out and "shard" not in out

@@ -11,7 +11,7 @@ class UsageError(FxdpError):
 
 
 class InputError(UsageError):
-    """The model itself fails on the inputs."""
+    """The model itself fails on the inputs. Its own error is the cause."""
 
 
 def describe(error: BaseException, path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import sys
 from typing import Any
@@ -54,10 +55,20 @@ def run(options: argparse.Namespace) -> int:
         with contextlib.redirect_stdout(sys.stderr):
             file = execute(path)
             name, model = find_model(file, name)
-            net, inputs_note = parallelize_and_call(model, file, given, devices)
+            net, inputs_note, has_run = parallelize_and_call(model, file, given, devices)
 
         print(f"Model: {path.name}:{name}\nDevices: {len(devices)}, virtual\nInputs: {inputs_note}\n")
-        print(fxdp.report(net))
+        print(fxdp.report(net) if has_run else _without_verdict(fxdp.report(net)))
         if options.code:
-            print(f"\n{net.code.strip()}")
+            print(f"\n{net.code.strip()}" if has_run else "\nThere is no code to show yet.")
     return 0
+
+
+def _without_verdict(report: Any) -> str:
+    """Only what is found by looking at the model; the other rows depend on the form."""
+    from fxdp.passes.lower_attributes import NAME as ATTRIBUTES
+    from fxdp.passes.lower_bound_methods import NAME as BOUND_METHODS
+
+    rows = tuple(row for row in report.rows if row.pass_name in (ATTRIBUTES, BOUND_METHODS))
+    _, gap, table = str(dataclasses.replace(report, rows=rows)).partition("\n\n")
+    return f"The form is not known yet: it is chosen when the model runs.{gap}{table}"

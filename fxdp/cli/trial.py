@@ -20,25 +20,25 @@ _HOW_TO_GIVE_INPUTS = "pass --input SHAPE[:DTYPE] for each input, or define exam
 
 def parallelize_and_call(
     model: nn.Module, file: ModelFile, given: Inputs | None, devices: list[torch.device]
-) -> tuple[Any, str]:
-    """Return the parallel model, and a note on the inputs that it has seen."""
+) -> tuple[Any, str, bool]:
+    """Return the parallel model, a note on the inputs that it has seen, and whether it has run."""
     if given is not None:
-        return _call(model, given, file, devices), str(given)
+        return _call(model, given, file, devices), str(given), True
 
     examples = inputs_in(file)
     if examples is not None and _signature_fits(model, examples):
-        return _call(model, examples, file, devices), str(examples)
+        return _call(model, examples, file, devices), str(examples), True
     # In a file with several models, the examples may be meant for another.
     aside = "" if examples is None else "\nThe file's example_inputs do not fit the arguments of this model's forward."
 
     guess = guess_inputs(model, _ROWS_PER_DEVICE * len(devices))
     if guess is not None:
         try:
-            return _call(model, guess, file, devices), f"{guess}{aside}"
-        except InputError:
-            aside += f"\nThe model fails on {guess}."
+            return _call(model, guess, file, devices), f"{guess}{aside}", True
+        except InputError as error:
+            aside += f"\nThe model fails on {guess}:\n{describe(error.__cause__ or error, file.path)}"
     note = f"none, so only the rows that need no input follow.{aside}\nFor the rest, {_HOW_TO_GIVE_INPUTS}."
-    return fxdp.parallelize(model, devices=devices), note
+    return fxdp.parallelize(model, devices=devices), note, False
 
 
 def _signature_fits(model: nn.Module, inputs: Inputs) -> bool:
