@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from fxdp.capture.inputs import program_for
 from fxdp.capture.tracer import Tracer, Uncaptured
 from fxdp.errors import CaptureError
 from fxdp.passes import LOWERING, run_passes
-from fxdp.passes.emit_plain import emit_plain
+from fxdp.passes.emit_plain import BLANK_ROWS, blanks_for, emit_plain
 from fxdp.passes.lower_attributes import readable_source
 from fxdp.passes.program import Program
 from fxdp.runtime import tree
@@ -32,6 +32,9 @@ def lower(model: nn.Module, /, *args: Any, **kwargs: Any) -> fx.GraphModule:
     The result shares the model's parameters and buffers. Hidden tensors are non-persistent buffers, bound methods
     are inlined, devices follow the input, and ``train()`` and ``eval()`` switch between two graphs. It takes any
     batch size, and raises for arguments that differ from the example in anything else. The model is not run.
+
+    Dtypes and the mode of each part are fixed by the trace, and a call raises if they have changed. A branch on
+    ``torch.is_grad_enabled()`` is not checked: it always goes as with gradients on.
 
     Raises:
         CaptureError: The model cannot be traced, or changes Python objects, which a graph would drop.
@@ -51,11 +54,12 @@ def _has_one_row(value: Any) -> bool:
 
 
 def _lower(model: nn.Module, call: Call) -> LoweredModule:
-    root, graphs = _skeleton(model, {}), {}
+    root, graphs, modes = _skeleton(model, {}), {}, {}
     for training in (model.training, not model.training):
         with _in_mode(model, training), torch.enable_grad():
             graphs[training] = _trace(model, call, root)
-    return LoweredModule(root, graphs, model.training)
+            modes[training] = {path: part.training for path, part in model.named_modules()} | {"": training}
+    return LoweredModule(root, graphs, modes, model.training).train(model.training)
 
 
 def _skeleton(module: nn.Module, made: dict[int, nn.Module]) -> nn.Module:
@@ -84,20 +88,46 @@ def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
             module.training = flag
 
 
+def _own_copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+@contextmanager
+def _with_blank_rows(tensor: Tensor, axis: int) -> Iterator[None]:
+    """Dynamo reads a returned ``x.shape`` from the argument after the graph has run, and must find a blank there."""
+    data, shape = tensor.data, list(tensor.shape)
+    shape[axis] = BLANK_ROWS
+    tensor.data = data.new_empty(()).expand(shape)
+    try:
+        yield
+    finally:
+        tensor.data = data
+
+
 def _trace(model: nn.Module, call: Call, root: nn.Module) -> fx.Graph:
     """Dynamo is handed blanks for the graph's results, and the model's output shows where each one belongs."""
     home = next((tensor.device for tensor in [*model.parameters(), *tree.tensors(call.values)]), CPU)
-    call = call.to(home)
+    # Dynamo makes one input of a tensor that it meets twice, among the arguments or in the model.
+    call = call.to(home).map(lambda slot: tree.map_leaves(_own_copy, slot.value))
     traced: list[tuple[Program, list[Any]]] = []
+    stretched = ExitStack()
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
         if changed := _torch.traced_side_effects():
-            raise CaptureError(f"forward changes {readable_source(changed[0])}, and a graph would drop that")
+            path = readable_source(changed[0])
+            path = f"model.{path}" if changed[0].startswith("L['model'].") else path
+            raise CaptureError(f"forward changes {path}, and a graph would drop that")
         program = program_for(module, inputs, call, ReferenceGraph(model), (home,))
-        blanks = [torch.empty(0) for _ in module.graph.output_node().args[0]]  # type: ignore[union-attr]
+        blanks = blanks_for(module.graph)
         run_passes(program, LOWERING)
         traced.append((program, blanks))
-        return lambda *_: blanks
+
+        def run(*_: Any) -> list[Any]:
+            for tensor, axis in call.axes:
+                stretched.enter_context(_with_blank_rows(tensor, axis))
+            return blanks
+
+        return run
 
     try:
         try:
@@ -112,6 +142,8 @@ def _trace(model: nn.Module, call: Call, root: nn.Module) -> fx.Graph:
             f"fxdp cannot lower the model in {mode} mode: {error}. Change that code, or use fxdp.parallelize, which "
             "keeps side effects and has a form for models that cannot be captured."
         ) from error
+    finally:
+        stretched.close()
     if not traced:
         raise CaptureError("fxdp cannot lower a model that runs no tensor operation. Use it as it is.")
     return emit_plain(*traced[0], call, output, root)

@@ -16,8 +16,19 @@ from fxdp.passes.record_modes import apply_modes
 from fxdp.runtime import lowered, tree
 from fxdp.runtime.arguments import Call
 
+BLANK_ROWS = 1_987_654_321  # stands for the batch size in an output; no model returns it by chance
 
-def emit_plain(program: Program, blanks: list[Tensor], call: Call, output: Any, root: nn.Module) -> fx.Graph:
+
+def blanks_for(graph: fx.Graph) -> list[Any]:
+    """A stand-in for each result. That of a size is a number, as ``torch.Size`` holds nothing else."""
+    results: Any = graph.output_node().args[0]
+    return [
+        BLANK_ROWS + number if isinstance(node.meta.get("example_value"), torch.SymInt) else torch.empty(0)
+        for number, node in enumerate(results, 1)
+    ]
+
+
+def emit_plain(program: Program, blanks: list[Any], call: Call, output: Any, root: nn.Module) -> fx.Graph:
     """``output`` holds ``blanks`` in place of the graph's results. What the graph refers to is added to ``root``."""
     return _PlainEmitter(program, call, root).emit(blanks, output)
 
@@ -30,7 +41,7 @@ class _PlainEmitter:
         self._paths = {id(leaf): path for path, leaf in tree.leaves(call.values) if isinstance(leaf, Tensor)}
         self._values: dict[fx.Node, Any] = {}
 
-    def emit(self, blanks: list[Tensor], output: Any) -> fx.Graph:
+    def emit(self, blanks: list[Any], output: Any) -> fx.Graph:
         self._check_arguments()
         given = tree.tensors(self._call.values) or [*self._program.references.tensors()]
         device = self._graph.call_function(getattr, (self._tensor(given[0]), "device")) if given else self._home
@@ -42,10 +53,11 @@ class _PlainEmitter:
             elif node.op == "get_attr":
                 self._values[node] = self._constant(getattr(self._program.module, node.target), node.name)
             elif node.op == "output":
-                results = dict(zip(map(id, blanks), fx.map_arg(node.args[0], self._values.get), strict=True))
+                results = dict(zip(blanks, fx.map_arg(node.args[0], self._values.get), strict=True))
                 self._graph.output(self._output(output, results))
             else:
                 self._values[node] = self._operation(node, device)
+        self._check_state()
         apply_modes(self._graph, {})
         close_blocks(self._root, self._graph)
         return self._graph
@@ -71,6 +83,15 @@ class _PlainEmitter:
             holds = _torch.emit_expression(self._graph, condition, {self._program.batch: rows})  # type: ignore[dict-item]
             text = str(condition).replace(str(self._program.batch), "rows")
             self._graph.call_function(lowered.check_rows, (holds, text))
+
+    def _check_state(self) -> None:
+        """A dtype that the model reads from a weight is a constant in the graph."""
+        state = [(node, name) for node, name in self._program.state.items() if node in self._values]
+        if state:
+            tensors = tuple(self._values[node] for node, _ in state)
+            expected = tuple((name, self._program.examples[node].dtype) for node, name in state)
+            with self._graph.inserting_after(max(tensors)):
+                self._graph.call_function(lowered.check_dtypes, (tensors, expected))
 
     def _rows(self) -> fx.Node:
         tensor, axis = self._call.axes[0]
@@ -116,11 +137,20 @@ class _PlainEmitter:
         is_plain = value is None or type(value) in (bool, int, float, str, torch.dtype)
         return value if is_plain else self._constant(value, "constant")
 
-    def _output(self, value: Any, results: dict[int, Any]) -> Any:
-        if isinstance(value, Tensor):
-            return results.get(id(value)) or self._tensor(value)
-        if not tree.tensors(value):
+    def _output(self, value: Any, results: dict[Any, Any]) -> Any:
+        def varies(leaf: Any) -> bool:
+            if isinstance(leaf, torch.Size):
+                return any(map(varies, leaf))
+            return isinstance(leaf, Tensor) or (type(leaf) is int and (leaf == BLANK_ROWS or leaf in results))
+
+        if not any(varies(leaf) for _, leaf in tree.leaves(value)):
             return self._literal(value)
+        if isinstance(value, Tensor):
+            return results.get(value) or self._tensor(value)
+        if isinstance(value, int):
+            return results.get(value) or self._rows()
+        if isinstance(value, torch.Size):
+            return self._graph.call_function(lowered.size, tuple(self._output(size, results) for size in value))
         parts = {key: self._output(part, results) for key, part in (tree.children(value) or {}).items()}
         if type(value) is tuple:
             return tuple(parts.values())

@@ -122,3 +122,66 @@ def test_side_effects_are_refused_and_do_not_happen(effect):
     with pytest.raises(fxdp.FxdpError, match=r"a graph would drop that.*fxdp.parallelize"):
         fxdp.lower(model, torch.randn(5, 4))
     assert (model.calls, model.log) == (0, [])
+
+
+def test_an_example_that_is_given_twice_or_held_by_the_model_is_an_argument_of_its_own():
+    x, y, z = torch.randn(3, 6, 4)
+    model = model_of(lambda self, x, y: self.a(x) - y * self.held[0].sum(), held=lambda _: [x])("cpu")
+    assert_same_step(fxdp.lower(model, x, x), model, y, z)
+
+
+@pytest.mark.parametrize("duplicate", [lambda module: module, copy.deepcopy, saved_and_loaded])
+def test_a_part_in_another_mode_than_the_graph_raises(duplicate):
+    lowered, twin = lowered_beside_twin(x := torch.randn(5, 4))
+    lowered.norm.eval()
+    lowered = duplicate(lowered)
+    with pytest.raises(fxdp.FxdpError, match="'norm' is in eval mode"):
+        lowered(x)
+    assert_same_step(lowered.train(), twin, x)
+
+
+def test_a_part_that_was_frozen_stays_so_under_stock_data_parallel(devices):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4).eval()), torch.randn(6, 4)
+    expected, lowered = model(x), fxdp.lower(model, x)
+    parallel = nn.DataParallel(lowered.to(devices[0]), [0, 1]).eval().train()
+    torch.testing.assert_close(parallel(x).cpu(), expected)
+    lowered.get_submodule("1").train()
+    with pytest.raises(fxdp.FxdpError, match="'1' is in training mode"):
+        parallel(x)
+
+
+def test_returned_shapes_follow_the_batch():
+    def forward(self, x):
+        return self.a(x), x.shape, {"sizes": [x.size(), x.shape[0], self.b(x).repeat(2, 1).shape]}, self.a.weight.shape
+
+    model, x = model_of(forward)("cpu"), torch.randn(7, 4)
+    output = fxdp.lower(model, torch.randn(4, 4))(x)
+    assert output[1:] == ((7, 4), {"sizes": [(7, 4), 7, (14, 3)]}, (4, 4))
+    assert type(output[1]) is type(output[2]["sizes"][2]) is torch.Size
+
+
+def test_dtypes_of_arguments_and_weights_are_checked():
+    model = model_of(lambda self, x: self.a(x.to(self.a.weight.dtype)))("cpu")
+    lowered = fxdp.lower(model, x := torch.randn(5, 4))
+    with pytest.raises(fxdp.FxdpError, match=r"x=\(torch.float32.*not \(torch.float64"):
+        lowered(x.double())
+    with pytest.raises(fxdp.FxdpError, match=r"a.weight as torch.float32, not torch.float64"):
+        lowered.double()(x)
+
+
+def test_changes_that_forward_undoes_are_no_side_effects():
+    def forward(self, x):
+        before, self.busy, self.current = self.current, True, x
+        self.stack.append(x)
+        output = self.a(self.stack.pop()) + self.current
+        self.busy, self.current = False, before
+        return output
+
+    model = model_of(forward, busy=lambda _: False, current=lambda _: {"a": 1}, stack=lambda _: ["top"])("cpu")
+    assert_same_step(fxdp.lower(model, torch.randn(5, 4)), model, torch.randn(3, 4))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
+def test_a_changed_attribute_is_named_by_its_path():
+    with pytest.raises(fxdp.FxdpError, match=r"forward changes model\.0\.weight,"):
+        fxdp.lower(nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 4))), torch.randn(5, 4))

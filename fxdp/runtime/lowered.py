@@ -3,20 +3,22 @@
 import copy
 from typing import Any, Self
 
+import torch
 from torch import Tensor, fx, nn
 
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 
 _LOWER_AGAIN = "Lower the model again with such arguments, or use fxdp.parallelize, which traces as needed."
+_Modes = dict[bool, dict[str, bool]]  # for each graph, the ``training`` flag of each part when it was traced
 _TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
 def outline(leaf: Any, batch_axis: int | None = None) -> Any:
-    """A tensor's shape, with ``None`` for the batch axis; any other value as it is."""
+    """A tensor's dtype and shape, with ``None`` for the batch axis; any other value as it is."""
     if not isinstance(leaf, Tensor):
         return leaf
-    return ("tensor", *(None if axis == batch_axis else size for axis, size in enumerate(leaf.shape)))
+    return (leaf.dtype, *(None if axis == batch_axis else size for axis, size in enumerate(leaf.shape)))
 
 
 def check_argument(name: str, value: Any, expected: tuple) -> None:
@@ -36,6 +38,30 @@ def check_argument(name: str, value: Any, expected: tuple) -> None:
 def check_rows(holds: bool, condition: str) -> None:
     if not holds:
         raise FxdpError(f"This module was lowered for batches with {condition}. {_LOWER_AGAIN}")
+
+
+def check_dtypes(tensors: tuple[Tensor, ...], expected: tuple[tuple[str, torch.dtype], ...]) -> None:
+    for tensor, (name, dtype) in zip(tensors, expected, strict=True):
+        if tensor.dtype != dtype:
+            raise FxdpError(
+                f"This module was lowered with {name} as {dtype}, not {tensor.dtype}, and its graph may name that "
+                "dtype. Convert the model first, then lower it."
+            )
+
+
+def _check_modes(module: "LoweredModule", args: tuple) -> None:
+    for path, each in module.named_modules():
+        if module._traced_modes.get(path, each.training) != each.training:
+            found, traced = ("training", "eval") if each.training else ("eval", "training")
+            raise FxdpError(
+                f"{f'The part {path!r}' if path else 'This module'} is in {found} mode, but the lowered graph runs it "
+                f"in {traced} mode. Call train() or eval() on the whole module, or set the part's mode on the model "
+                "and lower it again."
+            )
+
+
+def size(*sizes: int) -> torch.Size:
+    return torch.Size(sizes)
 
 
 def part(value: Any, path: tuple) -> Any:
@@ -60,19 +86,24 @@ class LoweredModule(fx.GraphModule):
     Its base class loses that in every kind of copy, so each is redefined.
     """
 
-    def __init__(self, root: nn.Module, graphs: dict[bool, fx.Graph], training: bool) -> None:
+    def __init__(self, root: nn.Module, graphs: dict[bool, fx.Graph], modes: _Modes, training: bool) -> None:
         empty = fx.Graph()
         empty.output(None)
         super().__init__(nn.Module(), empty, "LoweredModule")
         self._constants = {name: value for name, value in vars(root).items() if name not in vars(nn.Module())}
         vars(self).update(self._constants, **{table: copy.copy(vars(root)[table]) for table in _TABLES})
-        self._graphs = graphs
-        self.train(training)
+        self._graphs, self._modes = graphs, modes
+        self.graph, self._traced_modes, self.training = graphs[training], modes[training], training
+        self.register_forward_pre_hook(_check_modes)
 
     def train(self, mode: bool = True) -> Self:
         if self.graph is not self._graphs[bool(mode)]:
             self.graph = self._graphs[bool(mode)]
-        return super().train(mode)
+        self._traced_modes = self._modes[bool(mode)]
+        super().train(mode)
+        for path, each in self.named_modules():
+            each.training = self._traced_modes.get(path, each.training)
+        return self
 
     def _replicate_for_data_parallel(self) -> Self:
         replica = object.__new__(type(self))
@@ -83,14 +114,15 @@ class LoweredModule(fx.GraphModule):
     def __reduce__(self) -> tuple:
         root = nn.Module()
         vars(root).update(self._constants, **{table: vars(self)[table] for table in _TABLES})
-        return _restore, (root, {mode: _listing(graph) for mode, graph in self._graphs.items()}, self.training)
+        listings = {mode: _listing(graph) for mode, graph in self._graphs.items()}
+        return _restore, (root, listings, self._modes, self.training)
 
     def __copy__(self) -> "LoweredModule":
         return _restore(*self.__reduce__()[1])
 
     def __deepcopy__(self, memo: dict) -> "LoweredModule":
-        root, listings, training = self.__reduce__()[1]
-        return _restore(copy.deepcopy(root, memo), listings, training)
+        root, *rest = self.__reduce__()[1]
+        return _restore(copy.deepcopy(root, memo), *rest)
 
 
 def _listing(graph: fx.Graph) -> list[tuple]:
@@ -104,7 +136,7 @@ class _Name(str):
     """Stands for a node in a listing."""
 
 
-def _restore(root: nn.Module, listings: dict[bool, list[tuple]], training: bool) -> LoweredModule:
+def _restore(root: nn.Module, listings: dict[bool, list[tuple]], modes: _Modes, training: bool) -> LoweredModule:
     def rebuild(listing: list[tuple]) -> fx.Graph:
         graph, nodes = fx.Graph(), dict[str, fx.Node]()
         for name, op, target, *operands in listing:
@@ -112,4 +144,4 @@ def _restore(root: nn.Module, listings: dict[bool, list[tuple]], training: bool)
             nodes[name] = graph.create_node(op, target, args, kwargs, name)
         return graph
 
-    return LoweredModule(root, {mode: rebuild(listing) for mode, listing in listings.items()}, training)
+    return LoweredModule(root, {mode: rebuild(listing) for mode, listing in listings.items()}, modes, training)
