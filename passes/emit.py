@@ -131,7 +131,9 @@ class _Emitter:
                 parts = self._transfer("replicate", self._whole_value(feed.node))
             else:
                 parts = self._transfer(feed.how, self._whole_value(feed.node), **self._layout(feed.node))
-            self._fed[feed] = [self._call(operator.getitem, parts, i, name=f"{name}_{i}") for i in range(self._count)]
+            self._fed[feed] = [
+                self._call(operator.getitem, parts, i, name=f"{name}_shard_{i}") for i in range(self._count)
+            ]
         return self._fed[feed]
 
     def _layout(self, node: fx.Node) -> dict[str, Any]:

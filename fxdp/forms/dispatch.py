@@ -89,7 +89,7 @@ class Dispatcher:
         if self._runs_once(call):
             return self._run_once(call)
         result, plan = self._try_graph(Request(self.model, call))
-        if plan.needs_set_up:
+        if plan.runs_once:
             return self._run_once(call)
         if plan.failure:
             return self._run_replicas(call, plan.failure)
@@ -129,7 +129,7 @@ class Dispatcher:
             result, plan = self._planner.run(request)
         finally:
             self._outcome = request.outcome or self._outcome
-        if plan.failure and not plan.needs_set_up and self.options.capture == "graph":
+        if plan.failure and not plan.runs_once and self.options.capture == "graph":
             self._planner.forget(request)
             raise CaptureError(
                 f"fxdp could not capture the model as one graph: {plan.failure}. Change that code, or pass "

@@ -27,14 +27,15 @@ class Plan:
         whole: Arguments that looked like batches, but are traced as whole.
         criterion_failure: Why the criterion is left out of the graph.
         failure: Why there is no graph at all.
-        needs_set_up: The failure may be in code that runs on first use only, so one plain call might clear it.
+        runs_once: The failure may be peculiar to this call, which should run on the first device alone: the model
+            sets itself up on first use, or torch treats this one batch size specially.
     """
 
     redirects: bool
     whole: frozenset[tree.Path] = frozenset()
     criterion_failure: str | None = None
     failure: str | None = None
-    needs_set_up: bool = False
+    runs_once: bool = False
 
 
 class Planner:
@@ -42,6 +43,8 @@ class Planner:
         self._options, self._graphs = options, graphs
         self._plans: dict[Hashable, Plan] = {}
         self._set_up: set[Hashable] = set()
+        self._usual_rows: dict[Hashable, int] = {}
+        self._odd_rows: set[Hashable] = set()
 
     @functools.cached_property
     def _form(self) -> GraphForm:
@@ -55,6 +58,8 @@ class Planner:
         """Run ``request`` in the graph form, giving up a little more after each failure."""
         options, call, kind = self._options, request.call, _kind(request)
         plan = self._plans.get(kind) or Plan(options.moved_from_cpu, failure=_obstacle(call))
+        if (kind, call.rows) in self._odd_rows:
+            return None, replace(plan, failure="this batch size needs a graph of its own", runs_once=True)
         while plan.failure is None:
             slots = [slot._replace(role=None) if slot.path in plan.whole else slot for slot in call.slots]
             request.call = replace(call, slots=slots)
@@ -65,9 +70,14 @@ class Planner:
             except Uncaptured as error:
                 if error.takes_lock and kind not in self._set_up and not request.sharded:
                     self._set_up.update([] if request.compile_only else [kind])
-                    return None, replace(plan, failure=str(error), needs_set_up=True)
+                    return None, replace(plan, failure=str(error), runs_once=True)
+                if error.ties_batch_size and self._usual_rows.get(kind, call.rows) != call.rows:
+                    self._odd_rows.add((kind, call.rows))
+                    return None, replace(plan, failure=str(error), runs_once=True)
                 plan = self._plans[kind] = _retreat(plan, error, request)
                 continue
+            if not request.sharded:
+                self._usual_rows.setdefault(kind, call.rows)
             if self._form.tracer.streak >= _LONGEST_STREAK and options.capture != "graph":
                 self._plans[kind] = replace(plan, failure="it needs a new trace for every call")
                 self._form.tracer.streak = 0

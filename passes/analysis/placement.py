@@ -112,8 +112,9 @@ class Placer:
             reduction = recognise(trace, next(iter(given.values())), self._batch.is_selection([*trace.inputs.values()]))
             if reduction:
                 return Placement(Where.REDUCED, split_inputs=given, reduction=reduction)
+        mixes = spread is None and (has_shards or node in self._forced)
         layouts = spread.layouts if spread else tuple(self._guess_layout(value, node, given) for value in trace.results)
-        return Placement(Where.ONCE, layouts, mixes=has_shards and node.op != "output")
+        return Placement(Where.ONCE, layouts, mixes=mixes and node.op != "output")
 
     def _project(self, node: fx.Node) -> Placement:
         source: fx.Node = node.args[0]  # type: ignore[assignment]
