@@ -78,3 +78,16 @@ def test_a_write_through_a_view_that_depends_on_scattered_strides(devices, metho
 )
 def test_arithmetic_on_the_batch_size(devices, number):
     assert_exact(lambda self, x: self.a(x) * number(len(x)), devices, rows=(7, 4))
+
+
+def overwrite_leading_columns(hidden):
+    hidden[:, : len(hidden)] = hidden[:, :1].exp()
+    return hidden
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [lambda h: h[..., : len(h) // 2], lambda h: torch.cat([h, h.exp()])[: len(h), : len(h)], overwrite_leading_columns],
+)
+def test_a_slice_that_the_batch_size_carries_past_the_end_of_another_axis(devices, cut):
+    assert_trains_like_one_device(model_of(lambda self, x: cut(self.a(x))), devices, rows=(9,))

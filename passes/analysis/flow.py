@@ -30,13 +30,13 @@ class Verdict:
         layouts: One for each tensor that it returns.
         row_indices: Keys of the row numbers that it uses as an index into the batch.
         numbers: Expressions in the batch size that it uses as values, which must stay those of the whole batch.
-        uses_sizes: Whether it also uses such expressions as sizes, which must be the shard's.
+        sizes: Such expressions that it uses as sizes, which must be the shard's.
     """
 
     layouts: list[Layout] = field(default_factory=list)
     row_indices: set[int] = field(default_factory=set)
     numbers: set[Any] = field(default_factory=set)
-    uses_sizes: bool = False
+    sizes: set[Any] = field(default_factory=set)
 
 
 def follow(trace: Trace, given: dict[int, Layout], batch: Batch) -> Verdict | None:
@@ -58,7 +58,7 @@ def follow(trace: Trace, given: dict[int, Layout], batch: Batch) -> Verdict | No
         for op in trace.ops
         for _, value in op.operands
     )
-    return None if has_other_use or (verdict.numbers and verdict.uses_sizes) else verdict
+    return None if has_other_use or (verdict.numbers and verdict.sizes) else verdict
 
 
 class _Flow:
@@ -94,7 +94,7 @@ class _Flow:
         if not layouts and not sizes:
             return mixed if op.draws or numbers else [None] * len(op.results)
         self.verdict.numbers.update(numbers)
-        self.verdict.uses_sizes |= bool(sizes)
+        self.verdict.sizes.update(sizes)
         call = Call(op, layouts, self.batch)
         if op.selecting_mask:
             is_in_order = call.all_split() and {(layout.dim, layout.outer) for layout in layouts.values()} == {(0, 1)}

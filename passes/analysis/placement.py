@@ -1,6 +1,7 @@
 """Deciding where each node runs."""
 
 import enum
+import operator
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -181,12 +182,25 @@ class Placer:
         ]
         if not verdict.numbers <= {self._traces[number].result for number in numbers}:
             return None  # it reads the batch size from a tensor's shape, which will be the shard's
-        if not verdict.numbers and any(number.target is not size for number in numbers):
+        whole_sizes = bool(verdict.numbers) or not self._all_are_sizes(node, numbers, verdict)
+        if (whole_sizes and verdict.sizes) or (
+            not whole_sizes and any(number.target is not size for number in numbers)
+        ):
             return None
         if any(source not in given and self._batch.affects(value) for source, value in trace.inputs.items()):
             return None
         indices = frozenset(source for source in given if trace.inputs[source].key in verdict.row_indices)
-        return Placement(Where.SPREAD, tuple(verdict.layouts), given, indices, bool(verdict.numbers))
+        return Placement(Where.SPREAD, tuple(verdict.layouts), given, indices, whole_sizes)
+
+    def _all_are_sizes(self, node: fx.Node, numbers: list[fx.Node], verdict: Verdict) -> bool:
+        """A number may act before any operator runs: torch skips a slice whose bound lies past the axis's end."""
+        if node.target not in (operator.getitem, operator.setitem):
+            return {self._traces[number].result for number in numbers} <= verdict.sizes
+        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        bounds = [(item.start, item.stop, item.step) if isinstance(item, slice) else (item,) for item in index]
+        asked = sum(any(bound is number for bound in parts for number in numbers) for parts in bounds)
+        cuts = [[op.args["start"], op.args["end"]] for op in self._traces[node].ops if op.name == "slice"]
+        return sum(map(self._batch.affects, cuts)) >= asked
 
     def _guess_layout(self, value: Value, node: fx.Node, given: dict[fx.Node, Layout]) -> Layout | None:
         """Any layout would be correct for a whole value; that of the inputs is most likely to fit what follows."""
