@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 
 from fxdp.passes.analysis.facts import Value
 from fxdp.passes.analysis.placement import Where
-from fxdp.passes.analysis.tracing import size
+from fxdp.passes.analysis.tracing import is_projection, size
 from fxdp.passes.program import Program, identifier
 from fxdp.passes.rebuild import Sizes, add_placeholder, copy_node
 from fxdp.passes.stages import Feed, StagePlan
@@ -60,15 +60,11 @@ class StageBody:
 
     def _origin(self, node: fx.Node) -> fx.Node | None:
         """The node of this stage that allocates the memory of ``node``."""
-        storage = self._analysis.traces[node].result.storage
-        for source, value in self._analysis.traces[node].inputs.items():
-            if value.storage == storage:
+        traces = self._analysis.traces
+        maker: Any = node.args[0] if is_projection(node, traces) else node
+        for source, value in traces[maker].inputs.items():
+            if value.storage == traces[node].result.storage:
                 return self._origin(source)
-        if not self._analysis.traces[node].inputs and node.all_input_nodes:
-            parent = self._analysis.traces[node.all_input_nodes[0]]
-            for source, value in parent.inputs.items():
-                if value.storage == storage:
-                    return self._origin(source)
         return self._local.get(node)
 
     def _input(self, node: fx.Node, user: fx.Node) -> Any:
