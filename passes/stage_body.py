@@ -21,7 +21,7 @@ class StageBody:
 
     def __init__(self, program: Program, plan: StagePlan) -> None:
         self.graph = fx.Graph()
-        self._program, self._plan, self._analysis = program, plan, program.analysis
+        self._program, self._analysis = program, program.analysis
         self._local: dict[fx.Node, fx.Node] = {}
         self._weights: dict[fx.Node, fx.Node] = {}
         self._owned: dict[fx.Node, fx.Node] = {}
