@@ -157,7 +157,7 @@ def test_says_where_the_inputs_come_from(report, source, arguments, note):
         (NET, "model.py", ["--input", "8,4"], "is not a shape"),
         (NET, "model.py", ["--input", "8x4:real"], "is not a dtype"),
         (NET, "model.py", ["--input", "9999999999x9999999999"], "smaller shape"),
-        (NET, "model.py", ["--devices", "0"], "--devices"),
+        (NET, "model.py", ["--devices", "200"], "--devices"),
         (NET, "model.py", ["--input", "8x5"], "fails even on one device"),
     ],
 )

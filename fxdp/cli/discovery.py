@@ -1,43 +1,70 @@
 """Finds the model among a file's names."""
 
 import ast
+import difflib
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
 
 from fxdp.cli.errors import UsageError, describe
 from fxdp.cli.loading import ModelFile
+from fxdp.module import ParallelModule
+
+_CONSTANTS = {"true": "True", "false": "False"}  # as text, "false" would be true
 
 
-def find_model(file: ModelFile, name: str | None) -> tuple[str, nn.Module]:
+def parse_arguments(texts: Sequence[str]) -> dict[str, Any]:
+    """``--arg`` values are Python literals, or else text."""
+    arguments = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals or not key.isidentifier():
+            raise UsageError(f"--arg {text} is not KEY=VALUE.\nWrite it as in --arg num_classes=10.")
+        try:
+            arguments[key] = ast.literal_eval(_CONSTANTS.get(value, value))
+        except (ValueError, SyntaxError, TypeError):
+            arguments[key] = value
+    return arguments
+
+
+def find_model(file: ModelFile, name: str | None, arguments: dict[str, Any]) -> tuple[str, nn.Module]:
     """The named object, else the file's one module instance, else its one factory, else its one module class."""
-    if name is None:
-        name = _only_candidate(file)
-    elif name not in file.names:
-        known = ", ".join(_candidates(file)) or "a module, a function that returns one, or a module class"
-        raise UsageError(f"{file.path.name} does not define {name!r}.\nAfter the colon, name {known}.")
-    model = _build(file, name)
-    return name, model.module if isinstance(model, nn.DataParallel) else model
+    name = name or _only_candidate(file, arguments)
+    model = _build(file, name, arguments)
+    return name, model.module if isinstance(model, (nn.DataParallel, ParallelModule)) else model
 
 
-def _only_candidate(file: ModelFile) -> str:
-    names = _candidates(file)
+def look_up(file: ModelFile, name: str) -> Any:
+    try:
+        return functools.reduce(getattr, name.split("."), file.module)
+    except AttributeError:
+        known = _candidates(file, {}) or difflib.get_close_matches(name, dir(file.module))
+        choices = ", ".join(known) or "a module, a function that returns one, or a module class"
+        raise UsageError(f"{file.label} does not define {name!r}.\nAfter the colon, name {choices}.") from None
+
+
+def _only_candidate(file: ModelFile, arguments: dict[str, Any]) -> str:
+    names = _candidates(file, arguments)
     if not names:
         raise UsageError(
-            f"found no model in {file.path.name}.\n"
-            f"Add a line such as `model = Net(...)`, or name a function that builds it: {file.path.name}:name."
+            f"found no model in {file.label}.\n"
+            f"Add a line such as `model = Net(...)`, or name a function that builds it: {file.label}:name."
         )
     if len(names) > 1:
         raise UsageError(
-            f"{file.path.name} holds several models: {', '.join(names)}.\nName one, as in {file.path.name}:{names[0]}."
+            f"{file.label} holds several models: {', '.join(names)}.\nName one, as in {file.label}:{names[0]}."
         )
     return names[0]
 
 
-def _candidates(file: ModelFile) -> list[str]:
-    return _instances(file) or _factories(file) or _classes(file)
+def _candidates(file: ModelFile, arguments: dict[str, Any]) -> list[str]:
+    """With ``--arg``, the user has something in mind that is yet to be built."""
+    if arguments:
+        return _factories(file, arguments) or _classes(file) or _instances(file)
+    return _instances(file) or _factories(file, arguments) or _classes(file)
 
 
 def _instances(file: ModelFile) -> list[str]:
@@ -52,16 +79,16 @@ def _instances(file: ModelFile) -> list[str]:
     return [name for module, name in found.items() if module not in parts]
 
 
-def _factories(file: ModelFile) -> list[str]:
+def _factories(file: ModelFile, arguments: dict[str, Any]) -> list[str]:
     """Functions that evidently build a module. They are read, as calling one to find out might start a training run."""
     definitions = _definitions(file)
     return [
         name
         for name, node in definitions.items()
         if isinstance(node, ast.FunctionDef)
-        and not _missing_arguments(file.names[name])
+        and not _missing_arguments(file.names[name], arguments)
         and "backward" not in _mentions(node)
-        and any(_is_module_class(_look_up(file, kind)) for kind in _return_types(node))
+        and any(_is_module_class(_value_of(file, kind)) for kind in _return_types(node))
         and not _is_part(name, file, definitions)
     ]
 
@@ -79,9 +106,10 @@ def _classes(file: ModelFile) -> list[str]:
 
 
 def _definitions(file: ModelFile) -> dict[str, ast.FunctionDef | ast.ClassDef]:
+    is_source = file.path.is_file() and not file.path.name.endswith((".so", ".pyd", ".pyc"))
     return {
         node.name: node
-        for node in ast.walk(ast.parse(file.path.read_bytes()))
+        for node in ast.walk(ast.parse(file.path.read_bytes() if is_source else ""))
         if isinstance(node, (ast.FunctionDef, ast.ClassDef))
         and getattr(file.names.get(node.name), "__qualname__", None) == node.name
         and file.defines(file.names[node.name])
@@ -118,9 +146,9 @@ def _return_types(function: ast.FunctionDef) -> Iterator[ast.expr]:
             value = value.func.value if isinstance(value.func, ast.Attribute) else value.func
 
 
-def _look_up(file: ModelFile, node: ast.expr) -> Any:
+def _value_of(file: ModelFile, node: ast.expr) -> Any:
     if isinstance(node, ast.Attribute):
-        return getattr(_look_up(file, node.value), node.attr, None)
+        return getattr(_value_of(file, node.value), node.attr, None)
     return file.names.get(node.id) if isinstance(node, ast.Name) else None
 
 
@@ -128,31 +156,42 @@ def _is_module_class(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, nn.Module)
 
 
-def _missing_arguments(builder: Any) -> list[str]:
+def _missing_arguments(builder: Any, arguments: dict[str, Any]) -> list[str]:
     try:
         parameters = inspect.signature(builder).parameters.values()
     except (TypeError, ValueError):  # a built-in; calling it will tell
         return []
-    return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    needed = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return [name for name in needed if name not in arguments]
 
 
-def _build(file: ModelFile, name: str) -> nn.Module:
-    value, label = file.names[name], f"{file.path.name}:{name}"
+def _build(file: ModelFile, name: str, arguments: dict[str, Any]) -> nn.Module:
+    value, label = look_up(file, name), f"{file.label}:{name}"
     if callable(value) and not isinstance(value, nn.Module):
-        if missing := _missing_arguments(value):
-            raise UsageError(
-                f"{label} needs arguments: {', '.join(missing)}.\n"
-                f"Add a line such as `model = {name}(...)` to the file, and name that."
-            )
-        try:
-            value = value()
-        except (Exception, SystemExit) as error:
-            raise UsageError(
-                f"calling {label} raised {describe(error, file.path)}.\nCorrect it, or name another model."
-            ) from error
+        value = call_builder(value, arguments, label, file, _how_to_pass)
+    elif arguments:
+        raise UsageError(f"{label} is built already, so --arg has no effect.\nName its class, or leave --arg out.")
     if not isinstance(value, nn.Module):
         raise UsageError(
             f"{label} gives a {type(value).__name__}, not a torch.nn.Module.\n"
             "Name a module, a function that returns one, or a module class."
         )
     return value
+
+
+def _how_to_pass(missing: list[str]) -> str:
+    flags = " ".join(f"--arg {name}=VALUE" for name in missing)
+    return f"Pass {flags}, or name a function that builds the model."
+
+
+def call_builder(
+    builder: Callable, arguments: dict[str, Any], label: str, file: ModelFile, fix: Callable[[list[str]], str]
+) -> Any:
+    """``fix`` says how to supply the arguments that are missing."""
+    if missing := _missing_arguments(builder, arguments):
+        raise UsageError(f"{label} needs arguments: {', '.join(missing)}.\n{fix(missing)}")
+    try:
+        return builder(**arguments)
+    except (Exception, SystemExit) as error:
+        advice = "Check the --arg values" if arguments else "Correct it"
+        raise UsageError(f"calling {label} raised {describe(error, file.path)}.\n{advice}, or name another.") from error

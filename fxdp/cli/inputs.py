@@ -1,18 +1,19 @@
-"""Inputs for a model: from the command line, from its file, or guessed."""
+"""Inputs for a model, from the command line or from its file."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from fxdp.cli.errors import UsageError
 from fxdp.cli.loading import ModelFile
+from fxdp.cli.memory import require_room
 
-_SPATIAL_SIZES = {nn.Conv1d: (64,), nn.Conv2d: (224, 224), nn.Conv3d: (16, 32, 32)}
-_SEQUENCE_LENGTH = 16
+TARGET = "target"
+_COPIES = 4  # of an input: the original, the first device's, the shards, and the first layer's result
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,62 @@ class Inputs:
 
     @property
     def model_kwargs(self) -> dict[str, Any]:
-        return {name: value for name, value in self.kwargs.items() if self.criterion is None or name != "target"}
+        return {name: value for name, value in self.kwargs.items() if self.criterion is None or name != TARGET}
 
 
-def parse_inputs(specs: Sequence[str]) -> Inputs | None:
-    return Inputs("from --input", tuple(map(_parse_tensor, specs))) if specs else None
+class _Spec(NamedTuple):
+    name: str | None
+    shape: list[int]
+    dtype: torch.dtype
+
+
+def parse_inputs(texts: Sequence[str]) -> list[Inputs]:
+    """Ways to fill the tensors of ``--input``, best first: rows that differ, then integers that are all one."""
+    specs = [_parse(text) for text in texts]
+    names = [spec.name for spec in specs if spec.name]
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise UsageError(f"--input names {min(repeated)} twice.\nGive each input once.")
+    size = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+    require_room(_COPIES * size, f"--input {' '.join(texts)}")
+    if not specs:
+        return []
+    has_integers = any(not (spec.dtype.is_floating_point or spec.dtype.is_complex) for spec in specs)
+    return [_filled(specs, varied) for varied in (True, False)[: 1 + has_integers]]
+
+
+def _parse(text: str) -> _Spec:
+    name, equals, rest = text.rpartition("=")
+    shape, colon, dtype_name = rest.partition(":")
+    if equals and not name.isidentifier():
+        raise UsageError(f"--input {text}: {name!r} is not an argument's name.\nWrite it as in input_ids=8x128:int64.")
+    if not re.fullmatch(r"[1-9][0-9]{0,18}(x[1-9][0-9]{0,18})*", shape):
+        raise UsageError(f"--input {text}: {shape!r} is not a shape.\nJoin positive sizes with x, as in 8x3x224x224.")
+    dtype = vars(torch).get(dtype_name.removeprefix("torch.")) if colon else torch.float32
+    if not isinstance(dtype, torch.dtype):
+        raise UsageError(f"--input {text}: {dtype_name!r} is not a dtype.\nUse one such as float32, int64 or bool.")
+    return _Spec(name or None, [int(size) for size in shape.split("x")], dtype)
+
+
+def _filled(specs: list[_Spec], varied: bool) -> Inputs:
+    try:
+        values = [(spec.name, sample(spec.shape, spec.dtype, varied)) for spec in specs]
+    except (RuntimeError, TypeError) as error:
+        reason = str(error).splitlines()[0]
+        raise UsageError(f"--input: cannot make it: {reason}\nUse a smaller shape or a common dtype.") from error
+    args = tuple(value for name, value in values if name is None)
+    return Inputs("from --input", args, {name: value for name, value in values if name})
+
+
+def sample(shape: Sequence[int], dtype: torch.dtype, varied: bool = True) -> torch.Tensor:
+    """Integers are 0 or 1, which are valid as tokens, as classes and as a mask."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(shape, dtype=dtype)
+    if not varied:
+        return torch.ones(shape, dtype=dtype)
+    values = torch.randint(2, tuple(shape), dtype=dtype)
+    if values.dim() > 1 and shape[-1] > 1:
+        values[..., 0] = 1  # a mask must leave something of each row
+    return values
 
 
 def inputs_in(file: ModelFile) -> Inputs | None:
@@ -45,63 +97,10 @@ def inputs_in(file: ModelFile) -> Inputs | None:
         return Inputs(origin, tuple(examples))
     if not isinstance(examples, Mapping):
         raise UsageError(
-            f"example_inputs in {file.path.name} is a {type(examples).__name__}.\n"
+            f"example_inputs in {file.label} is a {type(examples).__name__}.\n"
             "Make it a tuple of positional arguments or a dict of keyword arguments."
         )
-    criterion = file.names.get("criterion") if "target" in examples else None
-    if criterion is not None and not callable(criterion):
-        raise UsageError(
-            f"criterion in {file.path.name} is a {type(criterion).__name__}, which cannot be called.\n"
-            "Make it a module or a function of (output, target)."
-        )
-    return Inputs(origin if criterion is None else f"{origin}, with criterion", (), dict(examples), criterion)
-
-
-def guess_inputs(model: nn.Module, rows: int) -> Inputs | None:
-    """One tensor that suits the first layer with weights, if that is of a known kind."""
-    for name, layer in model.named_modules():
-        weight = next(layer.parameters(), None)
-        if weight is None or any(layer.children()):
-            continue
-        shape = _shape_for(layer, rows)
-        if shape is None:
-            return None
-        dtype = torch.int64 if isinstance(layer, nn.Embedding) else weight.dtype
-        return Inputs(f"guessed from the {type(layer).__name__} layer {name}".rstrip(), (_sample(shape, dtype),))
-    return None
-
-
-def _shape_for(layer: Any, rows: int) -> tuple[int, ...] | None:
-    for kind, sizes in _SPATIAL_SIZES.items():
-        if isinstance(layer, kind):
-            return rows, layer.in_channels, *sizes
-    if isinstance(layer, nn.Linear):
-        return rows, layer.in_features
-    if isinstance(layer, nn.Embedding):
-        return rows, _SEQUENCE_LENGTH
-    if isinstance(layer, nn.RNNBase):
-        return rows, _SEQUENCE_LENGTH, layer.input_size
-    return None
-
-
-def _parse_tensor(spec: str) -> torch.Tensor:
-    shape, colon, dtype_name = spec.partition(":")
-    if not re.fullmatch(r"[1-9][0-9]*(x[1-9][0-9]*)*", shape):
-        raise UsageError(f"--input {spec}: {shape!r} is not a shape.\nJoin positive sizes with x, as in 8x3x224x224.")
-    dtype = vars(torch).get(dtype_name) if colon else torch.float32
-    if not isinstance(dtype, torch.dtype):
-        raise UsageError(f"--input {spec}: {dtype_name!r} is not a dtype.\nUse one such as float32, int64 or bool.")
-    try:
-        return _sample([int(size) for size in shape.split("x")], dtype)
-    except (RuntimeError, TypeError) as error:
-        reason = str(error).splitlines()[0]
-        raise UsageError(f"--input {spec}: cannot make it: {reason}\nUse a smaller shape or a common dtype.") from error
-
-
-def _sample(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    if dtype.is_floating_point or dtype.is_complex:
-        return torch.randn(shape, dtype=dtype)
-    return torch.ones(shape, dtype=dtype)  # valid as a token, as a class and as a mask
+    return Inputs(origin, (), dict(examples))
 
 
 def _describe(value: Any) -> str:

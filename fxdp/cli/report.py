@@ -1,13 +1,11 @@
 """``report``: what fxdp does to a model, on virtual devices."""
 
 import argparse
-import contextlib
 import dataclasses
-import os
-import sys
 from typing import Any
 
-from fxdp.cli.errors import UsageError
+from fxdp.cli.streams import chatter_to_stderr
+from fxdp.cli.target import add_target_options, load_target, without_gpus
 
 DESCRIPTION = """Print what fxdp does to a model. No GPU is needed or used: the model runs once on virtual devices.
 The file is executed, as by an import, so name only files that you trust."""
@@ -15,49 +13,25 @@ The file is executed, as by an import, so name only files that you trust."""
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     parser = subparsers.add_parser("report", help="print what fxdp does to a model", description=DESCRIPTION)
-    parser.add_argument(
-        "target",
-        metavar="FILE[:NAME]",
-        help="a Python file, and the module, factory or class in it; NAME can be left out if there is only one",
-    )
-    parser.add_argument(
-        "--input",
-        action="append",
-        default=[],
-        dest="inputs",
-        metavar="SHAPE[:DTYPE]",
-        help="a positional input, such as 8x3x224x224 or 8x128:int64; repeat it for several "
-        "(default: the file's example_inputs, else a guess from the first layer)",
-    )
-    parser.add_argument("--devices", type=int, default=2, metavar="N", help="how many devices (default: 2)")
+    add_target_options(parser)
     parser.add_argument("--code", action="store_true", help="also print the source of the parallel program")
     parser.set_defaults(run=run)
     return parser
 
 
 def run(options: argparse.Namespace) -> int:
-    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # virtual devices cannot share a process with a real one
+    with without_gpus(options.devices) as devices:
+        import fxdp
+        from fxdp.cli.trial import HOW_TO_GIVE_INPUTS
 
-    import fxdp
-    from fxdp.cli.discovery import find_model
-    from fxdp.cli.inputs import parse_inputs
-    from fxdp.cli.loading import execute, parse_target
-    from fxdp.cli.trial import parallelize_and_call
-    from fxdp.virtual.errors import DeviceCountError
+        target = load_target(options, devices, needs_inputs=False)
+        with chatter_to_stderr():
+            net = fxdp.parallelize(target.model, devices, target.criterion)
+            if has_run := target.has_inputs:
+                net(*target.args, **target.kwargs)
 
-    path, name = parse_target(options.target)
-    given = parse_inputs(options.inputs)
-    with contextlib.ExitStack() as stack:
-        try:
-            devices = stack.enter_context(fxdp.virtual_devices(options.devices, redirect_cuda=True))
-        except DeviceCountError as error:
-            raise UsageError(f"--devices: {error}") from error
-        with contextlib.redirect_stdout(sys.stderr):
-            file = execute(path)
-            name, model = find_model(file, name)
-            net, inputs_note, has_run = parallelize_and_call(model, file, given, devices)
-
-        print(f"Model: {path.name}:{name}\nDevices: {len(devices)}, virtual\nInputs: {inputs_note}\n")
+        note = target.inputs_note if has_run else f"{target.inputs_note} For the rest, {HOW_TO_GIVE_INPUTS}."
+        print(f"Model: {target.label}\nDevices: {len(devices)}, virtual\nInputs: {note}\n")
         print(fxdp.report(net) if has_run else _without_verdict(fxdp.report(net)))
         if options.code:
             print(f"\n{net.code.strip()}" if has_run else "\nThere is no code to show yet.")

@@ -1,44 +1,61 @@
-"""Calls the parallel model once, on the best inputs to be had, so that there is something to report."""
+"""Chooses the inputs, by trying them on a copy of the model on one device."""
 
+import copy
 import inspect
-import sys
 import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-import fxdp
-from fxdp.cli.errors import InputError, describe
-from fxdp.cli.inputs import Inputs, guess_inputs, inputs_in
+from fxdp.cli.errors import InputError, UsageError, describe
+from fxdp.cli.guessing import guess_inputs, guess_targets
+from fxdp.cli.inputs import TARGET, Inputs, inputs_in
 from fxdp.cli.loading import ModelFile
-from fxdp.virtual import DeviceMismatchError
+from fxdp.runtime import tree
+from fxdp.runtime.redirect import EagerRedirect
 
 _ROWS_PER_DEVICE = 2
-_HOW_TO_GIVE_INPUTS = "pass --input SHAPE[:DTYPE] for each input, or define example_inputs in the file"
+HOW_TO_GIVE_INPUTS = "pass --input [NAME=]SHAPE[:DTYPE] for each input, or define example_inputs in the file"
 
 
-def parallelize_and_call(
-    model: nn.Module, file: ModelFile, given: Inputs | None, devices: list[torch.device]
-) -> tuple[Any, str, bool]:
-    """Return the parallel model, a note on the inputs that it has seen, and whether it has run."""
-    if given is not None:
-        return _call(model, given, file, devices), str(given), True
+class NoInputsError(UsageError):
+    """None were given, and no guess works."""
 
-    examples = inputs_in(file)
-    if examples is not None and _signature_fits(model, examples):
-        return _call(model, examples, file, devices), str(examples), True
-    # In a file with several models, the examples may be meant for another.
-    aside = "" if examples is None else "\nThe file's example_inputs do not fit the arguments of this model's forward."
+    def __init__(self, reasons: list[str]) -> None:
+        self.note = " ".join(["none.", *reasons])
+        super().__init__("\n".join(["found no inputs for the model.", *reasons, f"Please {HOW_TO_GIVE_INPUTS}."]))
 
-    guess = guess_inputs(model, _ROWS_PER_DEVICE * len(devices))
-    if guess is not None:
+
+def choose_inputs(
+    model: nn.Module,
+    file: ModelFile,
+    given: list[Inputs],
+    criterion: Callable | None,
+    devices: Sequence[torch.device],
+) -> Inputs:
+    """Those of ``--input``, else the file's, else a guess."""
+    trial, reasons = _Trial(model, file, criterion, devices[0]), []
+    if given and (given[0].args or given[0].kwargs.keys() != {TARGET}):
+        return trial.first_that_works(given)
+    target = given[0].kwargs if given else {}
+    if examples := inputs_in(file):
+        examples = replace(examples, kwargs=examples.kwargs | target)
+        if _signature_fits(model, trial.with_criterion(examples)):
+            return trial.first_that_works([examples])
+        # In a file with several models, the examples may be meant for another.
+        reasons.append("The file's example_inputs do not fit the arguments of this model's forward.")
+    guesses = [replace(guess, kwargs=target) for guess in guess_inputs(model, _ROWS_PER_DEVICE * len(devices))]
+    if guesses:
         try:
-            return _call(model, guess, file, devices), f"{guess}{aside}", True
+            guess = trial.first_that_works(guesses)
         except InputError as error:
-            aside += f"\nThe model fails on {guess}:\n{describe(error.__cause__ or error, file.path)}"
-    note = f"none, so only the rows that need no input follow.{aside}\nFor the rest, {_HOW_TO_GIVE_INPUTS}."
-    return fxdp.parallelize(model, devices=devices), note, False
+            reasons.append(f"The model fails on {guesses[0]}: {describe(error.__cause__ or error, file.path)}.")
+        else:
+            return replace(guess, origin=f"{guess.origin}; the file's example_inputs do not fit") if reasons else guess
+    raise NoInputsError(reasons)
 
 
 def _signature_fits(model: nn.Module, inputs: Inputs) -> bool:
@@ -51,37 +68,74 @@ def _signature_fits(model: nn.Module, inputs: Inputs) -> bool:
     return True
 
 
-def _call(model: nn.Module, inputs: Inputs, file: ModelFile, devices: list[torch.device]) -> Any:
-    net = fxdp.parallelize(model, devices=devices, criterion=inputs.criterion)
-    # Held back until the call succeeds: bad inputs also cause a warning, which would blame the model.
-    with warnings.catch_warnings(record=True) as caught:
-        try:
-            net(*inputs.args, **inputs.kwargs)
-        except Exception:
-            _blame_inputs_if_one_device_fails(model, inputs, file, devices[0])
-            raise
-    for warning in caught:
-        print(f"{warning.category.__name__}: {warning.message}", file=sys.stderr)
-    return net
+class _Trial:
+    def __init__(self, model: nn.Module, file: ModelFile, criterion: Callable | None, device: torch.device) -> None:
+        self._model, self._file, self._criterion, self._device = model, file, criterion, device
 
+    def with_criterion(self, inputs: Inputs) -> Inputs:
+        """That of ``--criterion``; else the file's, if the inputs have a target."""
+        criterion = self._criterion
+        if criterion is None and TARGET in inputs.kwargs:
+            criterion = self._file.names.get("criterion")
+        if criterion is None:
+            return inputs
+        if not callable(criterion):
+            raise UsageError(
+                f"criterion in {self._file.label} is a {type(criterion).__name__}, which cannot be called.\n"
+                "Make it a module or a function of (output, target)."
+            )
+        return replace(inputs, origin=f"{inputs.origin}, with criterion", criterion=criterion)
 
-def _blame_inputs_if_one_device_fails(model: nn.Module, inputs: Inputs, file: ModelFile, device: torch.device) -> None:
-    try:
-        output = model(*_moved(inputs.args, device), **_moved(inputs.model_kwargs, device))
-        if inputs.criterion is not None:
-            inputs.criterion(output, _moved(inputs.kwargs["target"], device))
-    except DeviceMismatchError:
-        return  # a tensor left on the CPU, which says nothing about the inputs
-    except Exception as error:
+    def first_that_works(self, candidates: list[Inputs]) -> Inputs:
+        errors = []
+        for inputs in map(self.with_criterion, candidates):
+            try:
+                output = self._call(self._model, *inputs.args, **inputs.model_kwargs)
+            except (Exception, SystemExit) as error:
+                errors.append(error)
+            else:
+                return inputs if inputs.criterion is None else self._with_target(inputs, inputs.criterion, output)
         raise InputError(
-            f"the model fails even on one device, with inputs {inputs}:\n{describe(error, file.path)}\n"
-            f"To try others, {_HOW_TO_GIVE_INPUTS}."
-        ) from error
+            f"the model fails even on one device, with inputs {candidates[0]}:\n"
+            f"{describe(errors[0], self._file.path)}\nTo try others, {HOW_TO_GIVE_INPUTS}."
+        ) from errors[0]
+
+    def _with_target(self, inputs: Inputs, criterion: Callable, output: Any) -> Inputs:
+        is_given, errors = TARGET in inputs.kwargs, []
+        for target in [inputs.kwargs[TARGET]] if is_given else guess_targets(output):
+            try:
+                self._call(criterion, output, target, rejects_broadcast=not is_given)
+            except Exception as error:
+                errors.append(error)
+            else:
+                origin = inputs.origin if is_given else f"{inputs.origin} and a guessed target"
+                return replace(inputs, origin=origin, kwargs={**inputs.kwargs, TARGET: target})
+        reason = describe(errors[-1], self._file.path) if errors else "the output holds no tensor"
+        raise UsageError(
+            f"the criterion fails on the model's output and {'the' if is_given else 'any guessed'} target:\n{reason}\n"
+            "Pass --input target=SHAPE[:DTYPE] with what it expects, or name another --criterion."
+        ) from (errors[-1] if errors else None)
+
+    def _call(self, function: Callable, /, *args: Any, rejects_broadcast: bool = False, **kwargs: Any) -> Any:
+        """As fxdp would on one device: tensors that the model keeps on the CPU are no fault of the inputs."""
+        function = spare_copy(function, self._device)
+        args, kwargs = fresh_tensors((args, kwargs), self._device)
+        with warnings.catch_warnings(action="ignore"), EagerRedirect(self._device, moved_from_cpu=True):
+            if rejects_broadcast:
+                warnings.filterwarnings("error", "Using a target size")
+            return function(*args, **kwargs)
 
 
-def _moved(value: Any, device: torch.device) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_moved(item, device) for item in value)
-    if type(value) is dict:
-        return {key: _moved(item, device) for key, item in value.items()}
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+def spare_copy(function: Any, device: torch.device) -> Any:
+    """A module's copy on ``device``, so that a call leaves no trace; anything that cannot be copied, itself."""
+    if not isinstance(function, nn.Module):
+        return function
+    try:
+        return copy.deepcopy(function).to(device)
+    except Exception:
+        return function
+
+
+def fresh_tensors(value: Any, device: torch.device) -> Any:
+    """Copies on ``device``, since a model may write to its inputs."""
+    return tree.map_leaves(lambda leaf: leaf.to(device, copy=True) if isinstance(leaf, Tensor) else leaf, value)
