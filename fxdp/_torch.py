@@ -4,6 +4,7 @@ import logging
 import math
 import operator
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -283,3 +284,21 @@ def _unwatched() -> Iterator[None]:
     finally:
         if hooks:
             torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
+    """What ``torch.compile`` wrapped to make ``module``, if it did. Without Dynamo loaded there is no such wrapper."""
+    wrapper = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    return module._orig_mod if isinstance(module, wrapper) else None  # type: ignore[return-value]
+
+
+def uncompiled(function: Any) -> Callable:
+    """For a module after ``module.compile()``, its call as it was before, hooks included."""
+    is_plain = isinstance(function, torch.nn.Module) and type(function).__call__ is torch.nn.Module.__call__
+    return function._call_impl if is_plain and function._compiled_call_impl is not None else function
+
+
+def call_hooks(module: torch.nn.Module) -> dict[str, Any]:
+    """The attributes of ``module`` that hold its forward and backward hooks; empty if it has none."""
+    tables = {name: table for name, table in vars(module).items() if re.match("_(for|back)ward_(pre_)?hooks", name)}
+    return {**tables, "_is_full_backward_hook": module._is_full_backward_hook} if any(tables.values()) else {}
