@@ -1,5 +1,6 @@
 """The pipeline: from the graph of one device to the data-parallel program."""
 
+from fxdp.passes.attention import choose_attention
 from fxdp.passes.batch_analysis import analyse_batch
 from fxdp.passes.criterion import split_criterion
 from fxdp.passes.emit import emit
@@ -14,7 +15,16 @@ from fxdp.passes.sync_batchnorm import sync_batchnorm
 from fxdp.reporting import Row
 
 LOWERING: list[Pass] = [lower_attributes, lower_bound_methods, open_blocks, record_modes]
-PIPELINE: list[Pass] = [*LOWERING, split_criterion, sync_batchnorm, analyse_batch, schedule_stages, pin_devices, emit]
+PIPELINE: list[Pass] = [
+    *LOWERING,
+    choose_attention,
+    split_criterion,
+    sync_batchnorm,
+    analyse_batch,
+    schedule_stages,
+    pin_devices,
+    emit,
+]
 
 
 def run_passes(program: Program, passes: list[Pass]) -> list[Row]:
