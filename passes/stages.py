@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from fxdp.passes.analysis.facts import Value
+from fxdp.passes.analysis.facts import Trace, Value
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.program import Program
 from fxdp.reporting import Row
@@ -70,7 +70,7 @@ def schedule_stages(program: Program) -> list[Row]:
     last_draw = latest_stage = first_with_host = 0
     for node in program.graph.nodes:
         where, trace = analysis.where(node), analysis.traces[node]
-        if node.op == "placeholder" or where is Where.SHARED:
+        if node.op == "placeholder" or where is Where.SHARED or _is_unused_constant(node, trace):
             continue
         on_replicas = where in _ON_REPLICAS
         bounds = [0, *(ready[source] for source in node.all_input_nodes)]
@@ -103,6 +103,11 @@ def schedule_stages(program: Program) -> list[Row]:
     for stage in program.schedule.stages:
         stage.results = _results(program, stage)
     return []
+
+
+def _is_unused_constant(node: fx.Node, trace: Trace) -> bool:
+    has_effect = trace.draws or any(op.needs_host for op in trace.ops)
+    return bool(trace.results) and not (node.users or trace.inputs or has_effect)
 
 
 def _results(program: Program, stage: StagePlan) -> list[fx.Node]:

@@ -342,3 +342,14 @@ def test_a_selection_by_mask_leaves_the_stages_before_it_graphed(lanes):
 
     follows_with_replays(model_of(layers), lanes, labelled, criterion=lambda: masked, rows=(9,) * 5)
     follows_with_replays(model_of(lambda self, x: self.b(self.a(x)[x[:, 0] > 0])), lanes)
+
+
+def test_the_callers_batch_may_be_refilled_before_a_recomputed_backward(lanes):
+    def call(net, model, x):
+        batch = x.clone()
+        out = net(batch)
+        batch.zero_()
+        (slope,) = torch.autograd.grad(out.square().sum(), model.a.weight, create_graph=True)
+        return slope
+
+    follows_with_replays(model_of(lambda self, x: layers(self, x + 1)), lanes, call=call)

@@ -67,6 +67,7 @@ class Executable:
         key = replay_key(program)
         self._numbers = sorted(positions[node] for node in key.numbers)
         self._addresses = sorted(positions[node] for node in key.addresses)
+        self._has_obstacle = key.obstacle is not None
         self._graphed_stages = key.stages if options.cuda_graphs else 0
         if options.cuda_graphs and key.obstacle and options.devices[0].type == "cuda":
             rows.append(Row("emit", *key.obstacle, "no CUDA graphs from its stage on"))
@@ -84,7 +85,8 @@ class Executable:
         if self._graphed_stages or self._options.compile:
             numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
             addresses = [args[i].data_ptr() for i in self._addresses]
-            step = graphs.step(split, (self._identity, split.sizes, *numbers, *addresses), self._graphed_stages)
+            key = self._identity, split.sizes, *numbers, *addresses
+            step = graphs.step(split, key, self._graphed_stages, is_complete=not self._has_obstacle)
         else:
             step = Step(split)
         inputs: list[Any] = [request.sharded.get(id(args[i]), args[i]) for i in self._inputs]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,10 +12,15 @@ Shards = Sequence[Tensor]
 
 @dataclass(frozen=True)
 class Split:
-    """How many rows of one batch go to each device."""
+    """How many rows of one batch go to each device.
+
+    Attributes:
+        lends: Every replica copies its inputs into static memory, so they are handed over where they lie.
+    """
 
     devices: tuple[torch.device, ...]
     sizes: tuple[int, ...]
+    lends: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, rows: int, devices: Sequence[torch.device], shares: Sequence[float], least: int = 1) -> "Split":
@@ -53,14 +58,19 @@ class Split:
             at, back = order.index(dim), [order.index(axis) for axis in range(value.dim())]
             blocks = value.permute(order).unflatten(at, (outer, per_row * self.rows)).split(lengths, at + 1)
             parts = tuple(block.flatten(at, at + 1).permute(back) for block in blocks)
-        return [part.to(device, copy=True) for part, device in zip(parts, self.devices, strict=True)]
+        return self._send(parts)
 
     def scatter_row_numbers(self, numbers: Tensor, dim: int = 0) -> Shards:
         """Scatter ``arange(rows)`` for use as an index into the batch, which each shard counts from zero."""
         return [part - start for part, start in zip(self.scatter(numbers, dim), self.starts, strict=True)]
 
     def replicate(self, value: Tensor) -> Shards:
-        return [value.to(device, copy=True) for device in self.devices]
+        return self._send([value] * len(self.devices))
+
+    def _send(self, parts: Shards) -> Shards:
+        if self.lends and not parts[0].requires_grad:
+            return parts
+        return [part.to(device, copy=True) for part, device in zip(parts, self.devices, strict=True)]
 
     def gather(
         self,

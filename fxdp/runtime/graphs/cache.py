@@ -43,8 +43,11 @@ class GraphCache:
         lanes = self._arena.lanes.values() if self._arena else ()
         return self._past_replays + sum(lane.replays for lane in lanes)
 
-    def step(self, split: Split, key: Hashable, stages: int) -> Step:
-        """``key`` holds everything that a graph bakes in. The first ``stages`` are captured when it repeats."""
+    def step(self, split: Split, key: Hashable, stages: int, is_complete: bool) -> Step:
+        """``key`` holds everything that a graph bakes in. The first ``stages`` are captured when it repeats.
+
+        ``is_complete`` says that the program has no others.
+        """
         recording = self._look_up(key)
         ungraphed = Step(split, repeats=recording.calls > 1)
         if not (stages and ungraphed.repeats and recording.pays_off and self._can_replay() and self._is_vacant()):
@@ -59,6 +62,8 @@ class GraphCache:
                 recording.failure = describe_failure(error)
                 self._after_capture(recording)
                 return ungraphed
+        if is_complete and recording.stages and len(self._arena.lanes) == len(self._devices):
+            split = Split(split.devices, split.sizes, lends=True)
         return GraphedStep(split, self._arena, recording, stages, self._after_capture)
 
     def _can_replay(self) -> bool:

@@ -104,7 +104,6 @@ class GraphedLaunch(Launch):
         self._inputs: dict[int, Sequence[Any]] = {}
         self._versions: list[int] = []
         self._has_sent = False
-        self._recorded.store.open()
         self.send_weights([index for index in range(len(self.split.devices)) if index not in step.lanes])
 
     def run(self, index: int, body: Callable, inputs: Sequence[Any]) -> Shards:
@@ -117,8 +116,7 @@ class GraphedLaunch(Launch):
             self.send_weights([index])
             return super().run(index, body, inputs)
         segment = self._recorded.segments[index]
-        segment.forward(inputs, self.seeds[index])
-        self._bodies[index], self._inputs[index] = body, inputs
+        self._bodies[index], self._inputs[index] = body, segment.forward(inputs, self.seeds[index])
         return segment.outputs
 
     def _capture(self, index: int, body: Callable, inputs: Sequence[Any]) -> None:
@@ -180,7 +178,6 @@ class GraphedLaunch(Launch):
         self._check_unchanged(first.saved)
         self._step.backward_floor = self.stage.index
         store = self._recorded.store
-        store.open()
         for index, segment in reversed(segments.items()):  # the sum starts from the last
             segment.backward(grads[index])
         totals = store.sum_gradients(list(segments), first.weight_grads)

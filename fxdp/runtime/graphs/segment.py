@@ -127,11 +127,15 @@ class Segment:
         """What it holds outside the pool."""
         return [self._inputs[position] for position in self._copied]
 
-    def forward(self, inputs: Sequence[Any], seed: int | None) -> None:
+    def forward(self, inputs: Sequence[Any], seed: int | None) -> list[Any]:
+        """Returns the inputs for backward to keep, in which none is the caller's own memory."""
+        kept = list(inputs)
         for position in self._copied:
-            value = inputs[position]
-            self._inputs[position].copy_(value.detach() if value.requires_grad else value)
+            value, static = inputs[position], self._inputs[position]
+            static.copy_(value.detach() if value.requires_grad else value)
+            kept[position] = value if value.requires_grad else static
         self.lane.replay(self._forward, seed)
+        return kept
 
     def can_replay(self, grads: Sequence[Tensor | None]) -> bool:
         arrived = [grad is not None for grad in grads]

@@ -78,7 +78,7 @@ class WeightStore:
         others = [parcel for replica, parcels in self.parcels.items() if replica for parcel in parcels]
         return [flat for parcel in others for flat in (parcel.weights, parcel.gradients)]
 
-    def open(self) -> None:
+    def _open(self) -> None:
         """Let transfers start after the caller's work so far.
 
         Each bucket gets fresh memory on the first device, for packing weights or for the sum of gradients. It belongs
@@ -91,7 +91,7 @@ class WeightStore:
             port.open()
 
     def close(self) -> None:
-        for port in self._ports:
+        for port in self._ports if self._staging else ():
             port.close()
         self._staging = []
 
@@ -125,6 +125,7 @@ class WeightStore:
     @contextmanager
     def _on_side_streams(self, label: str) -> Iterator[None]:
         annotation = torch.profiler.record_function(label) if _torch.is_profiling() else nullcontext()
+        self._open()
         with annotation, as_current(self._ports[0].device) if self._ports else nullcontext():
             try:
                 yield
