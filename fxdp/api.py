@@ -13,6 +13,7 @@ from fxdp.options import Options
 from fxdp.reporting import Report
 from fxdp.runtime.devices import DeviceLike, resolve_device, resolve_devices
 from fxdp.runtime.references import ReferenceGraph
+from fxdp.wrappers import refuse_inner_data_parallel, unwrap
 
 
 def parallelize(
@@ -32,11 +33,14 @@ def parallelize(
     cuda_graphs: bool = True,
     compile: bool = False,
     max_graph_bytes: int | None = None,
+    pad_value: Any = None,
+    methods: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> ParallelModule:
     """Spread each batch over ``devices``, with the result that ``model`` gives on one.
 
     Args:
-        model: Any module. It moves to the first device and keeps its own parameters.
+        model: Any module. It moves to the first device and keeps its own parameters. A ``torch.compile`` or
+            ``nn.DataParallel`` around it is taken off; the latter's devices and ``dim`` are then the defaults.
         devices: Indices, names or devices; repeats and mixed types are allowed. By default every accelerator,
             else the CPU.
         criterion: Called as ``criterion(output, target)``, on each device as far as the loss allows.
@@ -56,12 +60,24 @@ def parallelize(
         cuda_graphs: Replay shapes that repeat as CUDA graphs.
         compile: Compile each replica's graph with Inductor, for shapes that repeat.
         max_graph_bytes: The most memory that CUDA graphs may hold on one device; by default half of the device's.
+        pad_value: For the replica form, what to append to outputs that are shorter on some replicas than on others:
+            a number, or a prefix tree of the output.
+        methods: For `ParallelModule.run`, by method: its own ``in_dims``, ``out_dims``, ``pad_value``, ``dim`` and
+            ``capture``.
 
     Raises:
         FxdpError: An option is wrong. The model is left as it was.
     """
+    model, wrapper = unwrap(model)
     require_module(model, "parallelize")
+    if wrapper is not None:
+        dim = dim or getattr(wrapper, "dim", 0)  # without an accelerator it has none
+        if devices is None and wrapper.device_ids:
+            devices = wrapper.device_ids
+            output_device = wrapper.output_device if output_device is None else output_device
     resolved = resolve_devices(devices)
+    if len(set(resolved)) > 1:
+        refuse_inner_data_parallel(model)
     options = Options(
         devices=resolved,
         criterion=criterion,
@@ -77,6 +93,8 @@ def parallelize(
         cuda_graphs=cuda_graphs,
         compile=compile,
         max_graph_bytes=max_graph_bytes,
+        pad_value=pad_value,
+        methods={} if methods is None else methods,
     )
     options.check(model)
     if not isinstance(example_inputs, (tuple, Mapping, type(None))):

@@ -1,20 +1,34 @@
 """The module that `parallelize` returns."""
 
 import copy
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import fx, nn
 
+from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.forms.dispatch import Dispatcher
 from fxdp.options import Options
+from fxdp.runtime.devices import as_current
+from fxdp.wrappers import without_wrapper_prefix
 
 PICKLE_VERSION = 1
 
 # These read through to the model, so that both always agree.
 _MODEL_STATE = ("training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+# The model may override these, so its own are called.
+_MODEL_METHODS = """
+    add_module apply buffers children eval get_buffer get_extra_state get_parameter modules named_buffers
+    named_children named_modules named_parameters parameters register_buffer register_load_state_dict_post_hook
+    register_load_state_dict_pre_hook register_module register_parameter register_state_dict_post_hook
+    register_state_dict_pre_hook requires_grad_ set_extra_state set_submodule share_memory state_dict train zero_grad
+"""
+_CONVERSIONS = "bfloat16 cpu cuda double float half to type xpu"
 
 
 class ParallelModule(fx.GraphModule):
@@ -32,11 +46,21 @@ class ParallelModule(fx.GraphModule):
         return object.__new__(cls)
 
     def __init__(self, model: nn.Module, options: Options) -> None:
-        own = {name: value for name, value in vars(nn.Module()).items() if name not in _MODEL_STATE}
+        own = {name: value for name, value in vars(nn.Module()).items() if not _is_model_state(name)}
         vars(self).update(own, module=model, meta={}, _dispatcher=Dispatcher(model, options))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher.call(args, kwargs)
+
+    def run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call another method of the model in parallel, as in ``net.run("encode", x)``.
+
+        ``method`` may be a dotted path to a submodule or to one of its methods. Its options are those under its name
+        in ``parallelize(methods=...)``.
+        """
+        if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile must not trace fxdp
+            return torch.compiler.disable(self.run)(method, *args, **kwargs)
+        return self._dispatcher.of_method(method).call(args, kwargs)
 
     @property  # type: ignore[misc]
     def graph(self) -> fx.Graph:
@@ -64,8 +88,10 @@ class ParallelModule(fx.GraphModule):
             return parts[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("module", "graph", "code"):
-            raise FxdpError(f"net.{name} cannot be replaced. Call fxdp.parallelize on the new model instead.")
+        if name == "module":
+            raise FxdpError("net.module cannot be replaced. Call fxdp.parallelize on the new model instead.")
+        if name in ("graph", "code", "run"):
+            raise FxdpError(f"net.{name} cannot be replaced. To set the model's, write net.module.{name} = ...")
         # Libraries such as accelerate replace ``forward`` by a wrapper that calls the old one.
         if name in vars(self) or name in ("forward", "_compiled_call_impl"):
             vars(self)[name] = value
@@ -81,49 +107,101 @@ class ParallelModule(fx.GraphModule):
     def __dir__(self) -> list[str]:
         return sorted({*object.__dir__(self), *dir(self.module)})
 
-    def train(self, mode: bool = True) -> Self:
-        self.module.train(mode)
-        return self
+    def __bool__(self) -> bool:
+        return bool(self.module)
 
-    def apply(self, fn: Callable) -> Self:
-        self.module.apply(fn)
-        return self
+    def get_submodule(self, target: str) -> nn.Module:
+        try:
+            return self.module.get_submodule(target)
+        except AttributeError:
+            return super().get_submodule(target)  # a part of the program
 
-    def __getitem__(self, key: Any) -> Any:
-        return self.module[key]  # type: ignore[index]
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Also takes the keys that ``nn.DataParallel``, DDP and ``torch.compile`` write."""
+        return self.module.load_state_dict(without_wrapper_prefix(state_dict, self.module), *args, **kwargs)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:  # type: ignore[override]
+        """Called by a module that holds this one. It goes on to the children with the same dict."""
+        if (renamed := without_wrapper_prefix(state_dict, self.module, prefix)) is not state_dict:
+            state_dict.clear()
+            state_dict.update(renamed)
+        self.module._load_from_state_dict(state_dict, prefix, *args)
 
     def _apply(self, fn: Callable, recurse: bool = True) -> Self:
-        home = self._dispatcher.options.devices[0]
-        moved = fn(torch.empty(0, device=home)).device
-        if moved != home:
-            raise FxdpError(
-                f"This module keeps its weights on {home}, its first device, and cannot move to {moved}. "
-                "Move net.module to use the model alone, or parallelize it again with other devices."
-            )
-        self.module._apply(fn, recurse)
+        return self._convert(lambda module: module._apply(fn, recurse))
+
+    def _convert(self, change: Callable[[nn.Module], Any]) -> Self:
+        """Convert the model and the criterion, unless that would take them off the first device."""
+        options, probe = self._dispatcher.options, nn.Module()
+        options.require_devices()
+        home = options.devices[0]
+        probe.register_buffer("weight", torch.empty(0, device=home))
+        with as_current(home):  # so that a plain "cuda" means that device
+            change(probe)
+            if (moved := probe.get_buffer("weight").device) != home:
+                raise FxdpError(
+                    f"This module keeps its weights on {home}, its first device, and cannot move to {moved}. "
+                    "Move net.module to use the model alone, or parallelize it again with other devices."
+                )
+            for module in (self.module, options.criterion):
+                if isinstance(module, nn.Module):
+                    change(module)
         return self
 
     def __reduce__(self) -> tuple:
         """Programs are not stored: they are compiled again at the first call."""
-        return _restore, (PICKLE_VERSION, self.module, vars(self._dispatcher.options))
+        return _restore, (PICKLE_VERSION, self.module, vars(self._dispatcher.options)), _torch.call_hooks(self) or None
+
+    def __setstate__(self, hooks: dict[str, Any]) -> None:
+        vars(self).update(hooks)
 
     def __copy__(self) -> Self:
-        return type(self)(self.module, self._dispatcher.options)
+        other = type(self)(self.module, self._dispatcher.options)
+        other.__setstate__(_torch.call_hooks(self))
+        return other
 
     def __deepcopy__(self, memo: dict) -> Self:
-        return type(self)(*copy.deepcopy((self.module, self._dispatcher.options), memo))
+        other = memo[id(self)] = type(self)(*copy.deepcopy((self.module, self._dispatcher.options), memo))
+        other.__setstate__(copy.deepcopy(_torch.call_hooks(self), memo))
+        return other
 
     def __repr__(self) -> str:
         devices = ", ".join(map(str, self._dispatcher.options.devices))
         return f"ParallelModule(devices=[{devices}], module={self.module!r})"
 
     __str__ = __repr__
+
+
+def _is_model_state(name: str) -> bool:
+    return name in _MODEL_STATE or "state_dict" in name  # the tables of checkpoint hooks
+
+
+class _ModelMethod:
+    """A method of ``nn.Module``, as the model has it. Where it returns the model, this returns the net."""
+
+    def __init__(self, name: str, converts: bool) -> None:
+        self._name, self._converts = name, converts
+
+    def __get__(self, net: ParallelModule | None, owner: type | None = None) -> Any:
+        if net is None:
+            return lambda net, /, *args, **kwargs: self.__get__(net)(*args, **kwargs)
+        found = getattr(net.module, self._name)
+        return functools.partial(self._call, net) if callable(found) else found  # as after ``self.cuda = True``
+
+    def _call(self, net: ParallelModule, /, *args: Any, **kwargs: Any) -> Any:
+        call = operator.methodcaller(self._name, *args, **kwargs)
+        result = net._convert(call) if self._converts else call(net.module)
+        return net if result is net.module else result
+
+
+def _container_method(function: Callable) -> Callable:
+    return lambda self, *args: function(self.module, *args)
+
+
+for _name in _MODEL_METHODS.split() + _CONVERSIONS.split():
+    setattr(ParallelModule, _name, _ModelMethod(_name, converts=_name in _CONVERSIONS.split()))
+for _function in (len, iter, reversed, operator.contains, operator.getitem, operator.setitem, operator.delitem):
+    setattr(ParallelModule, f"__{_function.__name__}__", _container_method(_function))
 
 
 def _restore(version: int, model: nn.Module, options: dict[str, Any]) -> ParallelModule:

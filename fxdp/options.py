@@ -3,14 +3,19 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxdp.errors import FxdpError
+from fxdp.runtime import tree
+from fxdp.runtime.devices import accelerators
+from fxdp.runtime.method import Method, require_method
 from fxdp.runtime.roles import forward_parameters
+
+_METHOD_OPTIONS = ("dim", "in_dims", "out_dims", "pad_value", "capture")
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,24 @@ class Options:
     compile: bool
     max_graph_bytes: int | None
     moved_from_cpu: bool = False
+    pad_value: Any = None
+    methods: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def of_method(self, path: str) -> "Options":
+        """The criterion, and what is said of arguments and outputs, hold for ``forward`` alone."""
+        own: dict[str, Any] = {"in_dims": {}, "out_dims": "auto", "pad_value": None}
+        own |= {name: value for name, value in self.methods.get(path, {}).items() if value is not None}
+        compiles = self.compile and own.get("capture") != "eager"
+        return replace(self, criterion=None, return_outputs=False, methods={}, compile=compiles, **own)
+
+    def require_devices(self) -> None:
+        """A pickle may come from a machine with other devices."""
+        present = accelerators()
+        if absent := [d for d in (*self.devices, self.output_device) if d.type != "cpu" and d not in present]:
+            raise FxdpError(
+                f"This module was made for {absent[0]}, which this process cannot see. Use net.module alone, or call "
+                "fxdp.parallelize(net.module, ...) with the devices that you have."
+            )
 
     def check(self, model: nn.Module) -> None:
         if self.capture not in ("auto", "graph", "eager"):
@@ -48,6 +71,24 @@ class Options:
         self._check_shares()
         self._check_in_dims(model)
         _check_spec("out_dims", self.out_dims, ("auto", "items", "sum", "mean"))
+        if not all(leaf is None or isinstance(leaf, (int, float)) for _, leaf in tree.leaves(self.pad_value)):
+            raise FxdpError(f"pad_value is {self.pad_value!r}. Give a number, or a dict or tuple of one per output.")
+        self._check_methods(model)
+
+    def _check_methods(self, model: nn.Module) -> None:
+        methods = self.methods
+        if not isinstance(methods, Mapping) or not all(isinstance(own, Mapping) for own in methods.values()):
+            raise FxdpError(f'methods is {methods!r}. Give options by method, as in {{"decode": {{"pad_value": 0}}}}.')
+        for path, own in methods.items():
+            if path == "forward":
+                raise FxdpError('methods names "forward". Pass its options to parallelize directly.')
+            require_method(model, path)
+            if unknown := [name for name in own if name not in _METHOD_OPTIONS]:
+                raise FxdpError(f"methods[{path!r}] sets {unknown[0]!r}. Choose from {', '.join(_METHOD_OPTIONS)}.")
+            try:
+                self.of_method(path).check(Method(model, path))
+            except FxdpError as error:
+                raise FxdpError(f"In methods[{path!r}]: {error}") from None
 
     def _check_criterion(self) -> None:
         criterion = self.criterion
@@ -89,7 +130,8 @@ class Options:
         is_open = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
         for name, spec in self.in_dims.items():
             if not isinstance(name, str) or (name not in names and not is_open):
-                raise FxdpError(f"in_dims names {name!r}, which forward does not take. Choose from {names}.")
+                method = model.path if isinstance(model, Method) else "forward"
+                raise FxdpError(f"in_dims names {name!r}, which {method} does not take. Choose from {names}.")
             _check_spec(f"in_dims[{name!r}]", spec, ("items",))
 
 

@@ -1,7 +1,5 @@
 """Choosing the form of each call, before any of the user's code has run."""
 
-import functools
-import threading
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -9,18 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxdp import _torch
 from fxdp.capture.entry import ReplicaOutput
-from fxdp.errors import CaptureError
+from fxdp.errors import CaptureError, FxdpError
+from fxdp.forms.generation import callbacks_in, generation_config, is_decoding_loop, whole_arguments
 from fxdp.forms.graph import CompiledOnly, Request
 from fxdp.forms.outcome import Outcome, Warnings
 from fxdp.forms.planner import Plan, Planner
 from fxdp.forms.replica import ReplicaForm
+from fxdp.forms.resources import Resources
 from fxdp.options import Options
 from fxdp.reporting import Report, Row
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call, Slot
 from fxdp.runtime.devices import as_current
-from fxdp.runtime.graphs.cache import GraphCache
+from fxdp.runtime.method import Method, require_method
 from fxdp.runtime.redirect import EagerRedirect
 from fxdp.runtime.roles import Roles
 from fxdp.runtime.shards import Sharded, Split
@@ -30,29 +31,57 @@ _REPLICA_OUTPUT = ReplicaOutput()
 
 
 class Dispatcher:
-    """Serves the calls of one parallel module, one at a time."""
+    """Serves the calls of one parallel module, one at a time. Each further method gets a dispatcher of its own."""
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        self.model, self.options = model, options
+    def __init__(
+        self, model: nn.Module, options: Options, method: str = "", resources: Resources | None = None
+    ) -> None:
+        self.model, self.options, self._method = model, options, method
+        self._callee = Method(model, method) if method else model
         self._home = options.devices[0]
+        self._resources = resources or Resources(model, options.devices, options.max_graph_bytes)
+        self._graphs, self._lock = self._resources.graphs, self._resources.lock
+        config = generation_config(model, method)
+        self._is_transformers_generate = config is not None
+        in_dims = options.in_dims if config is None else {**whole_arguments(config), **options.in_dims}
         target_key = None if options.criterion is None else options.target_key
-        self._roles = Roles(model, options.dim, options.in_dims, target_key)
-        self._warnings, self._graphs = Warnings(), GraphCache(options.devices, options.max_graph_bytes)
+        self._roles = Roles(self._callee, options.dim, in_dims, target_key)
+        self._warnings = Warnings(f" {self._where_options_go}" if method else "")
         self._planner = Planner(options, self._graphs)
-        self._outcome: Outcome | None = None
+        self._replica_form = ReplicaForm(self._resources, options, self._warnings, method)
+        self._untraced = 'capture="eager"' if options.capture == "eager" else None
+        if options.capture == "auto" and is_decoding_loop(model, method):
+            self._untraced = f"{method} is a loop, which a trace would have to unroll"
         self._lazy = [*model.parameters(), *model.buffers()]
-        self._lock = threading.RLock()
+        self._methods: dict[str, Dispatcher] = {}
+        self._has_devices = False
 
-    @functools.cached_property
-    def _replica_form(self) -> ReplicaForm:
-        return ReplicaForm(self.model, self.options, self._warnings)
+    def of_method(self, path: str) -> "Dispatcher":
+        require_method(self.model, path)
+        if path == "forward":
+            return self
+        with self._lock:
+            if path not in self._methods:
+                self._methods[path] = Dispatcher(self.model, self.options.of_method(path), path, self._resources)
+            return self._methods[path]
+
+    @property
+    def _where_options_go(self) -> str:
+        return f"The options of net.run({self._method!r}) go in parallelize(methods={{{self._method!r}: {{...}}}})."
+
+    def _show(self, outcome: Outcome) -> None:
+        """Make this the program that ``net.code`` and the report describe."""
+        if self._method:
+            row, rows = Row("run", self._method, "method named in net.run", "takes forward's place"), outcome.rows
+            outcome = replace(outcome, rows=lambda: [row, *rows()])
+        self._resources.outcome = outcome
 
     def _unused_replica_form(self, reason: str) -> Outcome:
         return self._replica_form.outcome(reason, len(self.options.devices), self.options.criterion is not None)
 
     @property
     def _latest(self) -> Outcome:
-        return self._outcome or self._unused_replica_form("no batch has been split yet")
+        return self._resources.outcome or self._unused_replica_form("no batch has been split yet")
 
     @property
     def program(self) -> fx.GraphModule:
@@ -62,21 +91,30 @@ class Dispatcher:
         with self._lock:
             latest, devices = self._latest, tuple(map(str, self.options.devices))
             rows = tuple(latest.rows())
-            counts = self._planner.traces, self._graphs.replays, self._graphs.bytes
+            traces = sum(dispatcher._planner.traces for dispatcher in (self, *self._methods.values()))
+            counts = traces, self._graphs.replays, self._graphs.bytes
             return Report(rows, latest.form, latest.reason, devices, latest.spread, *counts)
 
     def prepare(self, args: tuple, kwargs: dict[str, Any]) -> None:
         """Compile for a call without running it."""
-        request = Request(self.model, self._roles.read(args, kwargs), compile_only=True)
+        request = Request(self._callee, self._roles.read(args, kwargs), compile_only=True)
         with self._lock, as_current(self._home), suppress(CompiledOnly):
             if not self._runs_once(request.call) and (failure := self._try_graph(request)[1].failure):
-                self._outcome = self._unused_replica_form(failure)
+                self._show(self._unused_replica_form(failure))
 
     def call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile must not trace fxdp
             return torch.compiler.disable(self.call)(args, kwargs)
+        if not self._has_devices:
+            self.options.require_devices()
+            self._has_devices = True
         with self._lock, as_current(self._home):
-            result = self._dispatch(self._roles.read(args, kwargs))
+            try:
+                result = self._dispatch(self._roles.read(args, kwargs))
+            except FxdpError as error:
+                if self._method:
+                    error.add_note(self._where_options_go)
+                raise
         if self.options.output_device == self._home:
             return result
         return tree.map_leaves(self._to_output_device, result)
@@ -88,7 +126,7 @@ class Dispatcher:
     def _dispatch(self, call: Call) -> Any:
         if self._runs_once(call):
             return self._run_once(call)
-        result, plan = self._try_graph(Request(self.model, call))
+        result, plan = self._try_graph(Request(self._callee, call))
         if plan.runs_once:
             return self._run_once(call)
         if plan.failure:
@@ -99,12 +137,22 @@ class Dispatcher:
 
     def _runs_once(self, call: Call) -> bool:
         self._lazy = [tensor for tensor in self._lazy if nn.parameter.is_lazy(tensor)]
-        return call.rows < 2 or bool(self._lazy)
+        return call.rows < 2 or bool(self._lazy) or self._has_callbacks(call)
+
+    def _has_callbacks(self, call: Call) -> bool:
+        given = callbacks_in(call) if self._is_transformers_generate and len(self.options.devices) > 1 else []
+        if names := [name for name in given if name not in self.options.in_dims]:
+            self._warnings.once(
+                "callbacks",
+                f"generate runs on the first device alone, since {names[0]} may keep state or tell rows by their "
+                f"number. If all shards can share it, pass in_dims={{{names[0]!r}: None}}.",
+            )
+        return bool(names)
 
     def _run_once(self, call: Call) -> Any:
         call = call.to(self._home)
         with self._eager_redirect():
-            output = self.model(*call.args, **call.kwargs)
+            output = _torch.uncompiled(self._callee)(*call.args, **call.kwargs)
         return self._with_loss(output, call) if call.target_key else output
 
     def _eager_redirect(self) -> AbstractContextManager:
@@ -123,12 +171,13 @@ class Dispatcher:
     # --- The graph form ---
 
     def _try_graph(self, request: Request) -> tuple[Any, Plan]:
-        if self.options.capture == "eager":
-            return None, Plan(False, failure='capture="eager"')
+        if self._untraced:
+            return None, Plan(False, failure=self._untraced)
         try:
             result, plan = self._planner.run(request)
         finally:
-            self._outcome = request.outcome or self._outcome
+            if request.outcome:
+                self._show(request.outcome)
         if plan.failure and not plan.runs_once and self.options.capture == "graph":
             self._planner.forget(request)
             raise CaptureError(
@@ -139,7 +188,7 @@ class Dispatcher:
             return result, plan
         if plan.criterion_failure:
             row = Row("criterion", "criterion", plan.criterion_failure, "runs once, on the gathered output")
-            self._outcome = replace(outcome, rows=lambda: [*outcome.rows(), row])
+            self._show(replace(outcome, rows=lambda: [*outcome.rows(), row]))
         if (outcome.spread or 0) < _LITTLE_SPREAD and len(self.options.devices) > 1:
             self._warnings.once(
                 "little spread",
@@ -153,16 +202,18 @@ class Dispatcher:
 
     def _run_replicas(self, call: Call, reason: str) -> Any:
         step = self._replica_form.step(call, self._apply_criterion, self._apply_split_criterion)
-        self._outcome = self._replica_form.outcome(reason, len(step.split.devices), bool(call.target_key))
-        is_fallback = self.options.capture == "auto"
+        outcome = self._replica_form.outcome(reason, len(step.split.devices), bool(call.target_key))
+        self._show(outcome)
+        # transformers' generate keeps samples apart, so there is nothing to warn of.
+        is_fallback = self.options.capture == "auto" and not self._is_transformers_generate
         try:
-            result = self._outcome.program.forward(step)
+            result = outcome.program.forward(step)
         except Exception as error:
             if isinstance(error, TypeError) and self.options.criterion is not None and not call.target_key:
                 error.add_note(f"To get the loss, pass the target by keyword: net(x, {self.options.target_key}=y).")
             if is_fallback:
                 error.add_note(f"fxdp ran the model on one shard at a time, as it could not be captured: {reason}")
-                self._planner.forget(Request(self.model, call))  # the fault may lie in this batch alone
+                self._planner.forget(Request(self._callee, call))  # the fault may lie in this batch alone
             raise
         if is_fallback and len(self.options.devices) > 1:
             self._warnings.once(

@@ -31,6 +31,9 @@ class Outcome:
 
 @dataclass
 class Warnings:
+    """``postscript`` is added to each message."""
+
+    postscript: str = ""
     _given: set[str] = field(default_factory=set)
 
     def once(self, topic: str, message: str) -> None:
@@ -41,4 +44,4 @@ class Warnings:
         level, frame = 1, inspect.currentframe()
         while frame and frame.f_code.co_filename.startswith((*_LIBRARIES, _GENERATED)):
             level, frame = level + 1, frame.f_back
-        warnings.warn(message, FxdpWarning, stacklevel=level)
+        warnings.warn(message + self.postscript, FxdpWarning, stacklevel=level)

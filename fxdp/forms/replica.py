@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxdp import _torch
+from fxdp.forms.generation import GeneratedJoiner, first_token, generation_config
 from fxdp.forms.outcome import Outcome, Warnings
+from fxdp.forms.resources import Resources
 from fxdp.options import Options
 from fxdp.passes.lower_attributes import attribute_rows
 from fxdp.passes.lower_bound_methods import method_rows
@@ -16,21 +18,27 @@ from fxdp.reporting import Row
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import ITEMS, Call
 from fxdp.runtime.replicas.copies import ModelCopies
-from fxdp.runtime.replicas.joining import Joiner
+from fxdp.runtime.replicas.joining import AUTO, Joiner
 from fxdp.runtime.replicas.launch import Settings, ThreadedLaunch, ThreadedReplica
-from fxdp.runtime.replicas.workers import Workers
 from fxdp.runtime.shards import Sharded, Split
 
 # Applies the criterion to an output whose stand-ins are given by id, or returns `NotImplemented`.
 SplitCriterion = Callable[[Any, dict[int, Sharded], Call, Split], Any]
 
+_TOKEN_TYPES = (torch.int32, torch.int64)
+
 
 class ReplicaForm:
-    def __init__(self, model: nn.Module, options: Options, warnings: Warnings) -> None:
-        self.options, self.warnings = options, warnings
-        self.copies, self.workers = ModelCopies(model, options.devices), Workers(options.devices)
+    """Runs the model itself, or its ``method`` if that is not empty."""
+
+    def __init__(self, resources: Resources, options: Options, warnings: Warnings, method: str) -> None:
+        self.resources, self.options, self.warnings, self.method = resources, options, warnings, method
         self.output_axes: dict[tree.Path, int] = {}
         self._programs: dict[tuple[int, bool], fx.GraphModule] = {}
+
+    @property
+    def copies(self) -> ModelCopies:
+        return self.resources.copies
 
     def step(self, call: Call, whole: Callable[[Any, Any], Any], split_criterion: SplitCriterion) -> "ReplicaStep":
         self.copies.update()
@@ -73,9 +81,11 @@ class ReplicaStep:
         return self._call.scatter(self.split)
 
     def broadcast(self, shards: Sequence[Call]) -> ThreadedLaunch:
-        options = self._form.options
-        settings = Settings(options.dim, options.sync_batchnorm, options.moved_from_cpu, self._form.warnings.once)
-        return ThreadedLaunch(self._form.copies, self._form.workers, settings, self.split, self._call, shards)
+        form, options = self._form, self._form.options
+        settings = Settings(
+            options.dim, options.sync_batchnorm, options.moved_from_cpu, form.warnings.once, form.method
+        )
+        return ThreadedLaunch(form.copies, form.resources.workers, settings, self.split, self._call, shards)
 
     def criterion(self, outputs: Sequence[Any]) -> Any:
         """The criterion is traced on stand-ins of the whole batch's shape, and run on the shards."""
@@ -105,8 +115,12 @@ class ReplicaStep:
 
     def _join(self, outputs: Sequence[Any], defer: Callable | None = None) -> Any:
         form, has_items = self._form, any(slot.role == ITEMS for slot in self._call.slots)
-        joiner = Joiner(self.split, form.options.dim, has_items, form.copies.references, form.output_axes, defer)
-        joined = joiner.join(outputs, form.options.out_dims)
+        options, config = form.options, generation_config(form.resources.model, form.method)
+        if config is not None and options.out_dims == AUTO and GeneratedJoiner.knows(outputs[0]):
+            return GeneratedJoiner(config, self._call, self.split, options.pad_value, form.warnings.once).join(outputs)
+        pad_value = self._pad_value(outputs[0])
+        joiner = Joiner(self.split, options.dim, has_items, form.copies.references, form.output_axes, defer, pad_value)
+        joined = joiner.join(outputs, options.out_dims)
         if joiner.guessed:
             form.warnings.once(
                 "axes",
@@ -121,6 +135,13 @@ class ReplicaStep:
                 'skips labels. Pass out_dims="mean" or "sum" to say which, or move the loss to criterion=.',
             )
         return joined
+
+    def _pad_value(self, output: Any) -> Any:
+        """A method's ``pad_token_id`` counts only where there is no doubt about which output holds the tokens."""
+        named, are_tokens = self._form.options.pad_value, isinstance(output, Tensor) and output.dtype in _TOKEN_TYPES
+        if named is None and are_tokens and self._form.method:
+            return first_token(self._call.values.get("pad_token_id"))
+        return named
 
 
 def _emit(options: Options, count: int, has_criterion: bool) -> fx.GraphModule:

@@ -1,6 +1,7 @@
 """Joining what the replicas return, where there is no graph to say how."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import ITEMS
+from fxdp.runtime.replicas.padding import follows_rows, lengths_differ, pad_to_longest
 from fxdp.runtime.shards import Split
 
 AUTO: Any = "auto"
@@ -104,6 +106,7 @@ class Joiner:
         state: The model's own tensors.
         axes: Batch axes that earlier calls showed beyond doubt, by path.
         defer: If set, stands in for gathering a tensor that has one entry per row.
+        pad_value: A prefix tree of the output: what to append to the shorter shards.
         guessed: The paths of the tensors whose shapes left their batch axis in doubt.
         averaged: The paths of the scalars that were averaged for want of anything better.
     """
@@ -114,6 +117,7 @@ class Joiner:
     state: Container
     axes: dict[tree.Path, int]
     defer: Callable[[Sequence[Tensor], int], Tensor] | None = None
+    pad_value: Any = None
     guessed: list[str] = field(default_factory=list)
     averaged: list[str] = field(default_factory=list)
 
@@ -191,6 +195,7 @@ class Joiner:
                 raise self._error(path, "is a whole number that differs between the replicas")
             self.averaged.append(tree.describe(path))
             return self._reduce(parts, "mean") if first.is_floating_point() else first
+        parts, spec = self._pad(parts, spec, path)
         axis = self._find_axis(parts, path) if spec == AUTO else spec
         if axis is None:
             return first
@@ -199,6 +204,15 @@ class Joiner:
         if self.defer and axis % first.dim() in batch_axes(parts, self.split):
             return self.defer(parts, axis % first.dim())
         return _concatenate(parts, self.split, axis)
+
+    def _pad(self, parts: Sequence[Tensor], spec: Any, path: tree.Path) -> tuple[Sequence[Tensor], Any]:
+        """The parts at one length, and their batch axis, if they are sequences for which a value was named."""
+        value = functools.reduce(lambda values, key: tree.subtree(values, key, None), path[1:], self.pad_value)
+        axis = self.dim if spec == AUTO else spec
+        applies = isinstance(value, (int, float)) and isinstance(axis, int) and follows_rows(parts, self.split, axis)
+        if applies and (len(path) == 1 or lengths_differ(parts, axis)):
+            return pad_to_longest(parts, axis, value, tree.describe(path)), axis
+        return parts, spec
 
     def _find_axis(self, parts: Sequence[Tensor], path: tree.Path) -> int | None:
         """``None`` for a tensor that does not depend on the shard."""
@@ -235,13 +249,15 @@ class Joiner:
 
     def _shape_error(self, parts: Sequence[Tensor], path: tree.Path) -> FxdpError:
         shapes = ", ".join(str(list(part.shape)) for part in parts)
-        return self._error(path, f"has the shapes {shapes} on shards of {list(self.split.sizes)} rows")
+        padding = " If these are sequences of unequal length, name the pad_value to append to the shorter ones."
+        problem = f"has the shapes {shapes} on shards of {list(self.split.sizes)} rows"
+        return self._error(path, problem, padding if len({part.shape for part in parts}) > 1 else "")
 
-    def _error(self, path: tree.Path, problem: str) -> FxdpError:
+    def _error(self, path: tree.Path, problem: str, advice: str = "") -> FxdpError:
         spec = "..."
         for key in reversed(path[1:]):
             spec = f"{{{key!r}: {spec}}}"
         return FxdpError(
             f"fxdp cannot join {tree.describe(path)}: it {problem}. Pass out_dims={spec} with its batch axis, "
-            '"sum", "mean", "items", None for the first replica\'s value, or a function of the list of shards.'
+            '"sum", "mean", "items", None for the first replica\'s value, or a function of the list of shards.' + advice
         )

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call
+from fxdp.runtime.method import follow
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.randomness import generator_of, separate_generators
 from fxdp.runtime.redirect import EagerRedirect
@@ -25,10 +28,13 @@ from fxdp.runtime.shards import Split
 
 @dataclass(frozen=True)
 class Settings:
+    """``method`` is the dotted path of what to call on each replica; empty for the model itself."""
+
     dim: int
     sync_batchnorm: bool
     moved_from_cpu: bool
     warn_once: Callable[[str, str], None]
+    method: str = ""
 
 
 class ThreadedLaunch:
@@ -49,6 +55,8 @@ class ThreadedLaunch:
         self._may_meet_host = on_host or copies.has_host_tensors or settings.moved_from_cpu
         if len(set(split.devices)) > 1 or settings.sync_batchnorm:
             _refuse_scripts(copies.references.model)
+        if len(split.devices) > 1 and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            _refuse_collectives(copies.references.model)
         self._models = copies.replicate(split)
         self._turns = Turns([generator_of(device) for device in split.devices])
         separate_generators(split.devices)
@@ -65,7 +73,8 @@ class ThreadedLaunch:
                     stack.enter_context(EagerRedirect(device, self._settings.moved_from_cpu or home.type == "cpu"))
                 if self._settings.sync_batchnorm and len(self._models) > 1:
                     stack.enter_context(SyncBatchNorm(index, self._turns, self._copies.master))
-                return self._models[index](*shard.args, **shard.kwargs)
+                function = _torch.uncompiled(follow(self._models[index], self._settings.method))
+                return function(*shard.args, **shard.kwargs)
         finally:
             self._turns.end(index)
 
@@ -111,6 +120,16 @@ def _refuse_scripts(model: nn.Module) -> None:
             raise FxdpError(
                 f"{path or 'The model'} is a TorchScript module with weights, which fxdp can neither trace nor copy "
                 "to another device. Pass the module as it was before torch.jit.script or torch.jit.trace."
+            )
+
+
+def _refuse_collectives(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, nn.SyncBatchNorm) and module.training:
+            raise FxdpError(
+                f"{path or 'The model'} is an nn.SyncBatchNorm, whose messages to other processes would mingle if "
+                "several replicas sent them. Use plain BatchNorm with sync_batchnorm=True, which takes the statistics "
+                "of this process's batch, or run one process per device."
             )
 
 

@@ -1,0 +1,111 @@
+"""transformers' ``generate`` through `net.run` gives one device's tokens."""
+
+import pytest
+import torch
+import transformers
+
+import fxdp
+from fxdp import virtual
+from tests.parity import assert_same, tensors_in
+
+pytestmark = pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+
+ENDS = [1, 2, 3, 4, 5, 6]  # so that some rows end early; and as many as a batch has rows
+
+
+def gpt2():
+    sizes = {"vocab_size": 16, "n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.5}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=1, eos_token_id=1))
+
+
+def t5():
+    sizes = {"vocab_size": 16, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0, initializer_factor=5.0)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def prompts(model, rows, **settings):
+    """Ordered by the length of their continuation, so that the shards end at different steps."""
+    ids = torch.randint(7, 16, (rows, 3)).to(model.device)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    settings = {"max_new_tokens": 8, "eos_token_id": ENDS, **settings}
+    lengths = [tensors_in(model.generate(row[None], **settings))[0].shape[1] for row in ids]
+    assert min(lengths) < max(lengths)
+    order = torch.tensor(lengths).argsort().to(model.device)
+    return {name: value[order] for name, value in inputs.items()} | settings
+
+
+@pytest.mark.parametrize("build", [gpt2, t5])
+@pytest.mark.parametrize(
+    ("rows", "settings"),
+    [
+        (7, {}),
+        (6, {"pad_token_id": 15}),
+        (6, {"num_beams": 3, "num_return_sequences": 2}),
+    ],
+)
+def test_tokens_are_those_of_one_device(devices, build, rows, settings):
+    model = build().eval()
+    net = fxdp.parallelize(model, devices)
+    inputs = prompts(model, rows, **settings)
+    expected = model.generate(**inputs)
+    virtual.products.clear()
+    assert_same(net.run("generate", **inputs), expected)
+    assert all(virtual.products[device.index] for device in devices)
+    assert (fxdp.report(net).form, fxdp.report(net).traces) == ("replica", 0)
+
+
+def test_the_pad_token_of_a_generation_config(devices):
+    model = gpt2().eval()
+    net = fxdp.parallelize(model, devices)
+    ids = prompts(model, 7)["input_ids"]
+    model.generation_config.pad_token_id = 14
+    for pad in (None, 15):
+        config = transformers.GenerationConfig(max_new_tokens=8, eos_token_id=ENDS, pad_token_id=pad)
+        ids = ids.where(ids < 14, 7)
+        assert_same(net.run("generate", ids, config), model.generate(ids, config))
+
+
+@pytest.mark.parametrize("build", [gpt2, t5])
+def test_everything_is_joined_when_the_shards_end_together(devices, build):
+    model = build().eval()
+    net = fxdp.parallelize(model, devices)
+    # Shards of two rows, with two heads and two new tokens: only axis 0 is the batch.
+    inputs = {"input_ids": torch.randint(7, 16, (6, 2)).to(devices[0]), "min_new_tokens": 2, "max_new_tokens": 2}
+    inputs |= {"return_dict_in_generate": True, "output_scores": True, "output_hidden_states": True}
+    for beams in (1, 2):
+        settings = {"num_beams": beams, "num_return_sequences": beams}
+        assert_same(net.run("generate", **inputs, **settings), model.generate(**inputs, **settings))
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_scores_up_to_each_end_when_they_do_not(devices, beams):
+    model = gpt2().eval()
+    net = fxdp.parallelize(model, devices)
+    inputs = prompts(model, 7, return_dict_in_generate=True, output_scores=True, num_beams=beams, pad_token_id=0)
+    inputs["early_stopping"] = beams > 1
+    with pytest.warns(fxdp.FxdpWarning, match="scores holds zeros for the steps.*is left out"):
+        actual = net.run("generate", **inputs)
+    expected = model.generate(**inputs)
+    ends = torch.isin(expected.sequences[:, 3:], torch.tensor(ENDS).to(devices[0])).long()
+
+    def until_the_end(output):
+        scores = model.compute_transition_scores(output.sequences, output.scores, output.get("beam_indices"))
+        return type(output), output.sequences, output.get("beam_indices"), scores * (ends.cumsum(1) == ends)
+
+    assert_same(until_the_end(actual), until_the_end(expected))
+
+
+def test_a_callback_that_tells_rows_by_number_runs_on_one_device(devices):
+    model = gpt2().eval()
+    net, ids = fxdp.parallelize(model, devices), torch.randint(7, 16, (6, 3)).to(devices[0])
+    settings = {"max_new_tokens": 2, "prefix_allowed_tokens_fn": lambda row, tokens: [row + 2]}
+    with pytest.warns(fxdp.FxdpWarning, match="first device alone, since prefix_allowed_tokens_fn"):
+        assert_same(net.run("generate", ids, **settings), model.generate(ids, **settings))
+
+    net = fxdp.parallelize(model, devices, methods={"generate": {"in_dims": {"logits_processor": None}}})
+    settings = {"max_new_tokens": 2, "logits_processor": transformers.LogitsProcessorList([lambda _, scores: -scores])}
+    expected = model.generate(ids, **settings)
+    virtual.products.clear()
+    assert_same(net.run("generate", ids, **settings), expected)
+    assert all(virtual.products[device.index] for device in devices)
