@@ -152,6 +152,11 @@ def no_attention_fast_path() -> Patch:
     return torch.backends.mha, "_is_fastpath_enabled", False
 
 
+def no_caching_allocator() -> Patch:
+    """``torch.accelerator.empty_cache`` would fail an internal assertion."""
+    return torch._C, "_accelerator_isAllocatorInitialized", lambda: False
+
+
 # Operators, by their names in the dispatcher.
 COPIES = frozenset({"aten::copy_", "aten::_to_copy"})
 CPU_ARGUMENTS_ALLOWED = {  # argument: the operators for which CUDA takes it from the CPU

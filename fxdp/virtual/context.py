@@ -39,6 +39,7 @@ def virtual_devices(count: int = 2, *, redirect_cuda: bool = False) -> Iterator[
         (torch.cuda.nccl, "is_available", lambda tensors: False),
         (torch.Tensor, "pin_memory", lambda tensor, device=None: tensor),
         _torch.no_attention_fast_path(),
+        _torch.no_caching_allocator(),
         *_torch.collective_patches(collectives.broadcast, collectives.scatter, collectives.gather),
     ]
     with contextlib.ExitStack() as stack:
