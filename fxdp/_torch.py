@@ -227,13 +227,19 @@ def stack_that_fixed(fake_mode: Any, value: int) -> str:
     return ""
 
 
-def conditions_on(fake_mode: Any, symbol: Any) -> list[Any]:
-    """What a trace assumed about ``symbol``, as sympy expressions."""
+def conditions_with(fake_mode: Any, symbol: Any) -> list[Any]:
+    """What a trace assumed about ``symbol``, alone or beside others, as sympy expressions."""
     if symbol is None:
         return []
     shapes = fake_mode.shape_env
     conditions = (shapes.replace(guard.expr) for guard in shapes.guards)
-    return list(dict.fromkeys(condition for condition in conditions if condition.free_symbols == {symbol}))
+    return list(dict.fromkeys(condition for condition in conditions if symbol in condition.free_symbols))
+
+
+def symbols_equal_to(fake_mode: Any, symbol: Any) -> int:
+    """How many sizes and numbers among a trace's inputs it expresses by ``symbol``."""
+    shapes = fake_mode.shape_env
+    return 1 + sum(symbol in shapes.replace(other).free_symbols for other in shapes.replacements)
 
 
 class LoggerMethods(str):

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxdp import _torch
 from fxdp.api import require_module
 from fxdp.capture.inputs import program_for
 from fxdp.capture.tracer import Tracer, Uncaptured
 from fxdp.errors import CaptureError
 from fxdp.passes import LOWERING, run_passes
 from fxdp.passes.emit_plain import BLANK_ROWS, blanks_for, emit_plain
-from fxdp.passes.lower_attributes import readable_source
+from fxdp.passes.lower_attributes import side_effect
 from fxdp.passes.program import Program
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call
@@ -113,9 +112,7 @@ def _trace(model: nn.Module, call: Call, root: nn.Module) -> fx.Graph:
     stretched = ExitStack()
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
-        if changed := _torch.traced_side_effects():
-            path = readable_source(changed[0])
-            path = f"model.{path}" if changed[0].startswith("L['model'].") else path
+        if path := side_effect():
             raise CaptureError(f"forward changes {path}, and a graph would drop that")
         program = program_for(module, inputs, call, ReferenceGraph(model), (home,))
         blanks = blanks_for(module.graph)

@@ -25,6 +25,8 @@ PIPELINE: list[Pass] = [
     pin_devices,
     emit,
 ]
+# For `fxdp.DataParallel`, where a loss or a statistic is each shard's own.
+PER_SHARD: list[Pass] = [run for run in PIPELINE if run not in (split_criterion, sync_batchnorm)]
 
 
 def run_passes(program: Program, passes: list[Pass]) -> list[Row]:

@@ -64,7 +64,9 @@ class _Emitter:
                 continue
             for node in round_:
                 lookup = functools.partial(self._whole_value, user=node)
-                if node.op == "output":
+                if node.op == "output" and self._program.per_shard:
+                    self._graph.output(fx.map_arg(node.args[0], lambda n: self._transfer("keep", self._shards[n])))
+                elif node.op == "output":
                     self._graph.output(fx.map_arg(node.args[0], lookup))
                 else:
                     self._whole[node] = self._copy(node, lookup)

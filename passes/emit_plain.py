@@ -77,7 +77,8 @@ class _PlainEmitter:
         for name, value in self._call.values.items():
             expected = tuple(lowered.outline(leaf, batch_axes.get(id(leaf))) for _, leaf in tree.leaves(value))
             self._graph.call_function(lowered.check_argument, (name, self._arguments[name], self._literal(expected)))
-        conditions = _torch.conditions_on(_torch.fake_mode_of(self._program.graph), self._program.batch)
+        assumed = _torch.conditions_with(_torch.fake_mode_of(self._program.graph), self._program.batch)
+        conditions = [condition for condition in assumed if len(condition.free_symbols) == 1]
         rows = self._graph.call_function(max, (self._rows(), 2)) if conditions else None
         for condition in conditions:
             holds = _torch.emit_expression(self._graph, condition, {self._program.batch: rows})  # type: ignore[dict-item]

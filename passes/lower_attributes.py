@@ -41,6 +41,13 @@ def attribute_rows(references: ReferenceGraph) -> list[Row]:
     return rows + _device_rows(references, "means each replica's device")
 
 
+def side_effect() -> str | None:
+    """Inside a backend: the path of a Python object that the traced code leaves changed."""
+    for source in _torch.traced_side_effects():
+        return "model." * source.startswith("L['model'].") + readable_source(source)
+    return None
+
+
 def readable_source(source: str) -> str:
     """``L['model']._modules['a'].w`` as ``a.w``."""
     path = re.sub(r"(\.__dict__\['_\w+'\]|\._modules|\._parameters|\._buffers|\.__dict__)\['(\w+)'\]", r".\2", source)

@@ -40,6 +40,7 @@ class Program:
         examples: The real value of each placeholder in the call that was traced.
         arguments: Placeholders of the caller's tensors.
         batch: The sympy symbol of the batch size.
+        per_shard: The graph is that of one shard, and each replica runs all of it, as under ``nn.DataParallel``.
         state: Placeholders of the tensors that the model holds, with their paths.
         bodies: For each stage, one pinned module per device, with its compiled form if it is to have one.
         emitted: The data-parallel program, by number of replicas.
@@ -53,6 +54,7 @@ class Program:
     batch: Any = None
     sync_batchnorm: bool = False
     inductor: bool = False
+    per_shard: bool = False
     state: dict[fx.Node, str] = field(default_factory=dict)
     analysis: "Analysis" = field(init=False)
     schedule: "Schedule" = field(init=False)

@@ -26,7 +26,7 @@ class ReplayKey:
 
 def replay_key(program: Program) -> ReplayKey:
     analysis, key = program.analysis, ReplayKey()
-    key.numbers.add(analysis.symbols[program.batch])
+    key.numbers.update(node for symbol, node in analysis.symbols.items() if symbol == program.batch)
 
     def depend_on_symbols(node: fx.Node) -> None:
         for symbol in symbols_in(analysis.traces[node].result):

@@ -1,6 +1,7 @@
 """Training a model through fxdp beside a twin on one device."""
 
 import copy
+import io
 from collections.abc import Mapping
 
 import torch
@@ -57,6 +58,11 @@ def moved(value, device):
     if type(value) is dict:
         return {key: moved(item, device) for key, item in value.items()}
     return value.to(device) if hasattr(value, "to") else copy.deepcopy(value)
+
+
+def saved_and_loaded(module):
+    torch.save(module, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def assert_same(actual, expected, tolerance=1e-4, where="result"):

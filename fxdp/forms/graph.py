@@ -61,7 +61,7 @@ class Executable:
         positions = {node: position for position, node in enumerate(program.examples)}
         self._inputs = [positions[node] for node in program_inputs(program)]
         self._state = [positions[node] for node in program.state]
-        self._batch_size = positions[program.analysis.symbols[program.batch]]
+        self._batch_size = positions.get(program.analysis.symbols.get(program.batch), -1)  # type: ignore[arg-type]
         _, *placeholders, _ = emit_for(program, len(options.devices)).graph.find_nodes(op="placeholder")
         self._only_scattered = [all(user.target == "scatter" for user in node.users) for node in placeholders]
         key = replay_key(program)
@@ -108,7 +108,7 @@ class GraphForm:
         self._request: Request | None = None
         # Through a proxy, so that dropping the net frees its device memory at once.
         self._proxy = weakref.proxy(self)
-        self.tracer = Tracer(functools.partial(GraphForm._compile, self._proxy))
+        self.tracer = Tracer(functools.partial(type(self)._compile, self._proxy))
 
     def call(self, request: Request, keep_output: bool) -> Any:
         given, self._request = request.call, request

@@ -39,8 +39,8 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, options: Options, graphs: GraphCache) -> None:
-        self._options, self._graphs = options, graphs
+    def __init__(self, options: Options, graphs: GraphCache, form: type[GraphForm] = GraphForm) -> None:
+        self._options, self._graphs, self._form_class = options, graphs, form
         self._plans: dict[Hashable, Plan] = {}
         self._set_up: set[Hashable] = set()
         self._usual_rows: dict[Hashable, int] = {}
@@ -48,7 +48,7 @@ class Planner:
 
     @functools.cached_property
     def _form(self) -> GraphForm:
-        return GraphForm(self._options, self._graphs)
+        return self._form_class(self._options, self._graphs)
 
     @property
     def traces(self) -> int:

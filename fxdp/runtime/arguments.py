@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
+from fxdp.runtime.packed import split_packed
 from fxdp.runtime.shards import Split
 
 ITEMS = "items"
@@ -140,9 +141,7 @@ def _cut(slot: Slot, split: Split) -> Sequence[Any]:
     if role == ITEMS:
         return [value[span] for span in spans]
     if role == PACKED:
-        padded, lengths = pad_packed_sequence(value)
-        is_sorted = value.sorted_indices is None
-        return [pack_padded_sequence(padded[:, span], lengths[span], enforce_sorted=is_sorted) for span in spans]
+        return split_packed(value, split.sizes)
     if not callable(role):
         raise two_readings(path, len(value))
     shards = list(role(value, split.sizes))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -51,6 +52,21 @@ def resolve_devices(names: Any) -> tuple[torch.device, ...]:
     if not names:
         raise FxdpError("devices is empty. Name at least one, as in devices=[0, 1], or leave it out to use all.")
     return tuple(resolve_device(name, "devices") for name in names)
+
+
+class WrongDevice(FxdpError, RuntimeError):
+    """The class is also the one that ``nn.DataParallel`` raises."""
+
+
+def require_on(device: torch.device, module: torch.nn.Module) -> None:
+    for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise WrongDevice(f"{name} is uninitialized, so it cannot be copied. Call the module on one batch first.")
+        if tensor.device != device:
+            raise WrongDevice(
+                f"The module must have its parameters and buffers on device {device} (device_ids[0]), but {name} is "
+                f'on {tensor.device}. Call .to("{device}") on the module first.'
+            )
 
 
 def as_current(device: torch.device) -> AbstractContextManager:

@@ -93,6 +93,10 @@ class Split:
         blocks = [part.unflatten(dim, (outer, part.shape[dim] // outer)) for part in parts]
         return torch.cat(blocks, dim + 1).flatten(dim, dim + 1)
 
+    def keep(self, parts: Shards) -> Shards:
+        """The shards where they lie, but in fresh memory: a CUDA graph will overwrite its own."""
+        return [part.clone() for part in parts]
+
     def gather_partials(self, parts: Shards) -> Tensor:
         """Each replica's partial result, stacked on the first device."""
         return torch.stack([part.to(self.devices[0]) for part in parts])

@@ -11,6 +11,7 @@ from typing import Any
 from torch import fx
 
 from fxdp.passes.analysis.facts import Batch, Trace
+from fxdp.passes.analysis.per_shard import ShardPlacer
 from fxdp.passes.analysis.placement import Placement, Placer, Where
 from fxdp.passes.analysis.selections import find_selections
 from fxdp.passes.analysis.tracing import Tracer
@@ -36,7 +37,7 @@ class Analysis:
         tracer.run()
         known = frozenset(tracer.symbols)
         batch = Batch(program.batch, known, find_selections(program.graph, tracer.traces, known))
-        placer = Placer(program, tracer.traces, batch)
+        placer = (ShardPlacer if program.per_shard else Placer)(program, tracer.traces, batch)
         placer.run()
         placer.check_blocks()
         gathered = {node for node in placer.gathered if placer.placements[node].where is Where.SPREAD}

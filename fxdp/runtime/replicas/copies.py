@@ -60,17 +60,22 @@ class ModelCopies:
         others = split.devices[1:]
         self._clones += [Clone(self._blueprint, device) for device in others[len(self._clones) :]]
         tensors = self._blueprint.tensors
-        # A stored activation gets a node of its own, or every backward would enter the graph that made it.
-        together = [tensor for tensor in tensors if tensor.is_leaf]
         self._masters = {}
-        for clone, device, leaves in zip(self._clones, others, map(iter, broadcast(together, others)), strict=False):
-            copies = [next(leaves) if tensor.is_leaf else tensor.to(device, copy=True) for tensor in tensors]
+        for clone, copies in zip(self._clones, _copy(tensors, others), strict=False):
             clone.refresh(copies)
             self._masters.update(zip(map(id, copies), tensors, strict=True))
             if clone is self._clones[len(others) - 1]:
                 self._last_copies = TensorWatch(copies)
         self._scatter_carried_state(split)
         return [self._model, *(clone.model for clone in self._clones[: len(others)])]
+
+    def clone_all(self, detach: bool) -> list[Any]:
+        """A new clone for every device, the first included, which shares the model's tensors."""
+        tensors = [tensor.detach() if detach else tensor for tensor in self._blueprint.tensors]
+        clones = [Clone(self._blueprint, device) for device in self._devices]
+        for clone, copies in zip(clones, [tensors, *_copy(tensors, self._devices[1:])], strict=True):
+            clone.refresh(copies)
+        return [clone.model for clone in clones]
 
     def _scatter_carried_state(self, split: Split) -> None:
         """What was gathered into an attribute, such as a recurrent state, goes back to the replicas in shards."""
@@ -136,6 +141,15 @@ class ModelCopies:
                 if id(clone.original(copy)) in self.references.outside:
                     _merge_records(clone, copy)
         return averaged
+
+
+def _copy(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
+    """A stored activation gets a node of its own, or every backward would enter the graph that made it."""
+    together = map(iter, broadcast([tensor for tensor in tensors if tensor.is_leaf], devices))
+    return [
+        [next(leaves) if tensor.is_leaf else tensor.to(device, copy=True) for tensor in tensors]
+        for device, leaves in zip(devices, together, strict=True)
+    ]
 
 
 def _structure(entries: dict[Any, Any]) -> dict[Any, int]:

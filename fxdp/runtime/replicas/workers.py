@@ -29,6 +29,12 @@ class Workers:
         return self._threads[index].submit(contextvars.copy_context().run, run)
 
 
+def blame(error: BaseException, index: int, device: torch.device) -> BaseException:
+    """``error`` itself, with a note of where it was raised."""
+    error.add_note(f"Raised in replica {index} on {device}.")
+    return error
+
+
 def _caller_state(home: torch.device, device: torch.device) -> Callable:
     grad, inference, autocast = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), Autocast.current(home)
     saving = _torch.saved_tensor_hooks()
