@@ -1,5 +1,6 @@
 """``python -m fxdp report`` on files as people write them."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -37,6 +38,7 @@ def report(devices, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setenv("COLUMNS", "400")
     monkeypatch.chdir(tmp_path)
 
     def run(source, *arguments, target="model.py"):
@@ -44,7 +46,11 @@ def report(devices, tmp_path, monkeypatch, capsys):
         status = main(["report", target, *arguments])
         return status, *capsys.readouterr()
 
-    return run
+    yield run
+    for name, module in list(sys.modules.items()):
+        places = [vars(module).get("__file__"), vars(module).get("__path__")] if inspect.ismodule(module) else []
+        if name.partition(".")[0] in ("model", "zoo") and str(tmp_path) in str(places):
+            del sys.modules[name]
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["report", "--help"]])
@@ -80,6 +86,7 @@ def test_the_real_command_on_an_untidy_file(tmp_path):
         from layers import Net
         argparse.ArgumentParser().parse_args()
         print("chatter, GPUs:", os.environ["CUDA_VISIBLE_DEVICES"])
+        os.system("echo more chatter")
         net = Net().cuda()
         if __name__ == "__main__":
             raise RuntimeError("training started")
@@ -128,6 +135,15 @@ def test_finds_the_model(report, source, name):
         (NET, ["--devices", "3"], "6x4:float32 (guessed from the Linear layer fc)"),
         ("net = nn.Sequential(nn.Embedding(9, 2))", [], "4x16:int64 (guessed from the Embedding layer 0)"),
         ("net = nn.Conv2d(1, 2, 3)", [], "4x1x224x224:float32 (guessed"),
+        (
+            "net = nn.Bilinear(2, 3, 1)",
+            ["--input", "input2=4x3", "--input", "4x2"],
+            "4x2:float32, input2=4x3:float32 (from --input)",
+        ),
+        (NET, ["--criterion", "CrossEntropyLoss"], "4x4:float32, target=4:int64"),
+        (NET, ["--criterion", "torch.nn.functional:mse_loss"], "target=4x3:float32"),
+        (NET + "def loss(y, t):\n    return y.sum()", ["--criterion", "loss", "--input", "target=4x7"], "target=4x7"),
+        ("net = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Flatten(), nn.Linear(784, 2))", [], "4x1x28x28:float32 (guessed"),
         ("net = nn.Bilinear(2, 3, 1)", [], "For the rest, pass --input"),
         ("net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.Linear(5, 2))", [], "The model fails on 4x1x64"),
     ],
@@ -159,12 +175,79 @@ def test_says_where_the_inputs_come_from(report, source, arguments, note):
         (NET, "model.py", ["--input", "9999999999x9999999999"], "smaller shape"),
         (NET, "model.py", ["--devices", "200"], "--devices"),
         (NET, "model.py", ["--input", "8x5"], "fails even on one device"),
+        (NET, "model.py", ["--input", "y=8x4"], "unexpected keyword argument 'y'"),
+        (NET, "model.py", ["--input", "x=8x4", "--input", "x=8x4"], "names x twice"),
+        (NET, "model.py", ["--input", "8 x=4"], "is not an argument's name"),
+        ("1 / 0", "model.py", ["--input", "100000x3x2240x2240"], "GB of memory"),
+        ("net = nn.Sequential(nn.Upsample(10**7), nn.Conv1d(1, 1, 1))", "model.py", ["--input", "99999x1x1"], "GB of"),
+        ("", "no_such.module:Net", [], "no_such.module does not exist"),
+        ("", "torch.nn:Linaer", [], "name Linear"),
+        ("", "torch.nn:Linear", ["--arg", "in_features=2"], "Pass --arg out_features=VALUE"),
+        (NET, "model.py", ["--arg", "width"], "is not KEY=VALUE"),
+        (NET, "model.py", ["--arg", "width=3"], "unexpected keyword argument 'width'"),
+        (NET + "net = Net()", "model.py:net", ["--arg", "width=3"], "is built already"),
+        (NET, "model.py", ["--criterion", "CrossEntropy"], "such as CrossEntropyLoss"),
+        (NET, "model.py", ["--criterion", "MSELoss", "--input", "target=4x9"], "the criterion fails"),
+        (NET, "model.py", ["--graph", "picture.txt"], "cannot tell the format"),
+        (NET, "model.py", ["--graph", "nowhere/picture.dot"], "does not exist"),
+        ("net = nn.Bilinear(2, 3, 1)", "model.py", ["--graph", "picture.dot"], "found no inputs"),
+        (NET, "model.py", ["--graph", "picture.dot", "--input", "1x4"], "no parallel program"),
     ],
 )
 def test_bad_usage_gets_a_few_lines(report, source, target, arguments, message):
     status, out, err = report(source, *arguments, target=target)
     assert (status, out) == (2, "")
     assert message in err and len(err.splitlines()) <= 3
+
+
+SIZED = """
+class Sized(nn.Linear):
+    def __init__(self, width, bias, name):
+        assert (bias, name) == (False, "a=b")
+        super().__init__(width, 2, bias)
+"""
+
+
+@pytest.mark.parametrize("target", ["model.py", "model.py:Sized", "model:Sized"])
+def test_arguments_reach_the_class(report, target):
+    status, out, err = report(SIZED, "--arg", "width=7", "--arg", "bias=false", "--arg", "name=a=b", target=target)
+    assert status == 0, err
+    assert "4x7:float32" in out
+
+
+@pytest.mark.parametrize("target", ["zoo/nets/small.py", "zoo.nets.small", "zoo.nets.small:net.fc"])
+def test_a_file_inside_a_package(report, target):
+    Path("zoo/nets").mkdir(parents=True)
+    Path("zoo/__init__.py").touch()
+    Path("zoo/layers.py").write_text(PRELUDE + NET)
+    Path("zoo/nets/small.py").write_text("from ..layers import Net\nnet = Net()")
+    status, out, err = report("", target=target)
+    assert status == 0, err
+    assert "graph form" in out
+
+
+def test_a_file_that_wants_more_of_cuda_goes_its_way_without(report):
+    status, out, err = report("if torch.cuda.is_available():\n    torch.cuda.get_device_properties(0)\n" + NET)
+    assert status == 0, err
+    assert "masks[0]" in out
+
+
+def test_an_interrupt_ends_quietly(report):
+    assert report("raise KeyboardInterrupt") == (130, "", "fxdp report: interrupted\n")
+
+
+def test_a_closed_pipe_ends_quietly():
+    program = """
+        import os, sys
+        from fxdp import cli
+        reader, writer = os.pipe()
+        os.dup2(writer, 1)
+        os.close(reader)
+        cli.report.run = lambda options: print("row")
+        sys.exit(cli.main(["report", "model.py"]))
+    """
+    done = python("-c", textwrap.dedent(program))
+    assert (done.returncode, done.stderr) == (141, "")
 
 
 def test_verbose_adds_the_traceback(report):

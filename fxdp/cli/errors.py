@@ -16,7 +16,7 @@ class InputError(UsageError):
 
 def describe(error: BaseException, path: Path | None = None) -> str:
     """The error on one line, with the last line that it passed through in the user's file or in one beside it."""
-    summary = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+    summary = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]]).rstrip(".")
     places = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     own = [f"{file.name}, line {line}" for file, line in places if path and file.parent == path.parent]
     return f"{summary} ({own[-1]})" if own else summary

@@ -32,27 +32,29 @@ class Inputs:
         return {name: value for name, value in self.kwargs.items() if self.criterion is None or name != TARGET}
 
 
-class _Spec(NamedTuple):
+class Spec(NamedTuple):
     name: str | None
     shape: list[int]
     dtype: torch.dtype
 
 
-def parse_inputs(texts: Sequence[str]) -> list[Inputs]:
-    """Ways to fill the tensors of ``--input``, best first: rows that differ, then integers that are all one."""
+def parse_inputs(texts: Sequence[str]) -> list[Spec]:
     specs = [_parse(text) for text in texts]
     names = [spec.name for spec in specs if spec.name]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise UsageError(f"--input names {min(repeated)} twice.\nGive each input once.")
     size = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
     require_room(_COPIES * size, f"--input {' '.join(texts)}")
-    if not specs:
-        return []
+    return specs
+
+
+def filled(specs: list[Spec]) -> list[Inputs]:
+    """Ways to fill the tensors, best first: rows that differ, then integers that are all one."""
     has_integers = any(not (spec.dtype.is_floating_point or spec.dtype.is_complex) for spec in specs)
     return [_filled(specs, varied) for varied in (True, False)[: 1 + has_integers]]
 
 
-def _parse(text: str) -> _Spec:
+def _parse(text: str) -> Spec:
     name, equals, rest = text.rpartition("=")
     shape, colon, dtype_name = rest.partition(":")
     if equals and not name.isidentifier():
@@ -62,10 +64,10 @@ def _parse(text: str) -> _Spec:
     dtype = vars(torch).get(dtype_name.removeprefix("torch.")) if colon else torch.float32
     if not isinstance(dtype, torch.dtype):
         raise UsageError(f"--input {text}: {dtype_name!r} is not a dtype.\nUse one such as float32, int64 or bool.")
-    return _Spec(name or None, [int(size) for size in shape.split("x")], dtype)
+    return Spec(name or None, [int(size) for size in shape.split("x")], dtype)
 
 
-def _filled(specs: list[_Spec], varied: bool) -> Inputs:
+def _filled(specs: list[Spec], varied: bool) -> Inputs:
     try:
         values = [(spec.name, sample(spec.shape, spec.dtype, varied)) for spec in specs]
     except (RuntimeError, TypeError) as error:

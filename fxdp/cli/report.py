@@ -1,48 +1,52 @@
 """``report``: what fxdp does to a model, on virtual devices."""
 
 import argparse
-import dataclasses
+from dataclasses import replace
 from typing import Any
 
+from fxdp.cli.errors import UsageError, describe
+from fxdp.cli.graph_file import check_graph_file, write_graph_file
 from fxdp.cli.streams import chatter_to_stderr
 from fxdp.cli.target import add_target_options, load_target, without_gpus
+from fxdp.errors import FxdpError
 
-DESCRIPTION = """Print what fxdp does to a model. No GPU is needed or used: the model runs once on virtual devices.
-The file is executed, as by an import, so name only files that you trust."""
+DESCRIPTION = """Print what stock nn.DataParallel makes of a model, and what fxdp does to it. No GPU is needed or used:
+one step is run on virtual devices. The file is executed, as by an import, so name only files that you trust."""
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     parser = subparsers.add_parser("report", help="print what fxdp does to a model", description=DESCRIPTION)
     add_target_options(parser)
-    parser.add_argument("--code", action="store_true", help="also print the source of the parallel program")
+    group = parser.add_argument_group("output")
+    group.add_argument("--format", choices=["table", "markdown", "json"], default="table", help="(default: table)")
+    group.add_argument("--code", action="store_true", help="also print the source of the parallel program")
+    group.add_argument(
+        "--graph",
+        metavar="FILE",
+        help="draw the program, grouped by device: .mmd or .md (Mermaid), .dot, or with Graphviz .svg, .png or .pdf",
+    )
     parser.set_defaults(run=run)
     return parser
 
 
 def run(options: argparse.Namespace) -> int:
+    graph_file = None if options.graph is None else check_graph_file(options.graph)
     with without_gpus(options.devices) as devices:
-        import fxdp
-        from fxdp.cli.trial import HOW_TO_GIVE_INPUTS
+        target = load_target(options, devices, needs_inputs=graph_file is not None)
 
-        target = load_target(options, devices, needs_inputs=False)
-        with chatter_to_stderr():
-            net = fxdp.parallelize(target.model, devices, target.criterion)
-            if has_run := target.has_inputs:
-                net(*target.args, **target.kwargs)
+    from fxdp.cli.survey import hidden_tensors, source, survey
+    from fxdp.reporting.picture import draw
 
-        note = target.inputs_note if has_run else f"{target.inputs_note} For the rest, {HOW_TO_GIVE_INPUTS}."
-        print(f"Model: {target.label}\nDevices: {len(devices)}, virtual\nInputs: {note}\n")
-        print(fxdp.report(net) if has_run else _without_verdict(fxdp.report(net)))
-        if options.code:
-            print(f"\n{net.code.strip()}" if has_run else "\nThere is no code to show yet.")
+    with without_gpus(options.devices, redirect_cuda=False) as devices, chatter_to_stderr():
+        report, net, error = survey(target, devices)
+    if options.code:
+        report = replace(report, code=source(net) if report.form else "# There is no code to show yet.")
+    if graph_file and report.form:
+        write_graph_file(graph_file, draw(net, report.devices, hidden_tensors(report)))
+    elif graph_file and not error:
+        raise UsageError("--graph: there is no parallel program to draw.\nPass --input with two or more rows.")
+    print({"table": report.__str__, "markdown": report.to_markdown, "json": report.to_json}[options.format]())
+    if error:
+        lines = [f"the model runs on one device, but not under fxdp: {describe(error, target.path)}"]
+        raise FxdpError("\n".join(lines + getattr(error, "__notes__", []))) from error
     return 0
-
-
-def _without_verdict(report: Any) -> str:
-    """Only what is found by looking at the model; the other rows depend on the form."""
-    from fxdp.passes.lower_attributes import NAME as ATTRIBUTES
-    from fxdp.passes.lower_bound_methods import NAME as BOUND_METHODS
-
-    rows = tuple(row for row in report.rows if row.pass_name in (ATTRIBUTES, BOUND_METHODS))
-    _, gap, table = str(dataclasses.replace(report, rows=rows)).partition("\n\n")
-    return f"The form is not known yet: it is chosen when the model runs.{gap}{table}"

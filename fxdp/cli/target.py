@@ -14,6 +14,8 @@ from fxdp.cli.streams import chatter_to_stderr
 if TYPE_CHECKING:
     import torch
 
+    from fxdp.cli.loading import ModelFile
+
 DEFAULT_DEVICES = 2
 
 
@@ -84,7 +86,7 @@ def _count(text: str) -> int:
 
 
 @contextlib.contextmanager
-def without_gpus(count: int | None) -> Iterator[list["torch.device"]]:
+def without_gpus(count: int | None, redirect_cuda: bool = True) -> Iterator[list["torch.device"]]:
     """Virtual devices, which ``.cuda()`` means too. Enter it before anything has asked CUDA for its devices."""
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # virtual devices cannot share a process with a real one
 
@@ -93,7 +95,7 @@ def without_gpus(count: int | None) -> Iterator[list["torch.device"]]:
 
     with contextlib.ExitStack() as stack:
         try:
-            devices = stack.enter_context(virtual_devices(count or DEFAULT_DEVICES, redirect_cuda=True))
+            devices = stack.enter_context(virtual_devices(count or DEFAULT_DEVICES, redirect_cuda=redirect_cuda))
         except DeviceCountError as error:
             raise UsageError(f"--devices: {error}") from error
         yield devices
@@ -110,24 +112,45 @@ def load_target(options: argparse.Namespace, devices: Sequence["torch.device"], 
     import torch
 
     from fxdp.cli.criteria import find_criterion
-    from fxdp.cli.discovery import find_model, parse_arguments
+    from fxdp.cli.discovery import parse_arguments
     from fxdp.cli.inputs import parse_inputs
-    from fxdp.cli.loading import load
     from fxdp.cli.trial import NoInputsError, choose_inputs
 
     torch.manual_seed(0)
-    arguments, given = parse_arguments(options.arguments), parse_inputs(options.inputs)
+    arguments, specs = parse_arguments(options.arguments), parse_inputs(options.inputs)
     with chatter_to_stderr():
-        file, name = load(options.target)
-        name, model = find_model(file, name, arguments)
+        file, name, model = _build(options.target, arguments, devices)
         label = f"{file.label}:{name}"
         if options.eval:
             model.eval()
         criterion = None if options.criterion is None else find_criterion(options.criterion, file)
         try:
-            inputs = choose_inputs(model, file, given, criterion, devices)
+            inputs = choose_inputs(model, file, specs, criterion, devices)
         except NoInputsError as error:
             if needs_inputs:
                 raise
             return Target(label, file.path, model, criterion, (), {}, error.note, has_inputs=False)
     return Target(label, file.path, model, inputs.criterion, inputs.args, inputs.kwargs, str(inputs))
+
+
+def _build(
+    target: str, arguments: dict[str, Any], devices: Sequence["torch.device"]
+) -> tuple["ModelFile", str, "torch.nn.Module"]:
+    from fxdp.cli.discovery import find_model
+    from fxdp.cli.loading import load
+    from fxdp.cli.pretence import as_if_on_gpus
+    from fxdp.virtual.backend import NAME
+
+    def build() -> tuple["ModelFile", str, "torch.nn.Module"]:
+        file, name = load(target)
+        return file, *find_model(file, name, arguments)
+
+    if devices[0].type == NAME:
+        with as_if_on_gpus(len(devices)) as pretence:
+            try:
+                return build()
+            except UsageError as error:
+                # The code may have gone on to need more of CUDA than there is, and have a way without it.
+                if not pretence.was_asked or error.__cause__ is None:
+                    raise
+    return build()

@@ -1,7 +1,8 @@
 """Chooses the inputs, by trying them on a copy of the model on one device."""
 
-import copy
+import contextlib
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,14 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxdp.cli.copies import fresh_tensors, spare_copy
 from fxdp.cli.errors import InputError, UsageError, describe
 from fxdp.cli.guessing import guess_inputs, guess_targets
-from fxdp.cli.inputs import TARGET, Inputs, inputs_in
+from fxdp.cli.inputs import TARGET, Inputs, Spec, filled, inputs_in
 from fxdp.cli.loading import ModelFile
-from fxdp.runtime import tree
+from fxdp.cli.memory import require_room
 from fxdp.runtime.redirect import EagerRedirect
 
 _ROWS_PER_DEVICE = 2
+_LIVE_STEPS = 2  # one device's, and the one that is compared with it
+_SMALL_INPUT = 2**16  # entries
 HOW_TO_GIVE_INPUTS = "pass --input [NAME=]SHAPE[:DTYPE] for each input, or define example_inputs in the file"
 
 
@@ -32,15 +36,17 @@ class NoInputsError(UsageError):
 def choose_inputs(
     model: nn.Module,
     file: ModelFile,
-    given: list[Inputs],
+    specs: list[Spec],
     criterion: Callable | None,
     devices: Sequence[torch.device],
 ) -> Inputs:
     """Those of ``--input``, else the file's, else a guess."""
     trial, reasons = _Trial(model, file, criterion, devices[0]), []
-    if given and (given[0].args or given[0].kwargs.keys() != {TARGET}):
-        return trial.first_that_works(given)
-    target = given[0].kwargs if given else {}
+    if any(spec.name != TARGET for spec in specs):
+        if devices[0].type != "cuda":
+            require_room(_LIVE_STEPS * _activation_bytes(model, specs), "with this --input, one step")
+        return trial.first_that_works(filled(specs))
+    target = filled(specs)[0].kwargs
     if examples := inputs_in(file):
         examples = replace(examples, kwargs=examples.kwargs | target)
         if _signature_fits(model, trial.with_criterion(examples)):
@@ -56,6 +62,25 @@ def choose_inputs(
         else:
             return replace(guess, origin=f"{guess.origin}; the file's example_inputs do not fit") if reasons else guess
     raise NoInputsError(reasons)
+
+
+def _activation_bytes(model: nn.Module, specs: list[Spec]) -> int:
+    """What forward saves for backward, from a run without data, as far as that gets."""
+    if sum(math.prod(spec.shape) for spec in specs) < _SMALL_INPUT:
+        return 0
+    meta, saved = torch.device("meta"), set()
+
+    def note(tensor: Tensor) -> Tensor:
+        saved.add(tensor.untyped_storage())
+        return tensor.detach()
+
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        with meta:
+            inputs = filled([spec for spec in specs if spec.name != TARGET])[0]
+        blank = spare_copy(model, meta)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), EagerRedirect(meta, True):
+            blank(*inputs.args, **inputs.kwargs)
+    return sum(storage.nbytes() for storage in saved)
 
 
 def _signature_fits(model: nn.Module, inputs: Inputs) -> bool:
@@ -124,18 +149,3 @@ class _Trial:
             if rejects_broadcast:
                 warnings.filterwarnings("error", "Using a target size")
             return function(*args, **kwargs)
-
-
-def spare_copy(function: Any, device: torch.device) -> Any:
-    """A module's copy on ``device``, so that a call leaves no trace; anything that cannot be copied, itself."""
-    if not isinstance(function, nn.Module):
-        return function
-    try:
-        return copy.deepcopy(function).to(device)
-    except Exception:
-        return function
-
-
-def fresh_tensors(value: Any, device: torch.device) -> Any:
-    """Copies on ``device``, since a model may write to its inputs."""
-    return tree.map_leaves(lambda leaf: leaf.to(device, copy=True) if isinstance(leaf, Tensor) else leaf, value)

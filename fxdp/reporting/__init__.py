@@ -1,5 +1,6 @@
 """What fxdp did to a model, as data and as a table."""
 
-from fxdp.reporting.report import Report, Row
+from fxdp.reporting.report import Report, Verdict
+from fxdp.reporting.rows import Row
 
-__all__ = ["Report", "Row"]
+__all__ = ["Report", "Row", "Verdict"]
