@@ -1,9 +1,9 @@
 """The module that `parallelize` returns."""
 
 import copy
-import functools
 import operator
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, Self
 
 import torch
@@ -40,6 +40,7 @@ class ParallelModule(fx.GraphModule):
 
     module: nn.Module
     _dispatcher: Dispatcher
+    _lineno_map = None  # torch.compile reads it from every GraphModule; this forward is not generated
 
     def __new__(cls, *args: Any) -> Self:
         # GraphModule makes a subclass per instance to hold a generated forward; here the programs do that.
@@ -176,30 +177,35 @@ def _is_model_state(name: str) -> bool:
     return name in _MODEL_STATE or "state_dict" in name  # the tables of checkpoint hooks
 
 
-class _ModelMethod:
-    """A method of ``nn.Module``, as the model has it. Where it returns the model, this returns the net."""
+def _model_method(name: str) -> Callable:
+    """Where the model's method returns the model, this returns the net."""
 
-    def __init__(self, name: str, converts: bool) -> None:
-        self._name, self._converts = name, converts
+    def method(self: ParallelModule, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.module, name)(*args, **kwargs)
+        return self if result is self.module else result
 
-    def __get__(self, net: ParallelModule | None, owner: type | None = None) -> Any:
-        if net is None:
-            return lambda net, /, *args, **kwargs: self.__get__(net)(*args, **kwargs)
-        found = getattr(net.module, self._name)
-        return functools.partial(self._call, net) if callable(found) else found  # as after ``self.cuda = True``
+    return method
 
-    def _call(self, net: ParallelModule, /, *args: Any, **kwargs: Any) -> Any:
-        call = operator.methodcaller(self._name, *args, **kwargs)
-        result = net._convert(call) if self._converts else call(net.module)
-        return net if result is net.module else result
+
+def _conversion(name: str) -> property:
+    def convert(self: ParallelModule, /, *args: Any, **kwargs: Any) -> Any:
+        return self._convert(operator.methodcaller(name, *args, **kwargs))
+
+    def get(self: ParallelModule) -> Any:
+        found = getattr(self.module, name)  # a model may have a setting of this name, such as ``self.cuda = True``
+        return MethodType(convert, self) if callable(found) else found
+
+    return property(get)
 
 
 def _container_method(function: Callable) -> Callable:
     return lambda self, *args: function(self.module, *args)
 
 
-for _name in _MODEL_METHODS.split() + _CONVERSIONS.split():
-    setattr(ParallelModule, _name, _ModelMethod(_name, converts=_name in _CONVERSIONS.split()))
+for _name in _MODEL_METHODS.split():
+    setattr(ParallelModule, _name, _model_method(_name))
+for _name in _CONVERSIONS.split():
+    setattr(ParallelModule, _name, _conversion(_name))
 for _function in (len, iter, reversed, operator.contains, operator.getitem, operator.setitem, operator.delitem):
     setattr(ParallelModule, f"__{_function.__name__}__", _container_method(_function))
 

@@ -129,6 +129,15 @@ def test_freezing_and_hooks(devices, capture):
     assert_same(*found)
 
 
+def test_the_users_own_compilation_goes_around_the_net():
+    model, x = network(), torch.randn(7, 4)
+    net = fxdp.parallelize(model, ["cpu", "cpu"], capture="graph")
+    step = torch.compile(lambda x: net(2 * x).sum() + net.run("0", x) + next(net.parameters()).sum(), backend="eager")
+    assert_same(step(x), model(2 * x).sum() + model[0](x) + model[0].weight.sum())
+    assert_same(torch.compile(net, backend="eager")(x), model(x))
+    assert fxdp.report(net).traces == 2
+
+
 # --- Attributes and methods ---
 
 

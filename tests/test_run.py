@@ -1,6 +1,8 @@
 """`net.run`: any method of the model, in parallel."""
 
+import gc
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -8,7 +10,8 @@ from torch import nn
 
 import fxdp
 from fxdp import virtual
-from tests.parity import assert_same, assert_trains_like_one_device
+from tests.parity import assert_same, assert_trains_like_one_device, gradients
+from tests.test_cuda_graphs import lanes  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
 
@@ -115,6 +118,15 @@ def test_one_method_finds_what_another_stored(devices):
     assert_same(net.run("recall", 2 * x), model.encoder(x) + model.encoder(2 * x))
 
 
+def test_dropping_the_net_frees_what_its_methods_hold_without_a_collection(devices, capture):
+    net = fxdp.parallelize(Coder(devices[0]), devices, capture=capture)
+    net.run("encode", torch.randn(7, 4))
+    gc.collect()  # tracing leaves cycles of its own
+    resources = weakref.ref(net._dispatcher._resources)
+    del net
+    assert resources() is None
+
+
 def test_a_decoding_loop_is_not_traced(devices):
     model, x = Coder(devices[0]), torch.randn(7, 4).to(devices[0])
     net, expected = fxdp.parallelize(model, devices), model.generate(x, 50)
@@ -181,3 +193,19 @@ def test_bad_options(devices, options, message):
     with pytest.raises(fxdp.FxdpError, match=message):
         fxdp.parallelize(model, devices, **options)
     assert model.encoder.weight.is_cpu
+
+
+def test_methods_and_conversions_beside_cuda_graphs(lanes):  # noqa: F811
+    model, twin = Coder(lanes[0]), Coder(lanes[0])
+    twin.load_state_dict(model.state_dict())
+    net = fxdp.parallelize(model, lanes, capture="graph")
+    for dtype in (torch.float32, torch.float64):
+        before = fxdp.report(net.to(dtype)).graph_replays
+        twin.to(dtype)
+        for _ in range(3):
+            x = torch.randn(7, 4).to(lanes[0], dtype)
+            net.run("heads.0.score", net.run("encode", x)).square().sum().backward()
+            net(x).sum().backward()
+            (twin.heads[0].score(twin.encode(x)).square().sum() + twin(x).sum()).backward()
+            assert_same(gradients(net), gradients(twin))
+        assert fxdp.report(net).graph_replays > before

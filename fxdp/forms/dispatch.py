@@ -48,7 +48,7 @@ class Dispatcher:
         self._roles = Roles(self._callee, options.dim, in_dims, target_key)
         self._warnings = Warnings(f" {self._where_options_go}" if method else "")
         self._planner = Planner(options, self._graphs)
-        self._replica_form = ReplicaForm(self._resources, options, self._warnings, method)
+        self._replica_form = ReplicaForm(self._resources.replicas, options, self._warnings, method)
         self._untraced = 'capture="eager"' if options.capture == "eager" else None
         if options.capture == "auto" and is_decoding_loop(model, method):
             self._untraced = f"{method} is a loop, which a trace would have to unroll"

@@ -1,5 +1,6 @@
 """The replica form: for models that cannot be captured, each replica runs the user's code on one shard."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,6 @@ from torch import Tensor, fx, nn
 from fxdp import _torch
 from fxdp.forms.generation import GeneratedJoiner, first_token, generation_config
 from fxdp.forms.outcome import Outcome, Warnings
-from fxdp.forms.resources import Resources
 from fxdp.options import Options
 from fxdp.passes.lower_attributes import attribute_rows
 from fxdp.passes.lower_bound_methods import method_rows
@@ -20,6 +20,7 @@ from fxdp.runtime.arguments import ITEMS, Call
 from fxdp.runtime.replicas.copies import ModelCopies
 from fxdp.runtime.replicas.joining import AUTO, Joiner
 from fxdp.runtime.replicas.launch import Settings, ThreadedLaunch, ThreadedReplica
+from fxdp.runtime.replicas.workers import Workers
 from fxdp.runtime.shards import Sharded, Split
 
 # Applies the criterion to an output whose stand-ins are given by id, or returns `NotImplemented`.
@@ -28,17 +29,32 @@ SplitCriterion = Callable[[Any, dict[int, Sharded], Call, Split], Any]
 _TOKEN_TYPES = (torch.int32, torch.int64)
 
 
+class Replicas:
+    """The model's copies and their threads, made when the replica form first needs them."""
+
+    def __init__(self, model: nn.Module, devices: Sequence[torch.device]) -> None:
+        self.model, self._devices = model, devices
+
+    @functools.cached_property
+    def copies(self) -> ModelCopies:
+        return ModelCopies(self.model, self._devices)
+
+    @functools.cached_property
+    def workers(self) -> Workers:
+        return Workers(self._devices)
+
+
 class ReplicaForm:
     """Runs the model itself, or its ``method`` if that is not empty."""
 
-    def __init__(self, resources: Resources, options: Options, warnings: Warnings, method: str) -> None:
-        self.resources, self.options, self.warnings, self.method = resources, options, warnings, method
+    def __init__(self, replicas: Replicas, options: Options, warnings: Warnings, method: str) -> None:
+        self.replicas, self.options, self.warnings, self.method = replicas, options, warnings, method
         self.output_axes: dict[tree.Path, int] = {}
         self._programs: dict[tuple[int, bool], fx.GraphModule] = {}
 
     @property
     def copies(self) -> ModelCopies:
-        return self.resources.copies
+        return self.replicas.copies
 
     def step(self, call: Call, whole: Callable[[Any, Any], Any], split_criterion: SplitCriterion) -> "ReplicaStep":
         self.copies.update()
@@ -85,7 +101,7 @@ class ReplicaStep:
         settings = Settings(
             options.dim, options.sync_batchnorm, options.moved_from_cpu, form.warnings.once, form.method
         )
-        return ThreadedLaunch(form.copies, form.resources.workers, settings, self.split, self._call, shards)
+        return ThreadedLaunch(form.copies, form.replicas.workers, settings, self.split, self._call, shards)
 
     def criterion(self, outputs: Sequence[Any]) -> Any:
         """The criterion is traced on stand-ins of the whole batch's shape, and run on the shards."""
@@ -115,7 +131,7 @@ class ReplicaStep:
 
     def _join(self, outputs: Sequence[Any], defer: Callable | None = None) -> Any:
         form, has_items = self._form, any(slot.role == ITEMS for slot in self._call.slots)
-        options, config = form.options, generation_config(form.resources.model, form.method)
+        options, config = form.options, generation_config(form.replicas.model, form.method)
         if config is not None and options.out_dims == AUTO and GeneratedJoiner.knows(outputs[0]):
             return GeneratedJoiner(config, self._call, self.split, options.pad_value, form.warnings.once).join(outputs)
         pad_value = self._pad_value(outputs[0])
