@@ -1,4 +1,4 @@
-"""Each example shows stock DataParallel fail and fxdp succeed."""
+"""The examples run. Most of them show stock DataParallel fail and fxdp succeed."""
 
 import importlib
 import os
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import fxdp
+from fxdp import virtual
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -43,6 +44,20 @@ def test_example_runs(name, stock_failures):
     for failure in stock_failures:
         assert failure in done.stdout
     assert done.stdout.count("agrees with one device") == len(stock_failures)
+
+
+def test_fine_tuning_a_pretrained_model_follows_one_device(devices, load, capsys):
+    example = load("finetune_gpt2")
+    try:
+        model, tokenizer = example.download()
+    except OSError as error:
+        pytest.skip(f"{example.MODEL} cannot be downloaded: {error}")
+    virtual.products.clear()
+    example.fine_tune(model, tokenizer, devices[:2], steps=2, new_tokens=3)
+    printed = capsys.readouterr().out
+    assert "loss curve agrees with one device (graph form)" in printed
+    assert "tokens agree with one device" in printed
+    assert virtual.products[1] > 0
 
 
 def test_the_comparison_exits_if_stock_does_not_fail(devices, load):
