@@ -308,3 +308,26 @@ def call_hooks(module: torch.nn.Module) -> dict[str, Any]:
     """The attributes of ``module`` that hold its forward and backward hooks; empty if it has none."""
     tables = {name: table for name, table in vars(module).items() if re.match("_(for|back)ward_(pre_)?hooks", name)}
     return {**tables, "_is_full_backward_hook": module._is_full_backward_hook} if any(tables.values()) else {}
+
+
+@contextmanager
+def intercepted(kernels: Mapping[OpOverload, Callable]) -> Iterator[None]:
+    """Put ``kernels`` before the real ones, on every device and thread. One that returns `NotImplemented` passes on.
+
+    Unlike a dispatch mode, this changes neither what Dynamo traces nor whether CUDA graphs are used.
+    """
+    keys = torch._C.DispatchKey
+
+    def before(op: OpOverload, kernel: Callable) -> Callable:
+        def call(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            result = NotImplemented if keyset.has(keys.Meta) else kernel(*args, **kwargs)
+            if result is NotImplemented:
+                return op.redispatch(keyset.remove(keys.BackendSelect), *args, **kwargs)
+            return result
+
+        return torch.compiler.disable(call)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op, kernel in kernels.items():
+            library.impl(op, before(op, kernel), "BackendSelect", with_keyset=True)
+        yield
