@@ -7,6 +7,7 @@ from fxdp.errors import CaptureError, FxdpError, FxdpWarning
 
 if TYPE_CHECKING:
     from fxdp.api import parallelize, report
+    from fxdp.checking import CheckResult, check
     from fxdp.lowering import lower
     from fxdp.module import ParallelModule
     from fxdp.reporting import Report
@@ -15,10 +16,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CaptureError",
+    "CheckResult",
     "FxdpError",
     "FxdpWarning",
     "ParallelModule",
     "Report",
+    "check",
     "lower",
     "parallelize",
     "report",
@@ -27,8 +30,10 @@ __all__ = [
 
 # Loaded on first use, so that the command line can hide the GPUs before torch is imported.
 _HOMES = {
+    "CheckResult": "fxdp.checking",
     "ParallelModule": "fxdp.module",
     "Report": "fxdp.reporting",
+    "check": "fxdp.checking",
     "lower": "fxdp.lowering",
     "parallelize": "fxdp.api",
     "report": "fxdp.api",

@@ -1,0 +1,104 @@
+"""The options that are likely to remove a difference, the likeliest first."""
+
+import math
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from fxdp import _torch
+from fxdp.checking.layers import Culprit
+from fxdp.checking.result import Advice, Comparison
+from fxdp.checking.trial import Run, Trial
+from fxdp.runtime import tree
+
+
+def advise(
+    trial: Trial, actual: Run, expected: Run, differing: list[Comparison], culprit: Culprit | None
+) -> list[Advice]:
+    assert actual.report is not None
+    if _is_batchnorm(trial, culprit, differing):
+        return [Advice("sync_batchnorm", True, "BatchNorm uses each shard's own statistics")]
+    if actual.report.form == "graph":
+        return list(_for_graph_form(trial, actual, min(found.call for found in differing)))
+    outputs = [found for found in differing if found.part == "outputs"]
+    joins = list(_for_joining(trial, actual, expected, outputs)) if culprit is None else []
+    return [*joins, *_for_sequence_first(trial, culprit), *_for_splitting(trial), *_for_mixing(trial, actual)]
+
+
+def _is_batchnorm(trial: Trial, culprit: Culprit | None, differing: list[Comparison]) -> bool:
+    norms = {name for name, module in trial.model.named_modules() if _uses_batch_statistics(module)}
+    if trial.options.sync_batchnorm:
+        return False
+    if culprit is not None and culprit.layer in norms and culprit.side != "input":
+        return True
+    return culprit is None and any(f.part == "buffers" and f.name.rpartition(".")[0] in norms for f in differing)
+
+
+def _uses_batch_statistics(module: nn.Module) -> bool:
+    return isinstance(module, _torch.BatchNorm) and (module.training or module.running_mean is None)
+
+
+def _for_graph_form(trial: Trial, actual: Run, call: int) -> Iterator[Advice]:
+    """Apart from BatchNorm this form is meant to be exact."""
+    assert actual.report is not None
+    if not trial.options.sync_batchnorm and any("BatchNorm" in row.found for row in actual.report.rows):
+        yield Advice("sync_batchnorm", True, "BatchNorm uses each shard's own statistics")
+    if call > 1 and trial.options.compile:
+        yield Advice("compile", False, "the first call agrees, and Inductor compiles the later ones")
+    if call > 1 and actual.replays[call - 1]:
+        yield Advice("cuda_graphs", False, "the first call agrees, and later ones replay CUDA graphs")
+    why = "the graph form should be exact, so this may be a fault in fxdp or in the machine; run `fxdp doctor`"
+    yield Advice("capture", "eager", why)
+
+
+def _for_joining(trial: Trial, actual: Run, expected: Run, outputs: list[Comparison]) -> Iterator[Advice]:
+    for found in outputs[:1]:
+        ours, theirs = (run.steps[found.call - 1].outputs.get(found.name) for run in (actual, expected))
+        if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)) or found.name == "loss":
+            continue
+        if theirs.numel() == ours.numel() == 1:
+            replicas = min(len(trial.options.devices), trial.call.rows)
+            if math.isclose(abs(theirs.item()), replicas * abs(ours.item()), rel_tol=0.5 / replicas):
+                spec = _nested(expected.paths.get(found.name, ())[1:], "sum")
+                yield Advice("out_dims", spec, f"{found.name} is averaged over the shards, but looks like a sum")
+            yield Advice("criterion", ..., f"if {found.name} is a loss, it is exact when computed outside the model")
+        elif ours.shape != theirs.shape:
+            yield Advice("out_dims", ..., f'give the batch axis of {found.name}, or None, "sum" or "mean"')
+        else:
+            yield Advice("out_dims", ..., f"every layer agrees, so {found.name} may be joined in the wrong way")
+
+
+def _for_sequence_first(trial: Trial, culprit: Culprit | None) -> Iterator[Advice]:
+    parents = culprit.layer.split(".") if culprit else []
+    layers = [trial.model.get_submodule(".".join(parents[:depth])) for depth in range(len(parents) + 1)]
+    if trial.options.dim == 0 and any(getattr(layer, "batch_first", None) is False for layer in layers):
+        yield Advice("dim", 1, "the layer has batch_first=False, so the sequence may have been split, not the batch")
+
+
+def _for_splitting(trial: Trial) -> Iterator[Advice]:
+    call, stated = trial.call, trial.options.in_dims
+    slots = [slot for slot in call.slots if slot.path[0] not in (call.target_key, *stated)]
+    batch = next((slot for slot in call.slots if slot.role is not None), None)
+    for slot in slots:
+        if slot is batch or not isinstance(slot.value, Tensor):
+            continue
+        name, axes = tree.describe(slot.path), [axis for axis, size in enumerate(slot.value.shape) if size == call.rows]
+        if slot.role is not None:
+            yield Advice(
+                "in_dims", _nested(slot.path, None), f"{name} is split, which is wrong if it is not per sample"
+            )
+        elif others := [axis for axis in axes if axis != slot.role]:
+            yield Advice("in_dims", _nested(slot.path, others[0]), f"the batch of {name} may be on axis {others[0]}")
+
+
+def _nested(path: tree.Path, role: int | str | None) -> object:
+    return {path[0]: _nested(path[1:], role)} if path else role
+
+
+def _for_mixing(trial: Trial, actual: Run) -> Iterator[Advice]:
+    assert actual.report is not None
+    why = "an operation across samples sees only one shard in the replica form, and is exact in the graph form"
+    if trial.options.capture == "eager":
+        yield Advice("capture", "auto", why)
+    else:
+        yield Advice("", None, f"Make the model capturable: {why}. What stands in the way: {actual.report.reason}")

@@ -1,0 +1,115 @@
+"""Finding the first layer at which the parallel program departs from one device."""
+
+import math
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxdp.checking.result import Comparison
+from fxdp.checking.steps import relative_error
+from fxdp.checking.trial import Run, Trial
+from fxdp.runtime.devices import CPU
+
+_SHARE_OF_LARGEST_ERROR = 0.01  # below it, an error in an earlier layer is taken for rounding
+
+Place = tuple[str, str, int, int]  # a layer's name, the side, which of its calls and which of its tensors
+
+
+class Culprit(NamedTuple):
+    """``side`` is the layer's ``"input"``, ``"output"``, ``"gradient"`` or ``"buffer"``."""
+
+    layer: str
+    side: str
+
+
+def first_difference(trial: Trial, actual: Run, differing: list[Comparison], tolerance: float) -> Culprit | None:
+    """Run both sides again, with hooks. ``None`` if every layer agrees, so that the cause lies after the last."""
+    assert actual.report is not None
+    call = min(found.call for found in differing)
+    ours, theirs = _Tape(in_threads=actual.report.form == "replica"), _Tape(in_threads=False)
+    trial.run(parallel=False, calls=call, prepare=theirs.attach)
+    hooked = trial.run(parallel=True, calls=call, prepare=ours.attach)
+    expected = theirs.by_place()
+    if not hooked.error and hooked.report and hooked.report.form == actual.report.form:
+        shards = ours.by_place()
+        errors = {place: _error(shards[place], whole, tolerance) for place, (whole,) in expected.items()}
+        largest = max((error for error in errors.values() if error < math.inf), default=0.0)
+        for (layer, side, _, _), error in errors.items():
+            if error > max(tolerance, _SHARE_OF_LARGEST_ERROR * min(largest, 1.0)):
+                return Culprit(layer, side)
+    finished = [layer for layer, side, _, _ in expected if side == "output"]
+    return _owner([found for found in differing if found.call == call], finished)
+
+
+def _owner(differing: list[Comparison], finished: list[str]) -> Culprit | None:
+    """Where forward agrees: the first layer with a wrong buffer, or the first that backward gives a wrong gradient."""
+    if any(found.part == "outputs" for found in differing):
+        return None
+    for part, side, layers in (("buffers", "buffer", finished), ("gradients", "gradient", finished[::-1])):
+        owners = {found.name.rpartition(".")[0] for found in differing if found.part == part}
+        if layer := next((layer for layer in layers if layer in owners), None):
+            return Culprit(layer, side)
+    return None
+
+
+def _error(shards: list[Tensor], whole: Tensor, tolerance: float) -> float:
+    if all(shard.shape == whole.shape for shard in shards):  # it does not depend on the batch, or was never reached
+        return max((relative_error(shard, whole) for shard in shards), default=0.0)
+    axes = [axis for axis in range(whole.dim()) if shards[0].shape[axis : axis + 1] != whole.shape[axis : axis + 1]]
+    try:
+        joined = torch.cat(shards, axes[0])
+    except (RuntimeError, IndexError):
+        return math.inf
+    error = relative_error(joined, whole)
+    if tolerance < error < math.inf:  # the batch may be merged behind another axis, which shuffles the rows
+        error = relative_error(joined.flatten().sort().values, whole.flatten().sort().values)
+    return error
+
+
+class _Tape:
+    """The tensors that enter and leave each layer in the latest call."""
+
+    def __init__(self, in_threads: bool) -> None:
+        self.in_threads = in_threads
+        self.entries: list[tuple[str, str, str, list[Tensor]]] = []
+
+    def attach(self, model: nn.Module) -> Callable[[], None]:
+        for name, module in model.named_modules():
+            if name and not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_pre_hook(_Hook(self, name, "input"))
+                module.register_forward_hook(_Hook(self, name, "output"))
+        return self.entries.clear
+
+    def by_place(self) -> dict[Place, list[Tensor]]:
+        """One tensor for each replica that got there."""
+        found: dict[Place, list[Tensor]] = defaultdict(list)
+        calls: Counter[tuple[str, str, str]] = Counter()
+        for thread, layer, side, tensors in sorted(self.entries, key=lambda entry: (len(entry[0]), entry[0])):
+            calls[thread, layer, side] += 1
+            for position, tensor in enumerate(tensors):
+                found[layer, side, calls[thread, layer, side], position].append(tensor.to(CPU))
+        return found
+
+
+class _Hook:
+    """Dynamo traces it. Replicas share it and its tape, as they do every object of fxdp's."""
+
+    def __init__(self, tape: _Tape, layer: str, side: str) -> None:
+        self.tape, self.layer, self.side = tape, layer, side
+
+    def __call__(self, module: nn.Module, *values: Any) -> None:
+        thread = threading.current_thread().name if self.tape.in_threads else ""
+        self.tape.entries.append((thread, self.layer, self.side, _copies(values[-1])))
+
+
+def _copies(value: Any) -> list[Tensor]:
+    """Scalars are left out: a shard's mean rightly differs from the whole batch's."""
+    if isinstance(value, Tensor):
+        is_comparable = value.dim() > 0 and value.is_floating_point() and value.layout == torch.strided
+        return [value.detach().clone()] if is_comparable and not value.is_nested else []
+    parts = list(value.values()) if isinstance(value, dict) else value if type(value) in (list, tuple) else []
+    return [tensor for part in parts for tensor in _copies(part)]

@@ -1,0 +1,133 @@
+"""`check`: run both sides, judge, and trace a difference."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fxdp.checking.advice import advise
+from fxdp.checking.judging import judge
+from fxdp.checking.layers import Culprit, first_difference
+from fxdp.checking.noise import RandomState
+from fxdp.checking.precision import without_tf32
+from fxdp.checking.result import DIFFERS, CheckResult, Comparison
+from fxdp.checking.steps import TOLERANCES
+from fxdp.checking.trial import Run, Trial
+from fxdp.errors import FxdpError, FxdpWarning
+from fxdp.module import ParallelModule
+
+_FINDINGS = {
+    "input": "The first layer that shows it is {}: its input differs, so the cause is in the code just before it.",
+    "output": "The first layer that shows it is {}: its output differs.",
+    "buffer": "The first layer that shows it is {}: its buffers differ.",
+    "gradient": "Forward agrees. In backward, the first layer that shows it is {}.",
+}
+
+
+def check(net: ParallelModule, /, *args: Any, **kwargs: Any) -> CheckResult:
+    """Compare ``net(*args, **kwargs)`` with the same call on one device: outputs, gradients and buffers.
+
+    Both sides run on copies, in the current gradient and autocast modes, with dropout and other noise held still.
+    The model, the criterion, the arguments and the random state are left as they were.
+
+    Returns:
+        A result that prints as a table. Its ``ok`` says that no difference was found.
+
+    Raises:
+        FxdpError: ``net`` does not come from `parallelize`, or the arguments cannot be split.
+        Exception: Whatever the model raises for these arguments on one device.
+    """
+    if not isinstance(net, ParallelModule):
+        raise FxdpError(
+            f"check needs the module that fxdp.parallelize returned, not a {type(net).__name__}. "
+            "Write fxdp.check(fxdp.parallelize(model), x)."
+        )
+    randomness = RandomState(net._dispatcher.options.devices)
+    try:
+        with without_tf32(), warnings.catch_warnings(action="ignore"):
+            return _check(Trial(net, args, kwargs))
+    finally:
+        randomness.restore()
+
+
+def _check(trial: Trial) -> CheckResult:
+    expected = _run_alone(trial)
+    with warnings.catch_warnings(record=True, action="always", category=FxdpWarning) as caught:
+        actual = trial.run(parallel=True)
+    if actual.noise.axes != expected.noise.axes and not actual.error:  # the noise varied along the batch
+        trial.flat_noise = True
+        expected, actual = trial.run(parallel=False), trial.run(parallel=True)
+    comparisons, precision = judge(trial, actual, expected)
+    differing = [found for found in comparisons if found.verdict == DIFFERS]
+    culprit, finding, advice = None, "", []
+    if actual.error:
+        lines = [f"{type(actual.error).__name__}: {actual.error}", *getattr(actual.error, "__notes__", [])]
+        finding = f"Call {len(actual.steps) + 1} works on one device, but in parallel raises {' '.join(lines)}"
+    elif differing:
+        # Random numbers would make a layer differ that is not at fault.
+        culprit = None if expected.draws else first_difference(trial, actual, differing, TOLERANCES[precision])
+        finding = _finding(trial, culprit, differing, expected)
+        advice = advise(trial, actual, expected, differing, culprit)
+    notes = [*_notes(trial, actual, expected, precision)]
+    notes += [f"fxdp warns: {warning.message}" for warning in caught or () if _is_news(warning, actual)]
+    layer = culprit.layer if culprit else None
+    return CheckResult(tuple(comparisons), layer, finding, tuple(advice), tuple(notes), actual.report, actual.error)
+
+
+def _run_alone(trial: Trial) -> Run:
+    """The reference. It also shows how much it takes to hold this model's noise still."""
+    run = trial.run(parallel=False)
+    if run.error and not run.steps:
+        run.error.add_note("fxdp.check ran the model on one device, so this error is not due to fxdp.")
+        raise run.error
+    trial.calls = len(run.steps)
+    if run.draws and trial.home.type == "cuda":  # fused attention draws inside its kernel
+        trial.plain_attention = True
+        plain = trial.run(parallel=False)
+        trial.plain_attention = not plain.draws and len(plain.steps) == trial.calls
+        run = plain if trial.plain_attention else run
+    trial.is_noisy = run.noise.is_used
+    return run
+
+
+def _finding(trial: Trial, culprit: Culprit | None, differing: list[Comparison], expected: Run) -> str:
+    call = min(found.call for found in differing)
+    when = f"It starts at call {call}. " if call > 1 else ""
+    if culprit:
+        kind = type(trial.model.get_submodule(culprit.layer)).__name__
+        return when + _FINDINGS[culprit.side].format(f"{culprit.layer} ({kind})")
+    if expected.draws:
+        return f"{when}It cannot be traced to a layer, as the model draws random numbers."
+    return f"{when}No layer was seen to differ, so look at the model's own forward and at how its results are joined."
+
+
+def _notes(trial: Trial, actual: Run, expected: Run, precision: torch.dtype) -> Iterator[str]:
+    devices, rows = trial.options.devices, trial.call.rows
+    if actual.report and rows > 1:
+        calls = f"{trial.calls} call{'s' * (trial.calls > 1)}"
+        form = f"{actual.report.form} form" + (f" ({actual.report.reason})" if actual.report.form != "graph" else "")
+        replays = f", with {actual.replays[-1]} CUDA graph replays" if actual.replays[-1] else ""
+        where, dtype = ", ".join(map(str, devices)), str(precision).removeprefix("torch.")
+        yield f"Compared {calls} of {rows} rows in {dtype}: {form} on {where}{replays}."
+    if rows < 2 or len(devices) < 2:
+        yield "Nothing was split, so this says little. Check a batch of several rows on several devices."
+    elif rows < len(devices):
+        yield f"With {rows} rows, not all of the {len(devices)} devices took part."
+    if not any(value is not None for value in expected.steps[0].gradients.values()):
+        yield "There were no gradients to compare."
+    if trial.rates or trial.is_noisy:
+        measures = ["dropout was switched off"] * bool(trial.rates) + ["noise was held fixed"] * trial.is_noisy
+        yield f"On both sides, {' and '.join(measures)}."
+    if trial.is_noisy and trial.options.compile:
+        yield "Inductor was left out, since its kernels make their own random numbers."
+    if expected.draws:
+        yield "The model draws random numbers that cannot be held fixed, such as Python's or NumPy's."
+    if expected.error:
+        yield f"Only {trial.calls} of the calls were compared: the next one fails on one device ({expected.error})."
+
+
+def _is_news(warning: warnings.WarningMessage, actual: Run) -> bool:
+    """The reason for a fallback is in the first note already."""
+    is_fallback = actual.report is not None and actual.report.reason in str(warning.message)
+    return warning.category is FxdpWarning and not is_fallback

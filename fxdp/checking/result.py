@@ -1,0 +1,130 @@
+"""The result of `fxdp.check`, and its renderings."""
+
+import html
+import math
+import shutil
+import textwrap
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tabulate import tabulate
+
+from fxdp.checking.steps import Step
+from fxdp.reporting import Report
+from fxdp.reporting.report import _printable as printable
+
+SAME, DIFFERS, NOT_COMPARED = "same", "differs", "not compared"
+_HEADERS = ("part", "result", "worst", "error", "limit")
+
+
+class Comparison(NamedTuple):
+    """One value on both sides.
+
+    Attributes:
+        part: ``"outputs"``, ``"gradients"`` or ``"buffers"``.
+        verdict: ``"same"``, ``"differs"`` or ``"not compared"``.
+        error: Relative to one device's value; infinite if the two are not alike in kind.
+        call: The first call that differs, else the one with the largest error; counted from one.
+    """
+
+    part: str
+    name: str
+    verdict: str
+    error: float
+    limit: float
+    call: int
+    remark: str
+
+
+class Advice(NamedTuple):
+    """An option of `parallelize` with its value, or ``...`` if only the user knows that. No option means an edit."""
+
+    option: str
+    value: Any
+    why: str
+
+    def __str__(self) -> str:
+        value = "..." if self.value is ... else repr(self.value).replace("'", '"')
+        return f"Try {self.option}={value}: {self.why}." if self.option else f"{self.why}."
+
+
+@dataclass(frozen=True, repr=False)
+class CheckResult:
+    """How a parallel module compares with one device.
+
+    Attributes:
+        comparisons: One for each output, gradient and buffer.
+        layer: The name of the first layer that shows a difference, if one does.
+        finding: Where the difference starts, or what the parallel program raised, as a sentence.
+        advice: What is likely to remove the difference, the likeliest first.
+        notes: How the check was made, and what it did not cover.
+        report: `fxdp.report` of the copy that ran; ``None`` if no call succeeded.
+        error: What the parallel program raised, where one device did not.
+    """
+
+    comparisons: tuple[Comparison, ...]
+    layer: str | None
+    finding: str
+    advice: tuple[Advice, ...]
+    notes: tuple[str, ...]
+    report: Report | None
+    error: Exception | None = None
+
+    @property
+    def ok(self) -> bool:
+        """No difference was found."""
+        return self.error is None and not self.differences
+
+    @property
+    def differences(self) -> list[Comparison]:
+        return [found for found in self.comparisons if found.verdict == DIFFERS]
+
+    @property
+    def not_compared(self) -> list[Comparison]:
+        return [found for found in self.comparisons if found.verdict == NOT_COMPARED]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        width = max(shutil.get_terminal_size((120, 24)).columns, 60)
+        headline, *paragraphs = (
+            "\n".join(textwrap.fill(printable(line), width, subsequent_indent="  ") for line in lines)
+            for lines in self._paragraphs()
+        )
+        widths = [None, None if width > 100 else 16, width - (70 if width > 100 else 46), None, None]
+        table = tabulate(self._cells(), _HEADERS, maxcolwidths=widths, disable_numparse=True) if self._cells() else ""
+        return "\n\n".join(filter(None, [headline, table, *paragraphs]))
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        headline, *paragraphs = (
+            f"<p>{'<br>'.join(html.escape(printable(line)) for line in lines)}</p>" for lines in self._paragraphs()
+        )
+        return "\n".join([headline, tabulate(self._cells(), _HEADERS, "html", disable_numparse=True), *paragraphs])
+
+    def _paragraphs(self) -> list[list[str]]:
+        if not self.ok:
+            headline = "DIFFERS from one device."
+        elif self.not_compared:
+            share = f"{len(self.not_compared)} of {len(self.comparisons)}"
+            headline = f"No difference found, but {share} values could not be compared."
+        else:
+            headline = "OK: the same as on one device."
+        explanation = [*filter(None, [self.finding]), *map(str, self.advice)]
+        return [lines for lines in ([headline], explanation, list(self.notes)) if lines]
+
+    def _cells(self) -> list[list[str]]:
+        cells = []
+        for part in Step._fields:
+            own = [found for found in self.comparisons if found.part == part]
+            for verdict, words in ((DIFFERS, "differ"), (NOT_COMPARED, NOT_COMPARED), (SAME, "same")):
+                if group := [found for found in own if found.verdict == verdict]:
+                    worst = max(group, key=lambda found: found.error)
+                    name = printable(f"{worst.name} ({worst.remark})" if worst.remark else worst.name)
+                    numbers = [
+                        f"{x:.1e}" if 0 < x < math.inf else "-" if x else "0" for x in (worst.error, worst.limit)
+                    ]
+                    cells.append([part, f"{len(group)} of {len(own)} {words}", name, *numbers])
+        return cells

@@ -1,0 +1,187 @@
+"""Runs of a model's twins, on one device or in parallel."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fxdp.api import report
+from fxdp.checking.noise import FixedNoise, RandomState, switch_dropout_off
+from fxdp.checking.precision import HalfPrecisionWatch, coarsest
+from fxdp.checking.steps import Step, Values, backpropagate, is_inexact, leaves, on_host
+from fxdp.checking.twins import preserved, twin_of
+from fxdp.module import ParallelModule
+from fxdp.options import Options
+from fxdp.reporting import Report
+from fxdp.runtime import tree
+from fxdp.runtime.arguments import Call
+from fxdp.runtime.devices import CPU, Autocast, as_current
+from fxdp.runtime.redirect import EagerRedirect
+from fxdp.runtime.references import ReferenceGraph
+
+_SHRINKAGE = 0.9  # of the weights between calls, or replicas with stale ones would pass
+
+# Given a twin, it returns what to call before each of its calls.
+Preparation = Callable[[nn.Module], Callable[[], None] | None]
+
+
+@dataclass
+class Run:
+    """The calls of one twin, up to the first that raised.
+
+    Attributes:
+        noise: What stood in for its random numbers.
+        draws: Whether it drew random numbers nevertheless.
+        paths: For each output, by name, its keys.
+        replays: The CUDA graphs launched up to the end of each call.
+    """
+
+    noise: FixedNoise
+    steps: list[Step] = field(default_factory=list)
+    error: Exception | None = None
+    draws: bool = False
+    report: Report | None = None
+    paths: dict[str, tree.Path] = field(default_factory=dict)
+    replays: list[int] = field(default_factory=list)
+
+
+class Trial:
+    """A parallel module and one call's arguments. Neither is ever run itself.
+
+    Attributes:
+        call: The arguments with their roles.
+        calls: How many calls a run makes.
+        rates: How many dropout rates are set to zero in each twin.
+        is_noisy: Whether the model needs `FixedNoise` as well.
+    """
+
+    def __init__(self, net: ParallelModule, args: tuple, kwargs: dict[str, Any]) -> None:
+        self.options: Options = net._dispatcher.options
+        self.home = self.options.devices[0]
+        self._roles = copy.deepcopy(net._dispatcher._roles)  # with what earlier calls have taught it
+        self._arguments, self.call = (args, kwargs), self._roles.read(args, kwargs)
+        self._source = net.module, self.options.criterion
+        self._originals = ReferenceGraph(*self._source)
+        # The second call meets what the first cached, or captures and compiles; the third replays.
+        self.calls = 3 if self.home.type == "cuda" or self.options.compile else 2
+        self.rates, self.is_noisy, self.flat_noise, self.plain_attention = 0, True, False, False
+        if any(map(nn.parameter.is_lazy, self._originals.tensors())):
+            self._source = twin_of(self._source)
+            with preserved(self._originals):
+                self._alone(*self._source, twin_of(self._arguments))
+
+    @property
+    def model(self) -> nn.Module:
+        return self._source[0]
+
+    def evident_precision(self) -> torch.dtype:
+        autocast = [dtype for kind, dtype in Autocast.current(self.home).dtypes if kind == self.home.type]
+        tensors = list(self.model.parameters()) or tree.tensors(self._arguments)
+        return coarsest([*autocast, *(tensor.dtype for tensor in tensors)])
+
+    def observed_precision(self) -> torch.dtype:
+        with HalfPrecisionWatch() as watch:
+            self.run(parallel=False, calls=1)
+        return coarsest([self.evident_precision(), *watch.dtypes])
+
+    def run(self, *, parallel: bool, calls: int = 0, seed: int = 0, prepare: Preparation | None = None) -> Run:
+        model, criterion = twin_of(self._source)
+        self.rates = sum(switch_dropout_off(part) for part in (model, criterion) if isinstance(part, nn.Module))
+        before_call = prepare(model) if prepare else None
+        net = self._parallel(model, criterion) if parallel else None
+        held = ReferenceGraph(model, criterion)
+        kept = {held.path(tensor) for tensor in held.tensors() if id(tensor) not in held.outside}
+        run = Run(FixedNoise(self.flat_noise))
+        RandomState(self.options.devices).seed(seed)
+        start = RandomState(self.options.devices)
+        with self._quiet(run.noise):
+            for _ in range(calls or self.calls):
+                if before_call:
+                    before_call()
+                try:
+                    self._step(run, model, criterion, net, kept)
+                except Exception as error:
+                    run.error = error
+                    break
+                if net is not None:
+                    run.report = report(net)
+                    run.replays.append(run.report.graph_replays)
+        run.draws = start.has_advanced()
+        torch.clear_autocast_cache()  # it would keep the twin alive
+        return run
+
+    @contextmanager
+    def _quiet(self, noise: FixedNoise) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.is_noisy:
+                stack.enter_context(noise.applied())
+            if self.plain_attention:
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            yield
+
+    def _parallel(self, model: nn.Module, criterion: Any) -> ParallelModule:
+        # Inductor's kernels make their own random numbers.
+        options = replace(self.options, criterion=criterion, compile=self.options.compile and not self.is_noisy)
+        net = ParallelModule(model, options)
+        net._dispatcher._roles = copy.deepcopy(self._roles)
+        return net
+
+    def _alone(self, model: nn.Module, criterion: Any, arguments: tuple[tuple, dict[str, Any]]) -> Any:
+        call: Call = self._roles.read(*arguments).to(self.home)
+        redirect = nullcontext() if self.home == CPU else EagerRedirect(self.home, self.options.moved_from_cpu)
+        with as_current(self.home), redirect:
+            output = model(*call.args, **call.kwargs)
+            if not call.target_key:
+                return output
+            loss = criterion(output, call.target)
+        return (loss, output) if self.options.return_outputs else loss
+
+    def _step(self, run: Run, model: nn.Module, criterion: Any, net: ParallelModule | None, kept: set[str]) -> None:
+        torch.clear_autocast_cache()  # under the caller's autocast it would keep the weights of the last call
+        args, kwargs = arguments = twin_of(self._arguments)
+        given = self._roles.read(args, kwargs).values
+        inputs = {f"input {path}": leaf for name, value in given.items() for path, leaf in leaves(value, name)}
+        with preserved(self._originals):
+            result = self._alone(model, criterion, arguments) if net is None else net(*args, **kwargs)
+            outputs = dict(leaves(result, "loss" if self._returns_loss_alone else "output"))
+            run.paths |= {tree.describe(path): path for path, _ in tree.leaves(result, ("output",))}
+            backpropagate(outputs)
+            held = ReferenceGraph(model, criterion)
+            state = {
+                held.path(tensor): tensor
+                for tensor in held.tensors()
+                if held.is_registered(tensor) or held.path(tensor) in kept
+            }
+            # A twin that reaches the user's model through a global leaves its gradients there.
+            stray = {f"{self._originals.path(t)} (through a global)": t for t in self._originals.tensors()}
+            gradients = _gradients(state | inputs) | {k: v for k, v in _gradients(stray).items() if v is not None}
+            buffers = {name: tensor for name, tensor in state.items() if not isinstance(tensor, nn.Parameter)}
+            run.steps.append(Step(on_host(outputs), on_host(gradients), on_host(buffers)))
+        _age(state)
+
+    @property
+    def _returns_loss_alone(self) -> bool:
+        return bool(self.call.target_key) and not self.options.return_outputs
+
+
+def _gradients(values: Values) -> Values:
+    is_trained = torch.is_grad_enabled()
+    return {
+        name: value.grad
+        for name, value in values.items()
+        if is_trained and isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+    }
+
+
+def _age(state: Values) -> None:
+    """What an optimizer would do between calls, but the same for both sides."""
+    for tensor in state.values():
+        if tensor.is_leaf and tensor.requires_grad:
+            tensor.grad = None
+            if isinstance(tensor, nn.Parameter) and is_inexact(tensor):
+                tensor.data.mul_(_SHRINKAGE)
