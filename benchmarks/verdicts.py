@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 import fxdp
 from benchmarks.architectures import ROWS, Architecture, Inputs
-from benchmarks.comparison import TOLERANCES, Step, largest_differences, leaves, train_step
+from fxdp.checking.steps import TOLERANCES, Step, largest_differences, leaves, train_step
+from fxdp.runtime import tree
 from fxdp.virtual import products
 
 SAME, WARNS, SILENT, RAISES = VERDICTS = ("same", "differs with a warning", "differs silently", "raises")
@@ -161,9 +162,8 @@ def _is_scalar(value: Any) -> bool:
 
 def _with_means(output: Any, losses: set[str]) -> Any:
     """The customary ``loss.mean()`` over the one value per replica that stock returns."""
-    if not losses:
-        return output
-    return {path.removeprefix("output."): value.mean() if path in losses else value for path, value in leaves(output)}
+    vectors = {id(value) for path, value in leaves(output) if path in losses}
+    return tree.map_leaves(lambda leaf: leaf.mean() if id(leaf) in vectors else leaf, output)
 
 
 @contextlib.contextmanager

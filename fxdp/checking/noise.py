@@ -146,6 +146,8 @@ class RandomState:
     """The generators of torch, of ``devices``, of Python and of NumPy, as they are now."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
+        if any(device.type == "cuda" for device in devices):
+            torch.cuda.init()  # until then it has no generators
         self._generators = list(dict.fromkeys([torch.default_generator, *map(generator_of, devices)]))
         self._numpy = getattr(sys.modules.get("numpy"), "random", None)
         self._saved = self._read()

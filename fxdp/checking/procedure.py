@@ -71,6 +71,7 @@ def _check(trial: Trial) -> CheckResult:
         advice = advise(trial, actual, expected, differing, culprit)
     notes = [*_notes(trial, actual, expected, precision)]
     notes += [f"fxdp warns: {warning.message}" for warning in caught or () if _is_news(warning, actual)]
+    trial.release()
     layer = culprit.layer if culprit else None
     return CheckResult(tuple(comparisons), layer, finding, tuple(advice), tuple(notes), actual.report, actual.error)
 

@@ -1,7 +1,7 @@
 """What a training step leaves behind, and how far that is from what another one left."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,8 @@ from fxdp.runtime.devices import CPU
 
 # The relative error that needs no explanation. Many float64 models take a softmax, a norm or the loss in float32.
 TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Some gradients are zero but for rounding (a bias before a norm), so no scale is under this share of the largest.
+_SMALLEST_SCALE = 1e-3
 _SMALLEST_SENTINEL = 1e4  # as in masked_fill(mask, -1e4)
 
 Values = dict[str, Any]
@@ -25,6 +27,11 @@ class Step(NamedTuple):
     outputs: Values
     gradients: Values
     buffers: Values
+
+
+class Difference(NamedTuple):
+    error: float
+    where: str
 
 
 def train_step(model: nn.Module, forward: Callable[[], Any]) -> Step:
@@ -125,6 +132,22 @@ def relative_error(actual: Any, expected: Any, floor: float = 0.0, norm: float =
         return math.inf
     error, scale = magnitude(difference, norm), max(magnitude(expected, norm), floor)
     return error / scale if scale else math.inf if error else 0.0
+
+
+def largest_differences(actual: Sequence[Step], expected: Sequence[Step]) -> dict[str, Difference]:
+    """By part of a step, the largest relative error in any one tensor."""
+    return {
+        part: max(_largest(getattr(a, part), getattr(e, part)) for a, e in zip(actual, expected, strict=True))
+        for part in Step._fields
+    }
+
+
+def _largest(actual: Values, expected: Values) -> Difference:
+    if unmatched := actual.keys() ^ expected.keys():
+        return Difference(math.inf, min(unmatched))
+    floor = _SMALLEST_SCALE * max(map(magnitude, expected.values()), default=0.0)
+    differences = (Difference(relative_error(actual[name], expected[name], floor), name) for name in expected)
+    return max(differences, default=Difference(0.0, ""))
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Runs of a model's twins, on one device or in parallel."""
 
 import copy
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fxdp import _torch
 from fxdp.api import report
 from fxdp.checking.noise import FixedNoise, RandomState, switch_dropout_off
 from fxdp.checking.precision import HalfPrecisionWatch, coarsest
@@ -23,6 +25,7 @@ from fxdp.runtime.arguments import Call
 from fxdp.runtime.devices import CPU, Autocast, as_current
 from fxdp.runtime.redirect import EagerRedirect
 from fxdp.runtime.references import ReferenceGraph
+from fxdp.runtime.roles import Roles
 
 _SHRINKAGE = 0.9  # of the weights between calls, or replicas with stale ones would pass
 
@@ -63,7 +66,7 @@ class Trial:
     def __init__(self, net: ParallelModule, args: tuple, kwargs: dict[str, Any]) -> None:
         self.options: Options = net._dispatcher.options
         self.home = self.options.devices[0]
-        self._roles = copy.deepcopy(net._dispatcher._roles)  # with what earlier calls have taught it
+        self._roles = self._copy_of(net._dispatcher._roles)  # with what earlier calls have taught it
         self._arguments, self.call = (args, kwargs), self._roles.read(args, kwargs)
         self._source = net.module, self.options.criterion
         self._originals = ReferenceGraph(*self._source)
@@ -71,9 +74,12 @@ class Trial:
         self.calls = 3 if self.home.type == "cuda" or self.options.compile else 2
         self.rates, self.is_noisy, self.flat_noise, self.plain_attention = 0, True, False, False
         if any(map(nn.parameter.is_lazy, self._originals.tensors())):
-            self._source = twin_of(self._source)
+            self._source = model, criterion = twin_of(self._source)
             with preserved(self._originals):
-                self._alone(*self._source, twin_of(self._arguments))
+                self._alone(model, criterion, twin_of(self._arguments))
+
+    def _copy_of(self, roles: Roles) -> Roles:
+        return copy.deepcopy(roles, {id(self.options.in_dims): self.options.in_dims})
 
     @property
     def model(self) -> nn.Module:
@@ -90,6 +96,7 @@ class Trial:
         return coarsest([self.evident_precision(), *watch.dtypes])
 
     def run(self, *, parallel: bool, calls: int = 0, seed: int = 0, prepare: Preparation | None = None) -> Run:
+        self.release()
         model, criterion = twin_of(self._source)
         self.rates = sum(switch_dropout_off(part) for part in (model, criterion) if isinstance(part, nn.Module))
         before_call = prepare(model) if prepare else None
@@ -115,6 +122,11 @@ class Trial:
         torch.clear_autocast_cache()  # it would keep the twin alive
         return run
 
+    def release(self) -> None:
+        """Free the GPU memory of earlier twins, which cycles keep alive."""
+        if self.home.type == "cuda":
+            gc.collect()
+
     @contextmanager
     def _quiet(self, noise: FixedNoise) -> Iterator[None]:
         with ExitStack() as stack:
@@ -128,14 +140,14 @@ class Trial:
         # Inductor's kernels make their own random numbers.
         options = replace(self.options, criterion=criterion, compile=self.options.compile and not self.is_noisy)
         net = ParallelModule(model, options)
-        net._dispatcher._roles = copy.deepcopy(self._roles)
+        net._dispatcher._roles = self._copy_of(self._roles)
         return net
 
     def _alone(self, model: nn.Module, criterion: Any, arguments: tuple[tuple, dict[str, Any]]) -> Any:
         call: Call = self._roles.read(*arguments).to(self.home)
         redirect = nullcontext() if self.home == CPU else EagerRedirect(self.home, self.options.moved_from_cpu)
         with as_current(self.home), redirect:
-            output = model(*call.args, **call.kwargs)
+            output = _torch.uncompiled(model)(*call.args, **call.kwargs)
             if not call.target_key:
                 return output
             loss = criterion(output, call.target)

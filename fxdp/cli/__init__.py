@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fxdp import __version__
-from fxdp.cli import report
+from fxdp.cli import bench, check, doctor, report
 from fxdp.cli.errors import UsageError, describe
 from fxdp.cli.streams import discard_stdout
 from fxdp.errors import FxdpError
 
-SUBCOMMANDS = [report]
+SUBCOMMANDS = [report, check, doctor, bench]
 
 EXIT_FAILED = 1
 EXIT_BAD_USAGE = 2

@@ -1,0 +1,95 @@
+"""``bench``: the user's model under fxdp, stock DataParallel and one device."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fxdp.cli import running
+from fxdp.cli.errors import describe
+from fxdp.cli.streams import chatter_to_stderr
+from fxdp.cli.target import add_target_options, load_target
+
+if TYPE_CHECKING:
+    from fxdp.cli.bench_steps import Timing
+
+DESCRIPTION = """Time a step of a model (forward and backward; with --eval, inference) under fxdp, under stock
+nn.DataParallel and on one device, each on the whole batch. Give a batch of the size that you train with. The file is
+executed, as by an import, so name only files that you trust."""
+
+
+def add_parser(subparsers: Any) -> argparse.ArgumentParser:
+    parser = subparsers.add_parser("bench", help="time a model beside stock and one device", description=DESCRIPTION)
+    add_target_options(parser, running.DEVICES_BY_DEFAULT)
+    running.add_parallel_options(parser)
+    parser.add_argument(
+        "--steps", type=_steps, metavar="N", help="how many steps to time (default: 3 to 30, for about 3 s)"
+    )
+    parser.set_defaults(run=run)
+    return parser
+
+
+def _steps(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of steps. Give one such as 20")
+    return int(text)
+
+
+def run(options: argparse.Namespace) -> int:
+    from fxdp.cli.bench_steps import CONTENDERS, FXDP, Bench
+
+    with running.best_devices(options.devices) as placement:
+        running.autocast(options, placement)  # refused before any work, if it cannot be had
+        target = load_target(options, placement.devices)
+        bench = Bench(target, placement, options)
+        print(running.heading(target, placement))
+        print(f"Step: {'inference' if options.eval else 'forward and backward'}\n", flush=True)
+        timings = {}
+        with chatter_to_stderr():
+            for number, name in enumerate(CONTENDERS, 1):
+                print(f"[{number}/{len(CONTENDERS)}] {name} ...", file=sys.stderr, flush=True)
+                timing = timings[name] = bench.time(name)
+                print(f"      {'fails' if timing.error else f'{timing.median:.1f} ms'}", file=sys.stderr, flush=True)
+    print(_table(timings), *_remarks(timings, placement, target.path), sep="\n")
+    if (error := timings[FXDP].error) and options.verbose:
+        raise error
+    return int(error is not None)
+
+
+def _table(timings: dict[str, "Timing"]) -> str:
+    from tabulate import tabulate
+
+    from fxdp.cli.bench_steps import FXDP
+
+    ours, rows = timings[FXDP], []
+    for name, timing in timings.items():
+        if timing.error:
+            rows.append([name, "fails", "", "", ""])
+            continue
+        spread = f"{min(timing.steps):.1f} to {max(timing.steps):.1f}"
+        ratio = "" if ours.error else f"{timing.median / ours.median:.2f}"
+        rows.append([name, f"{timing.median:.1f}", spread, ratio, f"{timing.warm_up / 1e3:.1f}"])
+    headers = ["", "ms per step", "range", "over fxdp", "warm-up, s"]
+    return tabulate(rows, headers, disable_numparse=True, colalign=["left", *["right"] * 4]) + "\n"
+
+
+def _cause(error: Exception, path: Path) -> str:
+    """Stock wraps a replica's error, with its whole traceback, in the message of another."""
+    headline, wraps, original = str(error).partition("Original Traceback")
+    causes = [line for line in original.splitlines()[1:] if line[:1].strip()]
+    return f"{headline.strip()} {causes[0]}" if wraps and causes else describe(error, path)
+
+
+def _remarks(timings: dict[str, "Timing"], placement: running.Placement, path: Path) -> list[str]:
+    from fxdp.reporting.report import _printable as printable
+
+    lines = [f"{name} fails: {_cause(timing.error, path)}" for name, timing in timings.items() if timing.error]
+    lines += [timing.remark for timing in timings.values() if timing.remark]
+    if not placement.gpus:
+        lines.append("These times are from the CPU, and say nothing about GPUs.")
+    elif placement.gpus < len(placement.devices):
+        lines.append(
+            "Replicas share a GPU, so these times show the cost on the host. They show neither the gain from more "
+            "GPUs nor the cost of copies between them."
+        )
+    return [*map(printable, lines), "Only times were compared. For the results, run the check command."]

@@ -1,0 +1,41 @@
+"""``check``: one device beside the parallel program."""
+
+import argparse
+from typing import Any
+
+from fxdp.cli import running
+from fxdp.cli.streams import chatter_to_stderr
+from fxdp.cli.target import add_target_options, load_target
+
+DESCRIPTION = """Compare a model's outputs, gradients and buffers under fxdp with those on one device, and trace a
+difference to its first layer. It uses the GPUs where there are some, else virtual devices, and exits with 1 on a
+difference. The file is executed, as by an import, so name only files that you trust."""
+
+
+def add_parser(subparsers: Any) -> argparse.ArgumentParser:
+    parser = subparsers.add_parser("check", help="compare a model under fxdp with one device", description=DESCRIPTION)
+    add_target_options(parser, running.DEVICES_BY_DEFAULT)
+    running.add_parallel_options(parser)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def run(options: argparse.Namespace) -> int:
+    from fxdp.checking import check
+    from fxdp.reporting.report import _printable as printable
+
+    with running.best_devices(options.devices) as placement:
+        autocast = running.autocast(options, placement)
+        target = load_target(options, placement.devices)
+        net = running.parallelize_target(target, placement, options)
+        print(running.heading(target, placement), end="\n\n", flush=True)
+        with chatter_to_stderr(), autocast:
+            result = check(net, *target.args, **target.kwargs)
+    print(result)
+    if placement.gpus == 1 < len(placement.devices):
+        print("The replicas share a GPU, so copies between GPUs were not tested.")
+    if flags := [running.flag_for(advice.option, advice.value) for advice in result.advice if advice.option]:
+        print(printable(f"As flags of this command: {', '.join(dict.fromkeys(flags))}"))
+    if result.error and options.verbose:
+        raise result.error
+    return int(not result.ok)

@@ -1,0 +1,138 @@
+"""The checks of ``doctor``, and the child process that runs them. Each returns what it saw, or raises."""
+
+import itertools
+import os
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+
+from fxdp import _torch
+from fxdp.cli import doctor_training
+from fxdp.cli.doctor_supervisor import FAILED, OK, READY, SKIPPED, Finding, announce
+from fxdp.cli.doctor_training import Fault, Untestable
+from fxdp.cli.errors import describe
+from fxdp.cli.running import Placement, best_devices
+from fxdp.runtime import collectives, peers
+
+_SIZES = (2**10, 2**24)  # in bytes; small and large transfers take different routes
+_SETTINGS = ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_IOMMU = (
+    "The usual cause is the IOMMU or PCIe access control (ACS). Do not train on these GPUs together until it is fixed."
+)
+
+
+def versions(placement: Placement) -> str:
+    found = [f"torch {torch.__version__}"]
+    if torch.version.cuda or torch.version.hip:
+        found.append(f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}")
+    if placement.gpus:
+        found.append(f"cuDNN {torch.backends.cudnn.version()}")
+        found.append(f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}" if _torch.HAS_NCCL else "no NCCL")
+    return ", ".join([*found, *(f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ)])
+
+
+def devices(placement: Placement) -> str:
+    if not placement.gpus:
+        return "no GPU is visible, so virtual devices stand in: they test fxdp's logic, and no hardware"
+    cards = map(torch.cuda.get_device_properties, range(placement.gpus))
+    kinds = Counter(f"{card.name}, {card.total_memory / 2**30:.0f} GiB, sm_{card.major}{card.minor}" for card in cards)
+    listed = "; ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    return listed + ("; two replicas share it" if placement.gpus == 1 else "")
+
+
+def _need_two_gpus(placement: Placement) -> None:
+    if placement.gpus < 2:
+        raise Untestable("needs two GPUs")
+
+
+def peer_access(placement: Placement) -> str:
+    _need_two_gpus(placement)
+    pairs = list(itertools.permutations(range(placement.gpus), 2))
+    without = [f"{a}>{b}" for a, b in pairs if not torch.cuda.can_device_access_peer(a, b)]
+    if not without:
+        return f"between all {len(pairs)} ordered pairs"
+    which = "any pair" if len(without) == len(pairs) else " ".join(without)
+    return f"none for {which}; those copies pass through the host, which is slower"
+
+
+def peer_copy(placement: Placement) -> str:
+    if placement.gpus == 1:
+        raise Untestable("needs two GPUs")
+    pairs = list(itertools.permutations(placement.devices, 2))
+    faults = [next(filter(None, (peers.copy_fault(*pair, size) for size in _SIZES)), None) for pair in pairs]
+    if found := list(filter(None, faults)):
+        raise Fault(f"corrupt for {len(found)} of {len(pairs)} ordered pairs: {'; '.join(found[:4])}. {_IOMMU}")
+    return f"intact for all {len(pairs)} ordered pairs{'' if placement.gpus else ' of virtual devices'}"
+
+
+def _patterns(placement: Placement, size: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Another for each GPU, on the host and on that GPU. They are small whole numbers, so their sum is exact."""
+    _need_two_gpus(placement)
+    on_host = [(torch.arange(size // 4) % 1009 + 1009.0) * (index + 1) for index in range(placement.gpus)]
+    placed = [pattern.to(device, copy=True) for pattern, device in zip(on_host, placement.devices, strict=True)]
+    if not collectives.can_use_nccl(placed):
+        raise Untestable("fxdp does not use NCCL here, and copies from device to device instead")
+    return on_host, placed
+
+
+def nccl_broadcast(placement: Placement) -> str:
+    for size in _SIZES:
+        on_host, placed = _patterns(placement, size)
+        collectives.fan_out(placed)
+        if wrong := [str(buffer.device) for buffer in placed if not torch.equal(buffer.cpu(), on_host[0])]:
+            raise Fault(f"{size:,} bytes arrived changed on {', '.join(wrong)}. Try NCCL_P2P_DISABLE=1.")
+    return f"intact on {placement.gpus} GPUs"
+
+
+def nccl_reduce(placement: Placement) -> str:
+    for size in _SIZES:
+        on_host, placed = _patterns(placement, size)
+        with torch.no_grad():  # as in backward; else it would not use NCCL
+            total = collectives.fan_in(placed, placement.devices[0])
+        if not torch.equal(total.cpu(), torch.stack(on_host).sum(0)):
+            raise Fault(f"the sum of {size:,} bytes from each GPU is wrong. Try NCCL_P2P_DISABLE=1.")
+    return f"exact over {placement.gpus} GPUs"
+
+
+CHECKS: dict[str, Callable[[Placement], str]] = {
+    "versions": versions,
+    "devices": devices,
+    "peer-access": peer_access,
+    "peer-copy": peer_copy,
+    "nccl-broadcast": nccl_broadcast,
+    "nccl-reduce": nccl_reduce,
+    "graph-form": doctor_training.graph_form,
+    "replica-form": doctor_training.replica_form,
+    "cuda-graphs": doctor_training.cuda_graphs,
+    "dropout": doctor_training.dropout,
+    "first-device": doctor_training.first_device,
+    "side-stream": doctor_training.side_stream,
+}
+
+
+def examine(name: str, placement: Placement) -> Finding:
+    try:
+        detail = CHECKS[name](placement)
+        for index in range(placement.gpus):  # so that a late error or a hang is laid at this check's door
+            torch.cuda.synchronize(index)
+    except Untestable as reason:
+        return Finding(name, SKIPPED, str(reason))
+    except Fault as fault:
+        return Finding(name, FAILED, str(fault))
+    except Exception as error:
+        return Finding(name, FAILED, describe(error), traceback.format_exc())
+    return Finding(name, OK, detail)
+
+
+def main(names: list[str]) -> None:
+    with best_devices(None) as placement:
+        announce(Finding(READY, OK, ""))
+        for name in names:
+            announce(examine(name, placement))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

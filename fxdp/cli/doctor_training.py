@@ -1,0 +1,136 @@
+"""The checks of ``doctor`` that train a small model beside one device."""
+
+import copy
+import itertools
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fxdp.api import parallelize, report
+from fxdp.checking.precision import without_tf32
+from fxdp.checking.steps import Step, largest_differences, train_step
+from fxdp.cli.running import Placement
+from fxdp.errors import FxdpWarning
+
+_STEPS = 5  # the second captures CUDA graphs
+_TOLERANCE = 2e-3  # rounding gives a hundredth of this, and a stale or missing shard a hundred times more
+_WIDTH = 512
+
+
+class Fault(Exception):
+    """A check found something wrong."""
+
+
+class Untestable(Exception):
+    """A check cannot be made on this machine."""
+
+
+def graph_form(placement: Placement) -> str:
+    return _train(placement.devices, capture="graph", cuda_graphs=False)
+
+
+def replica_form(placement: Placement) -> str:
+    return _train(placement.devices, capture="eager")
+
+
+def cuda_graphs(placement: Placement) -> str:
+    _need_a_gpu(placement)
+    return _train(placement.devices, capture="graph")
+
+
+def first_device(placement: Placement) -> str:
+    if placement.gpus == 1:
+        raise Untestable("needs two GPUs")
+    _train(placement.devices[::-1], capture="eager")
+    return "both forms; " + _train(placement.devices[::-1], capture="graph")
+
+
+def side_stream(placement: Placement) -> str:
+    _need_a_gpu(placement)
+    _train(placement.devices, on_side_stream=True, capture="eager")
+    return "both forms; " + _train(placement.devices, on_side_stream=True, capture="graph")
+
+
+def dropout(placement: Placement) -> str:
+    devices = placement.devices
+    for capture in ("graph", "eager"):
+        torch.manual_seed(0)  # which gives every GPU the same seed
+        model = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Sigmoid(), nn.Dropout())
+        net = parallelize(model, devices, capture=capture)  # type: ignore[arg-type]
+        masks = {}
+        for step in range(1, _STEPS + 1):
+            output = net(torch.ones(2 * len(devices), _WIDTH, device=devices[0]))
+            output.sum().backward()
+            for index, shard in enumerate(output.detach().cpu().split(2)):
+                masks[f"replica {index} in step {step}"] = shard == 0
+        for (first, one), (second, other) in itertools.combinations(masks.items(), 2):
+            if torch.equal(one, other):
+                raise Fault(f"in the {report(net).form} form, {second} has the same mask as {first}")
+    return f"masks differ between {len(devices)} replicas and between steps, in both forms"
+
+
+def _need_a_gpu(placement: Placement) -> None:
+    if not placement.gpus:
+        raise Untestable("needs a GPU")
+
+
+def _model() -> nn.Module:
+    """Smooth, so that rounding stays small, and with weights enough for real transfers."""
+    stem = nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.Tanh(), nn.Flatten(), nn.Linear(8 * 6 * 6, _WIDTH)
+    blocks = [layer for _ in range(3) for layer in (nn.LayerNorm(_WIDTH), nn.GELU(), nn.Linear(_WIDTH, _WIDTH))]
+    return nn.Sequential(*stem, *blocks, nn.Tanh(), nn.Linear(_WIDTH, 10))
+
+
+def _train(devices: Sequence[torch.device], on_side_stream: bool = False, **options: Any) -> str:
+    """Each step has a new batch in uneven shards, and new weights, so that a stale copy of either would show."""
+    torch.manual_seed(0)
+    home, rows, model = devices[0], 4 * len(devices) + 1, _model()
+    batches = [(torch.randn(rows, 3, 8, 8), torch.randint(10, (rows,))) for _ in range(_STEPS)]
+    batches = [(x.to(home), target.to(home)) for x, target in batches]
+    alone = copy.deepcopy(model).to(home)
+    with without_tf32(), warnings.catch_warnings(record=True, action="always", category=FxdpWarning) as caught:
+        net = parallelize(model, devices, criterion=nn.CrossEntropyLoss(), sync_batchnorm=True, **options)
+        expected = [_step(alone, lambda x, target: F.cross_entropy(alone(x), target), *batch) for batch in batches]
+        with _side_stream(home) if on_side_stream else nullcontext():
+            actual = [_step(net, net, x, target, on_side_stream) for x, target in batches]
+    said = "".join(f". fxdp warned: {item.message}" for item in caught or () if item.category is FxdpWarning)
+    found, made = largest_differences(actual, expected), report(net)
+    part = max(found, key=found.__getitem__)
+    error, where = found[part]
+    if error > _TOLERANCE:
+        raise Fault(f"the {made.form} form differs from one device by {error:.1e} in its {part}, at {where}{said}")
+    replays = ""
+    if home.type == "cuda" and made.form == "graph" and options.get("cuda_graphs", True):
+        needed = 2 * len(devices) * (_STEPS - 1)  # forward and backward
+        if made.graph_replays < needed:
+            raise Fault(f"CUDA graphs were replayed {made.graph_replays} times, not {needed} or more{said}")
+        replays = f", with {made.graph_replays} graph replays"
+    return f"{_STEPS} steps on {', '.join(made.devices)} are within {error:.0e} of one device{replays}"
+
+
+def _side_stream(device: torch.device) -> Any:
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    return torch.cuda.stream(stream)
+
+
+def _step(model: nn.Module, loss: Any, x: Tensor, target: Tensor, is_late: bool = False) -> Step:
+    if is_late:
+        x = _late(x)
+    step = train_step(model, lambda: loss(x, target=target))
+    torch.optim.SGD(model.parameters(), lr=0.02).step()
+    return step
+
+
+def _late(x: Tensor) -> Tensor:
+    """A copy that holds NaN until its stream is through with other work, so that a missing wait shows."""
+    late = torch.full_like(x, torch.nan)
+    busy = torch.zeros(4096, 4096, device=x.device)
+    for _ in range(8):
+        busy = busy @ busy
+    return late.copy_(x)
