@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from fxdp.checking.steps import Step
 from fxdp.reporting import Report
-from fxdp.reporting.report import _printable as printable
+from fxdp.reporting.escaping import printable
 
 SAME, DIFFERS, NOT_COMPARED = "same", "differs", "not compared"
 _HEADERS = ("part", "result", "worst", "error", "limit")

@@ -81,7 +81,7 @@ def _cause(error: Exception, path: Path) -> str:
 
 
 def _remarks(timings: dict[str, "Timing"], placement: running.Placement, path: Path) -> list[str]:
-    from fxdp.reporting.report import _printable as printable
+    from fxdp.reporting.escaping import printable
 
     lines = [f"{name} fails: {_cause(timing.error, path)}" for name, timing in timings.items() if timing.error]
     lines += [timing.remark for timing in timings.values() if timing.remark]

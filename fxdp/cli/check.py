@@ -22,7 +22,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 def run(options: argparse.Namespace) -> int:
     from fxdp.checking import check
-    from fxdp.reporting.report import _printable as printable
+    from fxdp.reporting.escaping import printable
 
     with running.best_devices(options.devices) as placement:
         autocast = running.autocast(options, placement)

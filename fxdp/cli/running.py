@@ -114,7 +114,7 @@ def parallelize_target(target: Target, placement: Placement, options: argparse.N
 
 
 def heading(target: Target, placement: Placement) -> str:
-    from fxdp.reporting.report import _printable as printable
+    from fxdp.reporting.escaping import printable
 
     return "\n".join(
         map(printable, [f"Model: {target.label}", f"Devices: {placement}", f"Inputs: {target.inputs_note}"])
