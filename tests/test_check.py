@@ -291,12 +291,11 @@ class Awkward(nn.Module):
         self.project = lambda x: self.norm(self.fc(x)) * self.scales[0].to(x.device)
         self.forward = types.MethodType(Awkward.run, self)
 
-    def run(self, x, notes):
+    def run(self, x):
         with self.lock:
             self.calls += 1
             self.counts += 1
         self.log.append((self.generator.random(), random.random(), np.random.rand()))
-        notes.append("seen")
         return self.drop(self.project(x))
 
 
@@ -305,17 +304,17 @@ def test_everything_is_left_as_it_was(devices):
     model.fc.register_forward_hook(lambda *_: hooked.append(1))
     net = fxdp.parallelize(model, devices, criterion=criterion, capture="eager", sync_batchnorm=True)
     gradient = model.fc.weight.grad = torch.ones_like(model.fc.weight)
-    x, target, notes = torch.randn(7, 4, device=devices[0]), torch.randn(7, 4, requires_grad=True), []
+    x, target = torch.randn(7, 4, device=devices[0]), torch.randn(7, 4, requires_grad=True)
     pending = model.fc(x.clone().requires_grad_()).sum()
 
     def state():
         tensors = [x, gradient, torch.get_rng_state(), *model.state_dict().values(), *criterion.parameters()]
-        plain = model.calls, model.log, model.drop.p, model.counts, hooked, notes, list(vars(model))
+        plain = model.calls, model.log, model.drop.p, model.counts, hooked, list(vars(model))
         generators = random.getstate(), model.generator.getstate(), np.random.get_state()[1:3]
         return [tensor.tolist() for tensor in tensors], repr(plain), repr(generators), fxdp.report(net)
 
     before = state()
-    result = fxdp.check(net, x, notes, target=target)
+    result = fxdp.check(net, x, target=target)
     assert result.ok and not result.not_compared, result
     assert {"fc.weight", "criterion.weight", "input target"} <= {found.name for found in result.comparisons}
     assert state() == before
@@ -324,9 +323,11 @@ def test_everything_is_left_as_it_was(devices):
 
 
 def test_an_input_that_the_model_writes_to_is_left_as_it_was(devices):
-    x = torch.ones(7, 4, device=devices[0])
-    assert checked(lambda self, x: layers(self, x.mul_(2)), devices, x, capture="graph").ok
-    assert (x == 1).all()
+    x, notes = torch.ones(7, 4, device=devices[0]), []
+    assert checked(
+        lambda self, x, notes: notes.append(1) or layers(self, x.mul_(2)), devices, x, notes, capture="graph"
+    )
+    assert (x == 1).all() and not notes
 
 
 def with_penalty(output, target):

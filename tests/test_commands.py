@@ -109,4 +109,4 @@ def test_bench_takes_a_crash_of_stock_for_a_result(command):
 
 def test_bench_fails_if_fxdp_does(command):
     status, out, _ = command("bench", SUMMING, "--input", "8x4", "--steps", "1", "--capture", "graph")
-    assert status == 1 and "fxdp fails: CaptureError" in out and float(row(out, "one device")[0]) > 0
+    assert status == 1 and "fxdp crashes with CaptureError" in out and float(row(out, "one device")[0]) > 0

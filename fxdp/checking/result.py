@@ -1,9 +1,6 @@
 """The result of `fxdp.check`, and its renderings."""
 
-import html
 import math
-import shutil
-import textwrap
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,10 +8,12 @@ from tabulate import tabulate
 
 from fxdp.checking.steps import Step
 from fxdp.reporting import Report
-from fxdp.reporting.escaping import printable
+from fxdp.reporting.escaping import for_html
+from fxdp.reporting.terminal import paragraph, terminal_width
 
 SAME, DIFFERS, NOT_COMPARED = "same", "differs", "not compared"
 _HEADERS = ("part", "result", "worst", "error", "limit")
+_OTHER_COLUMNS = 56  # the width of all but the name
 
 
 class Comparison(NamedTuple):
@@ -87,22 +86,19 @@ class CheckResult:
         return self.ok
 
     def __str__(self) -> str:
-        width = max(shutil.get_terminal_size((120, 24)).columns, 60)
-        headline, *paragraphs = (
-            "\n".join(textwrap.fill(printable(line), width, subsequent_indent="  ") for line in lines)
-            for lines in self._paragraphs()
-        )
-        widths = [None, None if width > 100 else 16, width - (70 if width > 100 else 46), None, None]
-        table = tabulate(self._cells(), _HEADERS, maxcolwidths=widths, disable_numparse=True) if self._cells() else ""
-        return "\n\n".join(filter(None, [headline, table, *paragraphs]))
+        width = terminal_width()
+        headline, *blocks = ("\n".join(paragraph(line, width) for line in lines) for lines in self._paragraphs())
+        room = max(width - _OTHER_COLUMNS, 12)
+        cells = [[*row[:2], paragraph(row[2], room), *row[3:]] for row in self._cells()]
+        table = [tabulate(cells, _HEADERS, disable_numparse=True)] if cells else []
+        return "\n\n".join([headline, *table, *blocks])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        headline, *paragraphs = (
-            f"<p>{'<br>'.join(html.escape(printable(line)) for line in lines)}</p>" for lines in self._paragraphs()
-        )
-        return "\n".join([headline, tabulate(self._cells(), _HEADERS, "html", disable_numparse=True), *paragraphs])
+        headline, *blocks = (f"<p>{'<br>'.join(map(for_html, lines))}</p>" for lines in self._paragraphs())
+        cells = [list(map(for_html, row)) for row in self._cells()]
+        return "\n".join([headline, tabulate(cells, _HEADERS, "unsafehtml", disable_numparse=True), *blocks])
 
     def _paragraphs(self) -> list[list[str]]:
         if not self.ok:
@@ -122,7 +118,7 @@ class CheckResult:
             for verdict, words in ((DIFFERS, "differ"), (NOT_COMPARED, NOT_COMPARED), (SAME, "same")):
                 if group := [found for found in own if found.verdict == verdict]:
                     worst = max(group, key=lambda found: found.error)
-                    name = printable(f"{worst.name} ({worst.remark})" if worst.remark else worst.name)
+                    name = f"{worst.name} ({worst.remark})" if worst.remark else worst.name
                     numbers = [
                         f"{x:.1e}" if 0 < x < math.inf else "-" if x else "0" for x in (worst.error, worst.limit)
                     ]

@@ -2,11 +2,9 @@
 
 import argparse
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fxdp.cli import running
-from fxdp.cli.errors import describe
 from fxdp.cli.streams import chatter_to_stderr
 from fxdp.cli.target import add_target_options, load_target
 
@@ -42,15 +40,16 @@ def run(options: argparse.Namespace) -> int:
         running.autocast(options, placement)  # refused before any work, if it cannot be had
         target = load_target(options, placement.devices)
         bench = Bench(target, placement, options)
-        print(running.heading(target, placement))
-        print(f"Step: {'inference' if options.eval else 'forward and backward'}\n", flush=True)
+        running.say(*running.heading(target, placement))
+        running.say(f"Step: {'inference' if options.eval else 'forward and backward'}", "")
         timings = {}
         with chatter_to_stderr():
             for number, name in enumerate(CONTENDERS, 1):
                 print(f"[{number}/{len(CONTENDERS)}] {name} ...", file=sys.stderr, flush=True)
                 timing = timings[name] = bench.time(name)
                 print(f"      {'fails' if timing.error else f'{timing.median:.1f} ms'}", file=sys.stderr, flush=True)
-    print(_table(timings), *_remarks(timings, placement, target.path), sep="\n")
+    print(_table(timings))
+    running.say(*_remarks(timings, placement))
     if (error := timings[FXDP].error) and options.verbose:
         raise error
     return int(error is not None)
@@ -73,17 +72,10 @@ def _table(timings: dict[str, "Timing"]) -> str:
     return tabulate(rows, headers, disable_numparse=True, colalign=["left", *["right"] * 4]) + "\n"
 
 
-def _cause(error: Exception, path: Path) -> str:
-    """Stock wraps a replica's error, with its whole traceback, in the message of another."""
-    headline, wraps, original = str(error).partition("Original Traceback")
-    causes = [line for line in original.splitlines()[1:] if line[:1].strip()]
-    return f"{headline.strip()} {causes[0]}" if wraps and causes else describe(error, path)
+def _remarks(timings: dict[str, "Timing"], placement: running.Placement) -> list[str]:
+    from fxdp.cli.verdicts import crash
 
-
-def _remarks(timings: dict[str, "Timing"], placement: running.Placement, path: Path) -> list[str]:
-    from fxdp.reporting.escaping import printable
-
-    lines = [f"{name} fails: {_cause(timing.error, path)}" for name, timing in timings.items() if timing.error]
+    lines = [f"{name} {crash(timing.error).detail}" for name, timing in timings.items() if timing.error]
     lines += [timing.remark for timing in timings.values() if timing.remark]
     if not placement.gpus:
         lines.append("These times are from the CPU, and say nothing about GPUs.")
@@ -92,4 +84,4 @@ def _remarks(timings: dict[str, "Timing"], placement: running.Placement, path: P
             "Replicas share a GPU, so these times show the cost on the host. They show neither the gain from more "
             "GPUs nor the cost of copies between them."
         )
-    return [*map(printable, lines), "Only times were compared. For the results, run the check command."]
+    return [*lines, "Only times were compared. For the results, run the check command."]

@@ -22,20 +22,19 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 def run(options: argparse.Namespace) -> int:
     from fxdp.checking import check
-    from fxdp.reporting.escaping import printable
 
     with running.best_devices(options.devices) as placement:
         autocast = running.autocast(options, placement)
         target = load_target(options, placement.devices)
         net = running.parallelize_target(target, placement, options)
-        print(running.heading(target, placement), end="\n\n", flush=True)
+        running.say(*running.heading(target, placement), "")
         with chatter_to_stderr(), autocast:
             result = check(net, *target.args, **target.kwargs)
     print(result)
     if placement.gpus == 1 < len(placement.devices):
-        print("The replicas share a GPU, so copies between GPUs were not tested.")
+        running.say("The replicas share a GPU, so copies between GPUs were not tested.")
     if flags := [running.flag_for(advice.option, advice.value) for advice in result.advice if advice.option]:
-        print(printable(f"As flags of this command: {', '.join(dict.fromkeys(flags))}"))
+        running.say(f"As flags of this command: {', '.join(dict.fromkeys(flags))}")
     if result.error and options.verbose:
         raise result.error
     return int(not result.ok)

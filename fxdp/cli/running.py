@@ -113,9 +113,11 @@ def parallelize_target(target: Target, placement: Placement, options: argparse.N
         raise UsageError(str(error)) from error
 
 
-def heading(target: Target, placement: Placement) -> str:
-    from fxdp.reporting.escaping import printable
+def heading(target: Target, placement: Placement) -> list[str]:
+    return [f"Model: {target.label}", f"Devices: {placement}", f"Inputs: {target.inputs_note}"]
 
-    return "\n".join(
-        map(printable, [f"Model: {target.label}", f"Devices: {placement}", f"Inputs: {target.inputs_note}"])
-    )
+
+def say(*lines: str) -> None:
+    from fxdp.reporting.terminal import paragraph, terminal_width
+
+    print(*(paragraph(line, terminal_width()) for line in lines), sep="\n", flush=True)
