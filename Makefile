@@ -1,6 +1,8 @@
 # Each target makes its own virtual environment, and fills it again when pyproject.toml changes.
 PYTHON ?= python3
 
+GPU_TESTS = tests/test_gpu.py tests/test_cuda_graphs.py tests/test_stream_races.py tests/test_gpu_commands.py
+
 .PHONY: demo test lint
 
 demo: .venv-demo/installed
@@ -11,7 +13,7 @@ demo: .venv-demo/installed
 test: .venv/installed
 	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest -q -n 2
 	@if .venv/bin/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
-		.venv/bin/python -m pytest -q tests/test_gpu.py tests/test_cuda_graphs.py; fi
+		.venv/bin/python -m pytest -q $(GPU_TESTS); fi
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 import fxdp
+from fxdp.runtime.graphs import cache, recording, store
+from tests.simulated_lane import SimulatedLane, SimulatedPort
 
 torch.set_num_threads(1)
 
@@ -18,6 +20,24 @@ def devices():
         pytest.skip("virtual devices need a process that sees no GPU: set CUDA_VISIBLE_DEVICES=''")
     with fxdp.virtual_devices(3) as found:
         yield found
+
+
+@pytest.fixture
+def simulated_graphs(monkeypatch):
+    """CUDA graphs on any device, with one bucket per weight."""
+    for module in (cache, recording):
+        monkeypatch.setattr(module, "Lane", SimulatedLane)
+    monkeypatch.setattr(recording, "Port", SimulatedPort)
+    monkeypatch.setattr(store, "_SMALLEST_BUCKET_BYTES", 1)
+
+
+@pytest.fixture
+def lanes(request):
+    """Two devices that capture graphs: two cards where there are two."""
+    if torch.cuda.is_available():
+        return [torch.device("cuda", 0), torch.device("cuda", min(1, torch.cuda.device_count() - 1))]
+    request.getfixturevalue("simulated_graphs")
+    return [torch.device("cpu")] * 2
 
 
 @pytest.fixture(params=["graph", "eager"])

@@ -36,6 +36,17 @@ def features(rows):
     return (torch.randn(rows, 4),)
 
 
+def hooked(model):
+    store = {}
+    model.a.register_forward_hook(lambda layer, args, out: store.update(a=out))
+    return store
+
+
+def saliency(net, model, x):
+    out = net(x)
+    return out, torch.autograd.grad(out.sum(), model.store["a"], retain_graph=True), model.store["a"]
+
+
 def parts(value):
     if isinstance(value, Mapping):
         return dict(value)
@@ -60,9 +71,9 @@ def moved(value, device):
     return value.to(device) if hasattr(value, "to") else copy.deepcopy(value)
 
 
-def saved_and_loaded(module):
-    torch.save(module, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+def saved_and_loaded(value, **options):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), **{"weights_only": False, **options})
 
 
 def assert_same(actual, expected, tolerance=1e-4, where="result"):

@@ -1,7 +1,6 @@
 """`parallelize`, the module that it returns, and its report."""
 
 import copy
-import io
 import json
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import torch
 from torch import fx, nn
 
 import fxdp
-from tests.parity import assert_same, assert_trains_like_one_device, layers, model_of
+from tests.parity import assert_same, assert_trains_like_one_device, layers, model_of, saved_and_loaded
 
 CPUS = ["cpu", "cpu"]
 
@@ -190,11 +189,6 @@ def test_net_stands_for_the_model():
     assert net.double()(torch.randn(6, 4).double()).dtype == torch.float64
     with pytest.raises(fxdp.FxdpError, match="cannot move to meta"):
         net.to("meta")
-
-
-def saved_and_loaded(net):
-    torch.save(net, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxdp
-from tests.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
+from tests.parity import assert_same, assert_trains_like_one_device, gradients, hooked, layers, model_of, saliency
 
 
 class Square(torch.autograd.Function):
@@ -113,15 +113,6 @@ def test_checkpointing_still_saves_no_activations(devices):
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_slope_at_a_hooked_layer(devices, in_place):
-    def hooked(model):
-        store = {}
-        model.a.register_forward_hook(lambda layer, args, out: store.update(a=out))
-        return store
-
-    def saliency(net, model, x):
-        out = net(x)
-        return out, torch.autograd.grad(out.sum(), model.store["a"], retain_graph=True), model.store["a"]
-
     build = model_of(lambda self, x: self.b(F.relu(self.a(x), inplace=in_place)), store=hooked)
     assert_trains_like_one_device(build, devices, call=saliency)
 

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxdp
-from fxdp.runtime.graphs import recording, store
-from fxdp.runtime.graphs.lane import Lane
+from fxdp.runtime.graphs import store
 from fxdp.runtime.graphs.port import Port
 from tests.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
 
@@ -85,88 +84,10 @@ def test_fp16_with_a_grad_scaler_and_channels_last():
     assert fxdp.report(net).graph_replays > 0
 
 
-def test_caller_on_a_busy_side_stream():
-    def call(net, model, x):
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(20_000_000)  # a missing wait would read the input before it is doubled
-            out = net(x * 2)
-            out.square().sum().backward()
-        torch.cuda.current_stream().wait_stream(stream)
-        return out.detach()
-
-    net = assert_trains_like_one_device(model_of(layers), CARDS, rows=(7,) * 5, call=call)
-    assert fxdp.report(net).graph_replays > 0
-
-
-def test_attention_dropout_differs_between_replicas_and_follows_the_seed(capture):
-    model = nn.TransformerEncoderLayer(64, 2, 64, dropout=0.5, batch_first=True).cuda()
-    net, x = fxdp.parallelize(model, TWO, capture=capture), torch.randn(1, 16, 64, device="cuda").repeat(4, 1, 1)
-    runs = []
-    for _ in range(3):
-        torch.manual_seed(1)
-        net.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16):
-            out = net(x)
-        out.float().cos().sum().backward()
-        runs.append((out, gradients(net)))
-    assert not torch.equal(runs[0][0][:2], runs[0][0][2:])
-    assert_same(runs[1], runs[0], tolerance=1e-2)
-    assert_same(runs[2], runs[0], tolerance=1e-2)
-
-
-@PAIRS
-def test_hidden_tensors_stored_devices_and_hard_coded_devices(pair, capture):
-    def forward(self, x):
-        mask = torch.ones(4, device=self.device) + torch.ones(4).cuda() + torch.tensor([1.0, 2, 3, 4], device="cuda:0")
-        return layers(self, x[:, self.orders[0]] * mask)[:, [2, 0]]
-
-    build = model_of(forward, device=lambda _: torch.device("cuda:0"), orders=lambda _: [torch.randperm(4).cuda()])
-    devices = [f"cuda:{name}" if isinstance(name, int) else name for name in pair]
-    assert_trains_like_one_device(build, devices, rows=(7,) * 4, capture=capture)
-
-
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_cudnn_lstm_in_the_replica_form():
     build = model_of(lambda self, x: self.b(self.rnn(x)[0]), rnn=lambda _: nn.LSTM(4, 4, 2, batch_first=True))
     assert_trains_like_one_device(build, CARDS, lambda rows: (torch.randn(rows, 5, 4),), capture="eager")
-
-
-@pytest.mark.parametrize("delayed", ["transfers", "replicas"])
-def test_buckets_wait_for_each_other_when_a_stream_is_late(monkeypatch, delayed):
-    """A missing wait would read the previous step's weights or an unfinished gradient."""
-    owner, name = (Port, "receiving") if delayed == "transfers" else (Lane, "_start")
-    original = getattr(owner, name)
-
-    def late(self, *events):
-        original(self, *events)
-        with torch.cuda.stream(getattr(self, "_stream", None)):
-            torch.cuda._sleep(5_000_000)
-
-    def build(device):
-        return nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(4, 4), nn.Tanh()))).to(device)
-
-    def shake(model, step):
-        for parameter in model.parameters():
-            parameter.data.mul_(-1.1)
-
-    monkeypatch.setattr(owner, name, late)
-    monkeypatch.setattr(store, "_SMALLEST_BUCKET_BYTES", 1)
-    net = assert_trains_like_one_device(build, CARDS * 2, rows=(9,) * 6, between=shake)
-    assert fxdp.report(net).graph_replays > 0
-
-
-def test_replicas_with_side_streams_of_their_own(monkeypatch):
-    """On one card this takes the branches that distinct cards take without NCCL."""
-    make = recording.Arena.__init__
-
-    def with_own_ports(arena, devices):
-        make(arena, devices)
-        arena.ports = {index: Port(port.device) for index, port in arena.ports.items()}
-
-    monkeypatch.setattr(recording.Arena, "__init__", with_own_ports)
-    assert_trains_like_one_device(model_of(layers), CARDS * 2, rows=(9,) * 6)
 
 
 def test_nccl_calls_on_the_side_streams():
@@ -175,7 +96,6 @@ def test_nccl_calls_on_the_side_streams():
     weights = store.WeightStore([torch.ones(64, device="cuda", requires_grad=True)], ports, frees_weights=True)
     chain = [parcels[0] for parcels in weights.parcels.values()]
     flats = [torch.full((64,), 3.0 * (index == 0), device=index) for index in ports]
-    weights.open()
     with weights._on_side_streams("test"):
         store._broadcast_with_nccl(chain, flats)
         store._reduce_with_nccl(chain, flats)

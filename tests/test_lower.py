@@ -1,5 +1,4 @@
 import copy
-import io
 import types
 
 import pytest
@@ -9,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxdp
-from tests.parity import assert_same, backward_from, gradients, layers, model_of
+from tests.parity import assert_same, backward_from, gradients, layers, model_of, saved_and_loaded
 
 
 class Awkward(nn.Module):
@@ -82,11 +81,6 @@ def test_no_grad_block_leaves_the_callers_mode_alone():
     lowered, _ = lowered_beside_twin(torch.randn(5, 4))
     with torch.no_grad():
         assert not lowered(torch.randn(5, 4))["out"].requires_grad
-
-
-def saved_and_loaded(module):
-    torch.save(module, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])

@@ -13,7 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import fxdp
 from fxdp import module as module_file
 from fxdp import virtual
-from tests.parity import assert_same, gradients
+from tests.parity import assert_same, gradients, saved_and_loaded
 
 
 def network(device="cpu"):
@@ -35,11 +35,6 @@ def assert_agree(net, twin, x, devices, tolerance=1e-4):
     actual = net(x)
     assert all(virtual.products[device.index] for device in devices)
     assert_same(actual, twin(x), tolerance)
-
-
-def saved_and_loaded(value, **options):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), **{"weights_only": False, **options})
 
 
 # --- Training ---

@@ -11,7 +11,6 @@ from torch import nn
 import fxdp
 from fxdp import virtual
 from tests.parity import assert_same, assert_trains_like_one_device, gradients
-from tests.test_cuda_graphs import lanes  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
 
@@ -195,7 +194,7 @@ def test_bad_options(devices, options, message):
     assert model.encoder.weight.is_cpu
 
 
-def test_methods_and_conversions_beside_cuda_graphs(lanes):  # noqa: F811
+def test_methods_and_conversions_beside_cuda_graphs(lanes):
     model, twin = Coder(lanes[0]), Coder(lanes[0])
     twin.load_state_dict(model.state_dict())
     net = fxdp.parallelize(model, lanes, capture="graph")

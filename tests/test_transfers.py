@@ -5,10 +5,9 @@ import torch
 from torch import nn
 
 import fxdp
-from fxdp.runtime.graphs import cache, recording, store
 from fxdp.virtual import traffic
 from tests.parity import assert_same, assert_trains_like_one_device, layers, model_of
-from tests.simulated_lane import SimulatedEvent, SimulatedLane, SimulatedPort
+from tests.simulated_lane import SimulatedEvent
 
 WIDTH = 64
 
@@ -25,14 +24,6 @@ def wide_inputs(rows):
 def eight_devices(devices):
     with fxdp.virtual_devices(8) as found:
         yield found
-
-
-@pytest.fixture
-def simulated_graphs(monkeypatch):
-    for module in (cache, recording):
-        monkeypatch.setattr(module, "Lane", SimulatedLane)
-    monkeypatch.setattr(recording, "Port", SimulatedPort)
-    monkeypatch.setattr(store, "_SMALLEST_BUCKET_BYTES", 1)
 
 
 @pytest.mark.parametrize("path", ["graphed", "ungraphed", "replica form"])

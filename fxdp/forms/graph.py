@@ -1,6 +1,7 @@
 """The graph form: trace the whole batch once, and run the split graph."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,10 +21,14 @@ from fxdp.passes.replay_key import replay_key
 from fxdp.reporting import Row
 from fxdp.runtime.arguments import Call
 from fxdp.runtime.graphs.cache import GraphCache
+from fxdp.runtime.links import copy_into
 from fxdp.runtime.redirect import Redirect
 from fxdp.runtime.references import ReferenceGraph
 from fxdp.runtime.shards import Sharded, Split
 from fxdp.runtime.stage import Step
+
+# Programs borrow their devices' random generators, and a process can make only one CUDA graph capture at a time.
+_RUNNING = threading.RLock()
 
 
 class CompiledOnly(Exception):
@@ -82,22 +87,28 @@ class Executable:
         request.outcome = Outcome("graph", "captured as one graph", module, lambda: self._rows, self._spread)
         if request.compile_only:
             raise CompiledOnly
-        if self._graphed_stages or self._options.compile:
-            numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
-            addresses = [args[i].data_ptr() for i in self._addresses]
-            key = self._identity, split.sizes, *numbers, *addresses
-            step = graphs.step(split, key, self._graphed_stages, is_complete=not self._has_obstacle)
-        else:
-            step = Step(split)
+        with _RUNNING:
+            step = self._step(split, graphs, args)
+            results = module.forward(step, *self._inputs_of(request, args), [args[i] for i in self._state])
+            step.finish()
+        return results
+
+    def _step(self, split: Split, graphs: GraphCache, args: Sequence[Any]) -> Step:
+        if not (self._graphed_stages or self._options.compile):
+            return Step(split)
+        numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
+        addresses = [args[i].data_ptr() for i in self._addresses]
+        key = self._identity, split.sizes, *numbers, *addresses
+        return graphs.step(split, key, self._graphed_stages, is_complete=not self._has_obstacle)
+
+    def _inputs_of(self, request: Request, args: Sequence[Any]) -> list[Any]:
         inputs: list[Any] = [request.sharded.get(id(args[i]), args[i]) for i in self._inputs]
         for position, value in enumerate(inputs):
             if id(value) in request.remote and self._only_scattered[position]:
                 inputs[position] = request.remote[id(value)]
             elif id(value) in request.remote:
-                value.copy_(request.remote.pop(id(value)))
-        results = module.forward(step, *inputs, [args[i] for i in self._state])
-        step.finish()
-        return results
+                copy_into(value, request.remote.pop(id(value)))
+        return inputs
 
 
 class GraphForm:
@@ -121,7 +132,7 @@ class GraphForm:
             for reference, remote in blanks:
                 # Dynamo hands an input that the model stores or returns to the user, past the graph.
                 if (blank := reference()) is not None and id(blank) in request.remote:
-                    blank.copy_(remote)
+                    copy_into(blank, remote)
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
         request, options = self._request, self._options

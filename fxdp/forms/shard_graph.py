@@ -17,6 +17,7 @@ from fxdp.passes.lower_attributes import side_effect
 from fxdp.passes.program import Program
 from fxdp.runtime import tree
 from fxdp.runtime.devices import require_on
+from fxdp.runtime.links import send
 from fxdp.runtime.references import ReferenceGraph
 
 
@@ -74,7 +75,7 @@ class ShardForm(GraphForm):
         def part(index: int, device: torch.device, leaf: Any) -> Any:
             if id(leaf) in shards:
                 return shards[id(leaf)][index]
-            return leaf.to(device) if isinstance(leaf, Tensor) and not leaf.is_cpu else leaf
+            return send(leaf, device) if isinstance(leaf, Tensor) and not leaf.is_cpu else leaf
 
         return [tree.map_leaves(functools.partial(part, *place), output) for place in enumerate(request.split.devices)]
 

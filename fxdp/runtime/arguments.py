@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
+from fxdp.runtime.links import send
 from fxdp.runtime.packed import split_packed
 from fxdp.runtime.shards import Split
 
@@ -77,7 +78,7 @@ class Call:
     def _move(self, slot: Slot, value: Any, device: torch.device) -> Any:
         def move(leaf: Any) -> Any:
             is_movable = isinstance(leaf, PackedSequence) or (isinstance(leaf, Tensor) and not self._stays(slot, leaf))
-            return leaf.to(device=device) if is_movable else leaf
+            return send(leaf, device) if is_movable else leaf
 
         return move(value) if isinstance(value, Tensor) else tree.map_leaves(move, value)
 

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from fxdp import _torch
 from fxdp.runtime.collectives import fan_in, fan_out
+from fxdp.runtime.links import send
+from fxdp.runtime.streams import CallerStreams
 
 BUCKET_BYTES = 64 * 2**20
 _ALIGNMENT = 256  # bytes; cuBLAS and cuDNN pick slower kernels for unaligned operands
@@ -82,8 +84,9 @@ class _Broadcast(torch.autograd.Function):
     def forward(ctx: Any, devices: Sequence[torch.device], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.homes = [tensor.device for tensor in tensors]
+        ctx.streams = CallerStreams([*ctx.homes, *devices])
         copies: list[list[Any]] = [
-            [None if is_plain(tensor) else tensor.to(device, copy=True) for tensor in tensors] for device in devices
+            [None if is_plain(tensor) else send(tensor, device, copy=True) for tensor in tensors] for device in devices
         ]
         for bucket in plan_buckets(tensors):
             packed = bucket.allocate(bucket.device)
@@ -99,19 +102,24 @@ class _Broadcast(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        count = len(ctx.homes)
-        totals: dict[int, Tensor] = {}
-        alike: dict[tuple, dict[int, list[Tensor]]] = defaultdict(dict)
-        for index, home in enumerate(ctx.homes):
-            found = {replica: grad for replica, grad in enumerate(grads[index::count]) if grad is not None}
-            if all(is_plain(grad) for grad in found.values()):
-                alike[tuple(found), home][index] = list(found.values())
-            else:
-                totals[index] = functools.reduce(torch.add, (grad.to(home) for grad in found.values()))
-        for (replicas, home), parts in alike.items():
-            if replicas:
-                totals |= _add_flat(home, parts)
-        return None, *map(totals.get, range(count))
+        with ctx.streams.fenced():
+            return None, *_add_replicas(ctx.homes, grads)
+
+
+def _add_replicas(homes: Sequence[torch.device], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """``grads`` holds one replica's gradients after another's."""
+    totals: dict[int, Tensor] = {}
+    alike: dict[tuple, dict[int, list[Tensor]]] = defaultdict(dict)
+    for index, home in enumerate(homes):
+        found = {replica: grad for replica, grad in enumerate(grads[index :: len(homes)]) if grad is not None}
+        if all(is_plain(grad) for grad in found.values()):
+            alike[tuple(found), home][index] = list(found.values())
+        else:
+            totals[index] = functools.reduce(torch.add, (send(grad, home) for grad in found.values()))
+    for (replicas, home), parts in alike.items():
+        if replicas:
+            totals |= _add_flat(home, parts)
+    return [totals.get(index) for index in range(len(homes))]
 
 
 def _add_flat(home: torch.device, parts: dict[int, list[Tensor]]) -> dict[int, Tensor]:

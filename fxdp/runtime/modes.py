@@ -1,7 +1,7 @@
 """Running one operator, block or autograd function the way the user's code asked."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -75,14 +75,20 @@ class _TracedFunction(torch.autograd.Function):
     def forward(ctx: Any, forward: nn.Module, backward: nn.Module, constant: tuple[int, ...], *args: Any) -> tuple:
         results, saved = forward.forward(*args)
         ctx.graph = backward
-        ctx.numbers = [None if isinstance(value, Tensor) else value for value in saved]
-        # Saved this way, inputs and results come back with their history, which second derivatives need.
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in saved))
+        save_values(ctx, saved)
         ctx.mark_non_differentiable(*(results[index] for index in constant))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple:
-        pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)
-        saved = [number if tensor is None else tensor for tensor, number in pairs]
-        return None, None, None, *ctx.graph.forward(*grads, *saved)
+        return None, None, None, *ctx.graph.forward(*grads, *saved_values(ctx))
+
+
+def save_values(ctx: Any, values: Sequence[Any]) -> None:
+    """Saved this way, tensors come back with their history, which second derivatives need."""
+    ctx.numbers = [None if isinstance(value, Tensor) else value for value in values]
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
+
+
+def saved_values(ctx: Any) -> list[Any]:
+    return [number if tensor is None else tensor for tensor, number in zip(ctx.saved_tensors, ctx.numbers, strict=True)]

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequence, pad_packed_sequence, unpack_sequence
 
+from fxdp.runtime.links import send
+
 
 def split_packed(packed: PackedSequence, sizes: Sequence[int]) -> list[PackedSequence]:
     padded, lengths = pad_packed_sequence(packed)
@@ -13,5 +15,5 @@ def split_packed(packed: PackedSequence, sizes: Sequence[int]) -> list[PackedSeq
 
 
 def join_packed(shards: Sequence[PackedSequence], device: torch.device) -> PackedSequence:
-    sequences = [sequence.to(device) for shard in shards for sequence in unpack_sequence(shard)]
+    sequences = [send(sequence, device) for shard in shards for sequence in unpack_sequence(shard)]
     return pack_sequence(sequences, enforce_sorted=shards[0].sorted_indices is None)

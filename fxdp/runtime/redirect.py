@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fxdp import _torch
+from fxdp.runtime.links import send
 
 _ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__")
 # Compared by identity, since Dynamo cannot read a function's name.
@@ -35,7 +36,7 @@ class Redirect(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func is Tensor.cuda:
-            return args[0].to(self.device)
+            return self.move(args[0], self.device)
         if func is Tensor.to:
             args = [args[0], *[self._rename(arg) for arg in args[1:]]]
         if "device" in kwargs:
@@ -55,11 +56,22 @@ class Redirect(TorchFunctionMode):
 
     def _bring_together(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         device = args[0].device if any(func is writer for writer in _WRITES_FIRST) else self.device
-        return _moved(list(args), device), {key: _moved(value, device) for key, value in kwargs.items()}
+        return self._moved(list(args), device), {key: self._moved(value, device) for key, value in kwargs.items()}
+
+    def _moved(self, value: Any, device: torch.device) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)([self._moved(item, device) for item in value])
+        return self.move(value, device) if isinstance(value, Tensor) else value
+
+    def move(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.to(device)
 
 
 class EagerRedirect(Redirect):
     """Moves operands only after the operator has refused them, since some must stay on the CPU."""
+
+    def move(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return send(tensor, device)
 
     def call(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is _torch.pack_padded_sequence:  # the lengths were moved with the rest of a batch on the CPU
@@ -86,9 +98,3 @@ def _operands(values: Any) -> Iterator[Tensor]:
 def _spans_devices(args: Any, kwargs: dict[str, Any]) -> bool:
     devices = [tensor.device for tensor in _operands([*args, *kwargs.values()])]
     return any(device != devices[0] for device in devices)
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)([_moved(item, device) for item in value])
-    return value.to(device) if isinstance(value, Tensor) else value

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from fxdp.runtime.links import send
+
 Shards = Sequence[Tensor]
 
 
@@ -70,7 +72,7 @@ class Split:
     def _send(self, parts: Shards) -> Shards:
         if self.lends and not parts[0].requires_grad:
             return parts
-        return [part.to(device, copy=True) for part, device in zip(parts, self.devices, strict=True)]
+        return [send(part, device, copy=True) for part, device in zip(parts, self.devices, strict=True)]
 
     def gather(
         self,
@@ -84,7 +86,7 @@ class Split:
 
         ``order`` lists the axes from the slowest in memory to the fastest, where that is not the usual order.
         """
-        parts = [part.to(self.devices[0], dtype) for part in parts]
+        parts = [send(part, self.devices[0], dtype=dtype) for part in parts]
         if order is not None:
             whole = self.gather([part.permute(*order) for part in parts], order.index(dim), outer)
             return whole.permute(*(order.index(axis) for axis in range(len(order))))
@@ -99,7 +101,7 @@ class Split:
 
     def gather_partials(self, parts: Shards) -> Tensor:
         """Each replica's partial result, stacked on the first device."""
-        return torch.stack([part.to(self.devices[0]) for part in parts])
+        return torch.stack([send(part, self.devices[0]) for part in parts])
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fxdp.runtime.buckets import broadcast
 from fxdp.runtime.devices import Autocast, as_current
+from fxdp.runtime.links import send
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.randomness import draw_seeds, seeded
 from fxdp.runtime.shards import Shards, Split
@@ -70,7 +71,7 @@ class Launch:
     def buffers(self, index: int) -> list[Tensor]:
         """The other replicas' updates are left out, or go to waste."""
         if index and self.stage.compiled:
-            return [buffer.to(self.split.devices[index], copy=True) for buffer in self.owned]
+            return [send(buffer, self.split.devices[index], copy=True) for buffer in self.owned]
         return [] if index else self.owned
 
     def call(self, index: int, body: Callable, weights: Shards, owned: Shards, inputs: Sequence[Any]) -> Shards:

@@ -9,6 +9,7 @@ import torch
 
 from fxdp import _torch
 from fxdp.runtime.devices import as_current
+from fxdp.runtime.graphs.workspace import pin_workspace
 from fxdp.runtime.randomness import generator_of
 
 Result = TypeVar("Result")
@@ -50,6 +51,7 @@ class Lane:
     def warm_up(self, work: Callable[[], object]) -> None:
         """Let cuBLAS and cuDNN make their handles, plans and workspaces, which they cannot do in a capture."""
         with self._own_stream(), self._own_generator():
+            pin_workspace()
             work()
         torch.cuda.empty_cache()  # the pool cannot borrow what the warm-up left cached
 

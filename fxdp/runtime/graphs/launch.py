@@ -11,8 +11,10 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.runtime.graphs.recording import Arena, RecordedStage, Recording
 from fxdp.runtime.graphs.segment import Segment, capturable, differentiate, is_differentiable
+from fxdp.runtime.modes import save_values, saved_values
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.stage import Launch, Stage, Step
+from fxdp.runtime.streams import CallerStreams
 
 Grads = Sequence[Tensor | None]
 
@@ -224,10 +226,10 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, launch: GraphedLaunch, *sources: Any) -> tuple[Tensor, ...]:
-        inputs = sources[len(launch.weights) :]
-        ctx.launch, ctx.numbers = launch, [None if isinstance(value, Tensor) else value for value in inputs]
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+        ctx.launch = launch
+        save_values(ctx, sources[len(launch.weights) :])
         ctx.set_materialize_grads(False)
+        ctx.streams = CallerStreams(launch.split.devices)
         segments = launch.segments().values()
         outputs = [output.detach() for segment in segments for output in segment.outputs]
         flags = [flag for segment in segments for flag in segment.differentiable]
@@ -236,6 +238,5 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)
-        inputs = [number if tensor is None else tensor for tensor, number in pairs]
-        return None, *ctx.launch.backward(inputs, grads)
+        with ctx.streams.fenced():
+            return None, *ctx.launch.backward(saved_values(ctx), grads)

@@ -13,6 +13,7 @@ from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.graphs.lane import Lane
 from fxdp.runtime.graphs.overlap import ArrivingWeights, GradientPacker
 from fxdp.runtime.graphs.store import Parcel
+from fxdp.runtime.links import copy_into
 from fxdp.runtime.shards import Shards
 
 # Runs the stage on (weights, owned buffers, inputs).
@@ -132,7 +133,7 @@ class Segment:
         kept = list(inputs)
         for position in self._copied:
             value, static = inputs[position], self._inputs[position]
-            static.copy_(value.detach() if value.requires_grad else value)
+            copy_into(static, value.detach() if value.requires_grad else value)
             kept[position] = value if value.requires_grad else static
         self.lane.replay(self._forward, seed)
         return kept

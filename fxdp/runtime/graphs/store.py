@@ -11,9 +11,10 @@ from torch import Tensor
 
 from fxdp import _torch
 from fxdp.runtime.buckets import Bucket, plan_buckets
-from fxdp.runtime.collectives import can_use_nccl
+from fxdp.runtime.collectives import can_use_nccl, nccl_broadcast, nccl_reduce
 from fxdp.runtime.devices import as_current
 from fxdp.runtime.graphs.port import Event, Port
+from fxdp.runtime.links import copy_into, send
 
 # More buckets overlap better, but each costs the host a few calls per replica.
 _BUCKETS = 4
@@ -140,7 +141,7 @@ def _pass_along(chain: Sequence[Parcel], flats: Sequence[Tensor]) -> None:
         if source.port is not target.port:  # else its inbound stream is current, and has the earlier copy in it
             source.port.sending(source.arrived)
             target.port.receiving(source.arrived)
-        received.copy_(sent, non_blocking=True)
+        copy_into(received, sent)
         target.port.received(target.arrived)
 
 
@@ -152,13 +153,13 @@ def _add_along(chain: Sequence[Parcel], flats: Sequence[Tensor]) -> None:
             source.port.sending(source.arrived)
             target.port.receiving(source.arrived)
         target.port.receiving(target.computed)
-        total.add_(sent.to(target.port.device, non_blocking=True))
+        total.add_(send(sent, target.port.device))
 
 
 def _broadcast_with_nccl(chain: Sequence[Parcel], flats: Sequence[Tensor]) -> None:
     for parcel in chain:
         parcel.port.receiving()
-    torch.cuda.nccl.broadcast(flats)  # on each device's current stream
+    nccl_broadcast(flats)
     for parcel in chain:
         parcel.port.received(parcel.arrived)
 
@@ -166,4 +167,4 @@ def _broadcast_with_nccl(chain: Sequence[Parcel], flats: Sequence[Tensor]) -> No
 def _reduce_with_nccl(chain: Sequence[Parcel], flats: Sequence[Tensor]) -> None:
     for parcel in chain:
         parcel.port.receiving(parcel.computed)
-    torch.cuda.nccl.reduce(flats)  # into the first
+    nccl_reduce(flats, flats[0])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fxdp import _torch
 from fxdp.runtime import objects, tree
 from fxdp.runtime.buckets import broadcast
+from fxdp.runtime.links import send
 from fxdp.runtime.references import ReferenceGraph
 from fxdp.runtime.replicas.clone import Blueprint, Clone
 from fxdp.runtime.replicas.joining import StoredJoiner
@@ -147,7 +148,7 @@ def _copy(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[li
     """A stored activation gets a node of its own, or every backward would enter the graph that made it."""
     together = map(iter, broadcast([tensor for tensor in tensors if tensor.is_leaf], devices))
     return [
-        [next(leaves) if tensor.is_leaf else tensor.to(device, copy=True) for tensor in tensors]
+        [next(leaves) if tensor.is_leaf else send(tensor, device, copy=True) for tensor in tensors]
         for device, leaves in zip(devices, together, strict=True)
     ]
 

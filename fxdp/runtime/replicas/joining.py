@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import ITEMS
+from fxdp.runtime.links import send
+from fxdp.runtime.packed import join_packed
 from fxdp.runtime.replicas.padding import follows_rows, lengths_differ, pad_to_longest
 from fxdp.runtime.shards import Split
 
@@ -35,7 +37,7 @@ def _joinable_axes(parts: Sequence[Tensor]) -> list[int]:
 def _are_equal(values: Sequence[Any]) -> bool:
     first = values[0]
     if isinstance(first, Tensor):
-        return all(torch.equal(first, value.to(first.device)) for value in values[1:])
+        return all(torch.equal(first, send(value, first.device)) for value in values[1:])
     results = (value is first or value == first for value in values[1:])
     return all(result if isinstance(result, bool) else getattr(result, "all", bool)() for result in results)
 
@@ -51,7 +53,7 @@ def weighted_mean(values: Sequence[Any], split: Split) -> Any:
 
 
 def _total(values: Sequence[Any]) -> Any:
-    first, *others = (value.to(values[0].device) if isinstance(value, Tensor) else value for value in values)
+    first, *others = (send(value, values[0].device) if isinstance(value, Tensor) else value for value in values)
     return sum(others, first)
 
 
@@ -143,9 +145,8 @@ class Joiner:
         return tree.rebuild(first, joined)
 
     def _to_first_device(self, leaf: Any) -> Any:
-        return (
-            leaf.to(self.split.devices[0]) if isinstance(leaf, Tensor) and leaf.device in self.split.devices else leaf
-        )
+        devices = self.split.devices
+        return send(leaf, devices[0]) if isinstance(leaf, Tensor) and leaf.device in devices else leaf
 
     def _are_items(self, values: Sequence[Any], path: tree.Path) -> bool:
         if not isinstance(values[0], list) or tuple(map(len, values)) != self.split.sizes:
@@ -164,9 +165,7 @@ class Joiner:
         if isinstance(first, Tensor):
             return self._join_tensors(values, spec, path)
         if isinstance(first, PackedSequence):
-            home = self.split.devices[0]
-            sequences = [sequence.to(home) for value in values for sequence in unpack_sequence(value)]
-            return pack_sequence(sequences, enforce_sorted=first.sorted_indices is None)
+            return join_packed(values, self.split.devices[0])
         if isinstance(first, torch.device):
             return first
         if isinstance(first, torch.Size) and len(set(map(len, values))) == 1:

@@ -22,7 +22,7 @@ from fxdp.runtime.replicas.copies import ModelCopies
 from fxdp.runtime.replicas.lost_writes import ArgumentWatch
 from fxdp.runtime.replicas.sync_batchnorm import SyncBatchNorm, diverged
 from fxdp.runtime.replicas.turns import Abandoned, Turns
-from fxdp.runtime.replicas.workers import Workers
+from fxdp.runtime.replicas.workers import Workers, blame
 from fxdp.runtime.shards import Split
 
 
@@ -85,8 +85,7 @@ class ThreadedLaunch:
             self._copies.restore()
         for index, error in enumerate(errors):
             if error is not None and not isinstance(error, Abandoned):
-                error.add_note(f"Raised in replica {index} on {self._split.devices[index]}.")
-                raise error
+                raise blame(error, index, self._split.devices[index])
         if any(errors):
             raise diverged()
         self._return_writes()

@@ -10,6 +10,7 @@ from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.runtime import objects
 from fxdp.runtime.arguments import Call
+from fxdp.runtime.links import send
 from fxdp.runtime.replicas.watch import Watch
 
 
@@ -71,4 +72,4 @@ def _reachable(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def differs(copy: Tensor, master: Tensor) -> bool:
-    return copy.shape != master.shape or not torch.allclose(copy.to(master.device), master, equal_nan=True)
+    return copy.shape != master.shape or not torch.allclose(send(copy, master.device), master, equal_nan=True)

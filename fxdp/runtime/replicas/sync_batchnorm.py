@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxdp.errors import FxdpError
 from fxdp.runtime.batchnorm import normalize, statistics_dims, training_arguments, update_running
+from fxdp.runtime.links import send
 from fxdp.runtime.reductions import combine_var_mean, partial_moments
 from fxdp.runtime.replicas.turns import Turns
 
@@ -45,7 +46,7 @@ class SyncBatchNorm(TorchFunctionMode):
         layers, partials, counts = zip(*posts, strict=True)
         if len(set(layers)) > 1:
             raise diverged()
-        variance, mean = combine_var_mean(torch.stack([partial.to(x.device) for partial in partials]), 0)
+        variance, mean = combine_var_mean(torch.stack([send(partial, x.device) for partial in partials]), 0)
         if mean_so_far is not None:
             update_running(mean_so_far, given["running_var"], mean, variance, sum(counts), given["momentum"])
         return normalize(x, mean, variance, given["weight"], given["bias"], given["eps"])

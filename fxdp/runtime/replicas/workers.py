@@ -10,6 +10,7 @@ import torch
 
 from fxdp import _torch
 from fxdp.runtime.devices import Autocast, as_current
+from fxdp.runtime.streams import CallerStreams
 
 
 class Workers:
@@ -20,7 +21,7 @@ class Workers:
         self._threads = [ThreadPoolExecutor(1, f"fxdp-replica-{index}") for index in range(len(devices))]
 
     def submit(self, index: int, work: Callable[[], Any]) -> Future:
-        inherited = _caller_state(self._devices[0], self._devices[index])
+        inherited = _caller_state(self._devices, self._devices[index])
 
         def run() -> Any:
             with inherited():
@@ -35,20 +36,20 @@ def blame(error: BaseException, index: int, device: torch.device) -> BaseExcepti
     return error
 
 
-def _caller_state(home: torch.device, device: torch.device) -> Callable:
+def _caller_state(devices: Sequence[torch.device], device: torch.device) -> Callable:
+    home = devices[0]
     grad, inference, autocast = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), Autocast.current(home)
     saving = _torch.saved_tensor_hooks()
-    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    streams = CallerStreams(devices)  # a copy from another device runs on that device's stream
 
     @contextmanager
     def enter() -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(inference))
             stack.enter_context(torch.set_grad_enabled(grad))
+            stack.enter_context(streams.entered())
             stack.enter_context(as_current(device))
             stack.enter_context(autocast.on(device))
-            if stream:
-                stack.enter_context(torch.cuda.stream(stream))
             if saving:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*saving))
             if home.type == "cpu" and device != home:  # the code was written for the default device

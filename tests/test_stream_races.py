@@ -1,0 +1,144 @@
+"""Streams are held up on purpose, so that a missing wait or an early reuse of memory changes the result."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fxdp
+from fxdp.runtime.graphs import recording, store
+from fxdp.runtime.graphs.lane import Lane
+from fxdp.runtime.graphs.port import Port
+from tests.parity import assert_same
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+CARDS = [index % max(torch.cuda.device_count(), 1) for index in range(3)]
+WIDTH, ROWS, CALM_STEPS, STEPS = 64, 12, 3, 7
+LATE = ["caller", "first replica", "other replicas", "inbound", "outbound"]
+
+
+def stall(stream=None):
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(4_000_000)
+
+
+@pytest.fixture(autouse=True)
+def as_on_distinct_cards(monkeypatch):
+    """Several buckets, and side streams for each replica even where replicas share a card."""
+    make = recording.Arena.__init__
+
+    def with_own_ports(arena, devices):
+        make(arena, devices)
+        if len(set(CARDS)) < len(CARDS):
+            arena.ports = {index: Port(port.device) for index, port in arena.ports.items()}
+        for index, lane in arena.lanes.items():
+            lane.name = "other replicas" if index else "first replica"
+
+    monkeypatch.setattr(recording.Arena, "__init__", with_own_ports)
+    monkeypatch.setattr(store, "_SMALLEST_BUCKET_BYTES", 1)
+
+
+def hold_up(monkeypatch, late):
+    def after(owner, name, stream_of):
+        original = getattr(owner, name)
+
+        def delayed(self, *args):
+            original(self, *args)
+            if stream := stream_of(self):
+                stall(stream)
+
+        monkeypatch.setattr(owner, name, delayed)
+
+    after(Lane, "_start", lambda lane: getattr(lane, "name", None) == late and lane._stream)
+    after(Port, "receiving", lambda port: late == "inbound" and port._inbound)
+    after(Port, "sending", lambda port: late == "outbound" and port._outbound)
+
+
+def train(net, batches, late=None, once_warm=lambda: None):
+    """The host never waits, and writes NaN over whatever memory is free."""
+    results, batch = [], torch.empty_like(batches[0])
+    for number, source in enumerate(batches):
+        if number == CALM_STEPS:
+            once_warm()
+        if late == "caller":
+            stall()
+        for parameter in net.parameters():
+            parameter.data.mul_(-1.05)
+        output = net(batch.copy_(source))
+        scribble()
+        if late == "caller":
+            stall()
+        net.zero_grad()
+        output.square().sum().backward()
+        results.append([output.detach(), *(parameter.grad.clone() for parameter in net.parameters())])
+        scribble()
+    return results
+
+
+def scribble():
+    return [torch.full((size,), torch.nan, device="cuda") for size in (WIDTH, ROWS * WIDTH, WIDTH * (WIDTH + 1)) * 6]
+
+
+def compare(make_net, late, stream, once_warm):
+    twin = nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(WIDTH, WIDTH), nn.Tanh()))).cuda()
+    net, batches = make_net(copy.deepcopy(twin)), torch.randn(STEPS, ROWS, WIDTH, device="cuda")
+    expected = train(twin, batches)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        actual = train(net, batches, late, once_warm)
+    torch.cuda.synchronize()
+    assert_same(actual, expected)
+    return net
+
+
+@pytest.mark.parametrize("side", [False, True], ids=["default stream", "side stream"])
+@pytest.mark.parametrize("late", LATE)
+@pytest.mark.parametrize("wrap", [fxdp.parallelize, fxdp.DataParallel])
+def test_a_late_stream_changes_nothing(monkeypatch, wrap, late, side):
+    stream = torch.cuda.Stream() if side else None
+    net = compare(lambda model: wrap(model, CARDS), late, stream, lambda: hold_up(monkeypatch, late))
+    assert fxdp.report(net).graph_replays > 0
+
+
+@pytest.mark.parametrize("options", [{"cuda_graphs": False}, {"capture": "eager"}], ids=["ungraphed", "replica form"])
+def test_without_graphs_on_a_late_side_stream(options):
+    compare(lambda model: fxdp.parallelize(model, CARDS, **options), "caller", torch.cuda.Stream(), lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("owner", "wait", "late"),
+    [
+        (Lane, "join", "other replicas"),
+        (Lane, "_start", "caller"),
+        (Port, "open", "caller"),
+        (Port, "close", "inbound"),
+    ],
+)
+def test_the_delays_expose_a_missing_wait(monkeypatch, owner, wait, late):
+    def remove_the_wait():
+        monkeypatch.setattr(owner, wait, lambda self: None)
+        hold_up(monkeypatch, late)
+
+    with pytest.raises(AssertionError, match="not close"):
+        compare(lambda model: fxdp.parallelize(model, CARDS), late, None, remove_the_wait)
+
+
+def test_graphs_survive_the_freeing_of_cublas_workspaces():
+    """``torch.compile(mode="reduce-overhead")`` frees them all. A product this long uses its workspace."""
+    model = nn.Linear(2**17, 16, device="cuda", dtype=torch.float16)
+    net, x = fxdp.parallelize(model, CARDS), torch.randn(48, 2**17, device="cuda", dtype=torch.float16)
+    for _ in range(3):
+        net(x).sum().backward()
+    streams = {lane._stream.cuda_stream for lane in net._dispatcher._resources.graphs._arena.lanes.values()}
+
+    def held():
+        return {part["address"] for part in torch.cuda.memory_snapshot() if part["stream"] in streams}
+
+    torch.cuda.empty_cache()
+    before = held()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    assert held() == before
+    assert_same(net(x), model(x), tolerance=1e-2)
