@@ -8,6 +8,11 @@ from fxdp.errors import CaptureError, FxdpError, FxdpWarning
 if TYPE_CHECKING:
     from fxdp.api import parallelize, report
     from fxdp.checking import CheckResult, check
+    from fxdp.compat.encoding import DataParallelCriterion, DataParallelModel, allreduce
+    from fxdp.compat.gathering import gather
+    from fxdp.compat.parallel import DataParallel, data_parallel
+    from fxdp.compat.replicas import parallel_apply, replicate
+    from fxdp.compat.scattering import scatter
     from fxdp.lowering import lower
     from fxdp.module import ParallelModule
     from fxdp.reporting import Report
@@ -17,26 +22,44 @@ __version__ = "0.1.0"
 __all__ = [
     "CaptureError",
     "CheckResult",
+    "DataParallel",
+    "DataParallelCriterion",
+    "DataParallelModel",
     "FxdpError",
     "FxdpWarning",
     "ParallelModule",
     "Report",
+    "allreduce",
     "check",
+    "data_parallel",
+    "gather",
     "lower",
+    "parallel_apply",
     "parallelize",
+    "replicate",
     "report",
+    "scatter",
     "virtual_devices",
 ]
 
 # Loaded on first use, so that the command line can hide the GPUs before torch is imported.
 _HOMES = {
     "CheckResult": "fxdp.checking",
+    "DataParallel": "fxdp.compat.parallel",
+    "DataParallelCriterion": "fxdp.compat.encoding",
+    "DataParallelModel": "fxdp.compat.encoding",
     "ParallelModule": "fxdp.module",
     "Report": "fxdp.reporting",
+    "allreduce": "fxdp.compat.encoding",
     "check": "fxdp.checking",
+    "data_parallel": "fxdp.compat.parallel",
+    "gather": "fxdp.compat.gathering",
     "lower": "fxdp.lowering",
+    "parallel_apply": "fxdp.compat.replicas",
     "parallelize": "fxdp.api",
+    "replicate": "fxdp.compat.replicas",
     "report": "fxdp.api",
+    "scatter": "fxdp.compat.scattering",
     "virtual_devices": "fxdp.virtual",
 }
 

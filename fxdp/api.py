@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from torch import nn
 
+from fxdp.compat.parallel import DataParallel
 from fxdp.errors import FxdpError
 from fxdp.module import ParallelModule
 from fxdp.options import Options
@@ -136,8 +137,12 @@ def _thinks_it_is_on_the_cpu(model: nn.Module) -> bool:
     return stored == {"cpu"} and all(parameter.is_cpu for parameter in model.parameters())
 
 
-def report(net: ParallelModule) -> Report:
+def report(net: ParallelModule | DataParallel) -> Report:
     """What fxdp did for the latest call of ``net``; before any call, what it found in the model."""
+    if isinstance(net, DataParallel):
+        if not net.device_ids:
+            raise FxdpError("Without an accelerator fxdp.DataParallel only calls its module, so it has no report.")
+        return net.dispatcher().report()
     if not isinstance(net, ParallelModule):
-        raise FxdpError(f"report needs the module that fxdp.parallelize returned, not a {type(net).__name__}.")
+        raise FxdpError(f"report needs a net from fxdp.parallelize or fxdp.DataParallel, not a {type(net).__name__}.")
     return net._dispatcher.report()

@@ -40,6 +40,26 @@ class Options:
     pad_value: Any = None
     methods: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
+    @classmethod
+    def plain(cls, devices: tuple[torch.device, ...], dim: int) -> "Options":
+        """The defaults of `parallelize`."""
+        return cls(
+            devices,
+            None,
+            "target",
+            False,
+            devices[0],
+            dim,
+            {},
+            "auto",
+            [1] * len(devices),
+            False,
+            "auto",
+            True,
+            False,
+            None,
+        )
+
     def of_method(self, path: str) -> "Options":
         """The criterion, and what is said of arguments and outputs, hold for ``forward`` alone."""
         own: dict[str, Any] = {"in_dims": {}, "out_dims": "auto", "pad_value": None}

@@ -13,21 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import fxdp
 from fxdp.runtime.graphs import cache, recording
-from tests.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
-from tests.simulated_lane import SimulatedLane, SimulatedPort
+from tests.parity import assert_same, assert_trains_like_one_device, gradients, hooked, layers, model_of, saliency
 
 REPEATED = (7,) * 5
-
-
-@pytest.fixture
-def lanes(monkeypatch):
-    """Two devices that capture graphs: two cards where there are two."""
-    if torch.cuda.is_available():
-        return [torch.device("cuda", 0), torch.device("cuda", min(1, torch.cuda.device_count() - 1))]
-    for module in (cache, recording):
-        monkeypatch.setattr(module, "Lane", SimulatedLane)
-    monkeypatch.setattr(recording, "Port", SimulatedPort)
-    return [torch.device("cpu")] * 2
 
 
 def replays(net):
@@ -164,15 +152,6 @@ def test_an_output_outside_the_loss_leaves_its_weights_without_gradient(lanes):
 
 
 def test_gradient_at_a_hooked_layer(lanes):
-    def hooked(model):
-        store = {}
-        model.a.register_forward_hook(lambda layer, args, out: store.update(a=out))
-        return store
-
-    def saliency(net, model, x):
-        out = net(x)
-        return out, torch.autograd.grad(out.sum(), model.store["a"], retain_graph=True)
-
     follows_with_replays(model_of(layers, store=hooked), lanes, call=saliency)
 
 
@@ -314,7 +293,7 @@ def test_sparse_gradients_take_the_ungraphed_path(lanes):
 
 def test_dropping_the_net_frees_its_graphs(lanes):
     net = follows_with_replays(model_of(layers), lanes)
-    arena = weakref.ref(net._dispatcher._graphs._arena)
+    arena = weakref.ref(net._dispatcher._resources.graphs._arena)
     del net
     gc.collect()
     assert arena() is None
@@ -353,3 +332,33 @@ def test_the_callers_batch_may_be_refilled_before_a_recomputed_backward(lanes):
         return slope
 
     follows_with_replays(model_of(lambda self, x: layers(self, x + 1)), lanes, call=call)
+
+
+@pytest.mark.filterwarnings("ignore:.*scalar")
+@pytest.mark.parametrize("rows", [2, 7, 8])
+def test_data_parallel_replays_each_shards_own_work(lanes, rows, request):
+    if lanes[0].type == "cpu":
+        lanes = request.getfixturevalue("devices")[:2]
+
+    def forward(self, x, target):
+        logits = self.b(self.norm(self.a(x - x.mean(0))[:, :, None] * self.ramp).sum(2))
+        return {"loss": F.cross_entropy(logits, target), "logits": logits}
+
+    def build(device):
+        torch.manual_seed(0)
+        model = model_of(forward, norm=lambda _: nn.BatchNorm1d(4))(device)
+        model.register_buffer("ramp", torch.arange(3.0, device=device))
+        return model
+
+    ids = [device.index for device in lanes]
+    ours, stock = fxdp.DataParallel(build(lanes[0]), ids), nn.DataParallel(build(lanes[0]), ids)
+    found = {ours: [], stock: []}
+    for _ in range(5):
+        batch = labelled(rows)
+        for net, steps in found.items():
+            net.zero_grad()
+            output = net(**batch)
+            output["loss"].mean().backward()
+            steps.append((output, gradients(net), net.module.norm.running_mean.clone()))
+    assert_same(found[ours], found[stock], tolerance=1e-3)
+    assert replays(ours) > 0

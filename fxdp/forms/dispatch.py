@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxdp import _torch
-from fxdp.capture.entry import ReplicaOutput
 from fxdp.errors import CaptureError, FxdpError
 from fxdp.forms.generation import callbacks_in, generation_config, is_decoding_loop, whole_arguments
 from fxdp.forms.graph import CompiledOnly, Request
@@ -19,15 +18,14 @@ from fxdp.forms.resources import Resources
 from fxdp.options import Options
 from fxdp.reporting import Report, Row
 from fxdp.runtime import tree
-from fxdp.runtime.arguments import Call, Slot
+from fxdp.runtime.arguments import Call
 from fxdp.runtime.devices import as_current
+from fxdp.runtime.links import send, send_all
 from fxdp.runtime.method import Method, require_method
 from fxdp.runtime.redirect import EagerRedirect
 from fxdp.runtime.roles import Roles
-from fxdp.runtime.shards import Sharded, Split
 
 _LITTLE_SPREAD = 0.75
-_REPLICA_OUTPUT = ReplicaOutput()
 
 
 class Dispatcher:
@@ -40,14 +38,14 @@ class Dispatcher:
         self._callee = Method(model, method) if method else model
         self._home = options.devices[0]
         self._resources = resources or Resources(model, options.devices, options.max_graph_bytes)
-        self._graphs, self._lock = self._resources.graphs, self._resources.lock
+        self._lock = self._resources.lock
         config = generation_config(model, method)
         self._is_transformers_generate = config is not None
         in_dims = options.in_dims if config is None else {**whole_arguments(config), **options.in_dims}
         target_key = None if options.criterion is None else options.target_key
         self._roles = Roles(self._callee, options.dim, in_dims, target_key)
         self._warnings = Warnings(f" {self._where_options_go}" if method else "")
-        self._planner = Planner(options, self._graphs)
+        self._planner = Planner(options, self._resources.graphs)
         self._replica_form = ReplicaForm(self._resources.replicas, options, self._warnings, method)
         self._untraced = 'capture="eager"' if options.capture == "eager" else None
         if options.capture == "auto" and is_decoding_loop(model, method):
@@ -89,11 +87,8 @@ class Dispatcher:
 
     def report(self) -> Report:
         with self._lock:
-            latest, devices = self._latest, tuple(map(str, self.options.devices))
-            rows = tuple(latest.rows())
             traces = sum(dispatcher._planner.traces for dispatcher in (self, *self._methods.values()))
-            counts = traces, self._graphs.replays, self._graphs.bytes
-            return Report(rows, latest.form, latest.reason, devices, latest.spread, *counts)
+            return self._resources.report(self._latest, traces)
 
     def prepare(self, args: tuple, kwargs: dict[str, Any]) -> None:
         """Compile for a call without running it."""
@@ -121,7 +116,7 @@ class Dispatcher:
 
     def _to_output_device(self, leaf: Any) -> Any:
         is_movable = isinstance(leaf, (Tensor, nn.utils.rnn.PackedSequence))
-        return leaf.to(self.options.output_device) if is_movable and leaf.data.device == self._home else leaf
+        return send(leaf, self.options.output_device) if is_movable and leaf.data.device == self._home else leaf
 
     def _dispatch(self, call: Call) -> Any:
         if self._runs_once(call):
@@ -160,7 +155,7 @@ class Dispatcher:
 
     def _apply_criterion(self, output: Any, call: Call) -> Any:
         assert self.options.criterion is not None
-        target = tree.map_leaves(lambda leaf: leaf.to(self._home) if isinstance(leaf, Tensor) else leaf, call.target)
+        target = send_all(call.target, self._home)
         with self._eager_redirect():
             return self.options.criterion(output, target)
 
@@ -201,7 +196,7 @@ class Dispatcher:
     # --- The replica form ---
 
     def _run_replicas(self, call: Call, reason: str) -> Any:
-        step = self._replica_form.step(call, self._apply_criterion, self._apply_split_criterion)
+        step = self._replica_form.step(call, self._apply_criterion, self._planner)
         outcome = self._replica_form.outcome(reason, len(step.split.devices), bool(call.target_key))
         self._show(outcome)
         # transformers' generate keeps samples apart, so there is nothing to warn of.
@@ -223,14 +218,3 @@ class Dispatcher:
                 'Pass capture="eager" if that is fine.',
             )
         return result
-
-    def _apply_split_criterion(self, output: Any, sharded: dict[int, Sharded], call: Call, split: Split) -> Any:
-        assert call.target_key is not None
-        slots = [
-            Slot(path, leaf, sharded[id(leaf)].dim if id(leaf) in sharded else None)
-            for path, leaf in tree.leaves(output, ("output",))
-        ]
-        slots += [slot for slot in call.slots if slot.path[0] == call.target_key]
-        alone = Call({"output": output, call.target_key: call.target}, 1, slots, call.rows, call.target_key)
-        loss, plan = self._planner.run(Request(_REPLICA_OUTPUT, alone, sharded=sharded, split=split))
-        return NotImplemented if plan.failure else loss

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxdp import _torch
+from fxdp.forms.criterion import StandIns
 from fxdp.forms.generation import GeneratedJoiner, first_token, generation_config
 from fxdp.forms.outcome import Outcome, Warnings
+from fxdp.forms.planner import Planner
 from fxdp.options import Options
 from fxdp.passes.lower_attributes import attribute_rows
 from fxdp.passes.lower_bound_methods import method_rows
@@ -21,10 +23,7 @@ from fxdp.runtime.replicas.copies import ModelCopies
 from fxdp.runtime.replicas.joining import AUTO, Joiner
 from fxdp.runtime.replicas.launch import Settings, ThreadedLaunch, ThreadedReplica
 from fxdp.runtime.replicas.workers import Workers
-from fxdp.runtime.shards import Sharded, Split
-
-# Applies the criterion to an output whose stand-ins are given by id, or returns `NotImplemented`.
-SplitCriterion = Callable[[Any, dict[int, Sharded], Call, Split], Any]
+from fxdp.runtime.shards import Split
 
 _TOKEN_TYPES = (torch.int32, torch.int64)
 
@@ -56,11 +55,11 @@ class ReplicaForm:
     def copies(self) -> ModelCopies:
         return self.replicas.copies
 
-    def step(self, call: Call, whole: Callable[[Any, Any], Any], split_criterion: SplitCriterion) -> "ReplicaStep":
+    def step(self, call: Call, whole: Callable[[Any, Any], Any], planner: Planner) -> "ReplicaStep":
         self.copies.update()
         least = 1 if self.options.sync_batchnorm else self.copies.least_rows
         split = Split.of(call.rows, self.options.devices, self.options.shares, least)
-        return ReplicaStep(self, call, split, whole, split_criterion)
+        return ReplicaStep(self, call, split, whole, planner)
 
     def outcome(self, reason: str, count: int, has_criterion: bool) -> Outcome:
         key = count, has_criterion
@@ -86,11 +85,9 @@ class ReplicaForm:
 class ReplicaStep:
     """What the emitted program calls, for one batch."""
 
-    def __init__(
-        self, form: ReplicaForm, call: Call, split: Split, whole: Callable, split_criterion: SplitCriterion
-    ) -> None:
+    def __init__(self, form: ReplicaForm, call: Call, split: Split, whole: Callable, planner: Planner) -> None:
         self.split = split
-        self._form, self._call, self._whole, self._split_criterion = form, call, whole, split_criterion
+        self._form, self._call, self._whole, self._planner = form, call, whole, planner
         self._output: list[Any] = []
 
     def scatter(self) -> list[Call]:
@@ -104,22 +101,10 @@ class ReplicaStep:
         return ThreadedLaunch(form.copies, form.replicas.workers, settings, self.split, self._call, shards)
 
     def criterion(self, outputs: Sequence[Any]) -> Any:
-        """The criterion is traced on stand-ins of the whole batch's shape, and run on the shards."""
-        sharded: dict[int, Sharded] = {}
-        stand_ins = []
-
-        def stand_in(parts: Sequence[Tensor], axis: int) -> Tensor:
-            shape = (*parts[0].shape[:axis], self.split.rows, *parts[0].shape[axis + 1 :])
-            tensor = torch.empty((), dtype=parts[0].dtype, device=self.split.devices[0]).expand(shape)
-            stand_ins.append(tensor.requires_grad_(any(part.requires_grad for part in parts)))
-            moved = [part.to(device) for part, device in zip(parts, self.split.devices, strict=True)]
-            sharded[id(tensor)] = Sharded(moved, self.split, axis)
-            return tensor
-
         # An output that is returned must be the one that the loss depends on.
         if not self._form.options.return_outputs:
-            output = self._join(outputs, stand_in)
-            loss = self._split_criterion(output, sharded, self._call, self.split) if sharded else NotImplemented
+            stand_ins = StandIns(self.split)
+            loss = stand_ins.apply_criterion(self._planner, self._join(outputs, stand_ins.add), self._call)
             if loss is not NotImplemented:
                 return loss
         return self._whole(self.gather(outputs), self._call)

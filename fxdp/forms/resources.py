@@ -8,6 +8,7 @@ from torch import nn
 
 from fxdp.forms.outcome import Outcome
 from fxdp.forms.replica import Replicas
+from fxdp.reporting import Report
 from fxdp.runtime.graphs.cache import GraphCache
 
 
@@ -23,3 +24,9 @@ class Resources:
         self.graphs = GraphCache(devices, max_graph_bytes)
         self.lock = threading.RLock()
         self.outcome: Outcome | None = None
+        self._names = tuple(map(str, devices))
+
+    def report(self, outcome: Outcome, traces: int) -> Report:
+        with self.lock:
+            counts = traces, self.graphs.replays, self.graphs.bytes
+            return Report(tuple(outcome.rows()), outcome.form, outcome.reason, self._names, outcome.spread, *counts)

@@ -1,0 +1,75 @@
+"""`gather`, by the rules of ``torch.nn.parallel``."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from fxdp.compat.devices import device_of
+from fxdp.errors import FxdpError, FxdpWarning
+from fxdp.runtime import tree
+from fxdp.runtime.devices import DeviceLike
+from fxdp.runtime.links import send
+from fxdp.runtime.packed import join_packed
+
+
+class CannotGather(FxdpError, TypeError, ValueError):
+    """The other two classes are those that stock raises."""
+
+
+def gather(outputs: Any, target_device: DeviceLike, dim: int = 0) -> Any:
+    """Concatenate the tensors within the replicas' ``outputs`` on ``target_device``. Scalars become a vector."""
+    return Gather(device_of(target_device, "target_device"), dim).join(list(outputs))
+
+
+@dataclass(frozen=True)
+class Gather:
+    """``defer`` may return a stand-in for the concatenation of some shards, or ``None``."""
+
+    device: torch.device
+    dim: int
+    defer: Callable[[Sequence[Tensor]], Tensor | None] = lambda parts: None
+
+    def join(self, values: Sequence[Any], path: tree.Path = ("output",), is_field: bool = False) -> Any:
+        first = values[0]
+        if any((value is None) != (first is None) for value in values):
+            raise _error(path, "is None on some replicas only", "Return the same structure from each")
+        if isinstance(first, Tensor):
+            return self._join_tensors(values)
+        if isinstance(first, PackedSequence):
+            return join_packed(values, self.device)
+        if (children := tree.children(first)) is None:
+            return self._join_leaves(values, path, is_field)
+        parts = [tree.children(value) or {} for value in values]
+        if any(part.keys() != children.keys() for part in parts):
+            raise _error(
+                path, "has other keys or another length on each replica", "Return the same structure from each"
+            )
+        is_field = is_field or is_dataclass(first) or not isinstance(first, (list, tuple, dict))
+        return tree.rebuild(first, {k: self.join([p[k] for p in parts], (*path, k), is_field) for k in children})
+
+    def _join_tensors(self, parts: Sequence[Tensor]) -> Tensor:
+        if self.dim == 0 and all(part.dim() == 0 for part in parts):
+            message = "Each replica returned a scalar, so the result is a vector with one value per replica."
+            warnings.warn(message, FxdpWarning, stacklevel=1)
+            return torch.stack([send(part, self.device) for part in parts])
+        stand_in = self.defer(parts)
+        return torch.cat([send(part, self.device) for part in parts], self.dim) if stand_in is None else stand_in
+
+    def _join_leaves(self, values: Sequence[Any], path: tree.Path, is_field: bool) -> Any:
+        first = values[0]
+        if isinstance(first, torch.device):
+            return self.device if first.type == self.device.type else first
+        # A count may be equal on all replicas by chance, so only a record's fields are taken for settings.
+        is_count = type(first) in (int, float) and not is_field
+        if is_count or not all(value is first or (value == first) is True for value in values):
+            raise _error(path, f"is a {type(first).__name__}, which is not iterable as a batch", "Return a tensor")
+        return first
+
+
+def _error(path: tree.Path, problem: str, fix: str) -> CannotGather:
+    return CannotGather(f"fxdp cannot gather {tree.describe(path)}: it {problem}. {fix}.")

@@ -1,0 +1,99 @@
+"""`replicate` and `parallel_apply`, on the replica form's clones and threads."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from fxdp.compat.devices import device_of, devices_of
+from fxdp.errors import FxdpError
+from fxdp.runtime import tree
+from fxdp.runtime.devices import CPU, DeviceLike, accelerators, as_current, require_on
+from fxdp.runtime.replicas.copies import ModelCopies
+from fxdp.runtime.replicas.workers import Workers, blame
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_idle: dict[tuple[torch.device, ...], list[Workers]] = defaultdict(list)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)  # a child has none of the threads
+
+
+def replicate(network: Module, devices: Sequence[DeviceLike], detach: bool = False) -> list[Module]:
+    """One copy of ``network`` for each device. Gradients flow back to it, unless ``detach`` is set.
+
+    The first copy shares its tensors. Whatever the network refers to is copied too: tensors in plain attributes,
+    bound methods, closures.
+    """
+    if not devices:
+        return []
+    resolved = devices_of(devices, "devices")
+    require_on(resolved[0], network)
+    return ModelCopies(network, resolved).clone_all(detach)
+
+
+def parallel_apply(
+    modules: Sequence[Callable],
+    inputs: Sequence[Any],
+    kwargs_tup: Sequence[dict[str, Any]] | None = None,
+    devices: Sequence[DeviceLike | None] | None = None,
+) -> list[Any]:
+    """Call each module on its inputs, side by side, with its device as the current one.
+
+    An entry of ``inputs`` is a tuple or list of arguments, or else the only argument. A device that is not named is
+    that of the first tensor among the arguments, else of the module's weights, else the current one.
+    """
+    kwargs_tup = [{}] * len(modules) if kwargs_tup is None else kwargs_tup
+    names = [None] * len(modules) if devices is None else devices
+    for option, given in (("inputs", inputs), ("kwargs_tup", kwargs_tup), ("devices", names)):
+        if len(given) != len(modules):
+            raise _Mismatch(f"{option} has {len(given)} entries for {len(modules)} modules. Give one for each.")
+    calls = [
+        partial(module, *(args if isinstance(args, (list, tuple)) else (args,)), **kwargs)
+        for module, args, kwargs in zip(modules, inputs, kwargs_tup, strict=True)
+    ]
+    resolved = tuple(map(_device_for, calls, names))
+    if len(calls) == 1:
+        try:
+            with as_current(resolved[0]):
+                return [calls[0]()]
+        except Exception as error:
+            blame(error, 0, resolved[0])
+            raise
+    with _workers(resolved) as workers:
+        futures = [workers.submit(index, call) for index, call in enumerate(calls)]
+        wait(futures)
+    for index, future in enumerate(futures):
+        if (failure := future.exception()) is not None:
+            raise blame(failure, index, resolved[index])
+    return [future.result() for future in futures]
+
+
+class _Mismatch(FxdpError, AssertionError):
+    """Stock raises the second class."""
+
+
+def _device_for(call: partial, name: DeviceLike | None) -> torch.device:
+    if name is not None:
+        return device_of(name, "devices")
+    weights = call.func.parameters() if isinstance(call.func, nn.Module) else ()
+    found = [tensor.device for tensor in (*tree.tensors((call.args, call.keywords)), *weights)]
+    current = accelerators()[torch.accelerator.current_device_index()] if accelerators() else CPU
+    return next((device for device in found if device != CPU), current)
+
+
+@contextmanager
+def _workers(devices: tuple[torch.device, ...]) -> Iterator[Workers]:
+    """Each call has its threads to itself, since replicas may wait for each other or call this function again."""
+    try:
+        workers = _idle[devices].pop()
+    except IndexError:
+        workers = Workers(devices)
+    yield workers
+    _idle[devices].append(workers)

@@ -1,0 +1,117 @@
+"""`scatter`, with the chunk sizes of ``torch.nn.parallel``, but without losing a sample."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from fxdp.compat.devices import devices_of
+from fxdp.errors import FxdpWarning
+from fxdp.runtime import tree
+from fxdp.runtime.devices import DeviceLike
+from fxdp.runtime.links import send
+from fxdp.runtime.packed import split_packed
+
+
+def scatter(inputs: Any, target_gpus: Sequence[DeviceLike], dim: int = 0) -> Any:
+    """Cut the tensors within ``inputs`` into chunks along ``dim``, and send one to each device.
+
+    Returns one copy of ``inputs`` for each chunk: a tuple for a tensor, else a list. Other values are shared.
+    """
+    shards = _Scatter(inputs, devices_of(target_gpus, "target_gpus"), dim).cut(inputs, is_chunked=True)
+    return tuple(shards) if isinstance(inputs, Tensor) else shards
+
+
+def scatter_kwargs(
+    inputs: tuple, kwargs: dict[str, Any] | None, target_gpus: Sequence[DeviceLike], dim: int = 0
+) -> tuple[tuple[tuple, ...], tuple[dict[str, Any], ...]]:
+    """The positional and the keyword arguments of each replica."""
+    if not inputs and not kwargs:
+        return (), ()
+    shards = scatter((tuple(inputs), kwargs or {}), target_gpus, dim)
+    return tuple(args for args, _ in shards), tuple(dict(named) for _, named in shards)
+
+
+def _parts(value: Any) -> dict[Any, Any] | None:
+    """Plain objects are not entered: code for ``nn.DataParallel`` uses them to keep a tensor from being cut."""
+    if isinstance(value, (list, tuple, dict)):
+        return tree.children(value) or None
+    is_record = isinstance(value, Mapping) or dataclasses.is_dataclass(value)
+    return tree.children(value) if is_record and tree.tensors(value) else None
+
+
+def _batches(value: Any, is_chunked: bool) -> Iterator[tuple[Tensor | PackedSequence, bool]]:
+    """Each tensor, and whether stock would chunk it, which it does only within lists, tuples and dicts."""
+    if isinstance(value, (Tensor, PackedSequence)):
+        yield value, is_chunked
+    for part in (_parts(value) or {}).values():
+        yield from _batches(part, is_chunked and isinstance(value, (list, tuple, dict)))
+
+
+def _chunk_sizes(length: int, count: int) -> list[int]:
+    """Those of ``Tensor.chunk``."""
+    if not length:
+        return [0] * count
+    size = -(-length // count)
+    return [min(size, length - start) for start in range(0, length, size)]
+
+
+class _Scatter:
+    def __init__(self, inputs: Any, devices: Sequence[torch.device], dim: int) -> None:
+        self._devices, self._dim = devices, dim
+        found = [(value, is_chunked) for value, is_chunked in _batches(inputs, True) if self._length(value) is not None]
+        # The batch is the first tensor that stock would chunk, else the first of all.
+        batches = [value for value, is_chunked in found if is_chunked] or [value for value, _ in found[:1]]
+        self._rows = self._length(batches[0]) if batches else None
+        self._count = self._count_shards(batches) if batches else len(devices)
+
+    def _length(self, value: Any) -> Any:
+        if isinstance(value, PackedSequence):
+            return int(value.batch_sizes[0])
+        return value.shape[self._dim] if -value.dim() <= self._dim < value.dim() else None
+
+    def _count_shards(self, batches: Sequence[Any]) -> int:
+        first, *others = batches
+        lengths = [self._length(value) for value in [first, *(v for v in others if not self._is_per_device(v))]]
+        counts = {len(_chunk_sizes(length, len(self._devices))) for length in lengths if length != 1}
+        if lengths[0] == 1 and not counts:
+            return 1
+        if len(counts) == 1 and lengths[0] != 1:
+            return counts.pop()
+        message = (
+            f"The inputs have {', '.join(map(str, dict.fromkeys(lengths)))} rows on axis {self._dim}, so fxdp cannot "
+            "tell which rows belong together, and they go whole to the first device. Pass the batch first, and keep a "
+            "tensor that is not to be split in the model."
+        )
+        warnings.warn(message, FxdpWarning, stacklevel=4)
+        self._rows = None
+        return 1
+
+    def _is_per_device(self, value: Any) -> bool:
+        """One number for each device, as transformers' Trainer passes; a short batch needs only the first few."""
+        if not isinstance(value, Tensor) or not self._length(value) == value.numel() == len(self._devices):
+            return False
+        return self._rows != 1 or (not value.is_floating_point() and len(set(value.flatten().tolist())) == 1)
+
+    def cut(self, value: Any, is_chunked: bool) -> list[Any]:
+        if isinstance(value, (Tensor, PackedSequence)):
+            pieces = self._pieces(value, is_chunked)
+            return [send(piece, device) for piece, device in zip(pieces, self._devices[: self._count], strict=False)]
+        parts = _parts(value)
+        if parts is None:
+            return [value] * self._count
+        cut = {
+            key: self.cut(part, is_chunked and isinstance(value, (list, tuple, dict))) for key, part in parts.items()
+        }
+        return [tree.rebuild(value, {key: shards[i] for key, shards in cut.items()}) for i in range(self._count)]
+
+    def _pieces(self, value: Any, is_chunked: bool) -> Sequence[Any]:
+        length = self._length(value)
+        if self._rows is None or length in (None, 1) or not (is_chunked or length == self._rows):
+            return [value] * self._count
+        sizes = _chunk_sizes(length, len(self._devices))
+        return split_packed(value, sizes) if isinstance(value, PackedSequence) else value.split(sizes, self._dim)
