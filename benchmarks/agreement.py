@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from benchmarks.subjects import Cell
+from benchmarks.subjects import Cell, loss_of
 from benchmarks.workloads import Batch, criterion
 
 CALLS = 4  # the first compiles and a later one captures, so the last replays CUDA graphs
@@ -91,7 +91,7 @@ def _parallel(cell: Cell, net: nn.Module, batch: Batch) -> Outcome:
     x, target = batch
     cell.model.zero_grad()
     with cell.machine.autocast():
-        loss = net(x, target=target)
+        loss = loss_of(net, x, target)
     loss.backward()
     return Outcome(loss.detach(), _flat_gradients(cell.model))
 

@@ -12,7 +12,6 @@ from benchmarks import agreement, ddp, subjects, varied
 from benchmarks.manual_graphs import graphs, kernels
 from benchmarks.subjects import FXDP_OPTIONS, Cell, Step
 from benchmarks.timing import FIRST_STEPS, time_step
-from fxdp.module import ParallelModule
 
 BASELINES: dict[str, Callable[[Cell], Step]] = {
     "stock": subjects.stock,
@@ -92,7 +91,7 @@ def _measure_fxdp(cell: Cell, row: str) -> dict[str, Any]:
     return {**times, "form": report.form, **counts, "check": check}
 
 
-def _check(cell: Cell, row: str, net: ParallelModule) -> dict[str, float]:
+def _check(cell: Cell, row: str, net: nn.Module) -> dict[str, float]:
     before = fxdp.report(net)
     if row == "fxdp-inference":
         errors = agreement.check_outputs(cell, net)

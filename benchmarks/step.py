@@ -15,6 +15,7 @@ rows:
   kernels          one hand-made CUDA graph on one replica's rows, for the projection
   compiled         one model on the whole batch, under torch.compile(mode="reduce-overhead")
   fxdp-compiled    compile=True
+  fxdp-dropin      fxdp.DataParallel, with the criterion outside as under stock
   fxdp-replica     capture="eager"
   fxdp-ungraphed   cuda_graphs=False
   fxdp-syncbn      sync_batchnorm=True, for models that have BatchNorm

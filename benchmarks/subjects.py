@@ -12,12 +12,12 @@ from torch import Tensor, nn
 import fxdp
 from benchmarks.machine import Machine
 from benchmarks.workloads import Batch, Workload, criterion
-from fxdp.module import ParallelModule
 
 Step = Callable[[], None]
 
 FXDP_OPTIONS: dict[str, dict[str, Any]] = {
     "fxdp": {},
+    "fxdp-dropin": {},
     "fxdp-replica": {"capture": "eager"},
     "fxdp-ungraphed": {"cuda_graphs": False},
     "fxdp-syncbn": {"sync_batchnorm": True},
@@ -65,13 +65,19 @@ def training_step(cell: Cell, compute_loss: Callable[[], Tensor]) -> Step:
     return step
 
 
-def parallelize(cell: Cell, row: str) -> ParallelModule:
+def parallelize(cell: Cell, row: str) -> nn.Module:
+    if row == "fxdp-dropin":
+        return fxdp.DataParallel(cell.model, cell.devices)
     return fxdp.parallelize(cell.model, devices=cell.devices, **{"criterion": criterion, **FXDP_OPTIONS[row]})
 
 
 def fxdp_step(cell: Cell, net: nn.Module) -> Step:
     x, target = cell.new_batch()
-    return training_step(cell, lambda: net(x, target=target))
+    return training_step(cell, lambda: loss_of(net, x, target))
+
+
+def loss_of(net: nn.Module, x: Tensor, target: Tensor) -> Tensor:
+    return criterion(net(x), target) if isinstance(net, nn.DataParallel) else net(x, target=target)
 
 
 def criterion_outside(cell: Cell, net: nn.Module, batch: Batch) -> Step:

@@ -15,6 +15,7 @@ from benchmarks.results import CellResults, Results, ResultsError, conditions, f
 TABLES = {
     "Training step": ["fxdp", "stock", "stock-threads", "ddp", "whole", "graphs"],
     "Other settings": ["stock-threads", "fxdp-replica", "fxdp-ungraphed", "fxdp-syncbn"],
+    "As a drop-in": ["fxdp", "fxdp-dropin"],
     "With Inductor": ["compiled", "fxdp-compiled"],
     "Inference": ["fxdp-inference", "stock-inference"],
 }

@@ -121,6 +121,12 @@ TARGETS = [
         1,
         _ratio("stock", "fxdp-syncbn", _cells("resnet50", replicas=2)),
     ),
+    Target(
+        "Speed-up of `fxdp.DataParallel` as a share of that of `parallelize`",
+        "at least",
+        0.8,
+        _ratio("fxdp", "fxdp-dropin", _cells("resnet50", "bert-base")),
+    ),
     Target("Speed-up of inference over stock", "at least", 3.5, _ratio("stock-inference", "fxdp-inference")),
     Target("Seconds for BERT-base's first three steps", "at most", 15, _start_up),
     Target("Those steps with 8 replicas against 2", "at most", 2, _start_up_growth),

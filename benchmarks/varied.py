@@ -7,11 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch import nn
+
 import fxdp
 from benchmarks import subjects
 from benchmarks.subjects import Cell, Step
 from benchmarks.timing import time_once
-from fxdp.module import ParallelModule
 
 DRAWN_VALUES = 8
 NEW_WARM_UP_STEPS = 3  # the second length makes fxdp trace for any length
@@ -42,7 +43,7 @@ def time_stock(cell: Cell) -> dict[str, Any]:
     return {name: _time_phase(cell, phase, subjects.stock) for name, phase in phases(cell.workload.lengths).items()}
 
 
-def time_fxdp(cell: Cell, net: ParallelModule) -> dict[str, Any]:
+def time_fxdp(cell: Cell, net: nn.Module) -> dict[str, Any]:
     """One net serves both phases, which saves tracing it again. The counts are those at the end of each."""
     results = {}
     # A shape runs plainly, is captured, and only then is replayed.
