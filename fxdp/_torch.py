@@ -39,6 +39,7 @@ without_autocast = torch._C._DisableAutocast
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 pack_padded_sequence = torch._pack_padded_sequence
 check = torch._check
+next_node_number = torch._C._autograd._get_sequence_nr  # counts this thread's autograd nodes
 is_profiling = torch._C._autograd._profiler_enabled
 HAS_NCCL = hasattr(torch._C, "_nccl_reduce")
 
