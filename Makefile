@@ -1,7 +1,7 @@
 # Each target makes its own virtual environment, and fills it again when pyproject.toml changes.
 PYTHON ?= python3
 
-GPU_TESTS = tests/test_gpu.py tests/test_cuda_graphs.py tests/test_stream_races.py tests/test_gpu_commands.py
+GPU_TESTS = $(patsubst %,tests/test_%.py,gpu cuda_graphs stream_races gpu_commands faults neighbours awkward_models)
 
 .PHONY: demo test lint
 

@@ -1,6 +1,5 @@
 """`replicate` and `parallel_apply`, on the replica form's clones and threads."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
@@ -14,15 +13,14 @@ from torch import nn
 from fxdp.compat.devices import device_of, devices_of
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
+from fxdp.runtime.blame import as_replica, blame
 from fxdp.runtime.devices import CPU, DeviceLike, accelerators, as_current, require_on
 from fxdp.runtime.replicas.copies import ModelCopies
-from fxdp.runtime.replicas.workers import Workers, blame
+from fxdp.runtime.replicas.workers import Workers
 
 Module = TypeVar("Module", bound=nn.Module)
 
 _idle: dict[tuple[torch.device, ...], list[Workers]] = defaultdict(list)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)  # a child has none of the threads
 
 
 def replicate(network: Module, devices: Sequence[DeviceLike], detach: bool = False) -> list[Module]:
@@ -60,12 +58,8 @@ def parallel_apply(
     ]
     resolved = tuple(map(_device_for, calls, names))
     if len(calls) == 1:
-        try:
-            with as_current(resolved[0]):
-                return [calls[0]()]
-        except Exception as error:
-            blame(error, 0, resolved[0])
-            raise
+        with as_replica((0, resolved[0])), as_current(resolved[0]):
+            return [calls[0]()]
     with _workers(resolved) as workers:
         futures = [workers.submit(index, call) for index, call in enumerate(calls)]
         wait(futures)
@@ -95,5 +89,9 @@ def _workers(devices: tuple[torch.device, ...]) -> Iterator[Workers]:
         workers = _idle[devices].pop()
     except IndexError:
         workers = Workers(devices)
-    yield workers
+    try:
+        yield workers
+    except BaseException:
+        workers.interrupt()
+        raise
     _idle[devices].append(workers)

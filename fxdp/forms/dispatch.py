@@ -38,7 +38,6 @@ class Dispatcher:
         self._callee = Method(model, method) if method else model
         self._home = options.devices[0]
         self._resources = resources or Resources(model, options.devices, options.max_graph_bytes)
-        self._lock = self._resources.lock
         config = generation_config(model, method)
         self._is_transformers_generate = config is not None
         in_dims = options.in_dims if config is None else {**whole_arguments(config), **options.in_dims}
@@ -58,7 +57,7 @@ class Dispatcher:
         require_method(self.model, path)
         if path == "forward":
             return self
-        with self._lock:
+        with self._resources.lock:
             if path not in self._methods:
                 self._methods[path] = Dispatcher(self.model, self.options.of_method(path), path, self._resources)
             return self._methods[path]
@@ -86,14 +85,14 @@ class Dispatcher:
         return self._latest.program
 
     def report(self) -> Report:
-        with self._lock:
+        with self._resources.lock:
             traces = sum(dispatcher._planner.traces for dispatcher in (self, *self._methods.values()))
             return self._resources.report(self._latest, traces)
 
     def prepare(self, args: tuple, kwargs: dict[str, Any]) -> None:
         """Compile for a call without running it."""
         request = Request(self._callee, self._roles.read(args, kwargs), compile_only=True)
-        with self._lock, as_current(self._home), suppress(CompiledOnly):
+        with self._resources.lock, as_current(self._home), suppress(CompiledOnly):
             if not self._runs_once(request.call) and (failure := self._try_graph(request)[1].failure):
                 self._show(self._unused_replica_form(failure))
 
@@ -103,7 +102,7 @@ class Dispatcher:
         if not self._has_devices:
             self.options.require_devices()
             self._has_devices = True
-        with self._lock, as_current(self._home):
+        with self._resources.lock, as_current(self._home):
             try:
                 result = self._dispatch(self._roles.read(args, kwargs))
             except FxdpError as error:
@@ -202,7 +201,7 @@ class Dispatcher:
         # transformers' generate keeps samples apart, so there is nothing to warn of.
         is_fallback = self.options.capture == "auto" and not self._is_transformers_generate
         try:
-            result = outcome.program.forward(step)
+            result = step.run(outcome.program)
         except Exception as error:
             if isinstance(error, TypeError) and self.options.criterion is not None and not call.target_key:
                 error.add_note(f"To get the loss, pass the target by keyword: net(x, {self.options.target_key}=y).")

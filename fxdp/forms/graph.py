@@ -89,8 +89,12 @@ class Executable:
             raise CompiledOnly
         with _RUNNING:
             step = self._step(split, graphs, args)
-            results = module.forward(step, *self._inputs_of(request, args), [args[i] for i in self._state])
-            step.finish()
+            try:
+                results = module.forward(step, *self._inputs_of(request, args), [args[i] for i in self._state])
+                step.finish()
+            except BaseException as error:
+                graphs.recover(step, error)
+                raise
         return results
 
     def _step(self, split: Split, graphs: GraphCache, args: Sequence[Any]) -> Step:

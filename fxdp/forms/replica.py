@@ -1,6 +1,5 @@
 """The replica form: for models that cannot be captured, each replica runs the user's code on one shard."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,26 +20,10 @@ from fxdp.runtime import tree
 from fxdp.runtime.arguments import ITEMS, Call
 from fxdp.runtime.replicas.copies import ModelCopies
 from fxdp.runtime.replicas.joining import AUTO, Joiner
-from fxdp.runtime.replicas.launch import Settings, ThreadedLaunch, ThreadedReplica
-from fxdp.runtime.replicas.workers import Workers
+from fxdp.runtime.replicas.launch import Replicas, Settings, ThreadedLaunch, ThreadedReplica
 from fxdp.runtime.shards import Split
 
 _TOKEN_TYPES = (torch.int32, torch.int64)
-
-
-class Replicas:
-    """The model's copies and their threads, made when the replica form first needs them."""
-
-    def __init__(self, model: nn.Module, devices: Sequence[torch.device]) -> None:
-        self.model, self._devices = model, devices
-
-    @functools.cached_property
-    def copies(self) -> ModelCopies:
-        return ModelCopies(self.model, self._devices)
-
-    @functools.cached_property
-    def workers(self) -> Workers:
-        return Workers(self._devices)
 
 
 class ReplicaForm:
@@ -89,6 +72,14 @@ class ReplicaStep:
         self.split = split
         self._form, self._call, self._whole, self._planner = form, call, whole, planner
         self._output: list[Any] = []
+        self._launch: ThreadedLaunch | None = None
+
+    def run(self, program: fx.GraphModule) -> Any:
+        try:
+            return program.forward(self)
+        finally:
+            if self._launch:
+                self._launch.close()
 
     def scatter(self) -> list[Call]:
         return self._call.scatter(self.split)
@@ -98,7 +89,8 @@ class ReplicaStep:
         settings = Settings(
             options.dim, options.sync_batchnorm, options.moved_from_cpu, form.warnings.once, form.method
         )
-        return ThreadedLaunch(form.copies, form.replicas.workers, settings, self.split, self._call, shards)
+        self._launch = ThreadedLaunch(form.replicas, settings, self.split, self._call, shards)
+        return self._launch
 
     def criterion(self, outputs: Sequence[Any]) -> Any:
         # An output that is returned must be the one that the loss depends on.

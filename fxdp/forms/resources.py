@@ -2,14 +2,16 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
 
+from fxdp.errors import FxdpError
 from fxdp.forms.outcome import Outcome
-from fxdp.forms.replica import Replicas
 from fxdp.reporting import Report
 from fxdp.runtime.graphs.cache import GraphCache
+from fxdp.runtime.replicas.launch import Replicas
 
 
 class Resources:
@@ -22,9 +24,19 @@ class Resources:
     def __init__(self, model: nn.Module, devices: Sequence[torch.device], max_graph_bytes: int | None) -> None:
         self.replicas = Replicas(model, devices)
         self.graphs = GraphCache(devices, max_graph_bytes)
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
         self.outcome: Outcome | None = None
         self._names = tuple(map(str, devices))
+
+    @property
+    def lock(self) -> AbstractContextManager:
+        """Calls take turns."""
+        if self.replicas.workers.include_caller():  # it would wait for itself
+            raise FxdpError(
+                "The model, or a hook on it, calls the parallel module that is running it. Within forward, call the "
+                "model itself, as in self(x)."
+            )
+        return self._lock
 
     def report(self, outcome: Outcome, traces: int) -> Report:
         with self.lock:

@@ -1,6 +1,7 @@
 """Choosing the form of a call whose arguments are in shards already, and whose outputs stay so."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -82,8 +83,8 @@ class ShardDispatcher:
         replicas, settings = self._resources.replicas, Settings(self._options.dim, False, False, self._warn)
         replicas.copies.update()
         # Objects that the replicas share are theirs to change, as under stock, so the launch is not told of any.
-        launch = ThreadedLaunch(replicas.copies, replicas.workers, settings, split, _read((), {}), shards)
-        return list(launch.join(*(launch.start(index, shard) for index, shard in enumerate(shards))))
+        with closing(ThreadedLaunch(replicas, settings, split, _read((), {}), shards)) as launch:
+            return list(launch.join(*(launch.start(index, shard) for index, shard in enumerate(shards))))
 
     def _warn(self, topic: str, message: str) -> None:
         """The replica form's other warnings describe stock's own conventions."""

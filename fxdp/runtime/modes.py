@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fxdp import _torch
+from fxdp.runtime.blame import as_replica, current_replica
 
 
 class Mode(NamedTuple):
@@ -74,14 +75,15 @@ class _TracedFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: nn.Module, backward: nn.Module, constant: tuple[int, ...], *args: Any) -> tuple:
         results, saved = forward.forward(*args)
-        ctx.graph = backward
+        ctx.graph, ctx.replica = backward, current_replica.get()
         save_values(ctx, saved)
         ctx.mark_non_differentiable(*(results[index] for index in constant))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple:
-        return None, None, None, *ctx.graph.forward(*grads, *saved_values(ctx))
+        with as_replica(ctx.replica, ctx.graph):
+            return None, None, None, *ctx.graph.forward(*grads, *saved_values(ctx))
 
 
 def save_values(ctx: Any, values: Sequence[Any]) -> None:

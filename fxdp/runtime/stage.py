@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxdp.runtime.blame import as_replica
 from fxdp.runtime.buckets import broadcast
 from fxdp.runtime.devices import Autocast, as_current
 from fxdp.runtime.links import send
@@ -124,7 +125,8 @@ class Replica(ProgramPart):
         self.index, self.device, self.body, self._compiled = index, device, body, compiled
 
     def forward(self, launch: Launch, *inputs: Any) -> Shards:
-        return launch.run(self.index, (launch.repeats and self._compiled) or self.body.forward, inputs)
+        with as_replica((self.index, self.device), self.body):
+            return launch.run(self.index, (launch.repeats and self._compiled) or self.body.forward, inputs)
 
     def extra_repr(self) -> str:
         return str(self.device)

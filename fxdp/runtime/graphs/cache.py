@@ -66,6 +66,17 @@ class GraphCache:
             split = Split(split.devices, split.sizes, lends=True)
         return GraphedStep(split, self._arena, recording, stages, self._after_capture)
 
+    def recover(self, step: Step, error: BaseException) -> None:
+        """Called when ``error`` has ended ``step`` early."""
+        is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
+        if is_out_of_memory and self.bytes:
+            error.add_note(
+                f"fxdp has now released the {self.bytes:,} bytes that its CUDA graphs held, so the step may fit if "
+                "you repeat it. If this recurs, lower max_graph_bytes or pass cuda_graphs=False."
+            )
+        if is_out_of_memory or isinstance(step, GraphedStep):  # pools, streams and transfers may be half way
+            self.release()
+
     def _can_replay(self) -> bool:
         """Saved-tensor hooks and dispatch modes must see each operator, which a replay would hide."""
         observed = _torch.saved_tensor_hooks() is not None or _torch.is_being_watched() or torch.is_anomaly_enabled()
@@ -84,7 +95,7 @@ class GraphCache:
         """An earlier forward may still be waiting for its backward, perhaps for ever."""
         self._blocked = self._blocked + 1 if self._arena and self._arena.tenants else 0
         if self._blocked > _PATIENCE:
-            self._abandon_arena()
+            self.release()
         return not self._blocked
 
     def _make_room(self) -> bool:
@@ -103,7 +114,7 @@ class GraphCache:
             fitted = sum(bool(other.stages) for other in self._recordings.values()) - 1
             self._most_recordings = fitted or self._most_recordings
             recording.failure = f"they would hold {self.bytes:,} bytes, and max_graph_bytes allows {cap:,}"
-        self._abandon_arena()  # after an error its pools and generators may be half way through a capture
+        self.release()  # after an error its pools and generators may be half way through a capture
         if not self._has_warned:
             self._has_warned = True
             message = (
@@ -112,7 +123,10 @@ class GraphCache:
             )
             warnings.warn(message, FxdpWarning, stacklevel=2)
 
-    def _abandon_arena(self) -> None:
+    def release(self) -> None:
+        """Drop every graph and its memory. Shapes that repeat are captured again."""
+        if self._arena:
+            self._arena.drain()
         self._past_replays, self._arena = self.replays, None
         self.bytes = self._blocked = 0
         for recording in self._recordings.values():

@@ -58,13 +58,14 @@ class Lane:
     def capture(self, work: Callable[[], Result]) -> tuple[Any, Result]:
         graph = torch.cuda.CUDAGraph()
         with self._own_stream(), self._own_generator(), _without_collection():
-            # In thread-local mode a DataLoader may go on pinning memory.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
+                # In thread-local mode a DataLoader may go on pinning memory.
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 result = work()
                 torch.zeros(1, device=self.device)  # torch warns of a graph that holds only views
             finally:
-                self._end_capture(graph)
+                if torch.cuda.is_current_stream_capturing():
+                    self._end_capture(graph)
         return graph, result
 
     def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:

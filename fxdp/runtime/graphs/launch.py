@@ -78,11 +78,9 @@ class GraphedStep(Step):
             try:
                 with capturable():
                     capture()
-            except BaseException as error:
+            except Exception as error:
                 self.recording.failure = describe_failure(error)
                 self._after_capture(self.recording)
-                if not isinstance(error, Exception):
-                    raise
         return self.recording.failure is None
 
 

@@ -41,6 +41,13 @@ class Arena:
             store = self._stores[key] = WeightStore(masters, ports, stage.frees_weights)
         return store
 
+    def drain(self) -> None:
+        """Have the caller's streams wait for whatever still runs, before its memory is freed."""
+        for lane in self.lanes.values():
+            lane.claim()
+        for port in set(self.ports.values()):
+            port.close()
+
     def bytes_held(self, recordings: Iterable["Recording"]) -> int:
         """On the device that holds the most: the pools, the replicas' weights and the static inputs."""
         held: Counter[torch.device] = Counter()

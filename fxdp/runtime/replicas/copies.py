@@ -28,6 +28,7 @@ class ModelCopies:
         # Attributes in which the model stored per-sample tensors, by the id of their dict and their name.
         self._per_sample: dict[tuple[int, str], dict[tree.Path, int]] = {}
         self._lent: list[tuple[dict, str, Any]] = []
+        self.last_sent: list[Tensor] = []
         self._last_copies = TensorWatch([])
         self._compared: set[int] = set()
         self._rebuild()
@@ -66,7 +67,7 @@ class ModelCopies:
             clone.refresh(copies)
             self._masters.update(zip(map(id, copies), tensors, strict=True))
             if clone is self._clones[len(others) - 1]:
-                self._last_copies = TensorWatch(copies)
+                self.last_sent, self._last_copies = copies, TensorWatch(copies)
         self._scatter_carried_state(split)
         return [self._model, *(clone.model for clone in self._clones[: len(others)])]
 

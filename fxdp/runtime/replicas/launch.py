@@ -1,5 +1,6 @@
 """One call in the replica form."""
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call
+from fxdp.runtime.blame import BackwardBlame, blame
 from fxdp.runtime.method import follow
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.randomness import generator_of, separate_generators
@@ -22,7 +24,7 @@ from fxdp.runtime.replicas.copies import ModelCopies
 from fxdp.runtime.replicas.lost_writes import ArgumentWatch
 from fxdp.runtime.replicas.sync_batchnorm import SyncBatchNorm, diverged
 from fxdp.runtime.replicas.turns import Abandoned, Turns
-from fxdp.runtime.replicas.workers import Workers, blame
+from fxdp.runtime.replicas.workers import Workers
 from fxdp.runtime.shards import Split
 
 
@@ -37,19 +39,27 @@ class Settings:
     method: str = ""
 
 
+class Replicas:
+    """The model's copies and their threads, made when the replica form first needs them."""
+
+    def __init__(self, model: nn.Module, devices: Sequence[torch.device]) -> None:
+        self.model, self._devices = model, devices
+        self.workers, self.backward_blame = Workers(devices), BackwardBlame()
+
+    @functools.cached_property
+    def copies(self) -> ModelCopies:
+        return ModelCopies(self.model, self._devices)
+
+
 class ThreadedLaunch:
-    """Starts each replica on its thread, and waits for all of them."""
+    """Starts each replica on its thread, and waits for all of them. Whoever starts them must `close` it."""
 
     def __init__(
-        self,
-        copies: ModelCopies,
-        workers: Workers,
-        settings: Settings,
-        split: Split,
-        call: Call,
-        shards: Sequence[Call],
+        self, replicas: Replicas, settings: Settings, split: Split, call: Call, shards: Sequence[Call]
     ) -> None:
-        self._copies, self._workers, self._settings, self._split = copies, workers, settings, split
+        copies = self._copies = replicas.copies
+        self._replicas, self._settings, self._split = replicas, settings, split
+        self._is_running = False
         self._arguments = [ArgumentWatch(call, shard) for shard in shards[1:][-1:]]
         on_host = any(tensor.is_cpu for tensor in tree.tensors((call.args, call.kwargs)))
         self._may_meet_host = on_host or copies.has_host_tensors or settings.moved_from_cpu
@@ -62,7 +72,15 @@ class ThreadedLaunch:
         separate_generators(split.devices)
 
     def start(self, index: int, shard: Call) -> Future:
-        return self._workers.submit(index, lambda: self._run(index, shard))
+        self._is_running = True
+        return self._replicas.workers.submit(index, lambda: self._run(index, shard))
+
+    def close(self) -> None:
+        """After Ctrl-C, stop the replicas: the first one works on the user's own model."""
+        if self._is_running:
+            self._turns.abandon()
+            self._replicas.workers.interrupt()
+            self._copies.restore()
 
     def _run(self, index: int, shard: Call) -> Any:
         device, home = self._split.devices[index], self._split.devices[0]
@@ -74,12 +92,17 @@ class ThreadedLaunch:
                 if self._settings.sync_batchnorm and len(self._models) > 1:
                     stack.enter_context(SyncBatchNorm(index, self._turns, self._copies.master))
                 function = _torch.uncompiled(follow(self._models[index], self._settings.method))
-                return function(*shard.args, **shard.kwargs)
+                replica, given = (
+                    functools.partial(function, *shard.args, **shard.kwargs),
+                    (shard.values, self._copies.last_sent),
+                )
+                return self._replicas.backward_blame.call(replica, given, index, self._split.devices)
         finally:
             self._turns.end(index)
 
     def join(self, *futures: Future) -> Sequence[Any]:
         wait(futures)
+        self._is_running = False
         errors = [future.exception() for future in futures]
         if any(errors):
             self._copies.restore()

@@ -1,7 +1,7 @@
 """How the replicas of one call take turns and meet."""
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 
@@ -16,6 +16,7 @@ class Turns:
         self._rivals = [[j for j in range(i) if generators[j] is own] for i, own in enumerate(generators)]
         self._posts: list[list[Any]] = [[] for _ in generators]
         self._done: set[int] = set()
+        self._is_abandoned = False
         self._changed = threading.Condition()
 
     def _may_run(self, index: int) -> bool:
@@ -24,12 +25,23 @@ class Turns:
 
     def begin(self, index: int) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._may_run(index))
+            self._wait(lambda: self._may_run(index))
 
     def end(self, index: int) -> None:
         with self._changed:
             self._done.add(index)
             self._changed.notify_all()
+
+    def abandon(self) -> None:
+        """Replicas that wait for a turn or a meeting give up."""
+        with self._changed:
+            self._is_abandoned = True
+            self._changed.notify_all()
+
+    def _wait(self, is_ready: Callable[[], Any]) -> None:
+        self._changed.wait_for(lambda: self._is_abandoned or is_ready())
+        if self._is_abandoned:
+            raise Abandoned
 
     def meet(self, index: int, value: Any) -> list[Any]:
         """Every replica's ``value`` for this meeting, once all have come."""
@@ -41,7 +53,7 @@ class Turns:
             def absent() -> set[int]:
                 return {other for other, posts in enumerate(self._posts) if len(posts) < met}
 
-            self._changed.wait_for(lambda: absent() & self._done or (not absent() and self._may_run(index)))
+            self._wait(lambda: absent() & self._done or (not absent() and self._may_run(index)))
             if absent():
                 raise Abandoned
             return [posts[met - 1] for posts in self._posts]

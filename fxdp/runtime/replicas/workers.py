@@ -1,8 +1,11 @@
 """Persistent threads that run a replica under the caller's thread-local state."""
 
 import contextvars
+import functools
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,6 +13,7 @@ import torch
 
 from fxdp import _torch
 from fxdp.runtime.devices import Autocast, as_current
+from fxdp.runtime.replicas.thread import Worker, stop_all
 from fxdp.runtime.streams import CallerStreams
 
 
@@ -18,7 +22,8 @@ class Workers:
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
-        self._threads = [ThreadPoolExecutor(1, f"fxdp-replica-{index}") for index in range(len(devices))]
+        self._threads: dict[int, Worker] = {}
+        weakref.finalize(self, stop_all, self._threads.values())
 
     def submit(self, index: int, work: Callable[[], Any]) -> Future:
         inherited = _caller_state(self._devices, self._devices[index])
@@ -27,13 +32,24 @@ class Workers:
             with inherited():
                 return work()
 
-        return self._threads[index].submit(contextvars.copy_context().run, run)
+        if index not in self._threads or not self._threads[index].is_alive():  # a forked process has none of them
+            self._start_threads()
+        return self._threads[index].submit(functools.partial(contextvars.copy_context().run, run))
 
+    def _start_threads(self) -> None:
+        self.interrupt()
+        for index in range(len(self._devices)):
+            self._threads[index] = Worker(f"fxdp-replica-{index}")
+            self._threads[index].start()
 
-def blame(error: BaseException, index: int, device: torch.device) -> BaseException:
-    """``error`` itself, with a note of where it was raised."""
-    error.add_note(f"Raised in replica {index} on {device}.")
-    return error
+    def include_caller(self) -> bool:
+        return threading.current_thread() in self._threads.values()
+
+    def interrupt(self) -> None:
+        """Stop whatever runs. That may leave a thread's modes half undone, so the next call gets new threads."""
+        threads = list(self._threads.values())
+        self._threads.clear()
+        stop_all(threads)
 
 
 def _caller_state(devices: Sequence[torch.device], device: torch.device) -> Callable:

@@ -1,0 +1,106 @@
+"""Saying which replica raised an error. The error keeps its type and its traceback, and gains notes."""
+
+import linecache
+import re
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxdp import _torch
+from fxdp.runtime import tree
+
+Place = tuple[int, torch.device]
+
+current_replica: ContextVar[Place | None] = ContextVar("current_replica", default=None)
+
+_REMEMBERED_COUNTS = 256
+
+
+def blame(error: BaseException, index: int, device: torch.device) -> BaseException:
+    error.add_note(f"Raised in replica {index} on {device}.")
+    return error
+
+
+@contextmanager
+def as_replica(place: Place | None, body: Any = None) -> Iterator[None]:
+    """``body`` is the generated module that is about to run, if any."""
+    token = current_replica.set(place)
+    try:
+        yield
+    except Exception as error:
+        if isinstance(body, fx.GraphModule) and (stack := _traced_stack(error, body)):
+            error.add_note(f"The operation was traced at:\n{stack}")
+        if place:
+            blame(error, *place)
+        raise
+    finally:
+        current_replica.reset(token)
+
+
+def _traced_stack(error: Exception, body: fx.GraphModule) -> str:
+    """The user's frames behind the line of generated code that failed."""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is body.forward.__code__:
+            name = linecache.getline(frame.f_code.co_filename, line).partition("=")[0].strip()
+            stack = next((node.stack_trace or "" for node in body.graph.nodes if node.name == name), "")
+            frames = re.split(r'(?m)^(?= *File ")', stack)
+            return "".join(frame for frame in frames if ", in call_model" not in frame).rstrip()
+    return ""
+
+
+class BackwardBlame:
+    """Autograd calls a user's ``autograd.Function`` with no frame of fxdp's on the stack, so its nodes are marked."""
+
+    def __init__(self) -> None:
+        # Finding them takes a walk, which is skipped for a graph with as many nodes as one that had none.
+        self._counts_without: set[int] = set()
+
+    def call(self, replica: Callable[[], Any], given: Any, index: int, devices: Sequence[torch.device]) -> Any:
+        """``given`` holds the tensors that were made before ``replica`` began."""
+        first = _torch.next_node_number()
+        output = replica()
+        count = _torch.next_node_number() - first
+        if count and count not in self._counts_without:
+            nodes = list(_user_functions(tree.tensors(output), {tensor.grad_fn for tensor in tree.tensors(given)}))
+            for node in nodes:
+                _mark(node, index, devices)
+            if not nodes and len(self._counts_without) < _REMEMBERED_COUNTS:
+                self._counts_without.add(count)
+        return output
+
+
+def _user_functions(roots: Sequence[Tensor], earlier: set[Any]) -> Iterator[Any]:
+    pending: list[Any] = [root.grad_fn for root in roots]
+    seen = {None, *earlier}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                yield node
+
+
+def _mark(node: Any, index: int, devices: Sequence[torch.device]) -> None:
+    reference = weakref.ref(node)  # a cycle would keep the activations until a collection
+
+    def marked(method: Callable) -> Callable:
+        def apply(*grads: Any) -> Any:
+            try:
+                return method(reference(), *grads)
+            except Exception as error:
+                # Under sync_batchnorm one replica's walk reaches the nodes of the others.
+                device = next((t.device for t in tree.tensors(grads) if t.device in devices), devices[index])
+                blame(error, index if devices[index] == device else devices.index(device), device)
+                raise
+
+        return apply
+
+    for name in ("apply", "apply_boxed"):  # autograd looks these up on the node
+        if hasattr(type(node), name):
+            vars(node).setdefault(name, marked(getattr(type(node), name)))

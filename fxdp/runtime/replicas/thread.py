@@ -1,0 +1,67 @@
+"""A worker thread that Ctrl-C can stop. A ``ThreadPoolExecutor`` would run on, and keep the process from exiting."""
+
+import ctypes
+import queue
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+_GRACE_SECONDS = 2
+
+
+class _Stopped(BaseException):
+    """Raised within the user's code, which must not take it for an error of its own."""
+
+
+class Worker(threading.Thread):
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name, daemon=True)
+        self._jobs: queue.SimpleQueue[tuple[Future, Callable] | None] = queue.SimpleQueue()
+        self._is_busy = self._is_stopping = False
+
+    def submit(self, work: Callable[[], Any]) -> Future:
+        future: Future = Future()
+        self._jobs.put((future, work))
+        return future
+
+    def run(self) -> None:
+        with suppress(_Stopped):
+            while self._serve_one():
+                pass
+
+    def _serve_one(self) -> bool:
+        """A function of its own, so that no tensor stays referenced while the thread waits."""
+        job = self._jobs.get()
+        self._is_busy = True
+        if job is None or self._is_stopping:
+            return False
+        future, work = job
+        try:
+            result = work()
+        except BaseException as error:
+            self._is_busy = False
+            future.set_exception(error)
+        else:
+            self._is_busy = False
+            future.set_result(result)
+        return True
+
+    def stop(self) -> None:
+        """A job that is under way ends at its next line of Python."""
+        self._is_stopping = True
+        if self._is_busy and self.is_alive() and self is not threading.current_thread():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(_Stopped))
+        self._jobs.put(None)
+
+
+def stop_all(workers: Collection[Worker]) -> None:
+    """One that is blocked outside Python is left behind. It runs no more of its job when it wakes."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for worker in workers:
+        worker.stop()
+    for worker in workers:
+        if worker.is_alive() and worker is not threading.current_thread():
+            worker.join(max(deadline - time.monotonic(), 0))

@@ -1,0 +1,299 @@
+"""After an error or Ctrl-C the next call is right. On a GPU the graphs are real; elsewhere they are simulated."""
+
+import copy
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import fxdp
+from fxdp.runtime.graphs import launch, segment
+from tests.parity import assert_same, gradients, layers, model_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:fxdp could not capture the model", "ignore:The shapes of output")
+
+WRAPPERS = {
+    "graph": lambda model, devices: fxdp.parallelize(model, devices),
+    "replica": lambda model, devices: fxdp.parallelize(model, devices, capture="eager"),
+    "drop-in": fxdp.DataParallel,
+}
+
+
+class Unwelcome(Exception):
+    def __init__(self, code, reason):
+        super().__init__(f"{code}: {reason}")
+
+
+@pytest.fixture(params=WRAPPERS)
+def wrap(request):
+    return WRAPPERS[request.param]
+
+
+def notes(caught):
+    return "\n".join(getattr(caught.value, "__notes__", ()))
+
+
+def thread_state():
+    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_cache_enabled()
+    stream = torch.cuda.current_stream() if torch.cuda.is_available() else None
+    return modes, torch.overrides.has_torch_function((torch.empty(0),)), stream
+
+
+def assert_next_calls_are_right(net, model, *args, calls=3):
+    twin = copy.deepcopy(model)
+    for _ in range(calls):
+        found = []
+        for subject, module in ((net, model), (twin, twin)):
+            module.zero_grad()
+            (output := subject(*args)).square().sum().backward()
+            found.append((output, gradients(module)))
+        assert_same(*found)
+
+
+def with_gradients(model, *args):
+    """The parameters and gradients that a fault must leave alone."""
+    model(*args).sum().backward()
+    return copy.deepcopy((model.state_dict(), gradients(model)))
+
+
+def poisoned(device):
+    x = torch.rand(9, 4, device=device)
+    x[-1] = -1
+    return x
+
+
+# --- The model raises ---
+
+
+def test_an_error_in_one_replicas_forward(devices, wrap):
+    def forward(self, x):
+        if (x < 0).any():
+            raise Unwelcome(7, "negative")
+        return layers(self, x)
+
+    model, good = model_of(forward)(devices[0]), torch.rand(9, 4, device=devices[0])
+    net, before = wrap(model, devices), with_gradients(model, good)
+    with pytest.raises(Unwelcome, match="7: negative") as caught:
+        net(poisoned(devices[0]))
+    assert "Raised in replica 2 on vdev:2." in notes(caught)
+    assert 'raise Unwelcome(7, "negative")' in str(caught.traceback[-1].statement)
+    assert_same((model.state_dict(), gradients(model)), before)
+    assert_next_calls_are_right(net, model, good)
+
+
+@pytest.mark.parametrize("name", ["graph", "drop-in"])
+def test_an_operator_that_fails_in_a_graph_is_traced_to_the_users_line(devices, name):
+    def forward(self, ids):
+        return self.b(self.table(ids))
+
+    model, good = model_of(forward, table=lambda _: nn.Embedding(9, 4))(devices[0]), torch.arange(9).to(devices[0])
+    net, before = WRAPPERS[name](model, devices), with_gradients(model, good)
+    with pytest.raises(IndexError) as caught:
+        net(good + 1)
+    assert "Raised in replica 2 on vdev:2." in notes(caught)
+    assert "return self.b(self.table(ids))" in notes(caught)
+    assert_same((model.state_dict(), gradients(model)), before)
+    assert_next_calls_are_right(net, model, good)
+    assert fxdp.report(net).form == "graph"
+
+
+class FailsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, x):
+        ctx.save_for_backward(x)
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        if (ctx.saved_tensors[0] < 0).any():
+            raise Unwelcome(8, "negative")
+        return grad, None
+
+
+class IndexesInBackward(FailsInBackward):
+    """It can be traced."""
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.gather(1, (ctx.saved_tensors[0] < 0) * 99), None
+
+
+@pytest.mark.parametrize(("function", "kind"), [(FailsInBackward, Unwelcome), (IndexesInBackward, RuntimeError)])
+def test_an_error_in_one_replicas_backward(devices, wrap, function, kind):
+    model = model_of(lambda self, x: self.b(function.apply(self.a(x), x)))(devices[0])
+    good = torch.rand(9, 4, device=devices[0])
+    net, (state, grads) = wrap(model, devices), with_gradients(model, good)
+    output = net(poisoned(devices[0]))
+    with pytest.raises(kind) as caught:
+        output.sum().backward()
+    assert notes(caught).count("Raised in replica") == 1 and "replica 2 on vdev:2." in notes(caught)
+    assert_same((model.state_dict(), model.a.weight.grad), (state, grads["a.weight"]))
+    assert_next_calls_are_right(net, model, good)
+
+
+def test_a_function_that_only_a_later_call_uses_is_blamed_too():
+    model = model_of(lambda self, x: FailsInBackward.apply(self.a(x), x) if x.min() < 0 else self.a(x))("cpu")
+    net = fxdp.parallelize(model, ["cpu"] * 3, capture="eager")
+    net(torch.rand(9, 4)).sum().backward()
+    with pytest.raises(Unwelcome) as caught:
+        net(poisoned("cpu")).sum().backward()
+    assert notes(caught) == "Raised in replica 2 on cpu."
+
+
+def test_replicas_that_wait_at_a_batchnorm_give_up(devices):
+    def forward(self, x):
+        if (x < 0).any():
+            raise Unwelcome(7, "negative")
+        return self.norm(self.a(x))
+
+    model = model_of(forward, norm=lambda _: nn.BatchNorm1d(4, track_running_stats=False))(devices[0])
+    net = fxdp.parallelize(model, devices, capture="eager", sync_batchnorm=True)
+    with pytest.raises(Unwelcome):
+        net(poisoned(devices[0]))
+    x = torch.rand(9, 4, device=devices[0])
+    assert_same(net(x), model(x))
+
+
+def test_a_model_that_calls_its_own_net_is_refused():
+    nets = []
+    model = model_of(lambda self, x: nets[0](x))("cpu")
+    nets.append(fxdp.parallelize(model, ["cpu", "cpu"], capture="eager"))
+    with pytest.raises(fxdp.FxdpError, match="calls the parallel module that is running it"):
+        nets[0](torch.rand(8, 4))
+
+
+# --- Ctrl-C and running out of memory ---
+
+
+class Saboteur:
+    """Raises at the start of the ``countdown``-th call of a function that is named in ``names``."""
+
+    def __init__(self, error, names, countdown):
+        self.error, self.names, self.countdown = error, names, countdown
+
+    def __call__(self, frame, event, arg):
+        if frame.f_code.co_qualname in self.names:
+            self.countdown -= 1
+            if not self.countdown:
+                raise self.error
+
+    def __enter__(self):
+        sys.settrace(self)
+
+    def __exit__(self, *error):
+        sys.settrace(None)
+
+
+PLACES = {
+    "the trace": ({"GraphForm._compile"}, 1),
+    "a pass": ({"pin_devices"}, 1),
+    "an ungraphed replica": ({"Launch.call"}, 2),
+    "a warm-up": ({"Segment._rehearse"}, 2),
+    "a forward capture": ({"ArrivingWeights.__getitem__"}, 6),
+    "a backward capture": ({"GradientPacker._take"}, 6),
+    "between two replays": ({"Segment.forward"}, 4),
+    "a transfer": ({"_pass_along"}, 3),
+    "the gather": ({"Split.gather"}, 3),
+    "backward": ({"_add_along"}, 2),
+}
+
+
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+@pytest.mark.parametrize("place", PLACES)
+def test_ctrl_c_in_the_graph_form(lanes, place):
+    model, x = model_of(layers)(lanes[0]), torch.randn(8, 4, device=lanes[0])
+    net, state = fxdp.parallelize(model, lanes), thread_state()
+    saboteur = Saboteur(KeyboardInterrupt(), *PLACES[place])
+    with pytest.raises(KeyboardInterrupt), torch.autograd.set_multithreading_enabled(False), saboteur:
+        for _ in range(4):
+            net(x).sum().backward()
+    assert thread_state() == state
+    replays = fxdp.report(net).graph_replays
+    assert_next_calls_are_right(net, model, x)
+    assert fxdp.report(net).graph_replays > replays
+
+
+def test_running_out_of_memory_releases_the_graphs(lanes, monkeypatch):
+    model, x = model_of(layers)(lanes[0]), torch.randn(8, 4, device=lanes[0])
+    net = fxdp.parallelize(model, lanes)
+    assert_next_calls_are_right(net, model, x)
+    before = copy.deepcopy(gradients(model))
+    with pytest.raises(torch.OutOfMemoryError) as caught, Saboteur(torch.OutOfMemoryError(), {"Launch.call"}, 2):
+        net(torch.randn(10, 4))
+    assert "Raised in replica 1" in notes(caught) and "lower max_graph_bytes" in notes(caught)
+    assert fxdp.report(net).graph_bytes == 0
+    assert_same(gradients(model), before)
+    assert_next_calls_are_right(net, model, x)
+    assert fxdp.report(net).graph_bytes > 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_really_running_out_of_memory(lanes, capture):
+    model = model_of(lambda self, x, width: self.b(self.a(x)[:, :, None].repeat(1, 1, width).mean(2)))(lanes[0])
+    net, x = fxdp.parallelize(model, lanes, capture=capture), torch.randn(8, 4, device=lanes[0])
+    assert_next_calls_are_right(net, model, x, 2)
+    with pytest.raises(torch.OutOfMemoryError):
+        net(x, 2**34)
+    assert_next_calls_are_right(net, model, x, 2)
+
+
+@pytest.mark.parametrize("owner, name", [(segment.Segment, "capture_backward"), (launch.GraphedLaunch, "_capture")])
+def test_a_capture_that_fails_half_way_updates_buffers_once(lanes, monkeypatch, owner, name):
+    original, calls = getattr(owner, name), []
+
+    def second_fails(*args):
+        original(*args)
+        calls.append(name)
+        if len(calls) == 2:
+            raise RuntimeError("capture failed")
+
+    monkeypatch.setattr(owner, name, second_fails)
+    model = model_of(lambda self, x: self.b(self.norm(self.a(x))), norm=lambda _: nn.BatchNorm1d(4))(lanes[0])
+    twin, x = copy.deepcopy(model), torch.randn(8, 4, device=lanes[0])
+    net = fxdp.parallelize(model, lanes)
+    with pytest.warns(fxdp.FxdpWarning, match="capture failed"):
+        for _ in range(3):
+            net(x).sum().backward()
+            twin(x[:4])
+    assert_same(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("name", ["replica", "drop-in", "parallel_apply"])
+def test_ctrl_c_stops_the_replicas(devices, name):
+    def forward(self, x):
+        if x.min() < 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            while True:
+                time.sleep(0.001)
+        return layers(self, x)
+
+    model, earlier = model_of(forward)(devices[0]), set(threading.enumerate())
+    net = WRAPPERS[name](model, devices) if name in WRAPPERS else lambda x: fxdp.data_parallel(model, x)
+    with pytest.raises(KeyboardInterrupt):
+        net(poisoned(devices[0]).flip(0))
+    assert set(threading.enumerate()) <= earlier
+    assert_next_calls_are_right(net, model, torch.rand(9, 4, device=devices[0]))
+
+
+def test_the_interpreter_exits_though_a_replica_is_blocked():
+    script = """
+import os, signal, threading, torch, fxdp
+
+class Blocked(torch.nn.Module):
+    def forward(self, x):
+        os.kill(os.getpid(), signal.SIGINT)
+        threading.Event().wait()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+fxdp.parallelize(Blocked(), ["cpu", "cpu"], capture="eager")(torch.ones(4))
+"""
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=env, timeout=120)
+    assert done.returncode == -signal.SIGINT and done.stderr.endswith("KeyboardInterrupt\n")
