@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxdp import _torch
 from fxdp.api import require_module
 from fxdp.capture.inputs import program_for
 from fxdp.capture.tracer import Tracer, Uncaptured
@@ -65,11 +66,13 @@ def _skeleton(module: nn.Module, made: dict[int, nn.Module]) -> nn.Module:
     """Empty modules that hold the same tensors under the same names."""
     if id(module) not in made:
         bare = made[id(module)] = nn.Module()
-        for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(bare)[table] = copy.copy(vars(module)[table])
-        vars(bare)["_modules"] = {
-            name: _skeleton(child, made) for name, child in module._modules.items() if child is not None
-        }
+        vars(bare).update({table: copy.copy(vars(module)[table]) for table in _torch.MODULE_TABLES})
+        children = _torch.child_table(bare)
+        for name, child in list(children.items()):
+            if child is None:
+                del children[name]
+            else:
+                children[name] = _skeleton(child, made)
     return made[id(module)]
 
 

@@ -19,7 +19,7 @@ from fxdp.wrappers import without_wrapper_prefix
 PICKLE_VERSION = 1
 
 # These read through to the model, so that both always agree.
-_MODEL_STATE = ("training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+_MODEL_STATE = ("training", *_torch.MODULE_TABLES)
 
 # The model may override these, so its own are called.
 _MODEL_METHODS = """
@@ -94,7 +94,7 @@ class ParallelModule(fx.GraphModule):
         if name in ("graph", "code", "run"):
             raise FxdpError(f"net.{name} cannot be replaced. To set the model's, write net.module.{name} = ...")
         # Libraries such as accelerate replace ``forward`` by a wrapper that calls the old one.
-        if name in vars(self) or name in ("forward", "_compiled_call_impl"):
+        if name in vars(self) or name in ("forward", _torch.COMPILED_CALL):
             vars(self)[name] = value
         else:
             setattr(self.module, name, value)

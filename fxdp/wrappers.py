@@ -10,7 +10,7 @@ from torch import nn
 from fxdp import _torch
 from fxdp.errors import FxdpError
 
-_WRAPPED_AS = ("module", "_orig_mod")
+_WRAPPED_AS = ("module", _torch.COMPILED_MODULE)
 _STEPS = ("__call__", "forward", "scatter", "replicate", "parallel_apply", "gather")
 _PLAIN_CLASSES = {("torch", "Module"), ("torch", "DataParallel"), ("fxdp", "DataParallel")}
 
@@ -26,7 +26,7 @@ def unwrap(model: Any) -> tuple[Any, nn.DataParallel | None]:
         _require_plain(model, "module", [name for name in _STEPS if _overrides(model, name)])
         return unwrap(model.module)[0], model
     if (original := _torch.compiled_original(model)) is not None:
-        _require_plain(model, "_orig_mod", [])
+        _require_plain(model, _torch.COMPILED_MODULE, [])
         return unwrap(original)
     return model, None
 
@@ -68,9 +68,9 @@ def without_wrapper_prefix(state: Any, model: nn.Module, prefix: str = "") -> An
         return prefix + key.removeprefix(prefix + wrapping) if key.startswith(prefix + wrapping) else key
 
     renamed: Any = OrderedDict((bare(key), value) for key, value in state.items())
-    if metadata := getattr(state, "_metadata", None):  # each module's version, by its path
+    if metadata := getattr(state, _torch.STATE_VERSIONS, None):
         inside = (path for path in metadata if f"{path}.".startswith(prefix + wrapping))
-        renamed._metadata = {bare(f"{path}.")[:-1]: metadata[path] for path in inside}
+        setattr(renamed, _torch.STATE_VERSIONS, {bare(f"{path}.")[:-1]: metadata[path] for path in inside})
     return renamed
 
 

@@ -49,8 +49,8 @@ def side_effect() -> str | None:
 
 
 def readable_source(source: str) -> str:
-    """``L['model']._modules['a'].w`` as ``a.w``."""
-    path = re.sub(r"(\.__dict__\['_\w+'\]|\._modules|\._parameters|\._buffers|\.__dict__)\['(\w+)'\]", r".\2", source)
+    """Dynamo's expression for an attribute of the model, as the user would write it."""
+    path = re.sub(rf"\.(__dict__\['_\w+'\]|__dict__|{'|'.join(_torch.MODULE_TABLES)})\['(\w+)'\]", r".\2", source)
     return re.sub(r"^L\['model'\]\.|^[LG]\['(?:__import_)?(\w+)'\]", lambda match: match[1] or "", path)
 
 

@@ -3,7 +3,6 @@
 import itertools
 import re
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -26,24 +25,6 @@ Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable]
 
 _MOST_VARIANTS = 64
 _numbers = itertools.count()
-
-
-def _settings() -> dict[str, Any]:
-    return {
-        # By default Dynamo takes these for granted, and would miss an edit between calls.
-        "skip_nnmodule_hook_guards": False,
-        "skip_tensor_guards_with_matching_dict_tags": False,
-        "use_recursive_dict_tags_for_guards": False,
-        "skip_guards_on_constant_func_defaults": False,
-        "trace_numpy": False,  # it would draw NumPy's random numbers from torch's generator
-        "allow_unspec_int_on_nn_module": True,  # a counter must not cost a trace per call
-        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # they happen once, in forward
-        "optimize_ddp": False,
-        "suppress_errors": False,
-        "recompile_limit": 2 * _MOST_VARIANTS,
-        "reorderable_logging_functions": {warnings.warn},
-        "ignore_logging_functions": _torch.LoggerMethods("debug info warning warning_once info_once warning_advice"),
-    }
 
 
 class Uncaptured(CaptureError):
@@ -89,7 +70,7 @@ class Tracer:
         self.streak = self.traces = 0
         self._backend, self._variants = backend, list[Callable]()
         self._has_run = False
-        self._apply_settings = _torch.dynamo_settings(_settings())
+        self._apply_settings = _torch.dynamo_settings()
         # Dynamo keeps its cache, its limit and its memory of which sizes vary per code object.
         name = f"call_model_{next(_numbers)}"
         self._code = entry.call_model.__code__.replace(co_name=name)

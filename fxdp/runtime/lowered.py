@@ -6,12 +6,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx, nn
 
+from fxdp._torch import MODULE_TABLES
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 
 _LOWER_AGAIN = "Lower the model again with such arguments, or use fxdp.parallelize, which traces as needed."
 _Modes = dict[bool, dict[str, bool]]  # for each graph, the ``training`` flag of each part when it was traced
-_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
 def outline(leaf: Any, batch_axis: int | None = None) -> Any:
@@ -91,7 +91,7 @@ class LoweredModule(fx.GraphModule):
         empty.output(None)
         super().__init__(nn.Module(), empty, "LoweredModule")
         self._constants = {name: value for name, value in vars(root).items() if name not in vars(nn.Module())}
-        vars(self).update(self._constants, **{table: copy.copy(vars(root)[table]) for table in _TABLES})
+        vars(self).update(self._constants, **{table: copy.copy(vars(root)[table]) for table in MODULE_TABLES})
         self._graphs, self._modes = graphs, modes
         self.graph, self._traced_modes, self.training = graphs[training], modes[training], training
         self.register_forward_pre_hook(_check_modes)
@@ -107,13 +107,13 @@ class LoweredModule(fx.GraphModule):
 
     def _replicate_for_data_parallel(self) -> Self:
         replica = object.__new__(type(self))
-        vars(replica).update(vars(self), **{table: copy.copy(vars(self)[table]) for table in _TABLES})
+        vars(replica).update(vars(self), **{table: copy.copy(vars(self)[table]) for table in MODULE_TABLES})
         vars(replica).update(_parameters={}, _is_replica=True)
         return replica
 
     def __reduce__(self) -> tuple:
         root = nn.Module()
-        vars(root).update(self._constants, **{table: vars(self)[table] for table in _TABLES})
+        vars(root).update(self._constants, **{table: vars(self)[table] for table in MODULE_TABLES})
         listings = {mode: _listing(graph) for mode, graph in self._graphs.items()}
         return _restore, (root, listings, self._modes, self.training)
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from fxdp.virtual import _torch, collectives
+from fxdp import _torch
+from fxdp.virtual import collectives
 from fxdp.virtual.backend import NAME, current_index, state
 from fxdp.virtual.errors import DeviceCountError
 from fxdp.virtual.redirect import on_device

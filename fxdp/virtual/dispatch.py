@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from fxdp.virtual import _torch, counters
+from fxdp import _torch
+from fxdp.virtual import counters
 from fxdp.virtual.backend import CPU, NAME, resolve
 from fxdp.virtual.errors import DeviceMismatchError
 from fxdp.virtual.memory import point_at, to_host, to_virtual
 
 
-def run_on_host(op: _torch.Operator, /, *args: Any, **kwargs: Any) -> Any:
+def run_on_host(op: _torch.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     signature = _torch.signature(op)
     aliases = _HostAliases(signature)
     with _torch.plain_dispatch():
@@ -73,7 +74,7 @@ class _HostAliases:
             return self.written[id(value)][0]
         return to_virtual(value, device) if device.type == NAME else value
 
-    def require_one_device(self, op: _torch.Operator) -> None:
+    def require_one_device(self, op: _torch.OpOverload) -> None:
         if len(self.devices) > 1:
             found = " and ".join(f"{device} ({argument})" for device, argument in self.devices.items())
             # It opens with CUDA's words, which people search for and tests match on.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils import dlpack
 
-from fxdp.virtual import _torch
+from fxdp import _torch
 from fxdp.virtual.backend import CPU
 from fxdp.virtual.errors import UnsupportedTensorError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxdp.virtual import _torch
+from fxdp import _torch
 from fxdp.virtual.backend import NAME, DeviceLike, current_index, state
 from fxdp.virtual.cells import gru_cell, lstm_cell
 from fxdp.virtual.dispatch import run_on_host
@@ -55,12 +55,13 @@ def register() -> None:
             f"virtual devices would displace the real accelerator ({torch.accelerator.current_accelerator()}); "
             "use the real devices, or start Python with CUDA_VISIBLE_DEVICES=''"
         )
+    _torch.require(_torch.Feature.VIRTUAL)
     _torch.install_backend(NAME, _DeviceModule())
     _torch.keep_backward_in_calling_thread()
     _torch.allocate_storages_as_tensors(NAME)
 
     # Between the graphs of a compiled function, TorchDynamo would take the kernel for user code.
-    kernel = torch.compiler.disable(run_on_host)
+    kernel = _torch.untraced(run_on_host)
     aten = torch.library.Library("aten", "IMPL")
     for name, implementation in _aten_kernels(kernel).items():
         aten.impl(name, implementation, "PrivateUse1")

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxdp import _torch
 from fxdp.passes.analysis.facts import Op, Value, operator_family, values_in
@@ -37,7 +36,7 @@ def _changes_nothing(op: _torch.OpOverload, args: Any) -> bool:
     if op is not torch.ops.aten.as_strided_.default or len(args) > 3 or len(args[1]) != args[0].dim():
         return False
     axes = zip(args[0].shape, args[1], args[0].stride(), args[2], strict=True)
-    is_true = statically_known_true
+    is_true = _torch.statically_known_true
     return all(
         is_true(old == new) and (is_true(old == 1) or is_true(step == new_step)) for old, new, step, new_step in axes
     )

@@ -1,4 +1,4 @@
-"""Every private torch name that virtual devices rely on."""
+"""What only virtual devices use."""
 
 import contextlib
 import ctypes
@@ -8,12 +8,45 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-Operator = torch._ops.OpOverload
+from fxdp._torch.cuda_graphs import storage_at
+from fxdp._torch.eager import without_autocast, without_torch_function
+from fxdp._torch.graph import OpOverload
+from fxdp._torch.names import HAS_CUDA, Feature, declare, find
+
 Patch = tuple[object, str, object]  # owner, attribute, replacement
 
-_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_PythonDeviceGuard: Any = find("torch._C._acc.DeviceGuard", Feature.VIRTUAL)
+_set_up_backend = find("torch.utils.backend_registration._setup_privateuseone_for_python_backend", Feature.VIRTUAL)
+declare(
+    """
+    torch.Tensor._is_zerotensor
+    torch._C.DispatchKey.CPU
+    torch._C.DispatchKeySet
+    torch._C.StorageBase
+    torch._C._autograd.DeviceType.PrivateUse1
+    torch._C._dispatch_get_all_op_names
+    torch._C._dispatch_has_kernel_for_dispatch_key
+    torch._C._set_conj
+    torch._C._set_neg
+    torch.autograd._engine_run_backward
+    torch.ops.aten._has_compatible_shallow_copy_type
+    torch.ops.aten._thnn_fused_gru_cell
+    torch.ops.aten._thnn_fused_lstm_cell
+    """,
+    Feature.VIRTUAL,
+)
+# These are only replaced.
+declare(
+    """
+    torch._C._accelerator_isAllocatorInitialized
+    torch.backends.mha._is_fastpath_enabled
+    torch.nn.parallel._functions._streams
+    """,
+    Feature.OPTIONAL,
+)
+if HAS_CUDA:
+    declare("torch._C._broadcast_coalesced torch._C._gather torch._C._scatter", Feature.OPTIONAL)
 
 
 class Signature(NamedTuple):
@@ -24,7 +57,7 @@ class Signature(NamedTuple):
 
 
 @functools.cache
-def signature(op: Operator) -> Signature:
+def signature(op: OpOverload) -> Signature:
     arguments = op._schema.arguments
     return Signature(
         name=op._schema.name,
@@ -44,21 +77,22 @@ def has_cpu_kernel(name: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CPU")
 
 
-def cpu_kernel(op: Operator) -> Callable[..., Any]:
+@functools.cache
+def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
     """The operator's CPU kernel, whatever device its arguments are on."""
-    return functools.partial(op.redispatch, _CPU_KEYS)
+    return functools.partial(op.redispatch, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
 
 
 @contextlib.contextmanager
 def plain_dispatch() -> Iterator[None]:
     """Function modes and autocast have seen the call already, and must not see its CPU half too."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+    with without_torch_function(), without_autocast():
         yield
 
 
 def borrow_storage(memory: torch.UntypedStorage, device: torch.device) -> Any:
     """A storage labelled ``device`` over the same bytes. It does not own them."""
-    return torch._C._construct_storage_from_data_pointer(memory.data_ptr(), device, memory.nbytes())
+    return storage_at(memory.data_ptr(), device, memory.nbytes())
 
 
 def copy_lazy_bits(source: torch.Tensor, target: torch.Tensor) -> None:
@@ -87,7 +121,7 @@ _unwinding = _Unwinding()
 _raise_pending_error = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyErr_Occurred", ctypes.pythonapi))  # ctypes raises it
 
 
-class _DeviceGuard(torch._C._acc.DeviceGuard):
+class _DeviceGuard(_PythonDeviceGuard):
     def type_(self) -> Any:
         """Autograd calls this from a destructor while a hook's error is pending, and aborts if it raises.
 
@@ -101,7 +135,7 @@ class _DeviceGuard(torch._C._acc.DeviceGuard):
 
 
 def install_backend(name: str, device_module: DeviceModuleBase) -> None:
-    _setup_privateuseone_for_python_backend(name, backend_module=device_module, device_guard=_DeviceGuard())
+    _set_up_backend(name, backend_module=device_module, device_guard=_DeviceGuard())
 
 
 def keep_backward_in_calling_thread() -> None:

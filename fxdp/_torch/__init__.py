@@ -1,0 +1,14 @@
+"""The private parts of torch that fxdp leans on. No other module names one.
+
+Each is declared with what needs it (see `names`), so that a torch without it loses that feature and no more.
+"""
+
+# ruff: noqa: F403
+from fxdp._torch.checking import *
+from fxdp._torch.cuda_graphs import *
+from fxdp._torch.dynamo import *
+from fxdp._torch.eager import *
+from fxdp._torch.graph import *
+from fxdp._torch.inductor import *
+from fxdp._torch.names import *
+from fxdp._torch.virtual import *

@@ -1,0 +1,40 @@
+"""What only CUDA graphs use."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp._torch.names import HAS_CUDA, Feature, declare, find
+
+backward_keeps_graph = find("torch._C._autograd._get_current_graph_task_keep_graph", Feature.CUDA_GRAPHS)
+is_profiling = find("torch._C._autograd._profiler_enabled", Feature.CUDA_GRAPHS)
+storage_at = find("torch._C._construct_storage_from_data_pointer", Feature.CUDA_GRAPHS, Feature.VIRTUAL)
+
+declare("torch._C._len_torch_dispatch_stack torch._C._are_functorch_transforms_active", Feature.CUDA_GRAPHS)
+if HAS_CUDA:
+    declare("torch._C._cuda_endAllocateToPool", Feature.CUDA_GRAPHS)
+
+
+def without_ownership(tensor: Tensor) -> Tensor:
+    """An alias that does not keep the memory of ``tensor`` allocated."""
+    storage = tensor.untyped_storage()
+    memory = storage_at(storage.data_ptr(), tensor.device, storage.nbytes())
+    return tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def apply_directly(function: Any, *args: Any) -> Any:
+    """``function.apply``, without the Python loop over all arguments that only functorch needs."""
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
+def is_being_watched() -> bool:
+    """Whether a dispatch mode or a functorch transform expects to see every operator."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """Undo what a CUDA graph capture leaves behind when it cannot be ended."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)

@@ -1,0 +1,203 @@
+"""TorchDynamo, which is slow to import and so is loaded on first use."""
+
+import logging
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxdp._torch.names import Feature, declare
+
+declare(
+    """
+    torch._dynamo.config._make_closure_patcher
+    torch._dynamo.maybe_mark_dynamic
+    torch._dynamo.reset_code
+    torch._dynamo.side_effects.SideEffects._get_modified_vars
+    torch._dynamo.symbolic_convert.InstructionTranslator.current_tx
+    torch._dynamo.variables.ConstantVariable
+    torch._dynamo.variables.LazyVariableTracker.peek_value
+    torch._dynamo.variables.ListVariable
+    torch._dynamo.variables.base.AttributeMutationExisting
+    torch._dynamo.variables.base.ValueMutationExisting
+    torch.nn.modules.module._global_backward_hooks
+    torch.nn.modules.module._global_backward_pre_hooks
+    torch.nn.modules.module._global_forward_hooks
+    torch.nn.modules.module._global_forward_pre_hooks
+    """,
+    Feature.GRAPH_FORM,
+)
+declare("torch._subclasses.fake_tensor.log", Feature.OPTIONAL)
+
+
+class _LoggerMethods(str):
+    """Acts as the set of the methods of ``logging.Logger`` that it names.
+
+    A real set will not do: torch 2.11 writes Dynamo's settings as JSON after each trace, and logs any failure.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(logging.Logger, name) for name in self.split() if hasattr(logging.Logger, name))
+
+    def __contains__(self, function: object) -> bool:
+        return any(function is method for method in self)
+
+
+# A setting that is gone may have left its default behind, so without one of these there is no graph form.
+_FOR_RIGHT_RESULTS = {
+    # By default Dynamo takes these for granted, and would miss an edit between calls.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "trace_numpy": False,  # it would draw NumPy's random numbers from torch's generator
+    "optimize_ddp": False,
+    "suppress_errors": False,
+}
+# Without one of these a trace fails or repeats, and that model runs in the replica form.
+_FOR_MORE_MODELS = {
+    "allow_unspec_int_on_nn_module": True,  # a counter must not cost a trace per call
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # they happen once, in forward
+    "recompile_limit": 128,  # twice as many traces as a `Tracer` keeps
+    "reorderable_logging_functions": {warnings.warn},
+    "ignore_logging_functions": _LoggerMethods("debug info warning warning_once info_once warning_advice"),
+}
+for _settings, _feature in ((_FOR_RIGHT_RESULTS, Feature.GRAPH_FORM), (_FOR_MORE_MODELS, Feature.OPTIONAL)):
+    declare(" ".join(f"torch._dynamo.config.{name}" for name in _settings), _feature)
+
+
+def dynamo_settings() -> Callable[[], Callable[[], None]]:
+    """A function that applies fxdp's settings to this thread alone and returns their undoing."""
+    from torch._dynamo import config
+
+    known = {name: value for name, value in _FOR_MORE_MODELS.items() if hasattr(config, name)}
+    return config._make_closure_patcher(**_FOR_RIGHT_RESULTS, **known)
+
+
+def load_dynamo() -> None:
+    import torch._dynamo  # noqa: F401
+
+
+def global_module_hooks() -> tuple[tuple[int, ...], ...]:
+    tables = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+    return tuple(tuple(getattr(torch.nn.modules.module, f"_global_{table}")) for table in tables)
+
+
+@contextmanager
+def dynamic_axes(axes: list[tuple[Tensor, int]]) -> Iterator[None]:
+    """Have Dynamo trace these axes as symbols, and leave no mark for the user's own ``torch.compile``."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    def marks(tensor: Tensor) -> list[str]:
+        return [name for name in vars(tensor) if "_dynamo_" in name]
+
+    saved = [(tensor, {name: vars(tensor).pop(name) for name in marks(tensor)}) for tensor, _ in axes]
+    try:
+        for tensor, axis in axes:
+            maybe_mark_dynamic(tensor, axis)
+        yield
+    finally:
+        for tensor, own in reversed(saved):
+            for name in marks(tensor):
+                delattr(tensor, name)
+            vars(tensor).update(own)
+
+
+def forget_compiled(code: Any) -> None:
+    from torch._dynamo import reset_code
+
+    reset_code(code)
+
+
+def fake_mode_of(graph: fx.Graph) -> Any:
+    """The mode of a captured graph's example values, which is not the one that a backend is called under."""
+    modes = (getattr(node.meta.get("example_value"), "fake_mode", None) for node in graph.nodes)
+    return next((mode for mode in modes if mode is not None), None)
+
+
+def source_name(placeholder: fx.Node) -> str:
+    """The Python expression through which Dynamo reached a graph input."""
+    name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", placeholder.name)
+    return name() if callable(name) else name
+
+
+def traced_side_effects() -> list[str]:
+    """Inside a backend: the existing Python objects and attributes that the traced code leaves changed."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import ConstantVariable, LazyVariableTracker, ListVariable
+
+    effects: Any = InstructionTranslator.current_tx().output.side_effects
+    originals = {id(effects.id_to_variable.get(id(value))): value for value in effects.keepalive}
+    absent = object()
+
+    def stands_for(item: Any, value: Any) -> bool:
+        if type(item) is LazyVariableTracker and not item.is_realized():
+            return item.peek_value() is value
+        item = item.realize()
+        if isinstance(item, ConstantVariable):
+            return type(item.value) is type(value) and item.value == value
+        return value is not absent and originals.get(id(item), absent) is value
+
+    changed = []
+    for item in effects._get_modified_vars():
+        if "Existing" not in type(item.mutation_type).__name__:
+            continue
+        name = getattr(item.source, "name", "")
+        name, original = name() if callable(name) else name, originals.get(id(item), absent)
+        stores = effects.store_attr_mutations.get(item)
+        if stores and hasattr(original, "__dict__") and not hasattr(type(original), "__contains__"):
+            before = vars(type(original)) | vars(original)
+            changed += [f"{name}.{key}" for key, new in stores.items() if not stands_for(new, before.get(key, absent))]
+        elif not (
+            type(item) is ListVariable
+            and type(original) is list
+            and len(item.items) == len(original)
+            and all(map(stands_for, item.items, original))
+        ):
+            changed.append(name)
+    return changed
+
+
+def stack_that_fixed(fake_mode: Any, value: int) -> str:
+    """The user's stack at which a symbol was first found to equal ``value``, formatted as in a traceback."""
+    shapes = getattr(fake_mode, "shape_env", None)
+    for symbol, place in getattr(shapes, "replacements_slocs", {}).items():
+        if shapes.replacements.get(symbol) == value and place.maybe_user_loc:  # type: ignore[union-attr]
+            path, line = re.findall(r"(\S+):(\d+) in ", place.maybe_user_loc)[-1]
+            return f'File "{path}", line {line}, in forward'
+    return ""
+
+
+def conditions_with(fake_mode: Any, symbol: Any) -> list[Any]:
+    """What a trace assumed about ``symbol``, alone or beside others, as sympy expressions."""
+    if symbol is None:
+        return []
+    shapes = fake_mode.shape_env
+    conditions = (shapes.replace(guard.expr) for guard in shapes.guards)
+    return list(dict.fromkeys(condition for condition in conditions if symbol in condition.free_symbols))
+
+
+def symbols_equal_to(fake_mode: Any, symbol: Any) -> int:
+    """How many sizes and numbers among a trace's inputs it expresses by ``symbol``."""
+    shapes = fake_mode.shape_env
+    return 1 + sum(symbol in shapes.replace(other).free_symbols for other in shapes.replacements)
+
+
+@contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """They log a long traceback for each operator that fails in a trace, though the caller handles that."""
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.exc_info is None
+
+    logger.addFilter(is_from_elsewhere)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_elsewhere)

@@ -1,0 +1,100 @@
+"""Tensors, modules and autograd: what both forms use."""
+
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxdp._torch.names import HAS_CUDA, Feature, declare, find
+
+BatchNorm: Any = find("torch.nn.modules.batchnorm._BatchNorm", Feature.EVERY_FORM)
+copy_all = find("torch._foreach_copy_", Feature.EVERY_FORM)
+flatten_tensors = find("torch._utils._flatten_dense_tensors", Feature.EVERY_FORM)
+unflatten_tensors = find("torch._utils._unflatten_dense_tensors", Feature.EVERY_FORM)
+without_torch_function = find("torch._C.DisableTorchFunction", Feature.EVERY_FORM)
+next_node_number = find("torch._C._autograd._get_sequence_nr", Feature.EVERY_FORM)  # counts a thread's autograd nodes
+pack_padded_sequence = find("torch._pack_padded_sequence", Feature.OPTIONAL)
+without_autocast = find("torch._C._DisableAutocast", Feature.CUDA_GRAPHS, Feature.CHECK, Feature.VIRTUAL)
+_top_saving_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks", Feature.EVERY_FORM)
+
+# Not every build has NCCL, so its absence is no fault.
+HAS_NCCL = hasattr(torch._C, "_nccl_reduce")
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that ``module.compile()`` sets
+COMPILED_MODULE = "_orig_mod"  # the child in which ``torch.compile`` keeps a module
+STATE_VERSIONS = "_metadata"  # the attribute of a ``state_dict`` with each module's version, by its path
+
+_OF_A_MODULE = """
+    _forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks _is_full_backward_hook _call_impl
+    _apply _load_from_state_dict
+"""  # `ParallelModule` overrides the last two
+for _name in (*MODULE_TABLES, COMPILED_CALL, *_OF_A_MODULE.split()):
+    declare(f"torch.nn.Module().{_name}", Feature.EVERY_FORM)
+declare("torch.Tensor._version", Feature.EVERY_FORM)
+declare("torch.UntypedStorage._cdata", Feature.GRAPH_FORM, Feature.CHECK)
+declare("torch.nn.Module().state_dict()._metadata torch._dynamo.eval_frame.OptimizedModule", Feature.OPTIONAL)
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def saved_tensor_hooks() -> tuple[Callable, Callable] | None:
+    return _top_saving_hooks(False)
+
+
+def _raw_stream_slowly(index: int) -> int:
+    return torch.cuda.current_stream(index).cuda_stream
+
+
+_raw_stream = _raw_stream_slowly
+if HAS_CUDA:
+    _raw_stream = find("torch._C._cuda_getCurrentRawStream", Feature.OPTIONAL, instead=_raw_stream_slowly)
+
+
+def is_current_stream(stream: torch.cuda.Stream) -> bool:
+    """Many times quicker than comparing with ``torch.cuda.current_stream``."""
+    return _raw_stream(stream.device_index) == stream.cuda_stream
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def call_hooks(module: nn.Module) -> dict[str, Any]:
+    """The attributes of ``module`` that hold its forward and backward hooks; empty if it has none."""
+    tables = {name: table for name, table in vars(module).items() if re.match("_(for|back)ward_(pre_)?hooks", name)}
+    return {**tables, "_is_full_backward_hook": module._is_full_backward_hook} if any(tables.values()) else {}
+
+
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike ``named_children``, it has a shared child under each of its names."""
+    return module._modules
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """What ``torch.compile`` wrapped to make ``module``, if it did. Without Dynamo loaded there is no such wrapper."""
+    wrapper = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    return getattr(module, COMPILED_MODULE) if isinstance(module, wrapper) else None
+
+
+def uncompiled(function: Any) -> Callable:
+    """For a module after ``module.compile()``, its call as it was before, hooks included."""
+    is_plain = isinstance(function, nn.Module) and type(function).__call__ is nn.Module.__call__
+    return function._call_impl if is_plain and function._compiled_call_impl is not None else function
+
+
+def untraced(function: Callable) -> Callable:
+    """``torch.compiler.disable``, also where Dynamo cannot be imported and so traces nothing."""
+    try:
+        return torch.compiler.disable(function)
+    except Exception:
+        return function

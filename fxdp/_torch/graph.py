@@ -1,0 +1,63 @@
+"""Operators, fake tensors and symbolic sizes: what the passes use."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxdp._torch.names import Feature, declare, find
+
+OpOverload: Any = find("torch._ops.OpOverload", Feature.GRAPH_FORM)
+HigherOrderOperator: Any = find("torch._ops.HigherOrderOperator", Feature.GRAPH_FORM)
+TorchDispatchMode: Any = find("torch.utils._python_dispatch.TorchDispatchMode", Feature.GRAPH_FORM)
+core_aten_decompositions = find("torch._decomp.core_aten_decompositions", Feature.GRAPH_FORM)
+enable_python_dispatcher = find("torch._dispatch.python.enable_python_dispatcher", Feature.GRAPH_FORM)
+statically_known_true = find("torch.fx.experimental.symbolic_shapes.statically_known_true", Feature.GRAPH_FORM)
+check = find("torch._check", Feature.GRAPH_FORM)
+_interpret = find("torch.utils._sympy.interp.sympy_interp", Feature.GRAPH_FORM)
+_OnSymbols: Any = find("torch.utils._sympy.reference.PythonReferenceAnalysis", Feature.GRAPH_FORM)
+
+# The targets of nodes in Dynamo's graphs.
+SET_GRAD_ENABLED = find("torch._C._set_grad_enabled", Feature.GRAPH_FORM)
+ENTER_AUTOCAST = find("torch.amp.autocast_mode._enter_autocast", Feature.GRAPH_FORM)
+EXIT_AUTOCAST = find("torch.amp.autocast_mode._exit_autocast", Feature.GRAPH_FORM)
+ENTER_INFERENCE_MODE = find("torch.autograd.grad_mode._enter_inference_mode", Feature.GRAPH_FORM)
+EXIT_INFERENCE_MODE = find("torch.autograd.grad_mode._exit_inference_mode", Feature.GRAPH_FORM)
+RUNTIME_ASSERTION = find("torch.ops.aten._assert_scalar.default", Feature.GRAPH_FORM)
+ASSERTIONS = (check, find("torch._assert", Feature.GRAPH_FORM), RUNTIME_ASSERTION)
+USAGE_LOG = find("torch._C._log_api_usage_once", Feature.GRAPH_FORM)
+
+declare("torch.ops.aten.add.Tensor._schema", Feature.GRAPH_FORM, Feature.VIRTUAL)
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def _as_node(function: Callable, arity: int) -> Any:
+    def emit(*args: Any) -> Any:
+        args = args[:arity]  # the rest is a dtype
+        proxy = next((arg for arg in args if isinstance(arg, fx.Proxy)), None)
+        return function(*args) if proxy is None else proxy.tracer.create_proxy("call_function", function, args, {})
+
+    return staticmethod(emit)
+
+
+class _OnPlainNumbers(_OnSymbols):
+    """The emitted code runs on ints and floats, where torch's own version expects symbolic ones."""
+
+    to_dtype, trunc_to_int, round_to_int = _as_node(float, 1), _as_node(math.trunc, 1), _as_node(round, 1)
+    floor_to_int, ceil_to_int = _as_node(math.floor, 1), _as_node(math.ceil, 1)
+    sqrt, log2, int_truediv = _as_node(math.sqrt, 1), _as_node(math.log2, 1), _as_node(operator.truediv, 2)
+    minimum, maximum = _as_node(min, 2), _as_node(max, 2)
+
+
+def emit_expression(graph: fx.Graph, expression: Any, symbols: Mapping[Any, fx.Node]) -> Any:
+    """Append nodes that compute a sympy ``expression``; return the last one, or a constant."""
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    proxies = {symbol: fx.Proxy(node, tracer) for symbol, node in symbols.items()}
+    result = _interpret(_OnPlainNumbers, proxies, expression)
+    return result.node if isinstance(result, fx.Proxy) else result

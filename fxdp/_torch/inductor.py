@@ -1,0 +1,43 @@
+"""What only ``compile=True`` uses. Inductor is slow to import, and so is loaded on first use."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, fx
+
+from fxdp._torch.eager import saved_tensor_hooks
+from fxdp._torch.names import Feature, declare
+
+declare(
+    """
+    torch._inductor.compile
+    torch._functorch.config.donated_buffer
+    torch._functorch.config.force_non_lazy_backward_lowering
+    torch._C._autograd._pop_saved_tensors_default_hooks
+    torch._C._autograd._push_saved_tensors_default_hooks
+    """,
+    Feature.INDUCTOR,
+)
+
+
+def inductor_compile(module: fx.GraphModule, tensors: list[Tensor]) -> Callable:
+    from torch._functorch import config
+    from torch._inductor import compile as compile_graph
+
+    examples = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    # Donated buffers would rule out retain_graph; a backward compiled on first use could meet a CUDA graph capture.
+    with config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True), _unwatched():
+        return compile_graph(module, examples)  # type: ignore[arg-type, return-value]
+
+
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    hooks = saved_tensor_hooks()
+    if hooks:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        if hooks:
+            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
