@@ -75,6 +75,9 @@ class SimulatedLane:
     def join(self):
         pass
 
+    def expect(self, activations):
+        pass
+
     def borrow(self, tensor):
         return tensor
 

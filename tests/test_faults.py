@@ -36,6 +36,14 @@ def wrap(request):
     return WRAPPERS[request.param]
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A process that was started in the background ignores it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def notes(caught):
     return "\n".join(getattr(caught.value, "__notes__", ()))
 
@@ -218,6 +226,27 @@ def test_ctrl_c_in_the_graph_form(lanes, place):
     replays = fxdp.report(net).graph_replays
     assert_next_calls_are_right(net, model, x)
     assert fxdp.report(net).graph_replays > replays
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_the_first_ctrl_c_waits_for_the_capture_and_the_second_does_not(lanes, monkeypatch, presses):
+    model, x = model_of(layers)(lanes[0]), torch.randn(8, 4, device=lanes[0])
+    net = fxdp.parallelize(model, lanes)
+    net(x)
+
+    def press(*args):
+        monkeypatch.setattr(segment.Segment, "_rehearse", rehearse)
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        rehearse(*args)
+
+    rehearse = segment.Segment._rehearse
+    monkeypatch.setattr(segment.Segment, "_rehearse", press)
+    with pytest.raises(KeyboardInterrupt):
+        net(x)
+    assert (fxdp.report(net).graph_bytes > 0) == (presses == 1)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert_next_calls_are_right(net, model, x)
 
 
 def test_running_out_of_memory_releases_the_graphs(lanes, monkeypatch):

@@ -89,13 +89,8 @@ class Executable:
             raise CompiledOnly
         with _RUNNING:
             step = self._step(split, graphs, args)
-            try:
-                results = module.forward(step, *self._inputs_of(request, args), [args[i] for i in self._state])
-                step.finish()
-            except BaseException as error:
-                graphs.recover(step, error)
-                raise
-        return results
+            with graphs.running(step):
+                return module.forward(step, *self._inputs_of(request, args), [args[i] for i in self._state])
 
     def _step(self, split: Split, graphs: GraphCache, args: Sequence[Any]) -> Step:
         if not (self._graphed_stages or self._options.compile):

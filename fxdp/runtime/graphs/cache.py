@@ -1,7 +1,8 @@
 """Deciding, call by call, whether to replay, capture or do without CUDA graphs."""
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -11,6 +12,7 @@ from fxdp.runtime.graphs.lane import Lane
 from fxdp.runtime.graphs.launch import GraphedStep, describe_failure
 from fxdp.runtime.graphs.recording import Arena, Recording
 from fxdp.runtime.graphs.segment import capturable
+from fxdp.runtime.interrupts import deferred_interrupt
 from fxdp.runtime.shards import Split
 from fxdp.runtime.stage import Step
 
@@ -56,7 +58,7 @@ class GraphCache:
             return ungraphed
         if self._arena is None:
             try:
-                with capturable():
+                with deferred_interrupt(), capturable():
                     self._arena = Arena(self._devices)
             except torch.OutOfMemoryError as error:
                 recording.failure = describe_failure(error)
@@ -66,8 +68,18 @@ class GraphCache:
             split = Split(split.devices, split.sizes, lends=True)
         return GraphedStep(split, self._arena, recording, stages, self._after_capture)
 
-    def recover(self, step: Step, error: BaseException) -> None:
-        """Called when ``error`` has ended ``step`` early."""
+    @contextmanager
+    def running(self, step: Step) -> Iterator[None]:
+        """Around the program's run."""
+        with deferred_interrupt() if isinstance(step, GraphedStep) else nullcontext():
+            try:
+                yield
+                step.finish()
+            except BaseException as error:
+                self._recover(step, error)
+                raise
+
+    def _recover(self, step: Step, error: BaseException) -> None:
         is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
         if is_out_of_memory and self.bytes:
             error.add_note(

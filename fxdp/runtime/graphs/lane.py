@@ -1,7 +1,7 @@
 """One replica's stream, memory pool and random generator."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -13,6 +13,8 @@ from fxdp.runtime.graphs.workspace import pin_workspace
 from fxdp.runtime.randomness import generator_of
 
 Result = TypeVar("Result")
+
+_SMALL_BYTES = 2**20  # torch keeps smaller tensors in blocks of another kind
 
 
 class Lane:
@@ -26,12 +28,15 @@ class Lane:
         self.device = device
         self.replays = 0
         self._is_running = False
-        self._stream = torch.cuda.Stream(device)
+        # torch hands out each priority's streams in turn. One that the user had may have a workspace already.
+        self._stream = torch.cuda.Stream(device, priority=-1)
         self._caller = torch.cuda.current_stream(device)
         self._mark = torch.cuda.Event()
         self._pool = torch.cuda.graph_pool_handle()
         # Graphs that share a generator share the memory that its seed is read from, and would race.
         self._generator = torch.Generator(device)
+        self._first_block = 0
+        self._is_pool_new = True
         # A pool cannot be used again once its last graph is gone.
         self._keeper = self.capture(lambda: None)
 
@@ -55,12 +60,22 @@ class Lane:
             work()
         torch.cuda.empty_cache()  # the pool cannot borrow what the warm-up left cached
 
+    def expect(self, activations: Iterable[int]) -> None:
+        """Start a new pool with one block for activations of these sizes.
+
+        As backward frees them they merge, and a large gradient fits where it would have needed a block of its own.
+        """
+        if self._is_pool_new:
+            self._first_block, self._is_pool_new = sum(size for size in activations if size > _SMALL_BYTES), False
+
     def capture(self, work: Callable[[], Result]) -> tuple[Any, Result]:
         graph = torch.cuda.CUDAGraph()
         with self._own_stream(), self._own_generator(), _without_collection():
             try:
                 # In thread-local mode a DataLoader may go on pinning memory.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                torch.empty(self._first_block, dtype=torch.uint8, device=self.device)
+                self._first_block = 0
                 result = work()
                 torch.zeros(1, device=self.device)  # torch warns of a graph that holds only views
             finally:

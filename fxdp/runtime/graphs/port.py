@@ -17,8 +17,8 @@ class Port:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._inbound = torch.cuda.Stream(device, priority=-1)
-        self._outbound = torch.cuda.Stream(device, priority=-1)
+        self._inbound = torch.cuda.Stream(device, priority=-2)  # ahead of the lanes
+        self._outbound = torch.cuda.Stream(device, priority=-2)
         self._caller = torch.cuda.current_stream(device)
         self._mark = torch.cuda.Event()
 

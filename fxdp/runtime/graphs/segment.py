@@ -89,10 +89,10 @@ class Segment:
         self.differentiable = [root.requires_grad for root in roots]
 
     def _rehearse(self, body: Body, weights: list[Tensor], inputs: list[Any]) -> None:
-        storages = set()
+        storages: dict[int, int] = {}
 
         def note(tensor: Tensor) -> Tensor:
-            storages.add(tensor.untyped_storage().data_ptr())
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
@@ -101,6 +101,9 @@ class Segment:
         if not all(grad is None or is_plain(grad) for grad in grads):
             raise FxdpError("a gradient is sparse")
         self.saved = {i for i, weight in enumerate(weights) if weight.untyped_storage().data_ptr() in storages}
+        for given in (value for value in (*weights, *inputs) if isinstance(value, Tensor)):
+            storages.pop(given.untyped_storage().data_ptr(), None)
+        self.lane.expect(storages.values())
 
     def capture_backward(self, reached: Sequence[bool], parcels: Sequence[Parcel]) -> None:
         """Capture backward from the ``reached`` outputs. It reuses the activations' memory, so it runs only once."""

@@ -60,6 +60,8 @@ def _caller_state(devices: Sequence[torch.device], device: torch.device) -> Call
 
     @contextmanager
     def enter() -> Iterator[None]:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # a new thread has no CUDA context, which cuBLAS would warn of
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(inference))
             stack.enter_context(torch.set_grad_enabled(grad))
