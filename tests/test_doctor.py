@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from fxdp.cli import doctor, doctor_checks, main
-from fxdp.cli.doctor_supervisor import FAILED, OK, SKIPPED
+from fxdp.cli import doctor, main
+from fxdp.cli.doctor import checks
+from fxdp.cli.doctor.supervisor import FAILED, OK, SKIPPED
 from fxdp.cli.running import Placement
 from fxdp.runtime import collectives, peers, stage
 from fxdp.runtime.shards import Split
@@ -31,7 +32,7 @@ def test_without_a_gpu_it_passes_and_says_what_it_could_not_test(tmp_path, monke
 
 def test_each_check_is_implemented_and_documented():
     page = (Path(__file__).parents[1] / "docs" / "checking.md").read_text()
-    assert tuple(doctor_checks.CHECKS) == doctor.CHECKS
+    assert tuple(checks.CHECKS) == doctor.CHECKS
     assert all(f"| `{name}` |" in page for name in doctor.CHECKS)
 
 
@@ -41,7 +42,7 @@ def test_a_copy_that_is_corrupt_in_one_direction_and_when_large_is_caught(device
         received.copy_(sent * (not is_faulty))
 
     monkeypatch.setattr(peers, "_send", send)
-    finding = doctor_checks.examine("peer-copy", Placement(devices, 0))
+    finding = checks.examine("peer-copy", Placement(devices, 0))
     assert finding.status == FAILED and "1 of 6 ordered pairs" in finding.detail
     assert "from vdev:2 to vdev:1" in finding.detail and "IOMMU" in finding.detail
 
@@ -58,15 +59,15 @@ def test_the_nccl_checks_tell_a_sound_collective_from_a_faulty_one(devices, monk
     monkeypatch.setattr(torch.cuda, "synchronize", lambda index: None)
     monkeypatch.setattr(torch.cuda.nccl, "broadcast", lambda buffers: [b.copy_(buffers[0]) for b in buffers[1:]])
     monkeypatch.setattr(torch.cuda.nccl, "reduce", lambda parts, total: total.copy_(sum(p.cpu() for p in parts)))
-    assert doctor_checks.examine(name, Placement(devices, 3)).status == OK
+    assert checks.examine(name, Placement(devices, 3)).status == OK
     monkeypatch.setattr(torch.cuda.nccl, function, faulty)
-    finding = doctor_checks.examine(name, Placement(devices, 3))
+    finding = checks.examine(name, Placement(devices, 3))
     assert finding.status == FAILED and "NCCL_P2P_DISABLE" in finding.detail
 
 
 def test_missing_peer_access_is_listed(devices, monkeypatch):
     monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda a, b: 2 not in (a, b))
-    assert "none for 0>2 1>2 2>0 2>1;" in doctor_checks.peer_access(Placement(devices, 3))
+    assert "none for 0>2 1>2 2>0 2>1;" in checks.peer_access(Placement(devices, 3))
 
 
 def test_training_on_a_stale_batch_is_caught(devices, monkeypatch):
@@ -77,13 +78,13 @@ def test_training_on_a_stale_batch_is_caught(devices, monkeypatch):
         return shards if value.dim() != 4 else [*shards[:-1], seen.setdefault("last", shards[-1])]
 
     monkeypatch.setattr(Split, "scatter", stale)
-    finding = doctor_checks.examine("graph-form", Placement(devices, 0))
+    finding = checks.examine("graph-form", Placement(devices, 0))
     assert finding.status == FAILED and "differs from one device" in finding.detail
 
 
 def test_replicas_with_the_same_dropout_mask_are_caught(devices, monkeypatch):
     monkeypatch.setattr(stage, "draw_seeds", lambda home, count: [1] * count)
-    finding = doctor_checks.examine("dropout", Placement(devices, 0))
+    finding = checks.examine("dropout", Placement(devices, 0))
     assert finding.status == FAILED and "replica 1 in step 1 has the same mask" in finding.detail
 
 
@@ -94,7 +95,7 @@ def with_child(monkeypatch, capsys):
     def run(trouble, *arguments, at="peer-copy"):
         script = f"""
             import os, signal, sys, time
-            from fxdp.cli.doctor_supervisor import *
+            from fxdp.cli.doctor.supervisor import *
             for name in [READY, *sys.argv[1:]]:
                 print("noise from a library", end="")
                 if name == {at!r}:

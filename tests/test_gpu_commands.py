@@ -9,7 +9,7 @@ from torch import nn
 
 import fxdp
 from fxdp.cli import doctor, main
-from fxdp.cli.doctor_supervisor import OK, SKIPPED
+from fxdp.cli.doctor.supervisor import OK, SKIPPED
 from fxdp.runtime import peers
 from tests.parity import layers, model_of
 from tests.test_check import NOISY, deep_network, every_noise

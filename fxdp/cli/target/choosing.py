@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from fxdp.cli.copies import fresh_tensors, spare_copy
 from fxdp.cli.errors import InputError, UsageError, describe
-from fxdp.cli.guessing import guess_inputs, guess_targets
-from fxdp.cli.inputs import TARGET, Inputs, Spec, filled, inputs_in
-from fxdp.cli.loading import ModelFile
 from fxdp.cli.memory import require_room
+from fxdp.cli.target.guessing import guess_inputs, guess_targets
+from fxdp.cli.target.inputs import TARGET, Inputs, Spec, filled, inputs_in
+from fxdp.cli.target.loading import ModelFile
 from fxdp.runtime.redirect import EagerRedirect
 
 _ROWS_PER_DEVICE = 2

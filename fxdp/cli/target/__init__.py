@@ -14,7 +14,7 @@ from fxdp.cli.streams import chatter_to_stderr
 if TYPE_CHECKING:
     import torch
 
-    from fxdp.cli.loading import ModelFile
+    from fxdp.cli.target.loading import ModelFile
 
 DEFAULT_DEVICES = 2
 
@@ -111,10 +111,10 @@ def load_target(options: argparse.Namespace, devices: Sequence["torch.device"], 
     """
     import torch
 
-    from fxdp.cli.criteria import find_criterion
-    from fxdp.cli.discovery import parse_arguments
-    from fxdp.cli.inputs import parse_inputs
-    from fxdp.cli.trial import NoInputsError, choose_inputs
+    from fxdp.cli.target.choosing import NoInputsError, choose_inputs
+    from fxdp.cli.target.criteria import find_criterion
+    from fxdp.cli.target.discovery import parse_arguments
+    from fxdp.cli.target.inputs import parse_inputs
 
     torch.manual_seed(0)
     arguments, specs = parse_arguments(options.arguments), parse_inputs(options.inputs)
@@ -136,9 +136,9 @@ def load_target(options: argparse.Namespace, devices: Sequence["torch.device"], 
 def _build(
     target: str, arguments: dict[str, Any], devices: Sequence["torch.device"]
 ) -> tuple["ModelFile", str, "torch.nn.Module"]:
-    from fxdp.cli.discovery import find_model
-    from fxdp.cli.loading import load
     from fxdp.cli.pretence import as_if_on_gpus
+    from fxdp.cli.target.discovery import find_model
+    from fxdp.cli.target.loading import load
     from fxdp.virtual.backend import NAME
 
     def build() -> tuple["ModelFile", str, "torch.nn.Module"]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fxdp.cli.errors import UsageError, describe
-from fxdp.cli.graph_file import check_graph_file, write_graph_file
+from fxdp.cli.report.graph_file import check_graph_file, write_graph_file
 from fxdp.cli.streams import chatter_to_stderr
 from fxdp.cli.target import add_target_options, load_target, without_gpus
 from fxdp.errors import FxdpError
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
     with without_gpus(options.devices) as devices:
         target = load_target(options, devices, needs_inputs=graph_file is not None)
 
-    from fxdp.cli.survey import hidden_tensors, source, survey
+    from fxdp.cli.report.survey import hidden_tensors, source, survey
     from fxdp.reporting.picture import draw
 
     with without_gpus(options.devices, redirect_cuda=False) as devices, chatter_to_stderr():

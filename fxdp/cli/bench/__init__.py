@@ -9,7 +9,7 @@ from fxdp.cli.streams import chatter_to_stderr
 from fxdp.cli.target import add_target_options, load_target
 
 if TYPE_CHECKING:
-    from fxdp.cli.bench_steps import Timing
+    from fxdp.cli.bench.steps import Timing
 
 DESCRIPTION = """Time a step of a model (forward and backward; with --eval, inference) under fxdp, under stock
 nn.DataParallel and on one device, each on the whole batch. Give a batch of the size that you train with. The file is
@@ -34,7 +34,7 @@ def _steps(text: str) -> int:
 
 
 def run(options: argparse.Namespace) -> int:
-    from fxdp.cli.bench_steps import CONTENDERS, FXDP, Bench
+    from fxdp.cli.bench.steps import CONTENDERS, FXDP, Bench
 
     with running.best_devices(options.devices) as placement:
         running.autocast(options, placement)  # refused before any work, if it cannot be had
@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
 def _table(timings: dict[str, "Timing"]) -> str:
     from tabulate import tabulate
 
-    from fxdp.cli.bench_steps import FXDP
+    from fxdp.cli.bench.steps import FXDP
 
     ours, rows = timings[FXDP], []
     for name, timing in timings.items():
@@ -73,7 +73,7 @@ def _table(timings: dict[str, "Timing"]) -> str:
 
 
 def _remarks(timings: dict[str, "Timing"], placement: running.Placement) -> list[str]:
-    from fxdp.cli.verdicts import crash
+    from fxdp.cli.report.verdicts import crash
 
     lines = [f"{name} {crash(timing.error).detail}" for name, timing in timings.items() if timing.error]
     lines += [timing.remark for timing in timings.values() if timing.remark]

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from fxdp.cli.errors import UsageError, describe
-from fxdp.cli.loading import ModelFile
+from fxdp.cli.target.loading import ModelFile
 from fxdp.module import ParallelModule
 
 _CONSTANTS = {"true": "True", "false": "False"}  # as text, "false" would be true

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fxdp.cli.errors import UsageError
-from fxdp.cli.loading import ModelFile
 from fxdp.cli.memory import require_room
+from fxdp.cli.target.loading import ModelFile
 
 TARGET = "target"
 _COPIES = 4  # of an input: the original, the first device's, the shards, and the first layer's result

@@ -10,9 +10,9 @@ from collections.abc import Callable
 import torch
 
 from fxdp import _torch
-from fxdp.cli import doctor_training
-from fxdp.cli.doctor_supervisor import FAILED, OK, READY, SKIPPED, Finding, announce
-from fxdp.cli.doctor_training import Fault, Untestable
+from fxdp.cli.doctor import training
+from fxdp.cli.doctor.supervisor import FAILED, OK, READY, SKIPPED, Finding, announce
+from fxdp.cli.doctor.training import Fault, Untestable
 from fxdp.cli.errors import describe
 from fxdp.cli.running import Placement, best_devices
 from fxdp.runtime import collectives, peers
@@ -104,12 +104,12 @@ CHECKS: dict[str, Callable[[Placement], str]] = {
     "peer-copy": peer_copy,
     "nccl-broadcast": nccl_broadcast,
     "nccl-reduce": nccl_reduce,
-    "graph-form": doctor_training.graph_form,
-    "replica-form": doctor_training.replica_form,
-    "cuda-graphs": doctor_training.cuda_graphs,
-    "dropout": doctor_training.dropout,
-    "first-device": doctor_training.first_device,
-    "side-stream": doctor_training.side_stream,
+    "graph-form": training.graph_form,
+    "replica-form": training.replica_form,
+    "cuda-graphs": training.cuda_graphs,
+    "dropout": training.dropout,
+    "first-device": training.first_device,
+    "side-stream": training.side_stream,
 }
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from fxdp.cli.discovery import call_builder, look_up
 from fxdp.cli.errors import UsageError
-from fxdp.cli.loading import ModelFile, load
+from fxdp.cli.target.discovery import call_builder, look_up
+from fxdp.cli.target.loading import ModelFile, load
 
 
 def find_criterion(spec: str, file: ModelFile) -> Callable[..., Any]:

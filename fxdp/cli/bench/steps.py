@@ -17,8 +17,8 @@ from fxdp.api import report
 from fxdp.checking.twins import twin_of
 from fxdp.cli import running
 from fxdp.cli.errors import UsageError
-from fxdp.cli.inputs import TARGET
 from fxdp.cli.target import Target
+from fxdp.cli.target.inputs import TARGET
 from fxdp.runtime import tree
 from fxdp.runtime.redirect import EagerRedirect
 

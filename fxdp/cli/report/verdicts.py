@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from fxdp import _torch
 from fxdp.cli.copies import fresh_tensors, spare_copy
-from fxdp.cli.inputs import TARGET
 from fxdp.cli.pretence import as_if_on_gpus
 from fxdp.cli.steps import Step, first_difference
 from fxdp.cli.target import Target
+from fxdp.cli.target.inputs import TARGET
 from fxdp.passes.program import user_line
 from fxdp.reporting import Verdict
 from fxdp.runtime import tree

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxdp.cli.inputs import Inputs, sample
+from fxdp.cli.target.inputs import Inputs, sample
 from fxdp.runtime import tree
 
 _SPATIAL_SIZES: dict[Any, list[tuple[int, ...]]] = {

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from fxdp import __version__
-from fxdp.cli.doctor_supervisor import FAILED, OK, SKIPPED, Finding, supervise
+from fxdp.cli.doctor.supervisor import FAILED, OK, SKIPPED, Finding, supervise
 
 # Documents and bug reports refer to these names, so they do not change.
 CHECKS = (
@@ -30,7 +30,7 @@ CHECKS = (
     "first-device",
     "side-stream",
 )
-WORKER = [sys.executable, "-m", "fxdp.cli.doctor_checks"]
+WORKER = [sys.executable, "-m", "fxdp.cli.doctor.checks"]
 
 DESCRIPTION = """Test this machine: versions, devices, copies between each pair of GPUs, NCCL, and short training runs
 beside one device. The output is fit to paste into a bug report. It exits with 1 if a check fails, crashes or hangs."""

@@ -65,7 +65,7 @@ def supervise(command: Sequence[str], names: Sequence[str], seconds: float) -> I
 class _Child:
     def __init__(self, command: list[str], log: IO[bytes]) -> None:
         # It must find this very fxdp, and not a torch.py in the current folder.
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])]))
         environment = {**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1", "PYTHONFAULTHANDLER": "1"}
         self._log, self._findings = log, queue.SimpleQueue[Finding | None]()
         self._process = subprocess.Popen(

@@ -13,10 +13,10 @@ import fxdp
 from fxdp.cli.copies import fresh_tensors
 from fxdp.cli.errors import UsageError
 from fxdp.cli.memory import host_memory
+from fxdp.cli.report.verdicts import Judge, crash
 from fxdp.cli.steps import Step
 from fxdp.cli.target import Target
-from fxdp.cli.trial import HOW_TO_GIVE_INPUTS
-from fxdp.cli.verdicts import Judge, crash
+from fxdp.cli.target.choosing import HOW_TO_GIVE_INPUTS
 from fxdp.errors import FxdpError
 from fxdp.passes.lower_attributes import NAME as ATTRIBUTES
 from fxdp.passes.lower_bound_methods import NAME as BOUND_METHODS
