@@ -169,6 +169,23 @@ def test_an_error_in_parallel_is_a_result_and_one_on_one_device_is_raised(device
         fxdp.check(nn.Linear(1, 1), torch.ones(2, 1))
 
 
+def test_a_data_parallel_is_sent_to_parallelize(devices):
+    net, x = fxdp.DataParallel(nn.Linear(4, 2).to(devices[0]), devices[:2]), torch.randn(4, 4)
+    with pytest.raises(fxdp.FxdpError, match=r"fxdp.check\(fxdp.parallelize\(net\), x\)"):
+        fxdp.check(net, x)
+    result = fxdp.check(fxdp.parallelize(net), x)
+    assert result.ok and len(result.report.devices) == 2
+
+
+def test_a_counter_that_follows_one_shard_is_a_difference(devices):
+    def forward(self, x):
+        self.calls, self.seen = self.calls + 1, self.seen + len(x)
+        return layers(self, x)
+
+    result = checked(forward, devices, members={"calls": lambda _: 0, "seen": lambda _: 0})
+    assert [(found.name, found.remark) for found in result.differences] == [("seen", "3, but 7 on one device")]
+
+
 def test_a_call_that_splits_nothing_says_so(devices):
     assert "Nothing was split" in text(checked(layers, devices, torch.randn(1, 4)))
 

@@ -188,6 +188,8 @@ def test_says_where_the_inputs_come_from(report, source, arguments, note):
         (NET + "net = Net()", "model.py:net", ["--arg", "width=3"], "is built already"),
         (NET, "model.py", ["--criterion", "CrossEntropy"], "such as CrossEntropyLoss"),
         (NET, "model.py", ["--criterion", "MSELoss", "--input", "target=4x9"], "the criterion fails"),
+        ("net = nn.GRU(4, 4)", "model.py", ["--criterion", "MSELoss"], "It gets a tuple"),
+        (NET, "model.py", ["--in-dims", "{'mask': None}"], "in_dims names 'mask'"),
         (NET, "model.py", ["--graph", "picture.txt"], "cannot tell the format"),
         (NET, "model.py", ["--graph", "nowhere/picture.dot"], "does not exist"),
         ("net = nn.Bilinear(2, 3, 1)", "model.py", ["--graph", "picture.dot"], "found no inputs"),

@@ -61,6 +61,14 @@ def test_check_fails_on_a_difference_and_passes_with_the_flag_that_it_suggests(c
     assert command("check", source, *arguments, *suggested)[0] == 0
 
 
+def test_a_model_without_backward_is_checked_in_forward_and_benched_with_eval(command):
+    source = "model = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.ReLU(inplace=True))"
+    status, out, _ = command("check", source, "--capture", "eager")
+    assert status == 0 and "OK: the same" in out and "only forward was compared" in out
+    status, out, _ = command("bench", source, "--capture", "eager", "--steps", "1")
+    assert status == 1 and "Even on one device" in out and "--eval" in out
+
+
 def test_check_uses_the_cpu_beside_an_accelerator_that_is_not_cuda(command, monkeypatch):
     monkeypatch.setattr("fxdp.cli.running._has_virtual_backend", lambda: False)
     monkeypatch.setattr("torch.accelerator.is_available", lambda: True)

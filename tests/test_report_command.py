@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 import fxdp
+from fxdp.cli import main
 from tests.test_cli import ROOT, report  # noqa: F401
 
 HOSTILE = 'a|b"c<script>&amp;\n`]\\'
@@ -93,12 +94,13 @@ def test_what_stock_does(read, forward, setup, result, detail):
     [
         ("return nn.functional.dropout(self.a(x), 0.5, self.training)", "agrees"),
         ("return nn.functional.dropout(self.a(x), 0.5, self.training).softmax(0)", "differs"),
-        ("return self.a(x) + torch.randn_like(x)", "unknown"),
+        ("return self.a(x) + torch.randn_like(x)", "agrees"),
+        ("return self.a(x) * __import__('numpy').random.rand()", "unknown"),
     ],
 )
 def test_random_numbers_give_no_false_alarm(read, forward, result):
     found = read(model(forward))
-    assert (found.stock.result, found.fxdp.result) == (result, "unknown")
+    assert (found.stock.result, found.fxdp.result) == (result, result.replace("differs", "agrees"))
 
 
 def test_batchnorm_is_named_for_both_sides_and_eval_rules_it_out(read):
@@ -106,6 +108,8 @@ def test_batchnorm_is_named_for_both_sides_and_eval_rules_it_out(read):
     found = read(source)
     assert (found.stock.result, found.fxdp.result) == ("differs", "differs")
     assert "BatchNorm" in found.stock.detail and "sync_batchnorm=True" in found.fxdp.detail
+    found = read(source, "--sync-batchnorm")
+    assert (found.stock.result, found.fxdp.result) == ("differs", "agrees")
     found = read(source, "--eval")
     assert (found.stock.result, found.fxdp.result) == ("agrees", "agrees")
 
@@ -124,9 +128,35 @@ def test_the_replica_form_is_given_with_its_reason(read):
     assert "model.py:13" in found.reason and "your forward" in Path("picture.mmd").read_text()
 
 
+ASKS_FOR_GPUS = "h = torch.zeros(1, len(x), 64); h = h.cuda() if torch.cuda.is_available() else h; return "
+
+
+@pytest.mark.parametrize(("result", "form"), [("self.a(x) + h[0]", "graph"), ("self.r(x[None], h)[1][0]", "replica")])
+def test_a_forward_that_asks_for_gpus_goes_the_way_that_it_would_with_them(read, report, result, form):  # noqa: F811
+    source = model(ASKS_FOR_GPUS + result, "self.r = nn.GRU(64, 64)")
+    found = read(source)
+    assert (found.form, found.stock.result, found.fxdp.result) == (form, "agrees", "agrees")
+    assert main(["check", "model.py"]) == 0
+
+
+def test_batchnorm_in_a_model_without_backward_is_no_crash(read):
+    found = read(
+        model("return self.n(self.a(x)).sigmoid().mul_(2)", "self.n = nn.BatchNorm1d(64)"), "--capture", "eager"
+    )
+    assert (found.form, found.stock.result, found.fxdp.result) == ("replica", "differs", "differs")
+
+
+def test_a_model_too_large_to_copy_is_still_reported(read, monkeypatch):
+    monkeypatch.setattr("fxdp.cli.report.survey.host_memory", lambda: 1)
+    found = read(model("return self.a(x)"))
+    assert (found.form, found.stock.result, found.fxdp.result) == ("graph", "unknown", "unknown")
+    assert "would not fit" in found.stock.detail and found.fxdp.bytes_per_step > 0
+
+
 def test_a_lazy_model_is_reported_from_its_second_call(read):
     found = read("net = nn.LazyLinear(3)", "--input", "4x5")
-    assert (found.form, found.stock.result) == ("graph", "crashes")
+    assert (found.form, found.stock.result) == ("graph", "agrees")
+    assert found.fxdp.result == "agrees" and "lazy layers" in found.stock.detail
 
 
 def test_a_call_without_a_batch_has_no_form(read):

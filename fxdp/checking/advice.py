@@ -26,7 +26,7 @@ def advise(
 
 
 def _is_batchnorm(trial: Trial, culprit: Culprit | None, differing: list[Comparison]) -> bool:
-    norms = {name for name, module in trial.model.named_modules() if _uses_batch_statistics(module)}
+    norms = {name for name, module in trial.model.named_modules() if uses_batch_statistics(module)}
     if trial.options.sync_batchnorm:
         return False
     if culprit is not None and culprit.layer in norms and culprit.side != "input":
@@ -34,7 +34,7 @@ def _is_batchnorm(trial: Trial, culprit: Culprit | None, differing: list[Compari
     return culprit is None and any(f.part == "buffers" and f.name.rpartition(".")[0] in norms for f in differing)
 
 
-def _uses_batch_statistics(module: nn.Module) -> bool:
+def uses_batch_statistics(module: nn.Module) -> bool:
     return isinstance(module, _torch.BatchNorm) and (module.training or module.running_mean is None)
 
 

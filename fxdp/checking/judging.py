@@ -31,19 +31,22 @@ _NORMS = {"outputs": math.inf, "gradients": 2, "buffers": math.inf}
 Key = tuple[int, str, str]  # the call, the part of its step and the value's name
 
 
-def judge(trial: Trial, actual: Run, expected: Run) -> tuple[list[Comparison], torch.dtype]:
-    """A comparison for each value, from its worst call, and the precision that they are judged by."""
+def judge(trial: Trial, actual: Run, expected: Run, hasty: bool = False) -> tuple[list[Comparison], torch.dtype]:
+    """A comparison for each value, from its worst call, and the precision that they are judged by.
+
+    ``hasty`` makes no further runs, for where a difference is known to be more than rounding.
+    """
     errors, precision = _errors(actual.steps, expected.steps), trial.evident_precision()
-    if max(errors.values(), default=0.0) > TOLERANCES[precision]:
+    if not hasty and max(errors.values(), default=0.0) > TOLERANCES[precision]:
         precision = trial.observed_precision()
     limits = dict.fromkeys(errors, TOLERANCES[precision])
-    for attempt in range(_MOST_NUDGES):
+    for attempt in range(0 if hasty else _MOST_NUDGES):
         excess = max((error / limits[key] for key, error in errors.items() if error), default=0.0)
         if excess <= 1 or (attempt and excess > _PLAIN_FAULT):
             break
         # Both ways, so that one of them tips over whichever ReLU is on the edge.
         for number, size in enumerate((_NUDGES[precision], -_NUDGES[precision]), 2 * attempt + 1):
-            nudged = trial.run(parallel=False, seed=number, prepare=functools.partial(_nudge, size, attempt))
+            nudged = trial.run(seed=number, prepare=functools.partial(_nudge, size, attempt))
             shares = _errors(nudged.steps, expected.steps, own_scale=True)
             for key, moved in _errors(nudged.steps, expected.steps).items():
                 margin = _WIDE_MARGIN if shares[key] > _MOSTLY_ROUNDING else _MARGIN

@@ -31,8 +31,8 @@ def first_difference(trial: Trial, actual: Run, differing: list[Comparison], tol
     assert actual.report is not None
     call = min(found.call for found in differing)
     ours, theirs = _Tape(in_threads=actual.report.form == "replica"), _Tape(in_threads=False)
-    trial.run(parallel=False, calls=call, prepare=theirs.attach)
-    hooked = trial.run(parallel=True, calls=call, prepare=ours.attach)
+    trial.run(calls=call, prepare=theirs.attach)
+    hooked = trial.run(trial.parallel, calls=call, prepare=ours.attach)
     expected = theirs.by_place()
     if not hooked.error and hooked.report and hooked.report.form == actual.report.form:
         shards = ours.by_place()

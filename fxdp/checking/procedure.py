@@ -38,6 +38,12 @@ def check(net: ParallelModule, /, *args: Any, **kwargs: Any) -> CheckResult:
         FxdpError: ``net`` does not come from `parallelize`, or the arguments cannot be split.
         Exception: Whatever the model raises for these arguments on one device.
     """
+    if isinstance(net, torch.nn.DataParallel):
+        raise FxdpError(
+            f"check cannot take a {type(net).__name__}: by its conventions each replica sees one shard and a scalar "
+            "comes back once per replica, so it is not meant to match one device. To check the same model on the "
+            "same devices, write fxdp.check(fxdp.parallelize(net), x)."
+        )
     if not isinstance(net, ParallelModule):
         raise FxdpError(
             f"check needs the module that fxdp.parallelize returned, not a {type(net).__name__}. "
@@ -52,12 +58,9 @@ def check(net: ParallelModule, /, *args: Any, **kwargs: Any) -> CheckResult:
 
 
 def _check(trial: Trial) -> CheckResult:
-    expected = _run_alone(trial)
+    expected = trial.reference()
     with warnings.catch_warnings(record=True, action="always", category=FxdpWarning) as caught:
-        actual = trial.run(parallel=True)
-    if actual.noise.axes != expected.noise.axes and not actual.error:  # the noise varied along the batch
-        trial.flat_noise = True
-        expected, actual = trial.run(parallel=False), trial.run(parallel=True)
+        actual, expected = trial.beside(expected, trial.parallel)
     comparisons, precision = judge(trial, actual, expected)
     differing = [found for found in comparisons if found.verdict == DIFFERS]
     culprit, finding, advice = None, "", []
@@ -70,26 +73,10 @@ def _check(trial: Trial) -> CheckResult:
         finding = _finding(trial, culprit, differing, expected)
         advice = advise(trial, actual, expected, differing, culprit)
     notes = [*_notes(trial, actual, expected, precision)]
-    notes += [f"fxdp warns: {warning.message}" for warning in caught or () if _is_news(warning, actual)]
+    notes += dict.fromkeys(f"fxdp warns: {warning.message}" for warning in caught or () if _is_news(warning, actual))
     trial.release()
     layer = culprit.layer if culprit else None
     return CheckResult(tuple(comparisons), layer, finding, tuple(advice), tuple(notes), actual.report, actual.error)
-
-
-def _run_alone(trial: Trial) -> Run:
-    """The reference. It also shows how much it takes to hold this model's noise still."""
-    run = trial.run(parallel=False)
-    if run.error and not run.steps:
-        run.error.add_note("fxdp.check ran the model on one device, so this error is not due to fxdp.")
-        raise run.error
-    trial.calls = len(run.steps)
-    if run.draws and trial.home.type == "cuda":  # fused attention draws inside its kernel
-        trial.plain_attention = True
-        plain = trial.run(parallel=False)
-        trial.plain_attention = not plain.draws and len(plain.steps) == trial.calls
-        run = plain if trial.plain_attention else run
-    trial.is_noisy = run.noise.is_used
-    return run
 
 
 def _finding(trial: Trial, culprit: Culprit | None, differing: list[Comparison], expected: Run) -> str:

@@ -28,9 +28,12 @@ from fxdp.runtime.references import ReferenceGraph
 from fxdp.runtime.roles import Roles
 
 _SHRINKAGE = 0.9  # of the weights between calls, or replicas with stale ones would pass
+_LARGE_BYTES = 2**28  # of weights
 
 # Given a twin, it returns what to call before each of its calls.
 Preparation = Callable[[nn.Module], Callable[[], None] | None]
+# Given twins of the model and of the criterion, it returns their parallel program.
+Wrap = Callable[[nn.Module, Any], Callable]
 
 
 @dataclass
@@ -59,7 +62,11 @@ class Trial:
     Attributes:
         call: The arguments with their roles.
         calls: How many calls a run makes.
-        rates: How many dropout rates are set to zero in each twin.
+        has_backward: Whether a call is followed by backward.
+        redirects: On one device, have every device that the model names or keeps a tensor on mean the first.
+        is_lazy: Whether the twins come from a copy whose lazy layers were set up by a call.
+        keeps_dropout: Leave dropout to `FixedNoise`, so that a twin's program is the model's own.
+        rates: Otherwise, how many dropout rates are set to zero in each twin.
         is_noisy: Whether the model needs `FixedNoise` as well.
     """
 
@@ -73,7 +80,10 @@ class Trial:
         # The second call meets what the first cached, or captures and compiles; the third replays.
         self.calls = 3 if self.home.type == "cuda" or self.options.compile else 2
         self.rates, self.is_noisy, self.flat_noise, self.plain_attention = 0, True, False, False
-        if any(map(nn.parameter.is_lazy, self._originals.tensors())):
+        self.keeps_dropout, self.is_lazy = False, any(map(nn.parameter.is_lazy, self._originals.tensors()))
+        self.redirects, self.has_backward = self.home != CPU, True
+        self._counters: set[str] = set()
+        if self.is_lazy:
             self._source = model, criterion = twin_of(self._source)
             with preserved(self._originals):
                 self._alone(model, criterion, twin_of(self._arguments))
@@ -92,15 +102,42 @@ class Trial:
 
     def observed_precision(self) -> torch.dtype:
         with HalfPrecisionWatch() as watch:
-            self.run(parallel=False, calls=1)
+            self.run(calls=1)
         return coarsest([self.evident_precision(), *watch.dtypes])
 
-    def run(self, *, parallel: bool, calls: int = 0, seed: int = 0, prepare: Preparation | None = None) -> Run:
+    def reference(self) -> Run:
+        """The run on one device. It also shows how much it takes to hold this model's noise still."""
+        run = self.run()
+        if run.error and not run.steps:
+            run.error.add_note("fxdp ran the model on one device, so this error is not due to fxdp.")
+            raise run.error
+        self.calls = len(run.steps)
+        if run.draws and self.home.type == "cuda":  # fused attention draws inside its kernel
+            self.plain_attention = True
+            plain = self.run()
+            self.plain_attention = not plain.draws and len(plain.steps) == self.calls
+            run = plain if self.plain_attention else run
+        self.is_noisy = run.noise.is_used
+        return run
+
+    def beside(self, expected: Run, wrap: Wrap, prepare: Preparation | None = None) -> tuple[Run, Run]:
+        """A parallel run, and the reference that goes with it."""
+        actual = self.run(wrap, prepare=prepare)
+        if actual.noise.axes == expected.noise.axes or actual.error:
+            return actual, expected
+        self.flat_noise = True  # it varied along the batch
+        return self.run(wrap, prepare=prepare), self.run()
+
+    def run(
+        self, wrap: Wrap | None = None, *, calls: int = 0, seed: int = 0, prepare: Preparation | None = None
+    ) -> Run:
+        """Without ``wrap``, on one device."""
         self.release()
         model, criterion = twin_of(self._source)
-        self.rates = sum(switch_dropout_off(part) for part in (model, criterion) if isinstance(part, nn.Module))
+        if not self.keeps_dropout:
+            self.rates = sum(switch_dropout_off(part) for part in (model, criterion) if isinstance(part, nn.Module))
         before_call = prepare(model) if prepare else None
-        net = self._parallel(model, criterion) if parallel else None
+        net = wrap(model, criterion) if wrap else None
         held = ReferenceGraph(model, criterion)
         kept = {held.path(tensor) for tensor in held.tensors() if id(tensor) not in held.outside}
         run = Run(FixedNoise(self.flat_noise))
@@ -115,7 +152,7 @@ class Trial:
                 except Exception as error:
                     run.error = error
                     break
-                if net is not None:
+                if isinstance(net, ParallelModule):
                     run.report = report(net)
                     run.replays.append(run.report.graph_replays)
         run.draws = start.has_advanced()
@@ -123,8 +160,8 @@ class Trial:
         return run
 
     def release(self) -> None:
-        """Free the GPU memory of earlier twins, which cycles keep alive."""
-        if self.home.type == "cuda":
+        """Free the memory of earlier twins, which cycles keep alive."""
+        if self.home.type == "cuda" or sum(weight.nbytes for weight in self.model.parameters()) > _LARGE_BYTES:
             gc.collect()
 
     @contextmanager
@@ -136,7 +173,7 @@ class Trial:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             yield
 
-    def _parallel(self, model: nn.Module, criterion: Any) -> ParallelModule:
+    def parallel(self, model: nn.Module, criterion: Any) -> ParallelModule:
         # Inductor's kernels make their own random numbers.
         options = replace(self.options, criterion=criterion, compile=self.options.compile and not self.is_noisy)
         net = ParallelModule(model, options)
@@ -145,7 +182,7 @@ class Trial:
 
     def _alone(self, model: nn.Module, criterion: Any, arguments: tuple[tuple, dict[str, Any]]) -> Any:
         call: Call = self._roles.read(*arguments).to(self.home)
-        redirect = nullcontext() if self.home == CPU else EagerRedirect(self.home, self.options.moved_from_cpu)
+        redirect = EagerRedirect(self.home, self.options.moved_from_cpu) if self.redirects else nullcontext()
         with as_current(self.home), redirect:
             output = _torch.uncompiled(model)(*call.args, **call.kwargs)
             if not call.target_key:
@@ -153,7 +190,7 @@ class Trial:
             loss = criterion(output, call.target)
         return (loss, output) if self.options.return_outputs else loss
 
-    def _step(self, run: Run, model: nn.Module, criterion: Any, net: ParallelModule | None, kept: set[str]) -> None:
+    def _step(self, run: Run, model: nn.Module, criterion: Any, net: Callable | None, kept: set[str]) -> None:
         torch.clear_autocast_cache()  # under the caller's autocast it would keep the weights of the last call
         args, kwargs = arguments = twin_of(self._arguments)
         given = self._roles.read(args, kwargs).values
@@ -162,7 +199,8 @@ class Trial:
             result = self._alone(model, criterion, arguments) if net is None else net(*args, **kwargs)
             outputs = dict(leaves(result, "loss" if self._returns_loss_alone else "output"))
             run.paths |= {tree.describe(path): path for path, _ in tree.leaves(result, ("output",))}
-            backpropagate(outputs)
+            if self.has_backward:
+                backpropagate(outputs)
             held = ReferenceGraph(model, criterion)
             state = {
                 held.path(tensor): tensor
@@ -173,12 +211,28 @@ class Trial:
             stray = {f"{self._originals.path(t)} (through a global)": t for t in self._originals.tensors()}
             gradients = _gradients(state | inputs) | {k: v for k, v in _gradients(stray).items() if v is not None}
             buffers = {name: tensor for name, tensor in state.items() if not isinstance(tensor, nn.Parameter)}
-            run.steps.append(Step(on_host(outputs), on_host(gradients), on_host(buffers)))
+            buffers |= self._counted(model)
+            run.steps.append(Step(on_host(outputs), on_host(gradients if self.has_backward else {}), on_host(buffers)))
         _age(state)
+
+    def _counted(self, model: nn.Module) -> Values:
+        """The integer attributes that have changed in any run so far."""
+        before, now = _integers(self.model), _integers(model)
+        self._counters |= {name for name, value in before.items() if now.get(name) != value}
+        return {name: now.get(name) for name in before if name in self._counters}
 
     @property
     def _returns_loss_alone(self) -> bool:
         return bool(self.call.target_key) and not self.options.return_outputs
+
+
+def _integers(model: nn.Module) -> Values:
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if type(value) is int and not name.startswith("_")
+    }
 
 
 def _gradients(values: Values) -> Values:

@@ -1,11 +1,17 @@
 """``check``: one device beside the parallel program."""
 
 import argparse
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from fxdp.cli import running
-from fxdp.cli.streams import chatter_to_stderr
-from fxdp.cli.target import add_target_options, load_target
+from fxdp.cli.errors import describe
+from fxdp.cli.target import Target, add_target_options, load_target
+from fxdp.errors import FxdpError
+
+if TYPE_CHECKING:
+    from fxdp.checking import CheckResult
+    from fxdp.module import ParallelModule
 
 DESCRIPTION = """Compare a model's outputs, gradients and buffers under fxdp with those on one device, and trace a
 difference to its first layer. It uses the GPUs where there are some, else virtual devices, and exits with 1 on a
@@ -21,15 +27,13 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 
 def run(options: argparse.Namespace) -> int:
-    from fxdp.checking import check
-
     with running.best_devices(options.devices) as placement:
         autocast = running.autocast(options, placement)
         target = load_target(options, placement.devices)
         net = running.parallelize_target(target, placement, options)
         running.say(*running.heading(target, placement), "")
-        with chatter_to_stderr(), autocast:
-            result = check(net, *target.args, **target.kwargs)
+        with target.running(len(placement.devices)), autocast:
+            result = _check(net, target)
     print(result)
     if placement.gpus == 1 < len(placement.devices):
         running.say("The replicas share a GPU, so copies between GPUs were not tested.")
@@ -38,3 +42,19 @@ def run(options: argparse.Namespace) -> int:
     if result.error and options.verbose:
         raise result.error
     return int(not result.ok)
+
+
+def _check(net: "ParallelModule", target: Target) -> "CheckResult":
+    import torch
+
+    from fxdp.checking import check
+
+    try:
+        return check(net, *target.args, **target.kwargs)
+    except RuntimeError as error:
+        if isinstance(error, (FxdpError, torch.OutOfMemoryError)):
+            raise
+        note = f"Backward fails on one device too, so only forward was compared: {describe(error, target.path)}."
+    with torch.no_grad():  # forward is known to work
+        result = check(net, *target.args, **target.kwargs)
+    return replace(result, notes=(*result.notes, note))

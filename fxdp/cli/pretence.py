@@ -1,19 +1,21 @@
 """Lets the user's own code take virtual devices for GPUs, so that it goes the way that it would on a GPU machine."""
 
 import contextlib
-import functools
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
 
 import fxdp
-from fxdp.virtual.backend import current_index
+from fxdp.cli.errors import UsageError
+from fxdp.virtual.backend import NAME, current_index
+
+T = TypeVar("T")
 
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(fxdp.__file__) + os.sep, "<")
 
@@ -37,8 +39,9 @@ def as_if_on_gpus(count: int) -> Iterator[Pretence]:
     }
 
     def answering(real: Callable, answer: Callable[[], Any]) -> Callable:
-        @functools.wraps(real)
         def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():  # which cannot look at frames
+                return answer()
             caller = sys._getframe(1).f_code.co_filename
             if caller.startswith(_LIBRARIES) or "site-packages" in caller or "dist-packages" in caller:
                 return real(*args, **kwargs)
@@ -50,3 +53,27 @@ def as_if_on_gpus(count: int) -> Iterator[Pretence]:
     functions: Any = {name: answering(getattr(torch.cuda, name), answer) for name, answer in answers.items()}
     with mock.patch.multiple(torch.cuda, **functions):
         yield pretence
+
+
+def pretending(devices: Sequence[torch.device], work: Callable[[], T]) -> tuple[T, bool]:
+    """The result of ``work``, and whether the user's code took virtual devices for GPUs to get it."""
+    if devices[0].type == NAME:
+        with as_if_on_gpus(len(devices)) as pretence:
+            try:
+                return work(), pretence.was_asked
+            except UsageError as error:
+                # The code may have gone on to need more of CUDA than there is, and have a way without it.
+                if not pretence.was_asked or error.__cause__ is None:
+                    raise
+    return work(), False
+
+
+@contextlib.contextmanager
+def while_running(asks_for_gpus: bool, count: int) -> Iterator[None]:
+    """The pretence around calls that may be traced, for a model whose ``forward`` asks."""
+    with contextlib.ExitStack() as stack:
+        if asks_for_gpus:
+            # At its first trace Dynamo lists torch's functions, and must find the real ones.
+            torch.compile(lambda: torch.ones(1), backend="eager")()
+            stack.enter_context(as_if_on_gpus(count))
+        yield

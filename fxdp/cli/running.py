@@ -20,13 +20,16 @@ DEVICES_BY_DEFAULT = f"one per GPU, and at least {DEFAULT_DEVICES}"
 _OPTIONS = ("sync_batchnorm", "capture", "dim", "in_dims", "out_dims", "cuda_graphs", "compile")
 
 
-def add_parallel_options(parser: argparse.ArgumentParser) -> None:
+def add_parallel_options(parser: argparse.ArgumentParser, on_gpus: bool = True) -> None:
+    """Without ``on_gpus``, those that mean something on virtual devices."""
     group = parser.add_argument_group("options of fxdp.parallelize")
     group.add_argument("--sync-batchnorm", action="store_true", help="BatchNorm uses the whole batch's statistics")
     group.add_argument("--capture", choices=["auto", "graph", "eager"], default="auto", help="the form (default: auto)")
     group.add_argument("--dim", type=int, default=0, metavar="AXIS", help="the inputs' batch axis (default: 0)")
     group.add_argument("--in-dims", type=_literal, metavar="SPEC", help="such as \"{'table': None}\"")
     group.add_argument("--out-dims", type=_literal, metavar="SPEC", help="such as sum or \"{'loss': 'sum'}\"")
+    if not on_gpus:
+        return
     group.add_argument("--no-cuda-graphs", action="store_false", dest="cuda_graphs", help="do not use CUDA graphs")
     group.add_argument("--compile", action="store_true", help="compile each replica with Inductor")
     parser.add_argument("--autocast", choices=["float16", "bfloat16"], help="run under torch.autocast; needs a GPU")
@@ -106,7 +109,7 @@ def autocast(options: argparse.Namespace, placement: Placement) -> contextlib.Ab
 def parallelize_target(target: Target, placement: Placement, options: argparse.Namespace) -> "ParallelModule":
     from fxdp.api import parallelize
 
-    chosen = {name: getattr(options, name) for name in _OPTIONS}
+    chosen = {name: value for name, value in vars(options).items() if name in _OPTIONS}
     try:
         return parallelize(target.model, placement.devices, criterion=target.criterion, **chosen)
     except FxdpError as error:

@@ -5,7 +5,6 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from fxdp.cli import running
-from fxdp.cli.streams import chatter_to_stderr
 from fxdp.cli.target import add_target_options, load_target
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
         running.say(*running.heading(target, placement))
         running.say(f"Step: {'inference' if options.eval else 'forward and backward'}", "")
         timings = {}
-        with chatter_to_stderr():
+        with target.running(len(placement.devices)):
             for number, name in enumerate(CONTENDERS, 1):
                 print(f"[{number}/{len(CONTENDERS)}] {name} ...", file=sys.stderr, flush=True)
                 timing = timings[name] = bench.time(name)
@@ -73,9 +72,14 @@ def _table(timings: dict[str, "Timing"]) -> str:
 
 
 def _remarks(timings: dict[str, "Timing"], placement: running.Placement) -> list[str]:
+    from fxdp.cli.bench.steps import ONE_DEVICE
     from fxdp.cli.report.verdicts import crash
 
-    lines = [f"{name} {crash(timing.error).detail}" for name, timing in timings.items() if timing.error]
+    crashes = {name: crash(timing.error).detail for name, timing in timings.items() if timing.error}
+    if len(crashes) == len(timings):
+        advice = "If backward is at fault, --eval times forward alone."
+        return [f"Even on one device, the model {crashes[ONE_DEVICE]}", advice]
+    lines = [f"{name} {detail}" for name, detail in crashes.items()]
     lines += [timing.remark for timing in timings.values() if timing.remark]
     if not placement.gpus:
         lines.append("These times are from the CPU, and say nothing about GPUs.")

@@ -11,15 +11,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fxdp.api import report
 from fxdp.checking.twins import twin_of
 from fxdp.cli import running
 from fxdp.cli.errors import UsageError
 from fxdp.cli.target import Target
-from fxdp.cli.target.inputs import TARGET
+from fxdp.cli.target.inputs import with_criterion
 from fxdp.runtime import tree
+from fxdp.runtime.links import send_all
 from fxdp.runtime.redirect import EagerRedirect
 
 # Stock comes last, since some of its failures leave CUDA unusable.
@@ -49,10 +50,7 @@ class Bench:
     def __init__(self, target: Target, placement: running.Placement, options: argparse.Namespace) -> None:
         self._target, self._placement, self._options = target, placement, options
         self._home = placement.devices[0]
-        self._arguments = tree.map_leaves(self._to_home, (target.args, target.kwargs))
-
-    def _to_home(self, leaf: Any) -> Any:
-        return leaf.detach().to(self._home) if isinstance(leaf, Tensor) else leaf
+        self._arguments = send_all((target.args, target.kwargs), self._home)
 
     def time(self, name: str) -> Timing:
         try:
@@ -87,16 +85,15 @@ class Bench:
         target = self._copy_at_home()
         if name == STOCK:
             indices = [device.index for device in self._placement.devices]
-            return self._measure(
-                _with_criterion(nn.DataParallel(target.model, indices, dim=self._options.dim), target), target
-            )
+            stock = nn.DataParallel(target.model, indices, dim=self._options.dim)
+            return self._measure(with_criterion(stock, target.criterion), target)
         try:
-            return self._measure(_with_criterion(target.model, target), target)
+            return self._measure(with_criterion(target.model, target.criterion), target)
         except RuntimeError as error:
             if "device" not in str(error):
                 raise
         target = self._copy_at_home()
-        call = _with_criterion(target.model, target)
+        call = with_criterion(target.model, target.criterion)
 
         def redirected(*args: Any, **kwargs: Any) -> Any:
             with EagerRedirect(self._home, moved_from_cpu=True):
@@ -134,14 +131,3 @@ class Bench:
 
 def _modules(target: Target) -> nn.Module:
     return nn.ModuleList(part for part in (target.model, target.criterion) if isinstance(part, nn.Module))
-
-
-def _with_criterion(model: Callable, target: Target) -> Callable:
-    if (criterion := target.criterion) is None:
-        return model
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        labels = kwargs.pop(TARGET)
-        return criterion(model(*args, **kwargs), labels)
-
-    return call

@@ -6,7 +6,7 @@ from typing import Any
 
 from fxdp.cli.errors import UsageError, describe
 from fxdp.cli.report.graph_file import check_graph_file, write_graph_file
-from fxdp.cli.streams import chatter_to_stderr
+from fxdp.cli.running import add_parallel_options
 from fxdp.cli.target import add_target_options, load_target, without_gpus
 from fxdp.errors import FxdpError
 
@@ -17,6 +17,7 @@ one step is run on virtual devices. The file is executed, as by an import, so na
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     parser = subparsers.add_parser("report", help="print what fxdp does to a model", description=DESCRIPTION)
     add_target_options(parser)
+    add_parallel_options(parser, on_gpus=False)
     group = parser.add_argument_group("output")
     group.add_argument("--format", choices=["table", "markdown", "json"], default="table", help="(default: table)")
     group.add_argument("--code", action="store_true", help="also print the source of the parallel program")
@@ -37,8 +38,8 @@ def run(options: argparse.Namespace) -> int:
     from fxdp.cli.report.survey import hidden_tensors, source, survey
     from fxdp.reporting.picture import draw
 
-    with without_gpus(options.devices, redirect_cuda=False) as devices, chatter_to_stderr():
-        report, net, error = survey(target, devices)
+    with without_gpus(options.devices, redirect_cuda=False) as devices, target.running(len(devices)):
+        report, net, error = survey(target, devices, options)
     if options.code:
         report = replace(report, code=source(net) if report.form else "# There is no code to show yet.")
     if graph_file and report.form:

@@ -1,5 +1,6 @@
 """Runs one step of a target on virtual devices, and gathers what the ``report`` command prints."""
 
+import argparse
 import contextlib
 import sys
 import warnings
@@ -10,19 +11,19 @@ from typing import NamedTuple
 import torch
 
 import fxdp
-from fxdp.cli.copies import fresh_tensors
-from fxdp.cli.errors import UsageError
+from fxdp.checking.steps import backpropagate, leaves
 from fxdp.cli.memory import host_memory
 from fxdp.cli.report.verdicts import Judge, crash
-from fxdp.cli.steps import Step
+from fxdp.cli.running import Placement, parallelize_target
 from fxdp.cli.target import Target
 from fxdp.cli.target.choosing import HOW_TO_GIVE_INPUTS
-from fxdp.errors import FxdpError
 from fxdp.passes.lower_attributes import NAME as ATTRIBUTES
 from fxdp.passes.lower_bound_methods import NAME as BOUND_METHODS
 from fxdp.reporting import Report, Verdict
 from fxdp.reporting.rows import fold
+from fxdp.runtime.links import send_all
 from fxdp.runtime.stage import Replica
+from fxdp.virtual import traffic
 
 _COPIES_TO_COMPARE = 6  # of the weights, per device: three models with their gradients
 _NO_ROOM = Verdict("unknown", "not tried: further copies of this model would not fit in memory")
@@ -34,52 +35,39 @@ class Survey(NamedTuple):
     error: Exception | None = None  # what the step under fxdp raised
 
 
-def survey(target: Target, devices: Sequence[torch.device]) -> Survey:
-    judge, stock = None, _NO_ROOM if target.has_inputs else None
-    weights = sum(p.nbytes for p in target.model.parameters() if not torch.nn.parameter.is_lazy(p))
-    if target.has_inputs and _COPIES_TO_COMPARE * len(devices) * weights < host_memory():
-        judge = Judge(target, devices)
-        stock = judge.stock()
+def survey(target: Target, devices: Sequence[torch.device], options: argparse.Namespace) -> Survey:
+    net = parallelize_target(target, Placement(list(devices), 0), options)
+    unused, stock, ours, error = fxdp.report(net), None, None, None
+    if target.has_inputs:
+        args, kwargs = send_all((target.args, target.kwargs), devices[0])
+        weights = sum(p.nbytes for p in net.parameters() if not torch.nn.parameter.is_lazy(p))
+        with _brief_warnings():
+            try:
+                if _COPIES_TO_COMPARE * len(devices) * weights < host_memory():
+                    judge = Judge(net, args, kwargs)
+                    stock = judge.stock()
+                    ours, net, error = judge.fxdp()
+                else:
+                    stock = _NO_ROOM
+                    ours = _without_comparing(net, args, kwargs, len(devices))
+            except Exception as raised:
+                ours, error = crash(raised), raised
+    if (report := fxdp.report(net)).reason == unused.reason:
+        report = _without_form(report, _why_no_form(target, error))
+    return Survey(replace(report, model=target.label, inputs=target.inputs_note, stock=stock, fxdp=ours), net, error)
 
-    # Tracing through the redirection takes half as long again, so it is on only for a model that needs it.
-    with fxdp.virtual_devices(len(devices), redirect_cuda=not judge or judge.names_devices), _brief_warnings():
-        try:
-            net = fxdp.parallelize(target.model, devices, target.criterion)
-        except FxdpError as refusal:
-            raise UsageError(str(refusal)) from refusal
-        before, error = fxdp.report(net), None
-        try:
-            report = _run(net, target, devices[0], judge, before)
-        except Exception as raised:
-            report, error = fxdp.report(net), raised
-            report = _without_form(report, "none was made") if report.reason == before.reason else report
-            report = replace(report, fxdp=crash(raised))
-    return Survey(replace(report, model=target.label, inputs=target.inputs_note, stock=stock), net, error)
+
+def _without_comparing(net: fxdp.ParallelModule, args: tuple, kwargs: dict, count: int) -> Verdict:
+    before = traffic.total()
+    with fxdp.virtual_devices(count, redirect_cuda=True):
+        backpropagate(dict(leaves(net(*args, **kwargs))))
+    return Verdict("unknown", "runs", traffic.total() - before)
 
 
-def _run(net: fxdp.ParallelModule, target: Target, home: torch.device, judge: Judge | None, before: Report) -> Report:
+def _why_no_form(target: Target, error: Exception | None) -> str:
     if not target.has_inputs:
-        reason = f"The form is not known yet: it is chosen when the model runs. For the rest, {HOW_TO_GIVE_INPUTS}."
-        return _without_form(before, reason)
-    step = _step(net, target, home, judge)
-    if (report := fxdp.report(net)).reason != before.reason:
-        return replace(report, fxdp=judge.fxdp(step) if judge else Verdict("unknown", "runs", step.bytes))
-    step = _step(net, target, home, judge)  # a model that sets itself up is split from its second call on
-    if (report := fxdp.report(net)).reason != before.reason:
-        return replace(report, fxdp=Verdict("unknown", "runs; its first call sets it up, on one device", step.bytes))
-    verdict = Verdict("agrees", "runs the model itself, on the first device", step.bytes)
-    return replace(_without_form(report, "none, as this call has no batch of two or more rows"), fxdp=verdict)
-
-
-def _step(net: fxdp.ParallelModule, target: Target, home: torch.device, judge: Judge | None) -> Step:
-    args, kwargs = fresh_tensors((target.args, target.kwargs), home)
-    step = Step(target.model, lambda: net(*args, **kwargs))
-    try:
-        step.backward()
-    except RuntimeError:
-        if judge and judge.expected.gradients:  # else the model has no backward on one device either
-            raise
-    return step
+        return f"The form is not known yet: it is chosen when the model runs. For the rest, {HOW_TO_GIVE_INPUTS}."
+    return "none was made" if error else "none, as this call has no batch of two or more rows"
 
 
 @contextlib.contextmanager

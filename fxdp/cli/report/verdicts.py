@@ -1,131 +1,151 @@
-"""Runs copies of the model on one device and under stock ``nn.DataParallel``, and judges a step by them."""
+"""One step under stock ``nn.DataParallel`` and one under fxdp, each beside one device, as `fxdp.check` compares."""
 
-import contextlib
+import contextvars
+import functools
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from fxdp import _torch
-from fxdp.cli.copies import fresh_tensors, spare_copy
-from fxdp.cli.pretence import as_if_on_gpus
-from fxdp.cli.steps import Step, first_difference
-from fxdp.cli.target import Target
-from fxdp.cli.target.inputs import TARGET
+from fxdp.api import report
+from fxdp.checking.advice import uses_batch_statistics
+from fxdp.checking.judging import judge
+from fxdp.checking.result import DIFFERS, NOT_COMPARED, Comparison
+from fxdp.checking.steps import leaves
+from fxdp.checking.trial import Run, Trial, Wrap
+from fxdp.cli.target.inputs import with_criterion
+from fxdp.module import ParallelModule
 from fxdp.passes.program import user_line
 from fxdp.reporting import Verdict
 from fxdp.runtime import tree
-from fxdp.runtime.redirect import EagerRedirect
-from fxdp.virtual import virtual_devices
+from fxdp.virtual import traffic, virtual_devices
+
+_UNSYNCHRONISED = "BatchNorm alone would cause that; --sync-batchnorm (sync_batchnorm=True) or --eval rules it out"
+_TELLING_ORDER = ("outputs", "buffers", "gradients")
 
 
 class Judge:
-    """Make it and ask for `stock` before the target's model is first called: it works on copies of that model.
+    """It runs twins of ``net``'s model, on virtual devices. Ask for `stock` first."""
 
-    Attributes:
-        names_devices: Whether ``forward`` runs only with help, as when it says ``"cuda"``.
-    """
+    def __init__(self, net: ParallelModule, args: tuple, kwargs: dict[str, Any]) -> None:
+        self._net, self._trial = net, Trial(net, args, kwargs)
+        self._trial.calls, self._trial.keeps_dropout = 1, True
+        self._options, self._start = self._trial.options, 0
+        is_split = self._trial.call.rows > 1 and len(self._options.devices) > 1
+        self._has_batchnorm = is_split and any(map(uses_batch_statistics, net.modules()))
+        # Then forward differs already, and to compare gradients would only take time.
+        self._must_differ = self._has_batchnorm and not self._options.sync_batchnorm
+        # A model may name devices, and one made for inference may have no backward.
+        attempts = [(False, not self._must_differ), (True, not self._must_differ), (True, False)]
+        for attempt in attempts:
+            self._trial.redirects, self._trial.has_backward = attempt
+            try:
+                self._expected = self._reference()
+                break
+            except Exception:
+                if attempt == attempts[-1]:
+                    raise
 
-    def __init__(self, target: Target, devices: Sequence[torch.device]) -> None:
-        self._target, self._devices = target, devices
-        self._has_batchnorm = any(isinstance(m, _torch.BatchNorm) and m.training for m in target.model.modules())
-        self.names_devices = False
-        try:
-            self.expected = self._on_one_device()
-        except Exception:
-            self.names_devices = True
-            self.expected = self._on_one_device()
+    def _reference(self) -> Run:
+        with warnings.catch_warnings(action="ignore"):
+            return self._trial.reference()
 
     def stock(self) -> Verdict:
         """The criterion is applied to the gathered output."""
-        try:
-            step = self._under_stock()
-            if not self.expected.draws:
-                return self._judge(step, self.expected, "")
-            if found := first_difference(step, self.expected, compare_values=False):
-                return Verdict("differs", f"differs from one device: {found}")
-            expected = self._on_one_device(steady=True)
-            if expected.draws:
-                return Verdict("unknown", "runs; its numbers are not compared, as the model draws random ones")
-            return self._judge(self._under_stock(steady=True), expected, " with dropout off")
-        except Exception as error:
-            return crash(error)
+        count = len(self._options.devices)
+        with warnings.catch_warnings(action="ignore"), virtual_devices(count, redirect_cuda=True):
+            actual, moved = self._run(self._under_stock)
+        for ours, theirs in zip(actual.steps, self._expected.steps, strict=False):
+            for name, gradient in ours.gradients.items():  # it gives unused weights zeros, which changes little
+                if theirs.gradients.get(name) is None and gradient is not None and not gradient.any():
+                    ours.gradients[name] = None
+        cause = "BatchNorm alone would cause that, as it sees one shard" * self._has_batchnorm
+        return self._verdict(actual, None if self._must_differ else moved, cause)
 
-    def fxdp(self, step: Step) -> Verdict:
-        if self.expected.draws:
-            detail = "runs; as the model draws random numbers, use the check command to compare it with one device"
-            return Verdict("unknown", detail, step.bytes)
-        advice = "BatchNorm alone would cause that, unless parallelize gets sync_batchnorm=True; --eval rules it out"
-        return self._judge(step, self.expected, "", advice)
+    def fxdp(self) -> tuple[Verdict, ParallelModule, Exception | None]:
+        """Also the module that ran, and what it raised."""
+        trial, unused = self._trial, report(self._net).reason
+        trial.has_backward |= self._must_differ  # for the bytes that it moves
+        # Tracing through the redirection takes half as long again, so it is on only for a model that needs it.
+        with virtual_devices(len(self._options.devices), redirect_cuda=trial.redirects):
+            actual, moved = self._run(self._under_fxdp)
+            if actual.error and self._must_differ and self._trial.run().error:
+                trial.has_backward = False  # one device has none either
+                actual, moved = self._run(self._under_fxdp)
+            if not actual.error and report(self._net).reason == unused and trial.call.rows > 1:
+                trial.calls = 2  # a model that sets itself up is split from its second call on
+                self._expected = self._reference()
+                actual, moved = self._run(self._under_fxdp)
+        cause = _UNSYNCHRONISED * self._must_differ
+        return self._verdict(actual, moved, cause, ". The check command traces it"), self._net, actual.error
 
-    def _judge(self, step: Step, expected: Step, mode: str, batchnorm_advice: str = "") -> Verdict:
-        found = first_difference(step, expected)
-        if found is None:
-            parts = "outputs, gradients and buffers" if expected.gradients else "outputs and buffers"
-            return Verdict("agrees", f"agrees with one device in {parts}{mode}", step.bytes)
-        detail = f"differs from one device{mode}: {found}"
-        if self._has_batchnorm and "is off" in found:
-            detail += f". {batchnorm_advice or 'BatchNorm alone would cause that, as it sees one shard'}"
-        return Verdict("differs", detail, step.bytes)
+    def _run(self, wrap: Wrap) -> tuple[Run, int]:
+        """Also the bytes that the last call moved."""
 
-    def _on_one_device(self, steady: bool = False) -> Step:
-        return self._step(lambda model: model, steady, self._helped if self.names_devices else self._as_on_gpus)
+        def mark() -> None:
+            self._start = traffic.total()
 
-    def _under_stock(self, steady: bool = False) -> Step:
-        def wrap(model: nn.Module) -> Callable:
-            net = nn.DataParallel(model, [device.index for device in self._devices])
-            return lambda *args, **kwargs: self._with_mean_losses(net(*args, **kwargs))
+        actual, self._expected = self._trial.beside(self._expected, wrap, lambda model: mark)
+        return actual, traffic.total() - self._start
 
-        return self._step(wrap, steady, self._redirected)
+    def _under_fxdp(self, model: nn.Module, criterion: Any) -> ParallelModule:
+        self._net = self._trial.parallel(model, criterion)
+        return self._net
+
+    def _under_stock(self, model: nn.Module, criterion: Any) -> Callable:
+        net = _Stock(model, [device.index for device in self._options.devices], dim=self._options.dim)
+        if self._trial.call.target_key:
+            return with_criterion(net, criterion)
+        return lambda *args, **kwargs: self._with_mean_losses(net(*args, **kwargs))
 
     def _with_mean_losses(self, output: Any) -> Any:
         """Stock returns one value per replica for a scalar, and the custom is to take their mean."""
-        right = self.expected.outputs if self._target.criterion is None else {}
+        right = self._expected.steps[0].outputs
         scalars = {
             id(leaf)
-            for path, leaf in tree.leaves(output, ("the output",))
-            if isinstance(leaf, Tensor) and getattr(right.get(tree.describe(path)), "ndim", None) == 0
+            for name, leaf in leaves(output)
+            if isinstance(leaf, Tensor) and leaf.is_floating_point() and getattr(right.get(name), "ndim", None) == 0
         }
-        return tree.map_leaves(lambda x: x.mean() if id(x) in scalars and x.is_floating_point() else x, output)
+        return tree.map_leaves(lambda leaf: leaf.mean() if id(leaf) in scalars else leaf, output)
 
-    def _step(self, wrap: Callable[[nn.Module], Callable], steady: bool, context: Callable) -> Step:
-        target, home = self._target, self._devices[0]
-        model, criterion = spare_copy(target.model, home), spare_copy(target.criterion, home)
-        args, kwargs = fresh_tensors((target.args, dict(target.kwargs)), home)
-        for module in model.modules() if steady else ():
-            module.training &= isinstance(module, _torch.BatchNorm)
+    def _verdict(self, actual: Run, moved: int | None, known_cause: str, otherwise: str = "") -> Verdict:
+        if actual.error:
+            return crash(actual.error)
+        if not self._expected.steps[0].gradients:
+            actual.steps = [step._replace(gradients={}) for step in actual.steps]
+        with warnings.catch_warnings(action="ignore"):
+            comparisons, _ = judge(self._trial, actual, self._expected, hasty=bool(known_cause))
+        when = ", once a first call has set up its lazy layers" * self._trial.is_lazy
+        if differing := [found for found in comparisons if found.verdict == DIFFERS]:
+            first = min(differing, key=lambda found: (_TELLING_ORDER.index(found.part), bool(found.remark)))
+            hint = f". {known_cause}" if known_cause and not first.remark else otherwise
+            return Verdict("differs", f"differs from one device{when}: {_in_words(first)}{hint}", moved)
+        if unsure := [found for found in comparisons if found.verdict == NOT_COMPARED]:
+            detail = f"runs{when}, but {len(unsure)} of {len(comparisons)} values cannot be compared with one device"
+            return Verdict("unknown", f"{detail} ({_name(unsure[0])}: {unsure[0].remark})", moved)
+        has_gradients = any(found.part == "gradients" for found in comparisons)
+        parts = "outputs, gradients and buffers" if has_gradients else "outputs and buffers"
+        noise = ", with its random numbers held fixed" * self._trial.is_noisy
+        return Verdict("agrees", f"agrees with one device in {parts}{noise}{when}", moved)
 
-        def forward() -> Any:
-            if criterion is None:
-                return wrap(model)(*args, **kwargs)
-            labels = kwargs.pop(TARGET)
-            return criterion(wrap(model)(*args, **kwargs), labels)
 
-        return Step(model, forward, context)
+class _Stock(nn.DataParallel):
+    def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
+        """Its threads get this one's context, in which the random numbers are held fixed."""
+        calls: Any = [functools.partial(contextvars.copy_context().run, replica) for replica in replicas]
+        return super().parallel_apply(calls, inputs, kwargs)
 
-    @contextlib.contextmanager
-    def _as_on_gpus(self) -> Iterator[None]:
-        with warnings.catch_warnings(action="ignore"), as_if_on_gpus(len(self._devices)):
-            yield
 
-    @contextlib.contextmanager
-    def _redirected(self) -> Iterator[None]:
-        with self._as_on_gpus(), virtual_devices(len(self._devices), redirect_cuda=True):
-            yield
+def _name(found: Comparison) -> str:
+    return {"outputs": "the ", "gradients": "the gradient of ", "buffers": ""}[found.part] + found.name
 
-    @contextlib.contextmanager
-    def _helped(self) -> Iterator[None]:
-        """As fxdp runs a model on one device: tensors that it keeps on the CPU are brought over."""
-        with (
-            warnings.catch_warnings(action="ignore"),
-            virtual_devices(len(self._devices), redirect_cuda=True),
-            EagerRedirect(self._devices[0], moved_from_cpu=True),
-        ):
-            yield
+
+def _in_words(found: Comparison) -> str:
+    size = f"{100 * found.error:.3g}%" if found.error < 1 else "100% or more"
+    return f"{_name(found)} is {found.remark or f'off by {size}'}"
 
 
 def crash(error: Exception) -> Verdict:

@@ -31,6 +31,7 @@ class Target:
         kwargs: With a criterion, ``kwargs["target"]`` is its target.
         inputs_note: The inputs and where they come from, or why there are none.
         has_inputs: Whether ``args`` and ``kwargs`` are a call that works on one device.
+        asks_for_gpus: Whether that call asks ``torch.cuda`` for GPUs, and takes virtual devices for them.
     """
 
     label: str
@@ -41,6 +42,15 @@ class Target:
     kwargs: dict[str, Any]
     inputs_note: str
     has_inputs: bool = True
+    asks_for_gpus: bool = False
+
+    @contextlib.contextmanager
+    def running(self, count: int) -> Iterator[None]:
+        """The context in which to call the model on ``count`` devices."""
+        from fxdp.cli.pretence import while_running
+
+        with chatter_to_stderr(), while_running(self.asks_for_gpus, count):
+            yield
 
 
 def add_target_options(parser: argparse.ArgumentParser, default_devices: str = str(DEFAULT_DEVICES)) -> None:
@@ -111,46 +121,30 @@ def load_target(options: argparse.Namespace, devices: Sequence["torch.device"], 
     """
     import torch
 
+    from fxdp.cli.pretence import pretending
     from fxdp.cli.target.choosing import NoInputsError, choose_inputs
     from fxdp.cli.target.criteria import find_criterion
-    from fxdp.cli.target.discovery import parse_arguments
+    from fxdp.cli.target.discovery import find_model, parse_arguments
     from fxdp.cli.target.inputs import parse_inputs
+    from fxdp.cli.target.loading import load
 
     torch.manual_seed(0)
     arguments, specs = parse_arguments(options.arguments), parse_inputs(options.inputs)
+
+    def build() -> tuple["ModelFile", str, "torch.nn.Module"]:
+        file, name = load(options.target)
+        return file, *find_model(file, name, arguments)
+
     with chatter_to_stderr():
-        file, name, model = _build(options.target, arguments, devices)
+        (file, name, model), _ = pretending(devices, build)
         label = f"{file.label}:{name}"
         if options.eval:
             model.eval()
         criterion = None if options.criterion is None else find_criterion(options.criterion, file)
         try:
-            inputs = choose_inputs(model, file, specs, criterion, devices)
+            inputs, asks = pretending(devices, lambda: choose_inputs(model, file, specs, criterion, devices))
         except NoInputsError as error:
             if needs_inputs:
                 raise
             return Target(label, file.path, model, criterion, (), {}, error.note, has_inputs=False)
-    return Target(label, file.path, model, inputs.criterion, inputs.args, inputs.kwargs, str(inputs))
-
-
-def _build(
-    target: str, arguments: dict[str, Any], devices: Sequence["torch.device"]
-) -> tuple["ModelFile", str, "torch.nn.Module"]:
-    from fxdp.cli.pretence import as_if_on_gpus
-    from fxdp.cli.target.discovery import find_model
-    from fxdp.cli.target.loading import load
-    from fxdp.virtual.backend import NAME
-
-    def build() -> tuple["ModelFile", str, "torch.nn.Module"]:
-        file, name = load(target)
-        return file, *find_model(file, name, arguments)
-
-    if devices[0].type == NAME:
-        with as_if_on_gpus(len(devices)) as pretence:
-            try:
-                return build()
-            except UsageError as error:
-                # The code may have gone on to need more of CUDA than there is, and have a way without it.
-                if not pretence.was_asked or error.__cause__ is None:
-                    raise
-    return build()
+    return Target(label, file.path, model, inputs.criterion, inputs.args, inputs.kwargs, str(inputs), True, asks)

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxdp.cli.copies import fresh_tensors, spare_copy
+from fxdp.checking.twins import twin_of
 from fxdp.cli.errors import InputError, UsageError, describe
 from fxdp.cli.memory import require_room
 from fxdp.cli.target.guessing import guess_inputs, guess_targets
 from fxdp.cli.target.inputs import TARGET, Inputs, Spec, filled, inputs_in
 from fxdp.cli.target.loading import ModelFile
+from fxdp.runtime.links import send_all
 from fxdp.runtime.redirect import EagerRedirect
 
 _ROWS_PER_DEVICE = 2
@@ -41,7 +42,7 @@ def choose_inputs(
     devices: Sequence[torch.device],
 ) -> Inputs:
     """Those of ``--input``, else the file's, else a guess."""
-    trial, reasons = _Trial(model, file, criterion, devices[0]), []
+    trial, reasons, cause = _Trial(model, file, criterion, devices[0]), [], None
     if any(spec.name != TARGET for spec in specs):
         if devices[0].type != "cuda":
             require_room(_LIVE_STEPS * _activation_bytes(model, specs), "with this --input, one step")
@@ -58,10 +59,11 @@ def choose_inputs(
         try:
             guess = trial.first_that_works(guesses)
         except InputError as error:
-            reasons.append(f"The model fails on {guesses[0]}: {describe(error.__cause__ or error, file.path)}.")
+            cause = error.__cause__ or error
+            reasons.append(f"The model fails on {guesses[0]}: {describe(cause, file.path)}.")
         else:
             return replace(guess, origin=f"{guess.origin}; the file's example_inputs do not fit") if reasons else guess
-    raise NoInputsError(reasons)
+    raise NoInputsError(reasons) from cause
 
 
 def _activation_bytes(model: nn.Module, specs: list[Spec]) -> int:
@@ -77,7 +79,7 @@ def _activation_bytes(model: nn.Module, specs: list[Spec]) -> int:
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         with meta:
             inputs = filled([spec for spec in specs if spec.name != TARGET])[0]
-        blank = spare_copy(model, meta)
+        blank = twin_of(model).to(meta)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), EagerRedirect(meta, True):
             blank(*inputs.args, **inputs.kwargs)
     return sum(storage.nbytes() for storage in saved)
@@ -136,15 +138,19 @@ class _Trial:
                 origin = inputs.origin if is_given else f"{inputs.origin} and a guessed target"
                 return replace(inputs, origin=origin, kwargs={**inputs.kwargs, TARGET: target})
         reason = describe(errors[-1], self._file.path) if errors else "the output holds no tensor"
+        fix = "Pass --input target=SHAPE[:DTYPE] with what it expects, or name another --criterion."
+        if not isinstance(output, Tensor):
+            fix += f" It gets a {type(output).__name__}; a function of (output, target) can pick a part of that."
         raise UsageError(
             f"the criterion fails on the model's output and {'the' if is_given else 'any guessed'} target:\n{reason}\n"
-            "Pass --input target=SHAPE[:DTYPE] with what it expects, or name another --criterion."
+            + fix
         ) from (errors[-1] if errors else None)
 
     def _call(self, function: Callable, /, *args: Any, rejects_broadcast: bool = False, **kwargs: Any) -> Any:
         """As fxdp would on one device: tensors that the model keeps on the CPU are no fault of the inputs."""
-        function = spare_copy(function, self._device)
-        args, kwargs = fresh_tensors((args, kwargs), self._device)
+        function, args, kwargs = twin_of((function, *send_all((args, kwargs), self._device)))
+        if isinstance(function, nn.Module):
+            function.to(self._device)
         with warnings.catch_warnings(action="ignore"), EagerRedirect(self._device, moved_from_cpu=True):
             if rejects_broadcast:
                 warnings.filterwarnings("error", "Using a target size")

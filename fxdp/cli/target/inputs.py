@@ -38,6 +38,17 @@ class Spec(NamedTuple):
     dtype: torch.dtype
 
 
+def with_criterion(model: Callable, criterion: Callable | None) -> Callable:
+    """A function that takes the arguments of ``parallelize(model, criterion=criterion)``."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        assert criterion is not None
+        labels = kwargs.pop(TARGET)
+        return criterion(model(*args, **kwargs), labels)
+
+    return model if criterion is None else call
+
+
 def parse_inputs(texts: Sequence[str]) -> list[Spec]:
     specs = [_parse(text) for text in texts]
     names = [spec.name for spec in specs if spec.name]
