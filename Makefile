@@ -1,5 +1,10 @@
 # Each target makes its own virtual environment, and fills it again when pyproject.toml changes.
 PYTHON ?= python3
+# `make test TORCH=2.16` or `TORCH=2.14.1` keeps that release, and the torchvision that fits it, in .venv-torch-*.
+TORCH =
+VENV = .venv$(if $(TORCH),-torch-$(TORCH))
+# `make test TESTS=tests/test_api.py` passes these arguments to pytest.
+TESTS =
 
 GPU_TESTS = $(patsubst %,tests/test_%.py,gpu cuda_graphs stream_races gpu_commands faults neighbours awkward_models)
 
@@ -10,19 +15,20 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/mesh_autoencoder.py
 
 # Virtual devices need a process that sees no GPU, so the tests for real ones run apart.
-test: .venv/installed
-	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest -q -n 2
-	@if .venv/bin/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
-		.venv/bin/python -m pytest -q $(GPU_TESTS); fi
+test: $(VENV)/installed
+	CUDA_VISIBLE_DEVICES= $(VENV)/bin/python -m pytest -q -n 2 $(TESTS)
+	@if $(VENV)/bin/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
+		$(VENV)/bin/python -m pytest -q $(GPU_TESTS); fi
 
-lint: .venv/installed
-	.venv/bin/ruff check .
-	.venv/bin/ruff format --check .
-	.venv/bin/mypy
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install -e ".[test,lint]"
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -e ".[test,lint]" $(if $(TORCH),"torch==$(TORCH).*")
 	touch $@
 
 .venv-demo/installed: pyproject.toml
