@@ -37,6 +37,7 @@ for _name in (*MODULE_TABLES, COMPILED_CALL, *_OF_A_MODULE.split()):
 declare("torch.Tensor._version", Feature.EVERY_FORM)
 declare("torch.UntypedStorage._cdata", Feature.GRAPH_FORM, Feature.CHECK)
 declare("torch.nn.Module().state_dict()._metadata torch._dynamo.eval_frame.OptimizedModule", Feature.OPTIONAL)
+declare("torch.nn.Module()._replicate_for_data_parallel()._is_replica", Feature.OPTIONAL)
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -78,6 +79,11 @@ def call_hooks(module: nn.Module) -> dict[str, Any]:
 def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
     """Unlike ``named_children``, it has a shared child under each of its names."""
     return module._modules
+
+
+def mark_as_replica(module: nn.Module) -> None:
+    """As ``nn.DataParallel`` expects of the copy that a module makes of itself."""
+    vars(module).update(_parameters={}, _is_replica=True)
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:

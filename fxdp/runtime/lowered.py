@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx, nn
 
-from fxdp._torch import MODULE_TABLES
+from fxdp._torch import MODULE_TABLES, mark_as_replica
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 
@@ -108,7 +108,7 @@ class LoweredModule(fx.GraphModule):
     def _replicate_for_data_parallel(self) -> Self:
         replica = object.__new__(type(self))
         vars(replica).update(vars(self), **{table: copy.copy(vars(self)[table]) for table in MODULE_TABLES})
-        vars(replica).update(_parameters={}, _is_replica=True)
+        mark_as_replica(replica)
         return replica
 
     def __reduce__(self) -> tuple:
