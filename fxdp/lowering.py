@@ -10,8 +10,9 @@ from torch import Tensor, fx, nn
 
 from fxdp import _torch
 from fxdp.api import require_module
+from fxdp.capture.failures import Uncaptured
 from fxdp.capture.inputs import program_for
-from fxdp.capture.tracer import Tracer, Uncaptured
+from fxdp.capture.tracer import Tracer
 from fxdp.errors import CaptureError
 from fxdp.passes import LOWERING, run_passes
 from fxdp.passes.emit_plain import BLANK_ROWS, blanks_for, emit_plain
@@ -139,7 +140,7 @@ def _trace(model: nn.Module, call: Call, root: nn.Module) -> fx.Graph:
     except Uncaptured as error:
         mode = "training" if model.training else "eval"
         raise CaptureError(
-            f"fxdp cannot lower the model in {mode} mode: {error}. Change that code, or use fxdp.parallelize, which "
+            f"fxdp cannot lower the model in {mode} mode: {error}. {error.fix}, or use fxdp.parallelize, which "
             "keeps side effects and has a form for models that cannot be captured."
         ) from error
     finally:

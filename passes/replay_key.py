@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
+from fxdp import _torch
 from fxdp.passes.analysis.facts import Value, symbols_in
 from fxdp.passes.program import Program, location, operator_name
 from fxdp.passes.stages import StagePlan
@@ -47,7 +48,8 @@ def replay_key(program: Program) -> ReplayKey:
             for source in node.all_input_nodes:
                 depend_on_value(source)
 
-    key.obstacle = _write_across_stages(program)
+    absent = _torch.missing(_torch.Feature.CUDA_GRAPHS)
+    key.obstacle = ("model", _torch.lack(absent)) if absent else _write_across_stages(program)
     for stage in program.schedule.stages:
         numbers = set(key.numbers)
         key.obstacle = key.obstacle or _obstacle(program, stage)

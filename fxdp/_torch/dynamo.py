@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -16,10 +17,16 @@ from fxdp._torch.names import Feature, declare
 declare(
     """
     torch._dynamo.config._make_closure_patcher
+    torch._dynamo.eval_frame._stance.backend
+    torch._dynamo.eval_frame._stance.skip_guard_eval_unsafe
+    torch._dynamo.eval_frame._stance.stance
+    torch._dynamo.eval_frame.set_code_exec_strategy
     torch._dynamo.maybe_mark_dynamic
     torch._dynamo.reset_code
     torch._dynamo.side_effects.SideEffects._get_modified_vars
     torch._dynamo.symbolic_convert.InstructionTranslator.current_tx
+    torch._dynamo.types.FrameAction.DEFAULT
+    torch._dynamo.types.FrameExecStrategy
     torch._dynamo.variables.ConstantVariable
     torch._dynamo.variables.LazyVariableTracker.peek_value
     torch._dynamo.variables.ListVariable
@@ -33,6 +40,8 @@ declare(
     Feature.GRAPH_FORM,
 )
 declare("torch._subclasses.fake_tensor.log", Feature.OPTIONAL)
+
+_SAFE_STANCES = ("default", "eager_on_recompile", "fail_on_recompile")
 
 
 class _LoggerMethods(str):
@@ -80,7 +89,13 @@ def dynamo_settings() -> Callable[[], Callable[[], None]]:
 
 
 def load_dynamo() -> None:
-    import torch._dynamo  # noqa: F401
+    import_module("torch._dynamo")
+
+
+def stance_is_safe() -> bool:
+    """``torch.compiler.set_stance`` can hand a graph to another backend than the caller's, or skip the guards."""
+    stance = torch._dynamo.eval_frame._stance
+    return stance.stance in _SAFE_STANCES and stance.backend is None and not stance.skip_guard_eval_unsafe
 
 
 def global_module_hooks() -> tuple[tuple[int, ...], ...]:
@@ -112,6 +127,14 @@ def forget_compiled(code: Any) -> None:
     from torch._dynamo import reset_code
 
     reset_code(code)
+
+
+def stop_skipping(code: Any) -> None:
+    """Having skipped ``code`` once, as under a dispatch mode, torch 2.11 would skip it for good."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    set_code_exec_strategy(code, FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT))
 
 
 def fake_mode_of(graph: fx.Graph) -> Any:

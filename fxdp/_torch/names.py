@@ -13,7 +13,7 @@ import torch
 from fxdp.errors import FxdpError
 
 HAS_CUDA = torch.backends.cuda.is_built()
-OTHER_VERSIONS = "Upgrade fxdp, or install a torch from 2.11 to 2.16"
+OTHER_VERSIONS = "Use a later fxdp or another torch"
 
 
 class Feature(enum.Enum):

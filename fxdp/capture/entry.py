@@ -3,9 +3,14 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fxdp import _torch
+
+
+class NotTraced(Exception):
+    """Dynamo is switched off for this call."""
 
 
 def tie_batch_sizes(batch: list[tuple[Tensor, int]]) -> None:
@@ -23,6 +28,8 @@ def apply_criterion(criterion: Any, output: Any, target: Any) -> Any:
 def call_model(
     batch: list, hooks: str, model: Any, args: tuple, kwargs: dict, criterion: Any, target: Any, keep: bool
 ) -> Any:
+    if not torch.compiler.is_dynamo_compiling():  # the arguments may be blanks, or one shard that stands for all
+        raise NotTraced
     if hooks != "unread":  # Dynamo does not guard global module hooks, so it is made to guard their description
         tie_batch_sizes(batch)
     output = model(*args, **kwargs)

@@ -1,7 +1,6 @@
 """Dynamo, set up so that its guards can be trusted and nothing of the user's own ``torch.compile`` is touched."""
 
 import itertools
-import re
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,10 +12,7 @@ from torch import fx
 
 from fxdp import _torch
 from fxdp.capture import entry
-from fxdp.capture.inputs import FixedBatchSize
-from fxdp.errors import CaptureError
-from fxdp.passes.criterion import CRITERION_FRAME
-from fxdp.passes.program import user_line
+from fxdp.capture.failures import Incompatible, SwitchedOff, explain, incompatible
 from fxdp.runtime.arguments import Call
 from fxdp.runtime.redirect import Redirect
 
@@ -27,58 +23,39 @@ _MOST_VARIANTS = 64
 _numbers = itertools.count()
 
 
-class Uncaptured(CaptureError):
-    """Tracing failed. None of the user's code has had any effect yet.
-
-    Attributes:
-        mixes_devices: Whether an operator was given tensors on several devices.
-        takes_lock: Whether the code took a lock, as it does to set itself up on first use.
-        ties_batch_size: Whether the graph holds for this batch size only.
-        in_model: Whether the cause is known to lie outside the criterion.
-    """
-
-    def __init__(self, cause: BaseException) -> None:
-        cause = getattr(cause, "inner_exception", cause)
-        text = str(cause)
-        _, _, stack = text.partition("from user code:")
-        line = None if isinstance(cause, CaptureError) else user_line(stack)
-        headline = text.strip().partition("\n")[0] or type(cause).__name__
-        if detail := re.search(r"got (\w+\(.{,200})", text):  # the operator's own complaint
-            headline = detail[1]
-        elif "data-dependent" in text.lower():
-            headline = "a branch, loop or size depends on the values in a tensor"
-        elif headline.startswith(("Unsupported", "Attempted", "Failed")) and (
-            detail := re.search("Explanation: (.{,160})", text)
-        ):
-            headline = detail[1].partition(". ")[0].rstrip(".").replace("Dynamo does not know how to", "Dynamo cannot")
-        super().__init__(headline + (f" ({line})" if line else ""))
-        self.mixes_devices = bool(re.search("different devices|same device|expected device|Device Propagation", text))
-        self.takes_lock = bool(re.search(r"`R?lock` context manager|_thread\.R?lock", text, re.IGNORECASE))
-        self.ties_batch_size = isinstance(cause, FixedBatchSize)
-        self.in_model = bool(stack) and CRITERION_FRAME not in stack
-
-
 class Tracer:
     """Calls a model through Dynamo, which traces when no earlier trace's guards hold.
 
     Attributes:
         traces: How many graphs it has compiled.
         streak: How many calls in a row needed a new trace.
+
+    Raises:
+        Uncaptured: Also from the constructor, if this torch cannot serve.
     """
 
     def __init__(self, backend: Backend) -> None:
         self.streak = self.traces = 0
         self._backend, self._variants = backend, list[Callable]()
         self._has_run = False
-        self._apply_settings = _torch.dynamo_settings()
         # Dynamo keeps its cache, its limit and its memory of which sizes vary per code object.
         name = f"call_model_{next(_numbers)}"
         self._code = entry.call_model.__code__.replace(co_name=name)
         function = types.FunctionType(self._code, dict(vars(entry)), name)
-        self._compiled = torch.compile(function, backend=_weak_backend(weakref.ref(self)), fullgraph=True)
+        try:
+            _torch.load_dynamo()
+            if not (absent := _torch.missing(_torch.Feature.GRAPH_FORM)):
+                self._apply_settings = _torch.dynamo_settings()
+                self._compiled = torch.compile(function, backend=_weak_backend(weakref.ref(self)), fullgraph=True)
+        except Exception as error:
+            raise incompatible("TorchDynamo cannot be set up", error) from error
+        if absent:
+            raise Incompatible(_torch.lack(absent))
         weakref.finalize(self, _torch.forget_compiled, self._code).atexit = False
 
     def __call__(self, model: Any, call: Call, criterion: Any, keep: bool, redirect: Redirect | None) -> Any:
+        if not _torch.stance_is_safe():
+            raise SwitchedOff
         if len(self._variants) >= _MOST_VARIANTS:
             _torch.forget_compiled(self._code)
             self._variants = []
@@ -94,10 +71,13 @@ class Tracer:
         try:
             with _torch.dynamic_axes(axes), _torch.quiet_fake_tensors(), redirect or nullcontext():
                 return self._compiled(axes, hooks, model, call.args, call.kwargs, criterion, target, keep)
+        except entry.NotTraced:
+            _torch.stop_skipping(self._code)
+            raise SwitchedOff from None
         except Exception as error:
             if self._has_run:
                 raise
-            raise Uncaptured(error) from error
+            raise explain(error) from error
         finally:
             restore()
             self.streak = self.streak + 1 if len(self._variants) > known else 0

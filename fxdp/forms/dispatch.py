@@ -175,7 +175,7 @@ class Dispatcher:
         if plan.failure and not plan.runs_once and self.options.capture == "graph":
             self._planner.forget(request)
             raise CaptureError(
-                f"fxdp could not capture the model as one graph: {plan.failure}. Change that code, or pass "
+                f"fxdp could not capture the model as one graph: {plan.failure}. {plan.fix}, or pass "
                 'capture="auto" to run the model on one shard at a time.'
             )
         if (outcome := request.outcome) is None:

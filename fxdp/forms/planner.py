@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxdp.capture.tracer import Uncaptured
+from fxdp.capture.failures import CHANGE_THE_CODE, SwitchedOff, Uncaptured
 from fxdp.forms.graph import GraphForm, Request
 from fxdp.options import Options
 from fxdp.runtime import tree
@@ -27,6 +27,7 @@ class Plan:
         whole: Arguments that looked like batches, but are traced as whole.
         criterion_failure: Why the criterion is left out of the graph.
         failure: Why there is no graph at all.
+        fix: What would remove that failure.
         runs_once: The failure may be peculiar to this call, which should run on the first device alone: the model
             sets itself up on first use, or torch treats this one batch size specially.
     """
@@ -35,7 +36,12 @@ class Plan:
     whole: frozenset[tree.Path] = frozenset()
     criterion_failure: str | None = None
     failure: str | None = None
+    fix: str = CHANGE_THE_CODE
     runs_once: bool = False
+
+    @property
+    def blames_torch(self) -> bool:
+        return self.fix != CHANGE_THE_CODE
 
 
 class Planner:
@@ -67,6 +73,8 @@ class Planner:
             request.redirect = Redirect(options.devices[0], options.moved_from_cpu) if plan.redirects else None
             try:
                 result = self._form.call(request, options.return_outputs)
+            except SwitchedOff as error:
+                return None, replace(plan, failure=str(error), fix=error.fix)
             except Uncaptured as error:
                 if error.takes_lock and kind not in self._set_up and not request.sharded:
                     self._set_up.update([] if request.compile_only else [kind])
@@ -101,7 +109,7 @@ def _retreat(plan: Plan, error: Uncaptured, request: Request) -> Plan:
         return replace(plan, whole=squares)
     if request.criterion is not None and not error.in_model and not request.sharded:
         return replace(plan, criterion_failure=str(error))
-    return replace(plan, failure=str(error))
+    return replace(plan, failure=str(error), fix=error.fix)
 
 
 def _squares(call: Call) -> frozenset[tree.Path]:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
+from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.forms.outcome import Outcome
 from fxdp.reporting import Report
@@ -22,6 +23,7 @@ class Resources:
     """
 
     def __init__(self, model: nn.Module, devices: Sequence[torch.device], max_graph_bytes: int | None) -> None:
+        _torch.require(_torch.Feature.EVERY_FORM)
         self.replicas = Replicas(model, devices)
         self.graphs = GraphCache(devices, max_graph_bytes)
         self._lock = threading.RLock()

@@ -48,6 +48,8 @@ class ShardDispatcher:
                 request = self._request(shards, split)
                 outputs, plan = self._planner.run(request)
                 reason = plan.failure
+                if plan.blames_torch:
+                    self._warnings.once("torch", f"fxdp uses the slower replica form: {reason}. {plan.fix}.")
             except Unfit as error:
                 reason = str(error)
             if request and reason is None:
