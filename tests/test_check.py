@@ -62,6 +62,16 @@ def test_batchnorm_is_traced_and_the_advice_works(devices, capture):
     assert fxdp.check(fxdp.parallelize(model, devices, capture=capture, sync_batchnorm=True), x).ok
 
 
+def test_a_difference_before_or_behind_batchnorm_is_still_traced(devices):
+    members = {"norm": lambda _: nn.BatchNorm1d(3)}
+    assert checked(lambda self, x: self.norm(centred(self, x)), devices, members=members).layer == "b"
+
+    def forward(self, x):
+        return self.norm(torch.eye(3, device=x.device)).sum(0) + centred(self, x)
+
+    assert checked(forward, devices, members=members).layer == "b"
+
+
 def test_mixing_between_layers_is_traced_to_the_next_one(devices):
     result = checked(centred, devices)
     assert (result.layer, options_in(result)) == ("b", [("capture", "auto")])

@@ -145,6 +145,12 @@ def test_finds_the_model(report, source, name):
         (NET + "def loss(y, t):\n    return y.sum()", ["--criterion", "loss", "--input", "target=4x7"], "target=4x7"),
         ("net = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Flatten(), nn.Linear(784, 2))", [], "4x1x28x28:float32 (guessed"),
         ("net = nn.Bilinear(2, 3, 1)", [], "For the rest, pass --input"),
+        (NET.replace("return", "assert not self.training, 'no targets in training'; return"), [], "run with --eval"),
+        (
+            NET.replace("fc(x)", "fc(x['a'])") + "example_inputs = [{'a': torch.ones(5, 4), 'names': list('abcde')}]",
+            [],
+            "{a: 5x4:float32, names: list of 5}",
+        ),
         ("net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.Linear(5, 2))", [], "The model fails on 4x1x64"),
     ],
 )
@@ -162,6 +168,7 @@ def test_says_where_the_inputs_come_from(report, source, arguments, note):
         ("def broken(:", "model.py", [], "line 3"),
         ("import not_installed", "model.py", [], "'not_installed' (model.py, line 3)"),
         ("raise SystemExit(0)", "model.py", [], "SystemExit"),
+        ("raise ValueError('\\x1b[2J')", "model.py", [], "ValueError: \\x1b[2J"),
         ("", "model.py", [], "found no model"),
         (NET + BLOCK, "model.py", [], "several models: Net, Block"),
         (NET, "model.py:Nett", [], "name Net"),

@@ -83,6 +83,7 @@ def test_check_uses_the_cpu_beside_an_accelerator_that_is_not_cuda(command, monk
         (["--input", "8x5"], "even on one device"),
         (["--in-dims", "{'mask': None}"], "in_dims names 'mask'"),
         (["--autocast", "float16"], "needs a GPU"),
+        (["--compile"], "needs a GPU"),
     ],
 )
 def test_bad_usage_exits_with_2(command, name, arguments, cause):

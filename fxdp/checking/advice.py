@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from fxdp import _torch
-from fxdp.checking.layers import Culprit
+from fxdp.checking.layers import Culprit, batch_norms
 from fxdp.checking.result import Advice, Comparison
 from fxdp.checking.trial import Run, Trial
 from fxdp.runtime import tree
@@ -26,16 +25,12 @@ def advise(
 
 
 def _is_batchnorm(trial: Trial, culprit: Culprit | None, differing: list[Comparison]) -> bool:
-    norms = {name for name, module in trial.model.named_modules() if uses_batch_statistics(module)}
+    norms = batch_norms(trial.model)
     if trial.options.sync_batchnorm:
         return False
     if culprit is not None and culprit.layer in norms and culprit.side != "input":
         return True
     return culprit is None and any(f.part == "buffers" and f.name.rpartition(".")[0] in norms for f in differing)
-
-
-def uses_batch_statistics(module: nn.Module) -> bool:
-    return isinstance(module, _torch.BatchNorm) and (module.training or module.running_mean is None)
 
 
 def _for_graph_form(trial: Trial, actual: Run, call: int) -> Iterator[Advice]:

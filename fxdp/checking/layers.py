@@ -3,12 +3,13 @@
 import math
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fxdp import _torch
 from fxdp.checking.result import Comparison
 from fxdp.checking.steps import relative_error
 from fxdp.checking.trial import Run, Trial
@@ -30,19 +31,37 @@ def first_difference(trial: Trial, actual: Run, differing: list[Comparison], tol
     """Run both sides again, with hooks. ``None`` if every layer agrees, so that the cause lies after the last."""
     assert actual.report is not None
     call = min(found.call for found in differing)
-    ours, theirs = _Tape(in_threads=actual.report.form == "replica"), _Tape(in_threads=False)
+    theirs = _Tape(in_threads=False)
     trial.run(calls=call, prepare=theirs.attach)
-    hooked = trial.run(trial.parallel, calls=call, prepare=ours.attach)
     expected = theirs.by_place()
-    if not hooked.error and hooked.report and hooked.report.form == actual.report.form:
+    for places in _searches(trial, list(expected)):
+        ours = _Tape(actual.report.form == "replica", {place[0] for place in places})
+        hooked = trial.run(trial.parallel, calls=call, prepare=ours.attach)
+        if hooked.error or not hooked.report or hooked.report.form != actual.report.form:
+            break
         shards = ours.by_place()
-        errors = {place: _error(shards[place], whole, tolerance) for place, (whole,) in expected.items()}
+        errors = {place: _error(shards[place], expected[place][0], tolerance) for place in places}
         largest = max((error for error in errors.values() if error < math.inf), default=0.0)
         for (layer, side, _, _), error in errors.items():
             if error > max(tolerance, _SHARE_OF_LARGEST_ERROR * min(largest, 1.0)):
                 return Culprit(layer, side)
     finished = [layer for layer, side, _, _ in expected if side == "output"]
     return _owner([found for found in differing if found.call == call], finished)
+
+
+def _searches(trial: Trial, places: list[Place]) -> Iterator[list[Place]]:
+    """Each hook makes the trace slower, so the first search ends at the likeliest cause."""
+    norms = set() if trial.options.sync_batchnorm else batch_norms(trial.model)
+    ends = [end for end, (layer, side, _, _) in enumerate(places, 1) if layer in norms and side == "output"]
+    if ends and ends[0] < len(places):
+        yield places[: ends[0]]
+    yield places
+
+
+def batch_norms(model: nn.Module) -> set[str]:
+    """The names of the layers that use a batch's statistics."""
+    norms = ((name, module) for name, module in model.named_modules() if isinstance(module, _torch.BatchNorm))
+    return {name for name, norm in norms if norm.training or norm.running_mean is None}
 
 
 def _owner(differing: list[Comparison], finished: list[str]) -> Culprit | None:
@@ -71,15 +90,16 @@ def _error(shards: list[Tensor], whole: Tensor, tolerance: float) -> float:
 
 
 class _Tape:
-    """The tensors that enter and leave each layer in the latest call."""
+    """The tensors that enter and leave ``layers``, or every layer, in the latest call."""
 
-    def __init__(self, in_threads: bool) -> None:
-        self.in_threads = in_threads
+    def __init__(self, in_threads: bool, layers: Container[str] | None = None) -> None:
+        self.in_threads, self._layers = in_threads, layers
         self.entries: list[tuple[str, str, str, list[Tensor]]] = []
 
     def attach(self, model: nn.Module) -> Callable[[], None]:
         for name, module in model.named_modules():
-            if name and not isinstance(module, torch.jit.ScriptModule):
+            is_wanted = self._layers is None or name in self._layers
+            if name and is_wanted and not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_pre_hook(_Hook(self, name, "input"))
                 module.register_forward_hook(_Hook(self, name, "output"))
         return self.entries.clear

@@ -93,7 +93,7 @@ def _finding(trial: Trial, culprit: Culprit | None, differing: list[Comparison],
 def _notes(trial: Trial, actual: Run, expected: Run, precision: torch.dtype) -> Iterator[str]:
     devices, rows = trial.options.devices, trial.call.rows
     if actual.report and rows > 1:
-        calls = f"{trial.calls} call{'s' * (trial.calls > 1)}"
+        calls = f"{len(actual.steps)} call{'s' * (len(actual.steps) > 1)}"
         form = f"{actual.report.form} form" + (f" ({actual.report.reason})" if actual.report.form != "graph" else "")
         replays = f", with {actual.replays[-1]} CUDA graph replays" if actual.replays[-1] else ""
         where, dtype = ", ".join(map(str, devices)), str(precision).removeprefix("torch.")

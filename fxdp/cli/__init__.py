@@ -16,6 +16,7 @@ from fxdp.cli import bench, check, doctor, report
 from fxdp.cli.errors import UsageError, describe
 from fxdp.cli.streams import discard_stdout
 from fxdp.errors import FxdpError
+from fxdp.reporting.escaping import printable
 
 SUBCOMMANDS = [report, check, doctor, bench]
 
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _fail(options: argparse.Namespace, message: str, status: int) -> int:
     if options.verbose:
         traceback.print_exc()
-    print(f"fxdp {options.command}: {message}", file=sys.stderr)
+    print(*map(printable, f"fxdp {options.command}: {message}".split("\n")), sep="\n", file=sys.stderr)
     return status
 
 

@@ -31,7 +31,7 @@ def add_parallel_options(parser: argparse.ArgumentParser, on_gpus: bool = True) 
     if not on_gpus:
         return
     group.add_argument("--no-cuda-graphs", action="store_false", dest="cuda_graphs", help="do not use CUDA graphs")
-    group.add_argument("--compile", action="store_true", help="compile each replica with Inductor")
+    group.add_argument("--compile", action="store_true", help="compile each replica with Inductor; needs a GPU")
     parser.add_argument("--autocast", choices=["float16", "bfloat16"], help="run under torch.autocast; needs a GPU")
 
 
@@ -110,6 +110,8 @@ def parallelize_target(target: Target, placement: Placement, options: argparse.N
     from fxdp.api import parallelize
 
     chosen = {name: value for name, value in vars(options).items() if name in _OPTIONS}
+    if chosen.get("compile") and not placement.gpus and placement.devices[0].type != "cpu":
+        raise UsageError("--compile needs a GPU, as Inductor has no kernels for virtual devices.\nLeave it out.")
     try:
         return parallelize(target.model, placement.devices, criterion=target.criterion, **chosen)
     except FxdpError as error:

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from fxdp.api import report
-from fxdp.checking.advice import uses_batch_statistics
 from fxdp.checking.judging import judge
+from fxdp.checking.layers import batch_norms
 from fxdp.checking.result import DIFFERS, NOT_COMPARED, Comparison
 from fxdp.checking.steps import leaves
 from fxdp.checking.trial import Run, Trial, Wrap
@@ -35,7 +35,7 @@ class Judge:
         self._trial.calls, self._trial.keeps_dropout = 1, True
         self._options, self._start = self._trial.options, 0
         is_split = self._trial.call.rows > 1 and len(self._options.devices) > 1
-        self._has_batchnorm = is_split and any(map(uses_batch_statistics, net.modules()))
+        self._has_batchnorm = is_split and bool(batch_norms(net.module))
         # Then forward differs already, and to compare gradients would only take time.
         self._must_differ = self._has_batchnorm and not self._options.sync_batchnorm
         # A model may name devices, and one made for inference may have no backward.
@@ -140,7 +140,9 @@ class _Stock(nn.DataParallel):
 
 
 def _name(found: Comparison) -> str:
-    return {"outputs": "the ", "gradients": "the gradient of ", "buffers": ""}[found.part] + found.name
+    if found.part == "gradients":
+        return f"the gradient of {found.name}"
+    return f"the {found.name}" if found.part == "outputs" and found.name.isidentifier() else found.name
 
 
 def _in_words(found: Comparison) -> str:

@@ -61,6 +61,8 @@ def choose_inputs(
         except InputError as error:
             cause = error.__cause__ or error
             reasons.append(f"The model fails on {guesses[0]}: {describe(cause, file.path)}.")
+            if model.training and "train" in str(cause):  # as a detector that wants its targets
+                reasons.append("It may run with --eval.")
         else:
             return replace(guess, origin=f"{guess.origin}; the file's example_inputs do not fit") if reasons else guess
     raise NoInputsError(reasons) from cause

@@ -13,6 +13,7 @@ from fxdp.cli.memory import require_room
 from fxdp.cli.target.loading import ModelFile
 
 TARGET = "target"
+_MOST_LISTED = 8
 _COPIES = 4  # of an input: the original, the first device's, the shards, and the first layer's result
 
 
@@ -119,4 +120,8 @@ def inputs_in(file: ModelFile) -> Inputs | None:
 def _describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"{'x'.join(map(str, value.shape)) or 'scalar'}:{str(value.dtype).removeprefix('torch.')}"
+    if isinstance(value, Mapping) and len(value) <= _MOST_LISTED:
+        return "{" + ", ".join(f"{key}: {_describe(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, (list, tuple)):
+        return f"{type(value).__name__} of {len(value)}"
     return repr(value) if value is None or isinstance(value, (int, float)) else type(value).__name__
