@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import fxdp
 from tests.parity import assert_trains_like_one_device, model_of
 
 
@@ -91,3 +92,19 @@ def overwrite_leading_columns(hidden):
 )
 def test_a_slice_that_the_batch_size_carries_past_the_end_of_another_axis(devices, cut):
     assert_trains_like_one_device(model_of(lambda self, x: cut(self.a(x))), devices, rows=(9,))
+
+
+def test_a_constant_made_from_a_batch_is_shared(devices):
+    """In torch 2.16 the margin losses call ``new_zeros(())`` inside, and so ran on the gathered batch."""
+
+    class Floor(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return torch.maximum(x, x.new_zeros(()))
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * grad.new_full((4,), 0.5)
+
+    net = assert_trains_like_one_device(model_of(lambda self, x: self.b(Floor.apply(self.a(x)))), devices)
+    assert not [row for row in fxdp.report(net).rows if "mix" in row.found]

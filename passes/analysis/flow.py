@@ -10,6 +10,7 @@ from fxdp.passes.analysis.rules import MOVES, RESIZING, Call, row_index, rule_fo
 
 _KEEPS_VALUES = {*MOVES.split(), "view", "_unsafe_view", "expand", "repeat", "slice", "squeeze"}
 _LINEAR = {*_KEEPS_VALUES, "sum", "neg", "select"}
+_READS_ONLY_TYPE = {"new_empty", "new_zeros", "new_ones", "new_full"}
 
 
 class Blend(enum.Enum):
@@ -91,7 +92,7 @@ class _Flow:
             return [Blend.SUMMED] * len(op.results) if self._is_linear(op, states) else mixed
         layouts = {v.key: s for (_, v), s in zip(op.operands, states, strict=True) if isinstance(s, Layout)}
         sizes, numbers = self._batch_arguments(op)
-        if not layouts and not sizes:
+        if not sizes and (not layouts or op.name in _READS_ONLY_TYPE):
             return mixed if op.draws or numbers else [None] * len(op.results)
         self.verdict.numbers.update(numbers)
         self.verdict.sizes.update(sizes)
