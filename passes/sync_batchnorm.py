@@ -8,8 +8,7 @@ import torch
 from fxdp.passes.open_blocks import substitute
 from fxdp.passes.program import Program, add_call, location
 from fxdp.reporting import Row
-from fxdp.runtime.batchnorm import normalize, statistics_dims, training_arguments, update_running
-from fxdp.runtime.reductions import widen
+from fxdp.runtime.batchnorm import normalize_by_sums, row_moments, training_arguments, update_from_sums
 
 NAME = "sync batchnorm"
 
@@ -26,13 +25,11 @@ def sync_batchnorm(program: Program) -> list[Row]:
 
 def _spell_out(node: torch.fx.Node, given: dict[str, Any]) -> None:
     x = given["input"]
-    dims = statistics_dims(x.meta["example_value"].dim())
-    moments = add_call(node, torch.var_mean, add_call(node, widen, x), dims, correction=0, keepdim=True)
-    variance, mean = (add_call(node, operator.getitem, moments, index) for index in range(2))
+    sums = add_call(node, torch.sum, add_call(node, row_moments, x), 0, keepdim=True)
     if given["running_mean"] is not None:
         count = add_call(node, operator.floordiv, add_call(node, "numel", x), add_call(node, "size", x, 1))
         running = given["running_mean"], given["running_var"]
-        add_call(node, update_running, *running, mean, variance, count, given["momentum"])
-    result = add_call(node, normalize, x, mean, variance, given["weight"], given["bias"], given["eps"])
+        add_call(node, update_from_sums, *running, sums, count, given["momentum"])
+    result = add_call(node, normalize_by_sums, x, sums, given["weight"], given["bias"], given["eps"])
     result.meta["example_value"] = node.meta["example_value"]
     substitute(node, result)

@@ -175,6 +175,13 @@ def test_sync_batchnorm(devices, capture, options):
 
 
 @pytest.mark.filterwarnings("ignore:fxdp could not capture")
+def test_sync_batchnorm_of_values_far_from_zero(capture):
+    norm, x = nn.BatchNorm2d(3), 1e4 + torch.randn(7, 3, 2, 2)
+    x[:, 0] = 1e4
+    net = fxdp.parallelize(norm, ["cpu"] * 3, sync_batchnorm=True, capture=capture)
+    assert_same(net(x), nn.BatchNorm2d(3).double()(x.double()).float(), tolerance=2e-3)
+
+
 def test_sync_batchnorm_with_a_cumulative_average(devices):
     assert_trains_like_one_device(
         normalised(momentum=None), devices, capture="auto", sync_batchnorm=True, tolerance=1e-3

@@ -31,6 +31,30 @@ def statistics_dims(rank: int) -> Dims:
     return (0, *range(2, rank))
 
 
+def row_moments(x: Tensor) -> Tensor:
+    """Per row and channel, the means of 1, of the values and of their squares, on a new last axis.
+
+    Rows then pool by a plain sum, which costs the host least. Double precision keeps the variance from cancelling.
+    """
+    variance, mean = torch.var_mean(widen(x)[..., None], tuple(range(2, x.dim() + 1)), correction=0, keepdim=True)
+    mean = mean.double()
+    return torch.cat([torch.ones_like(mean), mean, variance + mean.square()], -1)
+
+
+def _pooled(sums: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    mean, square = sums[..., 1] / sums[..., 0], sums[..., 2] / sums[..., 0]
+    dtype = torch.promote_types(dtype, torch.float32)
+    return mean.to(dtype), (square - mean.square()).clamp(min=0).to(dtype)
+
+
+def update_from_sums(mean: Tensor, variance: Tensor, sums: Tensor, count: int, momentum: float) -> None:
+    update_running(mean, variance, *_pooled(sums.detach(), mean.dtype), count, momentum)
+
+
+def normalize_by_sums(x: Tensor, sums: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
+    return normalize(x, *_pooled(sums, x.dtype), weight, bias, eps)
+
+
 @torch.no_grad()
 def update_running(
     running_mean: Tensor, running_var: Tensor, mean: Tensor, variance: Tensor, count: int, momentum: float

@@ -14,7 +14,7 @@ from fxdp.passes.analysis.flow import Verdict, follow, row_numbers
 from fxdp.passes.analysis.partials import Reduction, recognise
 from fxdp.passes.analysis.tracing import is_projection, size
 from fxdp.passes.program import Program, location
-from fxdp.runtime.batchnorm import training_arguments, update_running
+from fxdp.runtime.batchnorm import training_arguments, update_from_sums
 from fxdp.runtime.modes import apply_function
 
 
@@ -220,7 +220,7 @@ class Placer:
             if norm := training_arguments(user.target, user.args, user.kwargs):
                 return buffer in (norm["running_mean"], norm["running_var"]) and not self._program.sync_batchnorm
             is_counter = user.all_input_nodes == [buffer] and trace.written and not trace.reshaped and not trace.draws
-            return user.op == "output" or (not user.users and (bool(is_counter) or user.target is update_running))
+            return user.op == "output" or (not user.users and (bool(is_counter) or user.target is update_from_sums))
 
         owned = set()
         for node in self._program.state:
