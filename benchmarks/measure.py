@@ -11,7 +11,7 @@ import fxdp
 from benchmarks import agreement, ddp, subjects, varied
 from benchmarks.manual_graphs import graphs, kernels
 from benchmarks.subjects import FXDP_OPTIONS, Cell, Step
-from benchmarks.timing import FIRST_STEPS, time_step
+from benchmarks.timing import FIRST_STEPS, time_in_turns, time_step
 
 BASELINES: dict[str, Callable[[Cell], Step]] = {
     "stock": subjects.stock,
@@ -59,6 +59,17 @@ def measure(cell: Cell, row: str) -> dict[str, Any]:
         return time_step(BASELINES[row](cell), cell.machine, compiles=row in INDUCTOR_ROWS)
 
 
+def measure_in_turns(cell: Cell, rows: list[str]) -> dict[str, dict[str, Any]]:
+    """Training rows, all alive at once. That leaves nothing to say of each one's memory."""
+    nets = {row: subjects.parallelize(cell, row) for row in rows if row in FXDP_OPTIONS}
+    steps = {row: subjects.fxdp_step(cell, nets[row]) if row in nets else BASELINES[row](cell) for row in rows}
+    for step in steps.values():
+        for _ in range(FIRST_STEPS):
+            step()
+    times = time_in_turns(steps, cell.machine)
+    return {row: times[row] | (_verify(cell, row, nets[row]) if row in nets else {}) for row in rows}
+
+
 def warm(cell: Cell, row: str) -> dict[str, Any]:
     """Fill Inductor's on-disk cache for one of ``INDUCTOR_ROWS``."""
     step = BASELINES[row](cell) if row in BASELINES else subjects.fxdp_step(cell, subjects.parallelize(cell, row))
@@ -79,6 +90,10 @@ def _measure_fxdp(cell: Cell, row: str) -> dict[str, Any]:
     else:
         make_step = subjects.inference_step if row == "fxdp-inference" else subjects.fxdp_step
         times = time_step(make_step(cell, net), cell.machine, compiles=True)
+    return times | _verify(cell, row, net)
+
+
+def _verify(cell: Cell, row: str, net: nn.Module) -> dict[str, Any]:
     report = fxdp.report(net)
     counts = {"traces": report.traces, "graph_replays": report.graph_replays, "graph_bytes": report.graph_bytes}
 
@@ -88,7 +103,7 @@ def _measure_fxdp(cell: Cell, row: str) -> dict[str, Any]:
             check = _check(cell, row, subjects.parallelize(cell, row))
     else:
         check = _check(cell, row, net)
-    return {**times, "form": report.form, **counts, "check": check}
+    return {"form": report.form, **counts, "check": check}
 
 
 def _check(cell: Cell, row: str, net: nn.Module) -> dict[str, float]:

@@ -39,7 +39,7 @@ from tabulate import tabulate
 
 from benchmarks.agreement import dropout_off
 from benchmarks.machine import Machine, open_machine, versions
-from benchmarks.measure import CUDA_ROWS, INDUCTOR_ROWS, ROWS, applies, measure, release, sizes, warm
+from benchmarks.measure import CUDA_ROWS, INDUCTOR_ROWS, ROWS, applies, measure, measure_in_turns, release, sizes, warm
 from benchmarks.results import CellResults, Results, ResultsError, add_to_file, conditions, merge
 from benchmarks.subjects import Cell
 from benchmarks.workloads import FULL, TINY, build_model
@@ -70,6 +70,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--replicas", nargs="+", type=int, metavar="N", help="default: 2 4 8")
     add("--json", type=Path, metavar="FILE", help="add each row to this file, replacing an earlier run of that row")
     add("--dropout", action="store_true", help="time with dropout on; the check then compiles a second program")
+    add("--in-turns", action="store_true", help="alternate the rows of a cell, for a host whose speed drifts")
     add("--warm-only", action="store_true", help="time nothing, only fill Inductor's cache; several may run at once")
     add("--cpu", action="store_true", help="tiny models on virtual devices; by default two models on 2 replicas")
     options = parser.parse_args(argv)
@@ -82,6 +83,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"cannot write {options.json}: create the folder {options.json.parent} first")
     if options.warm_only and (options.json or not set(options.rows) <= set(INDUCTOR_ROWS)):
         parser.error(f"--warm-only takes no --json, and only the rows {' and '.join(INDUCTOR_ROWS)}")
+    apart = [row for row in options.rows if row == "ddp" or row.endswith(("-varied", "-inference"))]
+    if options.in_turns and (apart or options.warm_only):
+        parser.error(f"--in-turns times training steps in this process: drop {apart[0] if apart else '--warm-only'}")
     if options.cpu and (rows := [row for row in options.rows if row in CUDA_ROWS]):
         parser.error(f"the row '{rows[0]}' needs CUDA: drop it, or --cpu")
     if not options.cpu and not torch.cuda.is_available():
@@ -122,9 +126,12 @@ def run_rows(options: argparse.Namespace, machine: Machine) -> Iterator[CellResu
                     "placement": machine.describe_placement(replicas),
                     **sizes(cell),
                 }
-                for row in options.rows:
-                    if applies(row, cell):
-                        yield {**facts, "rows": {row: run_row(cell, row, warm if options.warm_only else measure)}}
+                rows = [row for row in options.rows if applies(row, cell)]
+                if options.in_turns:
+                    yield {**facts, "rows": measure_in_turns(cell, rows)}
+                    release(cell)
+                for row in () if options.in_turns else rows:
+                    yield {**facts, "rows": {row: run_row(cell, row, warm if options.warm_only else measure)}}
 
 
 def run_row(cell: Cell, row: str, run: Callable[[Cell, str], dict[str, Any]]) -> dict[str, Any]:

@@ -81,7 +81,7 @@ def _host_and_memory(results: Results) -> str:
             *(_number(figure(cell, row, "peak_reserved_mib"), 0) for row in ("fxdp", "fxdp-ungraphed", "stock")),
         ]
         for cell in results["cells"]
-        if figure(cell, "fxdp")
+        if figure(cell, "fxdp", "first_steps_ms")
     ]
     headers = ["model", "replicas", "host ms", "eager step on one shard, ms", "first three steps, s"]
     headers += ["MiB", "MiB without CUDA graphs", "MiB under stock"]

@@ -78,7 +78,12 @@ def _mean_speed_up(results: Results) -> Cases:
     return {f"over {len(cases)} cells": statistics.geometric_mean(ratios) if len(ratios) == len(cases) else None}
 
 
-_start_up = _each(["fxdp"], lambda cell: sum(figure(cell, "fxdp", "first_steps_ms")) / 1e3, _cells("bert-base"))
+def _first_seconds(cell: CellResults) -> float | None:
+    steps = figure(cell, "fxdp", "first_steps_ms")
+    return sum(steps) / 1e3 if steps else None
+
+
+_start_up = _each(["fxdp"], _first_seconds, _cells("bert-base"))
 
 
 def _start_up_growth(results: Results) -> Cases:

@@ -11,6 +11,7 @@ FIRST_STEPS = 3
 SLOW_STEP_MS = 1000
 FEWEST_REPEATS, MOST_REPEATS = 3, 15
 BUDGET_MS = 1200  # past it, a slow row stops at the repeats that it has
+ROUNDS, TURN_MS = 5, 150
 
 
 class Sample(NamedTuple):
@@ -38,12 +39,30 @@ def time_step(step: Step, machine: Machine, *, compiles: bool) -> dict[str, Any]
     return describe(first, steady, machine)
 
 
+def time_in_turns(steps: dict[str, Step], machine: Machine) -> dict[str, dict[str, Any]]:
+    """Time warm steps in short turns, so that a host whose speed drifts slows them all alike."""
+    samples: dict[str, list[Sample]] = {row: [] for row in steps}
+    for _ in range(ROUNDS):
+        for row, step in steps.items():
+            turn = [time_once(step, machine)]
+            while sum(sample.wall_ms for sample in turn) < TURN_MS:
+                turn.append(time_once(step, machine))
+            samples[row] += turn[1:] or turn  # the first finds the caches cold
+    return {row: _medians(found) for row, found in samples.items()}
+
+
+def _medians(samples: list[Sample]) -> dict[str, Any]:
+    return {
+        "wall_ms": statistics.median(sample.wall_ms for sample in samples),
+        "host_ms": statistics.median(sample.host_ms for sample in samples),
+        "repeats": len(samples),
+    }
+
+
 def describe(first: list[Sample], steady: list[Sample], machine: Machine) -> dict[str, Any]:
     return {
         "first_steps_ms": [sample.wall_ms for sample in first],
-        "wall_ms": statistics.median(sample.wall_ms for sample in steady),
-        "host_ms": statistics.median(sample.host_ms for sample in steady),
-        "repeats": len(steady),
+        **_medians(steady),
         "peak_reserved_mib": machine.peak_reserved_mib(),
     }
 

@@ -107,6 +107,7 @@ def test_a_failed_row_has_no_time_and_fails_the_run(cell, monkeypatch, tmp_path,
         (["--rows", "graphs"], "needs CUDA"),
         (["--replicas", "0"], "at least 1"),
         (["--json", "no/such.json"], "folder"),
+        (["--in-turns", "--rows", "stock-varied"], "drop stock-varied"),
         (["--warm-only", "--rows", "stock"], "only the rows"),
     ],
 )
@@ -137,6 +138,13 @@ def test_runs_add_to_one_file_unless_their_conditions_differ(run):
     assert after["stock"] == before["stock"] and after["shard"] != before["shard"]
     with pytest.raises(SystemExit, match="differ in dropout"):
         run("--rows", "shard", "--dropout")
+
+
+def test_rows_in_turns_are_timed_and_checked(run, monkeypatch):
+    monkeypatch.setattr(timing, "TURN_MS", 0)
+    rows = run("--rows", "fxdp-dropin", "stock", "--in-turns")
+    assert rows["stock"]["repeats"] == rows["fxdp-dropin"]["repeats"] == timing.ROUNDS
+    assert rows["fxdp-dropin"]["check"]["gradient_error"] < agreement.GRADIENT_TOLERANCE
 
 
 def test_with_dropout_on_a_second_program_is_checked(run):
