@@ -23,7 +23,8 @@ NAME = "emit"
 
 def emit(program: Program) -> list[Row]:
     stages = len(program.schedule.stages)
-    done = f"a GraphModule with {len(program.devices)} replicas of {stages} stage{'s' * (stages != 1)}"
+    count = len(program.devices)
+    done = f"a GraphModule with {count} replica{'s' * (count != 1)} of {stages} stage{'s' * (stages != 1)}"
     module = emit_for(program, len(program.devices))
     return [Row(NAME, "net.code", f"{len(module.graph.nodes)} steps on the first device", done)]
 

@@ -8,9 +8,13 @@ from torch import nn
 
 import fxdp
 from fxdp import _torch
-from tests.parity import assert_same, gradients
+from tests.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+
+
+def test_virtual_devices_run_the_graph_as_it_is(devices):
+    assert_trains_like_one_device(model_of(layers), devices, compile=True)
 
 
 def test_one_compilation_serves_all_replicas_and_gives_the_uncompiled_result(monkeypatch):

@@ -167,6 +167,29 @@ def test_logging_does_not_stop_the_capture(devices):
     assert_trains_like_one_device(model_of(forward), devices)
 
 
+def with_a_late_layer(self, x):
+    if self.head is None:
+        self.head = nn.Linear(4, 2).to(x.device)
+    return self.head(self.a(x))
+
+
+def test_layer_that_forward_makes_on_first_use(devices):
+    model, x = model_of(with_a_late_layer, head=lambda _: None)(devices[0]), torch.randn(7, 4, device=devices[0])
+    net = fxdp.parallelize(model, devices)
+    for _ in range(2):
+        assert_same(net(x), model(x))
+    assert fxdp.report(net).form == "graph"
+
+
+def test_replicas_that_each_make_a_layer_are_warned_of(devices):
+    for wrap in (fxdp.DataParallel, lambda model: fxdp.parallelize(model, devices, capture="eager")):
+        model, x = model_of(with_a_late_layer, head=lambda _: None)(devices[0]), torch.randn(12, 4, device=devices[0])
+        net = wrap(model)
+        with pytest.warns(fxdp.FxdpWarning, match="Each replica made its own weights for head"):
+            net(x)
+        assert_same(net(x), model(x))
+
+
 def test_model_that_sets_itself_up_under_a_lock_on_first_use(devices):
     lock = threading.Lock()
 

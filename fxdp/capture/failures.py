@@ -11,6 +11,7 @@ from fxdp.passes.criterion import CRITERION_FRAME
 from fxdp.passes.program import user_line
 
 CHANGE_THE_CODE = "Change that code"
+_NEW_WEIGHT = r"Parameter\(\)` constructor"
 
 
 class Uncaptured(CaptureError):
@@ -19,13 +20,13 @@ class Uncaptured(CaptureError):
     Attributes:
         fix: What would let the call be captured.
         mixes_devices: Whether an operator was given tensors on several devices.
-        takes_lock: Whether the code took a lock, as it does to set itself up on first use.
+        sets_up: Whether the code took a lock or made a weight, as it does to set itself up on first use.
         ties_batch_size: Whether the graph holds for this batch size only.
         in_model: Whether the cause is known to lie outside the criterion.
     """
 
     fix = CHANGE_THE_CODE
-    mixes_devices = takes_lock = ties_batch_size = False
+    mixes_devices = sets_up = ties_batch_size = False
     in_model = True
 
 
@@ -66,7 +67,7 @@ def explain(error: Exception) -> Uncaptured:
         line = None if isinstance(cause, CaptureError) else user_line(stack)
         failure = Uncaptured((_headline(text) or type(cause).__name__) + (f" ({line})" if line else ""))
     failure.mixes_devices = bool(re.search("different devices|same device|expected device|Device Propagation", text))
-    failure.takes_lock = bool(re.search(r"`R?lock` context manager|_thread\.R?lock", text, re.IGNORECASE))
+    failure.sets_up = bool(re.search(rf"`R?lock` context manager|_thread\.R?lock|{_NEW_WEIGHT}", text, re.IGNORECASE))
     failure.ties_batch_size = isinstance(cause, FixedBatchSize)
     failure.in_model = bool(stack) and CRITERION_FRAME not in stack
     return failure
@@ -76,6 +77,8 @@ def _headline(text: str) -> str:
     headline = text.strip().partition("\n")[0]
     if detail := re.search(r"got (\w+\(.{,200})", text):  # the operator's own complaint
         return detail[1]
+    if re.search(_NEW_WEIGHT, text):
+        return "forward makes a new parameter"
     if "data-dependent" in text.lower():
         return "a branch, loop or size depends on the values in a tensor"
     if headline.startswith(("Unsupported", "Attempted", "Failed")) and (

@@ -142,7 +142,9 @@ class GraphForm:
         program = program_for(module, inputs, request.call, references, options.devices)
         if program.batch is None:
             raise fixed_batch_size(program, request.call.rows)
-        program.sync_batchnorm, program.inductor = options.sync_batchnorm, options.compile
+        program.sync_batchnorm = options.sync_batchnorm
+        # Inductor has no kernels for virtual devices.
+        program.inductor = options.compile and all(device.type != "vdev" for device in options.devices)
         executable = Executable(program, run_passes(program, PIPELINE), options)
         return functools.partial(GraphForm._run, self._proxy, executable)
 

@@ -76,7 +76,7 @@ class Planner:
             except SwitchedOff as error:
                 return None, replace(plan, failure=str(error), fix=error.fix)
             except Uncaptured as error:
-                if error.takes_lock and kind not in self._set_up and not request.sharded:
+                if error.sets_up and kind not in self._set_up and not request.sharded:
                     self._set_up.update([] if request.compile_only else [kind])
                     return None, replace(plan, failure=str(error), runs_once=True)
                 if error.ties_batch_size and self._usual_rows.get(kind, call.rows) != call.rows:

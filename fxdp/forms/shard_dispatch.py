@@ -92,6 +92,8 @@ class ShardDispatcher:
         """The replica form's other warnings describe stock's own conventions."""
         if topic == "stored scalars":
             self._warnings.once(topic, message.partition(" If it is not one")[0] + " If it is not one, return it.")
+        elif topic == "new weights":
+            self._warnings.once(topic, message)
 
 
 def _read(args: Any, kwargs: dict[str, Any]) -> Call:

@@ -14,7 +14,7 @@ def deferred_interrupt() -> Iterator[None]:
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    presses = []
+    presses: list[bool] = []
 
     def hold(*press: Any) -> None:
         if presses:

@@ -119,12 +119,12 @@ class ModelCopies:
         """The model's own tensor, if ``tensor`` is a replica's copy of one."""
         return self._masters.get(id(tensor), tensor)
 
-    def write_back(self, split: Split, dim: int) -> list[str]:
+    def write_back(self, split: Split, dim: int) -> tuple[list[str], list[str]]:
         """Complete the first replica's writes: a per-sample tensor becomes that of the whole batch.
 
-        Returns the names under which scalars were averaged.
+        Returns the names under which scalars were averaged, and those under which weights were made.
         """
-        self._lent, averaged = [], []
+        self._lent, averaged, made = [], [], []
         clones = self._clones[: len(split.devices) - 1]
         for holder in self._watch.changed() if clones else ():
             before, now = self._watch.before(holder), objects.entries(holder)
@@ -134,6 +134,7 @@ class ModelCopies:
                     others = [entries.get(clone.of(key)) for clone, entries in zip(clones, theirs, strict=True)]
                     joiner = StoredJoiner(split, dim, self.references, self._per_sample.get((id(holder), key), {}))
                     now[key] = joiner.join([value, *others])
+                    made += [str(key)] * (before.get(key) is None and self._has_new_weights(value))
                     averaged += [str(key)] * joiner.has_averaged
                     if joiner.axes and type(holder) is dict and isinstance(key, str):
                         self._per_sample[id(holder), key] = joiner.axes
@@ -142,7 +143,11 @@ class ModelCopies:
             for copy in clone.watch.changed():
                 if id(clone.original(copy)) in self.references.outside:
                     _merge_records(clone, copy)
-        return averaged
+        return averaged, made
+
+    def _has_new_weights(self, value: Any) -> bool:
+        weights = value.parameters() if isinstance(value, nn.Module) else [value]
+        return any(isinstance(weight, nn.Parameter) and weight not in self.references for weight in weights)
 
 
 def _copy(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:

@@ -116,10 +116,17 @@ class ThreadedLaunch:
 
     def _return_writes(self) -> None:
         warn = self._settings.warn_once
-        if names := self._copies.write_back(self._split, self._settings.dim):
+        averaged, made = self._copies.write_back(self._split, self._settings.dim)
+        if made:
+            warn(
+                "new weights",
+                f"Each replica made its own weights for {', '.join(made[:3])}, so this call's result differs from one "
+                "device's. Later calls use the first replica's. To avoid that, call the model itself once first.",
+            )
+        if averaged:
             warn(
                 "stored scalars",
-                f"The model stores the scalar {', '.join(names)}, which fxdp takes for a mean over the rows of each "
+                f"The model stores the scalar {', '.join(averaged)}, which fxdp takes for a mean over the rows of each "
                 "shard. If it is not one, return it and name its reduction in out_dims.",
             )
         if names := self._copies.diverged_tensors():
