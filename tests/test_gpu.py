@@ -1,6 +1,7 @@
 """Training on real accelerators: two cards where there are two, else two replicas on one."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -88,6 +89,20 @@ def test_fp16_with_a_grad_scaler_and_channels_last():
 def test_cudnn_lstm_in_the_replica_form():
     build = model_of(lambda self, x: self.b(self.rnn(x)[0]), rnn=lambda _: nn.LSTM(4, 4, 2, batch_first=True))
     assert_trains_like_one_device(build, CARDS, lambda rows: (torch.randn(rows, 5, 4),), capture="eager")
+
+
+def test_deleted_nets_leave_no_more_memory_than_the_first():
+    def reserved_after_a_net():
+        net = fxdp.parallelize(model_of(layers)("cuda"), TWO)
+        for _ in range(3):
+            net(torch.randn(8, 4)).sum().backward()
+        del net
+        gc.collect()
+        torch.cuda.empty_cache()
+        return sum(torch.cuda.memory_reserved(card) for card in set(TWO))
+
+    first, *later = (reserved_after_a_net() for _ in range(4))
+    assert max(later) <= first
 
 
 def test_nccl_calls_on_the_side_streams():

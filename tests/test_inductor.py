@@ -9,6 +9,7 @@ from torch import nn
 import fxdp
 from fxdp import _torch
 from tests.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
+from tests.test_stream_races import CARDS
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 
@@ -17,10 +18,10 @@ def test_virtual_devices_run_the_graph_as_it_is(devices):
     assert_trains_like_one_device(model_of(layers), devices, compile=True)
 
 
-def test_one_compilation_serves_all_replicas_and_gives_the_uncompiled_result(monkeypatch):
+def test_one_compilation_serves_a_devices_replicas_and_gives_the_uncompiled_result(monkeypatch):
     compile_graph, compiled = _torch.inductor_compile, []
     monkeypatch.setattr(_torch, "inductor_compile", lambda *args: compiled.append(1) or compile_graph(*args))
-    devices, runs = ["cuda:0" if torch.cuda.is_available() else "cpu"] * 3, []
+    devices, runs = CARDS if torch.cuda.is_available() else ["cpu"] * 3, []
     for wanted in (True, False):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh())
@@ -29,5 +30,5 @@ def test_one_compilation_serves_all_replicas_and_gives_the_uncompiled_result(mon
             outputs.append(net(torch.randn(rows, 4)))
             outputs[-1].cos().sum().backward()
         runs.append((outputs, gradients(net), net.state_dict()))
-    assert len(compiled) == 1
+    assert len(compiled) == len(set(devices))
     assert_same(*runs, tolerance=1e-3)

@@ -9,7 +9,7 @@ import torch
 
 from fxdp import _torch
 from fxdp.runtime.devices import as_current
-from fxdp.runtime.graphs.workspace import pin_workspace
+from fxdp.runtime.graphs.workspace import lend_stream, pin_workspace
 from fxdp.runtime.randomness import generator_of
 
 Result = TypeVar("Result")
@@ -28,8 +28,7 @@ class Lane:
         self.device = device
         self.replays = 0
         self._is_running = False
-        # torch hands out each priority's streams in turn. One that the user had may have a workspace already.
-        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._stream = lend_stream(device, self)
         self._caller = torch.cuda.current_stream(device)
         self._mark = torch.cuda.Event()
         self._pool = torch.cuda.graph_pool_handle()

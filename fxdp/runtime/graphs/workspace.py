@@ -1,11 +1,22 @@
-"""Keeping cuBLAS's workspace alive for as long as a CUDA graph may write to it."""
+"""The streams that graphs are captured on, and cuBLAS's workspace for each, which must outlive those graphs."""
 
+import weakref
+from collections import defaultdict
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-POOLS: dict[torch.cuda.Stream, Any] = {}  # torch has a few dozen streams per device, and hands them out in turn
+POOLS: dict[torch.cuda.Stream, Any] = {}
+_idle: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+
+
+def lend_stream(device: torch.device, owner: Any) -> torch.cuda.Stream:
+    """It passes to another owner when this one is gone, since each further stream would cost a workspace for good."""
+    # torch hands out each priority's streams in turn. One that the user had may have a workspace already.
+    stream = _idle[device].pop() if _idle[device] else torch.cuda.Stream(device, priority=-1)
+    weakref.finalize(owner, _idle[device].append, stream)
+    return stream
 
 
 def pin_workspace() -> None:
