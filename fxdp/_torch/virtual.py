@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -122,11 +123,20 @@ _raise_pending_error = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyErr_Occurred", cty
 
 
 class _DeviceGuard(_PythonDeviceGuard):
-    def type_(self) -> Any:
-        """Autograd calls this from a destructor while a hook's error is pending, and aborts if it raises.
+    """Torch calls ``type_`` from destructors, and aborts if it raises."""
 
-        So the error is taken aside here, and raised again once backward has ended.
-        """
+    lock, backwards = threading.Lock(), 0
+
+    @classmethod
+    def count_backward(cls, change: int) -> None:
+        with cls.lock:
+            cls.backwards += change
+            # Outside backward it runs no line of Python, at which Ctrl-C or the stopping of a replica could raise.
+            plain = staticmethod(itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1).__next__)
+            cls.type_ = cls.type_in_backward if cls.backwards else plain
+
+    def type_in_backward(self) -> Any:
+        """A hook's error may be pending. It is taken aside here, and raised again once backward has ended."""
         try:
             _raise_pending_error()
         except BaseException as error:
@@ -135,6 +145,7 @@ class _DeviceGuard(_PythonDeviceGuard):
 
 
 def install_backend(name: str, device_module: DeviceModuleBase) -> None:
+    _DeviceGuard.count_backward(0)
     _set_up_backend(name, backend_module=device_module, device_guard=_DeviceGuard())
 
 
@@ -145,12 +156,15 @@ def keep_backward_in_calling_thread() -> None:
     @functools.wraps(run_backward)
     def run_backward_here(*args: Any, **kwargs: Any) -> Any:
         _unwinding.error = None
+        _DeviceGuard.count_backward(1)
         try:
             with torch.autograd.set_multithreading_enabled(False):
                 return run_backward(*args, **kwargs)
         except Exception:
             if _unwinding.error is None:
                 raise
+        finally:
+            _DeviceGuard.count_backward(-1)
         try:
             raise _unwinding.error  # outside the handler, so that the engine's empty error is not its context
         finally:
