@@ -1,6 +1,7 @@
 """After an error or Ctrl-C the next call is right. On a GPU the graphs are real; elsewhere they are simulated."""
 
 import copy
+import gc
 import os
 import signal
 import subprocess
@@ -305,6 +306,7 @@ def test_ctrl_c_stops_the_replicas(devices, name):
 
     model, earlier = model_of(forward)(devices[0]), set(threading.enumerate())
     net = WRAPPERS[name](model, devices) if name in WRAPPERS else lambda x: fxdp.data_parallel(model, x)
+    gc.collect()  # Python drops a KeyboardInterrupt that lands in the finalizer of an earlier test's net
     with pytest.raises(KeyboardInterrupt):
         net(poisoned(devices[0]).flip(0))
     assert set(threading.enumerate()) <= earlier

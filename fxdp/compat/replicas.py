@@ -62,7 +62,8 @@ def parallel_apply(
             return [calls[0]()]
     with _workers(resolved) as workers:
         futures = [workers.submit(index, call) for index, call in enumerate(calls)]
-        wait(futures)
+        while wait(futures, 0.1).not_done:  # an endless wait misses a Ctrl-C that comes just before it
+            pass
     for index, future in enumerate(futures):
         if (failure := future.exception()) is not None:
             raise blame(failure, index, resolved[index])

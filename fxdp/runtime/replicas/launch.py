@@ -101,7 +101,8 @@ class ThreadedLaunch:
             self._turns.end(index)
 
     def join(self, *futures: Future) -> Sequence[Any]:
-        wait(futures)
+        while wait(futures, 0.1).not_done:  # an endless wait misses a Ctrl-C that comes just before it
+            pass
         self._is_running = False
         errors = [future.exception() for future in futures]
         if any(errors):
