@@ -125,12 +125,12 @@ def test_without_a_name_of_cuda_graphs_only_they_are_off(lanes, monkeypatch):
     assert (train().form, train().graph_replays) == ("graph", 0)
 
 
-def test_without_a_name_of_inductor_only_it_is_off(devices, monkeypatch):
+def test_without_a_name_of_inductor_only_it_is_off(monkeypatch):
     import torch._inductor  # noqa: F401
 
     delete(monkeypatch, "torch._inductor.compile")
     with pytest.warns(fxdp.FxdpWarning, match=r"lacks torch\._inductor\.compile, so compile=True has no effect"):
-        assert_trains_like_one_device(BUILD, devices, rows=(6, 6, 6), compile=True)
+        assert_trains_like_one_device(BUILD, ["cpu", "cpu"], rows=(6, 6, 6), compile=True)
 
 
 def test_without_a_name_of_every_form(devices, monkeypatch):
