@@ -1,9 +1,11 @@
 """The pipeline: from the graph of one device to the data-parallel program."""
 
+from fxdp.passes.assertions import find_assertions, raise_on_the_host
 from fxdp.passes.attention import choose_attention
 from fxdp.passes.batch_analysis import analyse_batch
 from fxdp.passes.criterion import split_criterion
 from fxdp.passes.emit import emit
+from fxdp.passes.handlers import refuse_handlers
 from fxdp.passes.lower_attributes import lower_attributes
 from fxdp.passes.lower_bound_methods import lower_bound_methods
 from fxdp.passes.open_blocks import open_blocks
@@ -16,12 +18,15 @@ from fxdp.reporting import Row
 
 LOWERING: list[Pass] = [lower_attributes, lower_bound_methods, open_blocks, record_modes]
 PIPELINE: list[Pass] = [
+    refuse_handlers,
     *LOWERING,
+    find_assertions,
     choose_attention,
     split_criterion,
     sync_batchnorm,
     analyse_batch,
     schedule_stages,
+    raise_on_the_host,
     pin_devices,
     emit,
 ]

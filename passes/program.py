@@ -88,9 +88,18 @@ def add_call(like: fx.Node, target: Callable | str, /, *args: Any, **kwargs: Any
     return node
 
 
+def is_users(path: str) -> bool:
+    return not path.startswith(_OUR_CODE)
+
+
+def user_frames(stack_trace: str) -> list[tuple[str, int]]:
+    """The files and lines of a formatted stack that lie outside torch and fxdp."""
+    return [(path, int(line)) for path, line, _ in _FRAME.findall(stack_trace) if is_users(path)]
+
+
 def user_line(stack_trace: str) -> str | None:
-    """The innermost ``file:line`` of a formatted stack that lies outside torch and fxdp."""
-    lines = [(path, line) for path, line, _ in _FRAME.findall(stack_trace) if not path.startswith(_OUR_CODE)]
+    """The innermost of them, as ``file:line``."""
+    lines = user_frames(stack_trace)
     return f"{os.path.basename(lines[-1][0])}:{lines[-1][1]}" if lines else None
 
 

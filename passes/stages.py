@@ -67,15 +67,15 @@ def schedule_stages(program: Program) -> list[Row]:
     writes: dict[int, int] = defaultdict(int)
     levels: dict[int, list[fx.Node]] = defaultdict(list)
     versions = {}
-    last_draw = latest_stage = first_with_host = 0
+    last_draw = latest_stage = first_with_host = last_assertion = 0
     for node in program.graph.nodes:
         where, trace = analysis.where(node), analysis.traces[node]
         if node.op == "placeholder" or where is Where.SHARED or _is_unused_constant(node, trace):
             continue
         on_replicas = where in _ON_REPLICAS
-        bounds = [0, *(ready[source] for source in node.all_input_nodes)]
+        bounds = [last_assertion, *(ready[source] for source in node.all_input_nodes)]
         bounds += [last_write[storage] for storage in trace.read] + [last_access[storage] for storage in trace.written]
-        if node.op == "output":
+        if node.op == "output" or node.meta.get("assertion"):
             bounds += levels
         elif where is Where.FIRST:
             bounds.append(latest_stage)  # beside its layer, in case that is checkpointed
@@ -87,6 +87,7 @@ def schedule_stages(program: Program) -> list[Row]:
         level = max(bounds) + (max(bounds) % 2 != on_replicas)
 
         levels[level].append(node)
+        last_assertion = level if node.meta.get("assertion") else last_assertion
         ready[node] = level + (where is Where.REDUCED or node in analysis.gathered)
         for source, value in trace.inputs.items():
             versions[node, source] = writes[value.storage]

@@ -28,6 +28,7 @@ ENTER_INFERENCE_MODE = find("torch.autograd.grad_mode._enter_inference_mode", Fe
 EXIT_INFERENCE_MODE = find("torch.autograd.grad_mode._exit_inference_mode", Feature.GRAPH_FORM)
 RUNTIME_ASSERTION = find("torch.ops.aten._assert_scalar.default", Feature.GRAPH_FORM)
 ASSERTIONS = (check, find("torch._assert", Feature.GRAPH_FORM), RUNTIME_ASSERTION)
+DEVICE_ASSERTION = find("torch._assert_async", Feature.GRAPH_FORM)
 USAGE_LOG = find("torch._C._log_api_usage_once", Feature.GRAPH_FORM)
 
 declare("torch.ops.aten.add.Tensor._schema", Feature.GRAPH_FORM, Feature.VIRTUAL)

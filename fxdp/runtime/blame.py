@@ -27,6 +27,14 @@ def blame(error: BaseException, index: int, device: torch.device) -> BaseExcepti
     return error
 
 
+def require(condition: Tensor, message: str, line: str) -> None:
+    """The user's ``assert`` at ``line``."""
+    if not condition:
+        error = AssertionError(message)
+        error.add_note(f"Asserted at {line}, of the whole batch.")
+        raise error
+
+
 @contextmanager
 def as_replica(place: Place | None, body: Any = None) -> Iterator[None]:
     """``body`` is the generated module that is about to run, if any."""

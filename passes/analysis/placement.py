@@ -97,6 +97,8 @@ class Placer:
             return Placement(Where.SHARED)
         if is_projection(node, self._traces):
             return self._project(node)
+        if node.meta.get("assertion"):
+            return Placement(Where.ONCE)
         if self._updates_owned(node):
             return Placement(Where.FIRST, whole_sizes=True)
         if not self._involves_batch(node):
