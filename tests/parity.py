@@ -32,6 +32,13 @@ def layers(self, x):
     return self.b(self.a(x).tanh())
 
 
+def asserting(self, x):
+    """It lives here since pytest rewrites the ``assert`` statements of test modules."""
+    hidden = self.first(self.a(x))
+    assert (x >= 0).all(), "negative"
+    return self.second(hidden)
+
+
 def features(rows):
     return (torch.randn(rows, 4),)
 

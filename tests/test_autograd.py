@@ -196,7 +196,23 @@ def test_sync_batchnorm_in_a_checkpointed_block(devices):
     assert_trains_like_one_device(normalised(in_checkpoint), devices, sync_batchnorm=True, tolerance=1e-3, spread=False)
 
 
-@pytest.mark.parametrize("forward", [in_checkpoint, lambda self, x: self.norm(x) if x.sum() > 0 else x])
+def test_sync_batchnorm_where_a_shard_selects_no_row(devices):
+    def forward(self, x):
+        hidden, keep = self.a(x), (x[:, 0] > 0).nonzero()[:, 0]
+        return hidden.index_copy(0, keep, self.norm(hidden[keep]))
+
+    def inputs(rows):
+        return (torch.rand(rows, 4) * torch.tensor([1.0] * 4 + [-1] * (rows - 4))[:, None],)
+
+    options = {"capture": "eager", "sync_batchnorm": True, "tolerance": 2e-3}
+    assert_trains_like_one_device(normalised(forward), devices, inputs, rows=(7, 7), **options)
+
+
+def with_a_slope(self, x):
+    return torch.autograd.grad(self.norm(x.requires_grad_()).cos().sum(), x)[0]
+
+
+@pytest.mark.parametrize("forward", [in_checkpoint, with_a_slope, lambda self, x: self.norm(x) if x.sum() > 0 else x])
 def test_sync_batchnorm_raises_where_replicas_cannot_meet(devices, forward):
     net = fxdp.parallelize(normalised(forward)(devices[0]), devices, capture="eager", sync_batchnorm=True)
     with pytest.raises(fxdp.FxdpError, match="sync_batchnorm=False"):

@@ -120,6 +120,20 @@ class Corpus(Dataset):
         self.items = items
 
 
+@pytest.mark.parametrize(
+    "make", [lambda: [[0] * 1000 for _ in range(1000)], lambda: [{"id": i, "text": ""} for i in range(8000)]]
+)
+def test_nested_data_is_shared_but_a_tensor_beside_it_is_not(devices, make):
+    def forward(self, x):
+        seen.append((id(self.held["data"]), self.held["scales"][0].device))
+        return layers(self, x)
+
+    seen, data = [], make()
+    model = model_of(forward, held=lambda _: {"data": data, "scales": [torch.ones(4, device=devices[0])]})(devices[0])
+    fxdp.parallelize(model, devices, capture="eager")(torch.randn(7, 4))
+    assert seen == [(id(data), device) for device in devices]
+
+
 @pytest.mark.parametrize("holder", [lambda items: items, Corpus, lambda items: {"train": items}])
 def test_a_million_items_in_an_attribute_are_not_walked(capture, holder):
     model, x = model_of(layers, data=lambda _: holder(Samples([[0]] * 10**6)))("cpu"), torch.randn(7, 4)

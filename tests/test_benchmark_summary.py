@@ -66,7 +66,7 @@ def test_every_target_can_be_measured():
     found["traffic"] = {"model": "gpt2", "replicas": 2, "size": "full"}
     found["traffic"] |= {"fxdp_bytes": 9, "stock_bytes": 14, "gradient_bytes": 9, "logit_bytes": 5}
     assert len(targets.judge(found)) == len(targets.TARGETS)
-    assert summary.render(found, projection.BANDWIDTHS).count("### ") == 9
+    assert summary.render(found, projection.BANDWIDTHS).count("### ") == len(summary.TABLES) + 5
 
 
 def test_the_projection_by_hand():

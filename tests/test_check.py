@@ -289,7 +289,8 @@ def test_autocast_inside_forward_is_noticed():
 
 def test_nan_on_both_sides_is_not_called_a_match(devices):
     result = checked(layers, devices, torch.full((7, 4), torch.nan))
-    assert result.not_compared and "NaN on one device too" in text(result)
+    assert {found.remark for found in result.not_compared} == {"NaN on one device too"}
+    assert "4 of 5 values could not be compared" in text(result)
 
 
 def test_tf32_is_off_during_a_check_and_then_as_it_was():

@@ -197,6 +197,51 @@ def test_hooks_run_once_per_replica(devices):
     assert sorted(seen) == list(map(str, devices))
 
 
+class OwnReplicate(fxdp.DataParallel):
+    def replicate(self, module, device_ids):
+        return super().replicate(module, device_ids)
+
+
+@pytest.mark.parametrize("kind", [fxdp.DataParallel, OwnReplicate])
+def test_what_a_hook_records_is_as_under_stock(devices, kind):
+    def records(kind):
+        torch.manual_seed(0)
+        model, by_device, rows = model_of(layers)(devices[0]), {}, []
+
+        def hook(layer, args, output):
+            by_device[output.device] = output.detach()
+            rows.append(len(output))
+
+        model.a.register_forward_hook(hook)
+        net = kind(model)
+        for count in (8, 7):
+            net(torch.randn(count, 4))
+        return by_device, sorted(rows)
+
+    assert_same(records(kind), records(nn.DataParallel))
+
+
+@pytest.mark.parametrize("key", [lambda x: x.device, lambda x: x.device.index, lambda x: str(x.device)])
+def test_what_the_model_stores_by_device_is_as_under_stock(devices, key):
+    def forward(self, x):
+        self.store[key(x)] = self.a(x)
+        return self.b(self.store[key(x)])
+
+    net = assert_like_stock(model_of(forward, store=lambda _: {}), devices, rows=(8, 7), form="replica")
+    assert {name: len(value) for name, value in net.module.store.items()} == {
+        key(torch.empty(0, device=device)): rows for device, rows in zip(devices, (3, 3, 1), strict=True)
+    }
+
+
+@pytest.mark.parametrize(
+    "offset", [lambda self, x: x.device.index, lambda self, x: x.get_device(), lambda self, x: self.table[x.device]]
+)
+def test_a_model_that_asks_for_its_device_gets_each_replicas(devices, offset):
+    table = {device: 10 * device.index for device in devices} if "table" in offset.__code__.co_names else None
+    build = model_of(lambda self, x: layers(self, x) + offset(self, x), table=lambda _: table)
+    assert_like_stock(build, devices, rows=(6, 7), form="replica")
+
+
 def test_an_error_names_its_replica(devices):
     def forward(self, x):
         if x.device.index:

@@ -40,6 +40,17 @@ CASES = {
     "tuple, star": (pair, STAR, tuple),
     "tuple, spread": (pair, SPREAD, tuple),
     "tuple, whole": (pair, WHOLE, None),
+    "tuple, optional target": (pair, loss_of(lambda self, main, aux, target=None: both(main, aux, target)), tuple),
+    "list, several targets": (
+        lambda self, x: [*pair(self, x)],
+        loss_of(lambda self, out, *targets: both(*out, *targets)),
+        None,
+    ),
+    "a weight first": (
+        lambda self, x: (self.b.weight, layers(self, x), self.b.bias.exp().sum()),
+        loss_of(lambda self, weight, out, total, y: F.cross_entropy(out, y) + weight.square().sum() + total),
+        tuple,
+    ),
     "list, star": (lambda self, x: list(pair(self, x)), STAR, tuple),
     "list, whole": (lambda self, x: list(pair(self, x)), WHOLE, None),
     "dict, spread": (named, SPREAD, lambda out: (out["main"], out["auxiliary"])),
@@ -47,6 +58,7 @@ CASES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The scalar")
 @pytest.mark.parametrize("ids", [[0, 1, 2], [0]], ids=["three devices", "one device"])
 @pytest.mark.parametrize("case", CASES)
 def test_the_loss_is_that_of_the_whole_batch(devices, ids, case):

@@ -1,5 +1,6 @@
 """After an error or Ctrl-C the next call is right. On a GPU the graphs are real; elsewhere they are simulated."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -15,8 +17,9 @@ import torch
 from torch import nn
 
 import fxdp
+from fxdp.runtime import interrupts
 from fxdp.runtime.graphs import launch, segment
-from tests.parity import assert_same, gradients, layers, model_of
+from tests.parity import assert_same, asserting, gradients, layers, model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxdp could not capture the model", "ignore:The shapes of output")
 
@@ -111,6 +114,52 @@ def test_an_operator_that_fails_in_a_graph_is_traced_to_the_users_line(devices, 
     assert_same((model.state_dict(), gradients(model)), before)
     assert_next_calls_are_right(net, model, good)
     assert fxdp.report(net).form == "graph"
+
+
+def test_an_assert_on_a_tensor_stops_the_model_where_it_stands(lanes):
+    norms = dict.fromkeys(("first", "second"), lambda _: nn.BatchNorm1d(4))
+    model, good = model_of(asserting, **norms)(lanes[0]), torch.rand(9, 4, device=lanes[0])
+    twin, net = copy.deepcopy(model), fxdp.parallelize(model, lanes, sync_batchnorm=True, capture="graph")
+    for _ in range(3):
+        for subject in (net, twin):
+            with pytest.raises(AssertionError, match="negative"):
+                subject(poisoned(lanes[0]))
+        assert_same(model.state_dict(), twin.state_dict())
+        assert_same(net(good), twin(good), tolerance=1e-3)
+
+
+def test_an_error_that_the_model_catches(devices, wrap):
+    def forward(self, x):
+        try:
+            return torch.linalg.cholesky(self.a(x) * 0)
+        except RuntimeError:
+            return self.a(x)
+
+    model = model_of(forward)(devices[0])
+    assert_next_calls_are_right(wrap(model, devices), model, torch.randn(7, 4, 4, device=devices[0]))
+
+
+@pytest.mark.parametrize("name", ["replica", "drop-in"])
+def test_activations_go_with_the_error(devices, name):
+    def forward(self, x):
+        hidden = self.a(x)
+        made.append(weakref.ref(hidden))
+        if (x < 0).any():
+            raise torch.OutOfMemoryError
+        return hidden
+
+    made = []
+    net = WRAPPERS[name](model_of(forward)(devices[0]), devices)
+    net(torch.rand(9, 4))
+    made.clear()
+    gc.disable()
+    try:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            net(poisoned(devices[0]))
+        net(torch.rand(9, 4))  # by now the threads have let go too
+        assert [reference() for reference in made[:3]] == [None] * 3
+    finally:
+        gc.enable()
 
 
 class FailsInBackward(torch.autograd.Function):
@@ -234,6 +283,7 @@ def test_the_first_ctrl_c_waits_for_the_capture_and_the_second_does_not(lanes, m
     model, x = model_of(layers)(lanes[0]), torch.randn(8, 4, device=lanes[0])
     net = fxdp.parallelize(model, lanes)
     net(x)
+    monkeypatch.setattr(interrupts, "LONGEST_WAIT_SECONDS", 600)
 
     def press(*args):
         monkeypatch.setattr(segment.Segment, "_rehearse", rehearse)
@@ -248,6 +298,14 @@ def test_the_first_ctrl_c_waits_for_the_capture_and_the_second_does_not(lanes, m
     assert (fxdp.report(net).graph_bytes > 0) == (presses == 1)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert_next_calls_are_right(net, model, x)
+
+
+def test_ctrl_c_is_not_held_for_long(monkeypatch):
+    monkeypatch.setattr(interrupts, "LONGEST_WAIT_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt), interrupts.deferred_interrupt():
+        signal.raise_signal(signal.SIGINT)
+        while True:
+            time.sleep(0.001)
 
 
 def test_running_out_of_memory_releases_the_graphs(lanes, monkeypatch):

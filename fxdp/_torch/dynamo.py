@@ -27,6 +27,7 @@ declare(
     torch._dynamo.symbolic_convert.InstructionTranslator.current_tx
     torch._dynamo.types.FrameAction.DEFAULT
     torch._dynamo.types.FrameExecStrategy
+    torch._guards.TracingContext.get_traced_code
     torch._dynamo.variables.ConstantVariable
     torch._dynamo.variables.LazyVariableTracker.peek_value
     torch._dynamo.variables.ListVariable
@@ -41,6 +42,7 @@ declare(
 )
 declare("torch._subclasses.fake_tensor.log", Feature.OPTIONAL)
 
+_FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 _SAFE_STANCES = ("default", "eager_on_recompile", "fail_on_recompile")
 
 
@@ -149,6 +151,13 @@ def source_name(placeholder: fx.Node) -> str:
     return name() if callable(name) else name
 
 
+def traced_code() -> list[Any]:
+    """Inside a backend: the code object of each function that was traced."""
+    from torch._guards import TracingContext
+
+    return TracingContext.get_traced_code() or []
+
+
 def traced_side_effects() -> list[str]:
     """Inside a backend: the existing Python objects and attributes that the traced code leaves changed."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -214,7 +223,7 @@ def symbols_equal_to(fake_mode: Any, symbol: Any) -> int:
 @contextmanager
 def quiet_fake_tensors() -> Iterator[None]:
     """They log a long traceback for each operator that fails in a trace, though the caller handles that."""
-    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+    logger, thread = _FAKE_TENSOR_LOG, threading.get_ident()
 
     def is_from_elsewhere(record: logging.LogRecord) -> bool:
         return record.thread != thread or record.exc_info is None

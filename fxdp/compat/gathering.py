@@ -1,7 +1,7 @@
 """`gather`, by the rules of ``torch.nn.parallel``."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -28,11 +28,8 @@ def gather(outputs: Any, target_device: DeviceLike, dim: int = 0) -> Any:
 
 @dataclass(frozen=True)
 class Gather:
-    """``defer`` may return a stand-in for the concatenation of some shards, or ``None``."""
-
     device: torch.device
     dim: int
-    defer: Callable[[Sequence[Tensor]], Tensor | None] = lambda parts: None
 
     def join(self, values: Sequence[Any], path: tree.Path = ("output",), is_field: bool = False) -> Any:
         first = values[0]
@@ -57,8 +54,7 @@ class Gather:
             message = "Each replica returned a scalar, so the result is a vector with one value per replica."
             warnings.warn(message, FxdpWarning, stacklevel=1)
             return torch.stack([send(part, self.device) for part in parts])
-        stand_in = self.defer(parts)
-        return torch.cat([send(part, self.device) for part in parts], self.dim) if stand_in is None else stand_in
+        return torch.cat([send(part, self.device) for part in parts], self.dim)
 
     def _join_leaves(self, values: Sequence[Any], path: tree.Path, is_field: bool) -> Any:
         first = values[0]

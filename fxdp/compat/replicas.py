@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -13,10 +12,11 @@ from torch import nn
 from fxdp.compat.devices import device_of, devices_of
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
-from fxdp.runtime.blame import as_replica, blame
+from fxdp.runtime.blame import as_replica
 from fxdp.runtime.devices import CPU, DeviceLike, accelerators, as_current, require_on
 from fxdp.runtime.replicas.copies import ModelCopies
-from fxdp.runtime.replicas.workers import Workers
+from fxdp.runtime.replicas.thread import redeem
+from fxdp.runtime.replicas.workers import Workers, results_of
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -33,7 +33,7 @@ def replicate(network: Module, devices: Sequence[DeviceLike], detach: bool = Fal
         return []
     resolved = devices_of(devices, "devices")
     require_on(resolved[0], network)
-    return ModelCopies(network, resolved).clone_all(detach)
+    return ModelCopies(network, resolved, like_stock=True).clone_all(detach)
 
 
 def parallel_apply(
@@ -61,13 +61,9 @@ def parallel_apply(
         with as_replica((0, resolved[0])), as_current(resolved[0]):
             return [calls[0]()]
     with _workers(resolved) as workers:
-        futures = [workers.submit(index, call) for index, call in enumerate(calls)]
-        while wait(futures, 0.1).not_done:  # an endless wait misses a Ctrl-C that comes just before it
-            pass
-    for index, future in enumerate(futures):
-        if (failure := future.exception()) is not None:
-            raise blame(failure, index, resolved[index])
-    return [future.result() for future in futures]
+        tickets = [workers.submit(index, call) for index, call in enumerate(calls)]
+        outcomes = list(map(redeem, tickets))
+    return results_of(outcomes, resolved)
 
 
 class _Mismatch(FxdpError, AssertionError):

@@ -13,6 +13,7 @@ from fxdp.options import Options
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import PACKED, Call
 from fxdp.runtime.graphs.cache import GraphCache
+from fxdp.runtime.interrupts import deferred_interrupt
 from fxdp.runtime.redirect import Redirect
 
 _LONGEST_STREAK = 8  # of calls that each need a new trace
@@ -72,7 +73,8 @@ class Planner:
             request.criterion = options.criterion if call.target_key and not plan.criterion_failure else None
             request.redirect = Redirect(options.devices[0], options.moved_from_cpu) if plan.redirects else None
             try:
-                result = self._form.call(request, options.return_outputs)
+                with deferred_interrupt():
+                    result = self._form.call(request, options.return_outputs)
             except SwitchedOff as error:
                 return None, replace(plan, failure=str(error), fix=error.fix)
             except Uncaptured as error:

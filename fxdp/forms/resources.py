@@ -22,9 +22,11 @@ class Resources:
         outcome: The program that served the latest call of any method.
     """
 
-    def __init__(self, model: nn.Module, devices: Sequence[torch.device], max_graph_bytes: int | None) -> None:
+    def __init__(
+        self, model: nn.Module, devices: Sequence[torch.device], max_graph_bytes: int | None, like_stock: bool = False
+    ) -> None:
         _torch.require(_torch.Feature.EVERY_FORM)
-        self.replicas = Replicas(model, devices)
+        self.replicas = Replicas(model, devices, like_stock)
         self.graphs = GraphCache(devices, max_graph_bytes)
         self._lock = threading.RLock()
         self.outcome: Outcome | None = None

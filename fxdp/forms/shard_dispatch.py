@@ -29,7 +29,7 @@ class ShardDispatcher:
     def __init__(self, model: nn.Module, devices: tuple[torch.device, ...], dim: int) -> None:
         require_on(devices[0], model)
         self._model, self._options, self._warnings = model, Options.plain(devices, dim), Warnings()
-        self._resources = Resources(model, devices, None)
+        self._resources = Resources(model, devices, None, like_stock=True)
         self._planner = Planner(self._options, self._resources.graphs, ShardForm)
         self._replica_form = ReplicaForm(self._resources.replicas, self._options, self._warnings, "")
         self._resources.outcome = self._replica_form.outcome("no batch has been split yet", len(devices), False)

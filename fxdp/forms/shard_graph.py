@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from fxdp.forms.graph import Executable, GraphForm, Request
 from fxdp.options import Options
 from fxdp.passes import PER_SHARD, run_passes
 from fxdp.passes.lower_attributes import side_effect
-from fxdp.passes.program import Program
+from fxdp.passes.program import Program, is_users
 from fxdp.runtime import tree
 from fxdp.runtime.devices import require_on
 from fxdp.runtime.links import send
@@ -87,7 +88,12 @@ class ShardForm(GraphForm):
             raise CaptureError(f"forward changes {changed}, which each replica does for itself")
         if not all(isinstance(result, fx.Node) for result in module.graph.output_node().args[0]):  # type: ignore[union-attr]
             raise CaptureError("forward returns a number")
-        program = program_for(module, inputs, request.call, ReferenceGraph(request.model), options.devices)
+        references = ReferenceGraph(request.model)
+        if len(set(options.devices)) > 1 and (
+            references.is_keyed_by_device() or any(map(_asks_for_device, _torch.traced_code()))
+        ):
+            raise CaptureError("forward may tell the replicas apart by their devices, and a trace knows only the first")
+        program = program_for(module, inputs, request.call, references, options.devices)
         program.per_shard = True
         return functools.partial(
             ShardForm._choose, self._proxy, ShardExecutable(program, options, len(request.call.axes))
@@ -96,6 +102,15 @@ class ShardForm(GraphForm):
     def _choose(self, executable: ShardExecutable, *args: Any) -> list[Tensor]:
         self._chosen = executable, args
         return executable.blanks
+
+
+def _asks_for_device(code: CodeType) -> bool:
+    """Dynamo writes the answer into the graph as a constant, so only the names in the code give it away."""
+    names = set(code.co_names)
+    asks = {"device", "index"} <= names or not names.isdisjoint(
+        ("get_device", "current_device", "current_device_index")
+    )
+    return asks and is_users(code.co_filename)
 
 
 def _require_fit(executable: ShardExecutable, args: Sequence[Any], sizes: Sequence[int], output: Any) -> None:

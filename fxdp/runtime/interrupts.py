@@ -1,30 +1,42 @@
-"""Holding Ctrl-C back. Python may raise it between any two lines, also while a stream or a hook is being restored."""
+"""Holding Ctrl-C back. Python may raise it anywhere, also while a stream or a setting is being restored."""
 
+import _thread
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+LONGEST_WAIT_SECONDS = 2
+
 
 @contextmanager
 def deferred_interrupt() -> Iterator[None]:
-    """The first Ctrl-C is raised once the block has ended, and a second one at once."""
+    """Ctrl-C is raised when the block ends, unless that takes long or it is pressed again."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    presses: list[bool] = []
+    is_held = False
+
+    def press_again() -> None:
+        time.sleep(LONGEST_WAIT_SECONDS)
+        if is_held:
+            _thread.interrupt_main()
 
     def hold(*press: Any) -> None:
-        if presses:
+        nonlocal is_held
+        is_held = not is_held
+        if not is_held:
             raise KeyboardInterrupt
-        presses.append(True)
+        _thread.start_new_thread(press_again, ())  # `threading` takes locks that the interrupted code may hold
 
     signal.signal(signal.SIGINT, hold)
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    if presses:
-        raise KeyboardInterrupt
+        if is_held:
+            is_held = False
+            raise KeyboardInterrupt

@@ -22,6 +22,7 @@ CONTAINERS = (dict, list, deque, set)
 CALLABLES = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
 
 _LARGEST_CONTAINER = 10_000  # anything longer is data, and is neither walked nor copied
+_DEEPEST_DATA = 8
 _SHARED_CLASSES = (
     type,
     enum.Enum,
@@ -47,6 +48,27 @@ def is_opaque(value: Any) -> bool:
     if isinstance(value, weakref.ref):
         return not isinstance(value(), nn.Module)
     return not isinstance(value, types.CellType) and not _is_plain_class(value.__class__)
+
+
+def is_bulk(value: Any, sizes: dict[int, int]) -> bool:
+    """Whether ``value`` is data that is nested rather than long, as a list of lists is. ``sizes`` is a memo."""
+    return isinstance(value, (*CONTAINERS, tuple)) and _size(value, sizes, _DEEPEST_DATA) > _LARGEST_CONTAINER
+
+
+def _size(value: Any, sizes: dict[int, int], depth: int) -> int:
+    """The entries within ``value``, apart from those in parts that are bulk themselves. Counting stops early."""
+    if not depth or isinstance(value, (Tensor, nn.Module, *CALLABLES)) or is_opaque(value):
+        return 0
+    if id(value) not in sizes:
+        held = value if isinstance(value, (*CONTAINERS, tuple)) else getattr(value, "__dict__", ())
+        total = sizes[id(value)] = len(held)
+        for part in held.values() if isinstance(held, dict) else held:
+            size = _size(part, sizes, depth - 1)
+            total += size * (size <= _LARGEST_CONTAINER)
+            if total > _LARGEST_CONTAINER:
+                break
+        sizes[id(value)] = total
+    return sizes[id(value)]
 
 
 @functools.lru_cache(maxsize=1024)

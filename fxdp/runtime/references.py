@@ -3,7 +3,7 @@
 import functools
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import networkx as nx
@@ -79,6 +79,37 @@ class ReferenceGraph:
         inside = nx.descendants(nx.restricted_view(self.graph, gates, []), id(self.model))
         return self.objects.keys() - inside - gates - {id(self.model)}
 
+    def drop_records(self, home: torch.device) -> None:
+        """Leave out the script's own containers that hooks write to, so that all replicas share them.
+
+        One that leads to a part of the model stays, and so does a table of constants.
+        """
+        upwards = self.graph.reverse(copy=False)
+
+        def leading_to(keys: Iterable[int]) -> set[int]:
+            return {key for layer in nx.bfs_layers(upwards, list(keys)) for key in layer}
+
+        tensors = {id(tensor): tensor for tensor in self.tensors() if id(tensor) in self.outside}
+        results = [key for key, tensor in tensors.items() if tensor.device != home or not tensor.is_leaf]
+        code = {key for key, value in self.objects.items() if isinstance(value, objects.CALLABLES)}
+        modules = {key for key, value in self.objects.items() if isinstance(value, nn.Module)}
+        kept = leading_to(self.objects.keys() - self.outside - code | modules) | (
+            leading_to(tensors) - leading_to(results)
+        )
+        holders = {key for key in self.outside - kept if objects.is_holder(self.objects[key])}
+        self.graph.remove_nodes_from(holders)
+        reached = nx.descendants(self.graph, id(self.model)) | {id(self.model)}
+        self.graph.remove_nodes_from(self.objects.keys() - reached)
+        self.objects = {key: value for key, value in self.objects.items() if key in reached}
+        self.outside &= reached
+
+    def is_keyed_by_device(self) -> bool:
+        keys = (key for value in self.objects.values() if isinstance(value, dict) for key in dict.keys(value))
+        return any(
+            isinstance(key, torch.device) or (isinstance(key, str) and ":" in key and _is_device_name(key))
+            for key in keys
+        )
+
     def _walk(self, root: Any, prefix: str) -> None:
         if isinstance(root, nn.Module):
             for named in (root.named_modules, root.named_parameters, root.named_buffers):
@@ -86,13 +117,15 @@ class ReferenceGraph:
                     self._paths.setdefault(id(value), path)
                     self._registered.add(id(value))
         self._add(root, prefix, "the call")
-        pending = deque([(root, "")])
+        pending, sizes = deque([(root, "")]), dict[int, int]()
         while pending:
             value, owner = pending.popleft()
             for child, path, holder in self._members(value, owner):
                 if isinstance(child, torch.device) or (isinstance(child, str) and _is_device_name(child)):
                     self._devices.append((path, child))
-                if objects.is_opaque(child):
+                if objects.is_opaque(child) or (
+                    child is not objects.attributes(value) and objects.is_bulk(child, sizes)
+                ):
                     continue
                 if isinstance(child, nn.Module) and isinstance(value, (list, tuple)) and holder != "a closure":
                     self._aliases.append(path)

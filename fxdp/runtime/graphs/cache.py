@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 
@@ -12,7 +12,6 @@ from fxdp.runtime.graphs.lane import Lane
 from fxdp.runtime.graphs.launch import GraphedStep, describe_failure
 from fxdp.runtime.graphs.recording import Arena, Recording
 from fxdp.runtime.graphs.segment import capturable
-from fxdp.runtime.interrupts import deferred_interrupt
 from fxdp.runtime.shards import Split
 from fxdp.runtime.stage import Step
 
@@ -58,7 +57,7 @@ class GraphCache:
             return ungraphed
         if self._arena is None:
             try:
-                with deferred_interrupt(), capturable():
+                with capturable():
                     self._arena = Arena(self._devices)
             except torch.OutOfMemoryError as error:
                 recording.failure = describe_failure(error)
@@ -71,13 +70,12 @@ class GraphCache:
     @contextmanager
     def running(self, step: Step) -> Iterator[None]:
         """Around the program's run."""
-        with deferred_interrupt() if isinstance(step, GraphedStep) else nullcontext():
-            try:
-                yield
-                step.finish()
-            except BaseException as error:
-                self._recover(step, error)
-                raise
+        try:
+            yield
+            step.finish()
+        except BaseException as error:
+            self._recover(step, error)
+            raise
 
     def _recover(self, step: Step, error: BaseException) -> None:
         is_out_of_memory = isinstance(error, torch.OutOfMemoryError)

@@ -1,6 +1,6 @@
 """A persistent copy of a model's structure, into which each call puts fresh tensors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import networkx as nx
@@ -46,7 +46,7 @@ class Clone:
     """The model as one replica sees it, with its aliases and cycles."""
 
     def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
-        self._blueprint, self._device = blueprint, device
+        self._blueprint, self.device, self.home = blueprint, device, blueprint.home
         self._copies: dict[int, Any] = {}
         self._originals: dict[int, Any] = {}
         for value in blueprint.references.objects.values():
@@ -81,7 +81,8 @@ class Clone:
             self._copies.pop(key, None)
         self._copies.update(zip(map(id, self._blueprint.tensors), tensors, strict=True))
         for key, holder in self._stale.items():
-            entries = {self.of(name): self.of(value) for name, value in objects.entries(holder).items()}
+            given = objects.entries(holder)
+            entries = {self.key_of(name, given): self.of(value) for name, value in given.items()}
             objects.fill(self._copies[key], entries)
             self.watch.accept(self._copies[key])
         self._stale = {}
@@ -93,7 +94,7 @@ class Clone:
         if (copy := self._copies.get(id(value))) is not None:
             return copy
         if isinstance(value, torch.device):
-            return self._device if value.type == self._blueprint.home.type else value
+            return self.device if value.type == self._blueprint.home.type else value
         if value not in self._blueprint.references or not objects.is_composite(value):
             return value
         parts = list(objects.parts(value).values())
@@ -101,6 +102,11 @@ class Clone:
         is_same = all(new is old for new, old in zip(mapped, parts, strict=True))
         copy = self._copies[id(value)] = value if is_same else objects.compose(value, mapped)
         return copy
+
+    def key_of(self, key: Any, entries: Container) -> Any:
+        """A table with an entry for each device keeps its keys."""
+        is_fixed = isinstance(key, torch.device) and (key != self.home or self.device in entries)
+        return key if is_fixed else self.of(key)
 
     def original(self, value: Any) -> Any:
         return self._originals.get(id(value), value)

@@ -19,10 +19,14 @@ from fxdp.runtime.shards import Split
 
 
 class ModelCopies:
-    """The first replica is the user's model itself, so its side effects happen where they would on one device."""
+    """The first replica is the user's model itself, so its side effects happen where they would on one device.
 
-    def __init__(self, model: nn.Module, devices: Sequence[torch.device]) -> None:
-        self._model, self._devices = model, devices
+    Args:
+        like_stock: What replicas record stays in shards, as under ``nn.DataParallel``.
+    """
+
+    def __init__(self, model: nn.Module, devices: Sequence[torch.device], like_stock: bool = False) -> None:
+        self._model, self._devices, self._like_stock = model, devices, like_stock
         self._clones: list[Clone] = []
         self._masters: dict[int, Tensor] = {}
         # Attributes in which the model stored per-sample tensors, by the id of their dict and their name.
@@ -35,6 +39,8 @@ class ModelCopies:
 
     def _rebuild(self) -> None:
         self.references = ReferenceGraph(self._model)
+        if self._like_stock:
+            self.references.drop_records(self._devices[0])
         self._blueprint = Blueprint(self.references, self._devices[0])
         self._watch = Watch(self._blueprint.holders)
         self._norms = [value for value in self.references.objects.values() if isinstance(value, _torch.BatchNorm)]
@@ -131,7 +137,8 @@ class ModelCopies:
             theirs = [objects.entries(clone.of(holder)) for clone in clones]
             for key, value in now.items():
                 if before.get(key) is not value and not objects.is_opaque(value):
-                    others = [entries.get(clone.of(key)) for clone, entries in zip(clones, theirs, strict=True)]
+                    keys = [key if self._like_stock else clone.key_of(key, now) for clone in clones]
+                    others = list(map(dict.get, theirs, keys))
                     joiner = StoredJoiner(split, dim, self.references, self._per_sample.get((id(holder), key), {}))
                     now[key] = joiner.join([value, *others])
                     made += [str(key)] * (before.get(key) is None and self._has_new_weights(value))
@@ -139,10 +146,12 @@ class ModelCopies:
                     if joiner.axes and type(holder) is dict and isinstance(key, str):
                         self._per_sample[id(holder), key] = joiner.axes
             objects.fill(holder, now)
-        for clone in clones if self.references.outside else ():
+        for clone in clones if self.references.outside or self._like_stock else ():
             for copy in clone.watch.changed():
                 if id(clone.original(copy)) in self.references.outside:
                     _merge_records(clone, copy)
+                if self._like_stock and isinstance(copy, dict):
+                    _merge_own_entries(clone, copy)
         return averaged, made
 
     def _has_new_weights(self, value: Any) -> bool:
@@ -163,6 +172,14 @@ def _structure(entries: dict[Any, Any]) -> dict[Any, int]:
     return {key: id(value) for key, value in entries.items() if not objects.is_opaque(value)}
 
 
+def _merge_own_entries(clone: Clone, copy: dict) -> None:
+    """What a replica has stored under its device, or under that device's index or name."""
+    before = clone.watch.before(copy)
+    for key in (clone.device, clone.device.index, str(clone.device)):
+        if key is not None and key in copy and before.get(key) is not copy[key] and clone.device != clone.home:
+            clone.original(copy)[key] = copy[key]
+
+
 def _merge_records(clone: Clone, copy: Any) -> None:
     """A hook runs once per replica, and what it notes in the user's own list, set or dict should say so."""
     holder, before = clone.original(copy), clone.watch.before(copy)
@@ -173,5 +190,5 @@ def _merge_records(clone: Clone, copy: Any) -> None:
             holder.append(clone.original(value))
         elif isinstance(holder, dict) and before.get(key) is not value:
             is_untouched = holder.get(clone.original(key)) is clone.original(before.get(key))
-            if is_untouched:
+            if is_untouched and key != clone.device:  # that entry has been joined with the first device's
                 holder[clone.original(key)] = value

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call
-from fxdp.runtime.blame import BackwardBlame, blame
+from fxdp.runtime.blame import BackwardBlame
 from fxdp.runtime.method import follow
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.randomness import generator_of, separate_generators
@@ -23,8 +22,9 @@ from fxdp.runtime.redirect import EagerRedirect
 from fxdp.runtime.replicas.copies import ModelCopies
 from fxdp.runtime.replicas.lost_writes import ArgumentWatch
 from fxdp.runtime.replicas.sync_batchnorm import SyncBatchNorm, diverged
+from fxdp.runtime.replicas.thread import Ticket, redeem
 from fxdp.runtime.replicas.turns import Abandoned, Turns
-from fxdp.runtime.replicas.workers import Workers
+from fxdp.runtime.replicas.workers import Workers, results_of
 from fxdp.runtime.shards import Split
 
 
@@ -42,13 +42,13 @@ class Settings:
 class Replicas:
     """The model's copies and their threads, made when the replica form first needs them."""
 
-    def __init__(self, model: nn.Module, devices: Sequence[torch.device]) -> None:
-        self.model, self._devices = model, devices
+    def __init__(self, model: nn.Module, devices: Sequence[torch.device], like_stock: bool) -> None:
+        self.model, self._devices, self._like_stock = model, devices, like_stock
         self.workers, self.backward_blame = Workers(devices), BackwardBlame()
 
     @functools.cached_property
     def copies(self) -> ModelCopies:
-        return ModelCopies(self.model, self._devices)
+        return ModelCopies(self.model, self._devices, self._like_stock)
 
 
 class ThreadedLaunch:
@@ -71,7 +71,7 @@ class ThreadedLaunch:
         self._turns = Turns([generator_of(device) for device in split.devices])
         separate_generators(split.devices)
 
-    def start(self, index: int, shard: Call) -> Future:
+    def start(self, index: int, shard: Call) -> Ticket:
         self._is_running = True
         return self._replicas.workers.submit(index, lambda: self._run(index, shard))
 
@@ -100,20 +100,18 @@ class ThreadedLaunch:
         finally:
             self._turns.end(index)
 
-    def join(self, *futures: Future) -> Sequence[Any]:
-        while wait(futures, 0.1).not_done:  # an endless wait misses a Ctrl-C that comes just before it
-            pass
+    def join(self, *tickets: Ticket) -> Sequence[Any]:
+        outcomes = list(map(redeem, tickets))
         self._is_running = False
-        errors = [future.exception() for future in futures]
-        if any(errors):
+        try:
+            results = results_of(outcomes, self._split.devices)
+        except BaseException as error:
             self._copies.restore()
-        for index, error in enumerate(errors):
-            if error is not None and not isinstance(error, Abandoned):
-                raise blame(error, index, self._split.devices[index])
-        if any(errors):
-            raise diverged()
+            if isinstance(error, Abandoned):
+                raise diverged() from None
+            raise
         self._return_writes()
-        return [future.result() for future in futures]
+        return results
 
     def _return_writes(self) -> None:
         warn = self._settings.warn_once
@@ -170,7 +168,7 @@ class ThreadedReplica(ProgramPart):
         super().__init__()
         self.index, self.device = index, device
 
-    def forward(self, launch: ThreadedLaunch, shard: Call) -> Future:
+    def forward(self, launch: ThreadedLaunch, shard: Call) -> Ticket:
         return launch.start(self.index, shard)
 
     def extra_repr(self) -> str:

@@ -29,8 +29,14 @@ class SyncBatchNorm(TorchFunctionMode):
     def __init__(self, index: int, turns: Turns, master: Callable[[Any], Any]) -> None:
         super().__init__()
         self._index, self._turns, self._master = index, turns, master
+        self._has_met = False
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._has_met and func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            raise FxdpError(
+                "sync_batchnorm=True cannot serve a forward that takes a gradient after a BatchNorm, since each "
+                f"replica would miss the other replicas' part of it. {_FIX}"
+            )
         given = training_arguments(func, args, kwargs or {})
         if given is None:
             return func(*args, **(kwargs or {}))
@@ -41,12 +47,16 @@ class SyncBatchNorm(TorchFunctionMode):
             )
         x, mean_so_far = given["input"], given["running_mean"]
         layer = x.shape[1], None if mean_so_far is None else id(self._master(mean_so_far))
-        moments = partial_moments(x, statistics_dims(x.dim()))
+        moments = partial_moments(x, statistics_dims(x.dim())) if x.numel() else x
         posts = self._turns.meet(self._index, (layer, moments, x.numel() // x.shape[1]))
         layers, partials, counts = zip(*posts, strict=True)
         if len(set(layers)) > 1:
             raise diverged()
-        variance, mean = combine_var_mean(torch.stack([send(partial, x.device) for partial in partials]), 0)
+        self._has_met = True
+        if sum(counts) < 2:  # torch has its own ways with no value and with one
+            return func(*args, **(kwargs or {}))
+        filled = [send(partial, x.device) for partial, count in zip(partials, counts, strict=True) if count]
+        variance, mean = combine_var_mean(torch.stack(filled), 0)
         if mean_so_far is not None:
             update_running(mean_so_far, given["running_var"], mean, variance, sum(counts), given["momentum"])
         return normalize(x, mean, variance, given["weight"], given["bias"], given["eps"])

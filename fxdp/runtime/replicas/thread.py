@@ -5,11 +5,14 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 _GRACE_SECONDS = 2
+
+# Delivers a job's result and error. A ``Future`` would keep the error, whose traceback keeps the future: a cycle that
+# holds the activations just when memory has run out.
+Ticket = queue.SimpleQueue[tuple[Any, BaseException | None]]
 
 
 class _Stopped(BaseException):
@@ -19,13 +22,13 @@ class _Stopped(BaseException):
 class Worker(threading.Thread):
     def __init__(self, name: str) -> None:
         super().__init__(name=name, daemon=True)
-        self._jobs: queue.SimpleQueue[tuple[Future, Callable] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Ticket, Callable] | None] = queue.SimpleQueue()
         self._is_busy = self._is_stopping = False
 
-    def submit(self, work: Callable[[], Any]) -> Future:
-        future: Future = Future()
-        self._jobs.put((future, work))
-        return future
+    def submit(self, work: Callable[[], Any]) -> Ticket:
+        ticket = Ticket()
+        self._jobs.put((ticket, work))
+        return ticket
 
     def run(self) -> None:
         with suppress(_Stopped):
@@ -38,15 +41,15 @@ class Worker(threading.Thread):
         self._is_busy = True
         if job is None or self._is_stopping:
             return False
-        future, work = job
+        ticket, work = job
         try:
             result = work()
         except BaseException as error:
             self._is_busy = False
-            future.set_exception(error)
+            ticket.put((None, error))
         else:
             self._is_busy = False
-            future.set_result(result)
+            ticket.put((result, None))
         return True
 
     def stop(self) -> None:
@@ -55,6 +58,12 @@ class Worker(threading.Thread):
         if self._is_busy and self.is_alive() and self is not threading.current_thread():
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(_Stopped))
         self._jobs.put(None)
+
+
+def redeem(ticket: Ticket) -> tuple[Any, BaseException | None]:
+    while True:
+        with suppress(queue.Empty):
+            return ticket.get(timeout=0.1)  # an endless wait misses a Ctrl-C that comes just before it
 
 
 def stop_all(workers: Collection[Worker]) -> None:

@@ -5,15 +5,16 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from fxdp import _torch
+from fxdp.runtime.blame import blame
 from fxdp.runtime.devices import Autocast, as_current
-from fxdp.runtime.replicas.thread import Worker, stop_all
+from fxdp.runtime.replicas.thread import Ticket, Worker, stop_all
+from fxdp.runtime.replicas.turns import Abandoned
 from fxdp.runtime.streams import CallerStreams
 
 
@@ -25,7 +26,7 @@ class Workers:
         self._threads: dict[int, Worker] = {}
         weakref.finalize(self, stop_all, self._threads.values())
 
-    def submit(self, index: int, work: Callable[[], Any]) -> Future:
+    def submit(self, index: int, work: Callable[[], Any]) -> Ticket:
         inherited = _caller_state(self._devices, self._devices[index])
 
         def run() -> Any:
@@ -50,6 +51,18 @@ class Workers:
         threads = list(self._threads.values())
         self._threads.clear()
         stop_all(threads)
+
+
+def results_of(outcomes: list[tuple[Any, BaseException | None]], devices: Sequence[torch.device]) -> list[Any]:
+    """Raises the first replica's error. ``outcomes`` is then emptied, so that no frame refers to it."""
+    failed = [index for index, outcome in enumerate(outcomes) if outcome[1] is not None]
+    if not failed:
+        return [result for result, _ in outcomes]
+    index = next((index for index in failed if not isinstance(outcomes[index][1], Abandoned)), failed[0])
+    try:
+        raise blame(outcomes[index][1], index, devices[index])  # type: ignore[arg-type]
+    finally:
+        outcomes.clear()
 
 
 def _caller_state(devices: Sequence[torch.device], device: torch.device) -> Callable:
