@@ -233,6 +233,11 @@ def test_what_the_model_stores_by_device_is_as_under_stock(devices, key):
     }
 
 
+def test_the_index_of_a_list_is_not_that_of_a_device(devices):
+    build = model_of(lambda self, x: layers(self, x) + torch.ones(3, device=x.device) * [1, 2].index(2))
+    assert_like_stock(build, devices, rows=(6,))
+
+
 @pytest.mark.parametrize(
     "offset", [lambda self, x: x.device.index, lambda self, x: x.get_device(), lambda self, x: self.table[x.device]]
 )

@@ -121,9 +121,10 @@ def test_an_assert_on_a_tensor_stops_the_model_where_it_stands(lanes):
     model, good = model_of(asserting, **norms)(lanes[0]), torch.rand(9, 4, device=lanes[0])
     twin, net = copy.deepcopy(model), fxdp.parallelize(model, lanes, sync_batchnorm=True, capture="graph")
     for _ in range(3):
+        bad = poisoned(lanes[0])
         for subject in (net, twin):
             with pytest.raises(AssertionError, match="negative"):
-                subject(poisoned(lanes[0]))
+                subject(bad)
         assert_same(model.state_dict(), twin.state_dict())
         assert_same(net(good), twin(good), tolerance=1e-3)
 

@@ -32,6 +32,7 @@ def train(devices, folder, wrap=lambda model: model, wrap_later=lambda model: mo
     quiet = {"logging_steps": 1, "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
     arguments = Arguments(str(folder), save_strategy="no", remove_unused_columns=False, **options, **quiet)
     trainer = transformers.Trainer(wrap(model.to(devices[0])), arguments, train_dataset=data)
+    trainer.accelerator.device_placement = False  # it knows no virtual device, and would choose the CPU
     trainer.model_wrapped = wrap_later(trainer.model)
     virtual.products.clear()
     trainer.train()
@@ -46,6 +47,6 @@ def test_trains_to_stocks_losses_and_is_not_wrapped_again(devices, tmp_path, how
     trainer, losses = train(devices, tmp_path, **{how: fxdp.DataParallel})
     assert type(stock.model_wrapped) is nn.DataParallel
     assert type(trainer.model_wrapped) is fxdp.DataParallel
-    assert fxdp.report(trainer.model_wrapped).traces > 0
+    assert fxdp.report(trainer.model_wrapped).traces > 0, fxdp.report(trainer.model_wrapped).reason
     assert len(losses) == 6
     assert losses == pytest.approx(expected, rel=1e-4)

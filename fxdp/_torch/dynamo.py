@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxdp._torch.names import Feature, declare
+from fxdp._torch.names import Feature, declare, find
 
 declare(
     """
@@ -41,6 +41,7 @@ declare(
     Feature.GRAPH_FORM,
 )
 declare("torch._subclasses.fake_tensor.log", Feature.OPTIONAL)
+_install_fake_cuda = find("torch._C._ensureCUDADeviceGuardSet", Feature.OPTIONAL, instead=lambda: None)
 
 _FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 _SAFE_STANCES = ("default", "eager_on_recompile", "fail_on_recompile")
@@ -80,6 +81,13 @@ _FOR_MORE_MODELS = {
 }
 for _settings, _feature in ((_FOR_RIGHT_RESULTS, Feature.GRAPH_FORM), (_FOR_MORE_MODELS, Feature.OPTIONAL)):
     declare(" ".join(f"torch._dynamo.config.{name}" for name in _settings), _feature)
+
+
+def pin_fake_cuda() -> None:
+    """Without a GPU, torch 2.11 lets the first thread that traces lend a fake one, and crashes once it has ended."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and torch.__version__ < "2.14" and not torch.cuda.is_available():
+        _install_fake_cuda()
 
 
 def dynamo_settings() -> Callable[[], Callable[[], None]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fxdp import _torch
 from fxdp.capture.failures import CHANGE_THE_CODE, SwitchedOff, Uncaptured
 from fxdp.forms.graph import GraphForm, Request
 from fxdp.options import Options
@@ -52,6 +53,7 @@ class Planner:
         self._set_up: set[Hashable] = set()
         self._usual_rows: dict[Hashable, int] = {}
         self._odd_rows: set[Hashable] = set()
+        _torch.pin_fake_cuda()
 
     @functools.cached_property
     def _form(self) -> GraphForm:

@@ -1,5 +1,6 @@
 """The graph form with ``nn.DataParallel``'s meaning: trace the first shard, and run that graph on every shard."""
 
+import dis
 import functools
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -20,6 +21,8 @@ from fxdp.runtime import tree
 from fxdp.runtime.devices import require_on
 from fxdp.runtime.links import send
 from fxdp.runtime.references import ReferenceGraph
+
+_DEVICE_QUESTIONS = {"get_device", "current_device", "current_device_index"}
 
 
 class Unfit(CaptureError):
@@ -106,11 +109,13 @@ class ShardForm(GraphForm):
 
 def _asks_for_device(code: CodeType) -> bool:
     """Dynamo writes the answer into the graph as a constant, so only the names in the code give it away."""
-    names = set(code.co_names)
-    asks = {"device", "index"} <= names or not names.isdisjoint(
-        ("get_device", "current_device", "current_device_index")
-    )
-    return asks and is_users(code.co_filename)
+    if not is_users(code.co_filename):
+        return False
+    if not _DEVICE_QUESTIONS.isdisjoint(code.co_names):
+        return True
+    # ``list.index`` is called, and a device's is not. From Python 3.12 on, one instruction loads both kinds.
+    loads = (load for load in dis.get_instructions(code) if (load.opname, load.argval) == ("LOAD_ATTR", "index"))
+    return "device" in code.co_names and any(load.argrepr == "index" for load in loads)
 
 
 def _require_fit(executable: ShardExecutable, args: Sequence[Any], sizes: Sequence[int], output: Any) -> None:
