@@ -33,6 +33,13 @@ def test_two_threads(lanes, capture, count):
         jobs = [pool.submit(outputs_and_gradients, nets[i % count], model, x) for i, x in enumerate(batches)]
     assert_same([job.result() for job in jobs], [outputs_and_gradients(model, model, x) for x in batches])
 
+    graphs = []
+    torch.compile(lambda x: x + 1 if x.sum() > 0 else x, backend=lambda graph, _: graphs.append(graph) or graph)(
+        torch.ones(2)
+    )
+    torch.compiler.reset()
+    assert len(graphs) == 2, "the user's own compilation no longer resumes after a graph break"
+
 
 def test_two_nets_share_one_model(lanes):
     model, x = model_of(layers)(lanes[0]), torch.randn(8, 4, device=lanes[0])

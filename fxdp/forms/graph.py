@@ -1,7 +1,6 @@
 """The graph form: trace the whole batch once, and run the split graph."""
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,9 +25,6 @@ from fxdp.runtime.redirect import Redirect
 from fxdp.runtime.references import ReferenceGraph
 from fxdp.runtime.shards import Sharded, Split
 from fxdp.runtime.stage import Step
-
-# Programs borrow their devices' random generators, and a process can make only one CUDA graph capture at a time.
-_RUNNING = threading.RLock()
 
 
 class CompiledOnly(Exception):
@@ -87,10 +83,9 @@ class Executable:
         request.outcome = Outcome("graph", "captured as one graph", module, lambda: self._rows, self._spread)
         if request.compile_only:
             raise CompiledOnly
-        with _RUNNING:
-            step = self._step(split, graphs, args)
-            with graphs.running(step):
-                return module.forward(step, *self._inputs_of(request, args), [args[i] for i in self._state])
+        step = self._step(split, graphs, args)
+        with graphs.running(step):
+            return module.forward(step, *self._inputs_of(request, args), [args[i] for i in self._state])
 
     def _step(self, split: Split, graphs: GraphCache, args: Sequence[Any]) -> Step:
         if not (self._graphed_stages or self._options.compile):
