@@ -88,9 +88,6 @@ def growth(before: Usage, after: Usage, fields: Sequence[str]) -> list[str]:
 def after_deletion() -> Usage:
     """Without the workspaces that cuBLAS keeps for each stream that it has seen."""
     gc.collect()
-    for thread in threading.enumerate():
-        if thread.name.startswith("fxdp"):
-            thread.join(5)
     if not torch.cuda.is_initialized():
         return usage(None)
     torch._C._cuda_clearCublasWorkspaces()

@@ -130,7 +130,8 @@ def run_rows(options: argparse.Namespace, machine: Machine) -> Iterator[CellResu
                 if options.in_turns:
                     yield {**facts, "rows": measure_in_turns(cell, rows)}
                     release(cell)
-                for row in () if options.in_turns else rows:
+                    continue
+                for row in rows:
                     yield {**facts, "rows": {row: run_row(cell, row, warm if options.warm_only else measure)}}
 
 

@@ -44,20 +44,20 @@ class Options:
     def plain(cls, devices: tuple[torch.device, ...], dim: int) -> "Options":
         """The defaults of `parallelize`."""
         return cls(
-            devices,
-            None,
-            "target",
-            False,
-            devices[0],
-            dim,
-            {},
-            "auto",
-            [1] * len(devices),
-            False,
-            "auto",
-            True,
-            False,
-            None,
+            devices=devices,
+            criterion=None,
+            target_key="target",
+            return_outputs=False,
+            output_device=devices[0],
+            dim=dim,
+            in_dims={},
+            out_dims="auto",
+            shares=[1] * len(devices),
+            sync_batchnorm=False,
+            capture="auto",
+            cuda_graphs=True,
+            compile=False,
+            max_graph_bytes=None,
         )
 
     def of_method(self, path: str) -> "Options":

@@ -1,6 +1,7 @@
 """A graph holds no ``except``. So code that expects an operator to fail on some values cannot be captured."""
 
 import ast
+import functools
 import linecache
 import re
 from collections.abc import Iterator
@@ -16,10 +17,11 @@ _CATCHES = re.compile(r"\b(BaseException|Exception|RuntimeError|_?LinAlgError)\b
 
 
 def refuse_handlers(program: Program) -> list[Row]:
+    guarded_lines = functools.cache(lambda path: list(_guarded_lines(path)))  # a file may change between traces
     for node in program.graph.nodes:
         if node.op.startswith("call") and _MAY_FAIL.fullmatch(operator_name(node)):
             for path, line in user_frames(node.stack_trace or ""):
-                if any(line in lines for lines in _guarded_lines(path)):
+                if any(line in lines for lines in guarded_lines(path)):
                     raise CaptureError(f"{operator_name(node)} stands in a try block ({location(node)})")
     return []
 

@@ -10,13 +10,15 @@ from fxdp.checking.result import Advice, Comparison
 from fxdp.checking.trial import Run, Trial
 from fxdp.runtime import tree
 
+_SYNCHRONISE = Advice("sync_batchnorm", True, "BatchNorm uses each shard's own statistics")
+
 
 def advise(
     trial: Trial, actual: Run, expected: Run, differing: list[Comparison], culprit: Culprit | None
 ) -> list[Advice]:
     assert actual.report is not None
     if _is_batchnorm(trial, culprit, differing):
-        return [Advice("sync_batchnorm", True, "BatchNorm uses each shard's own statistics")]
+        return [_SYNCHRONISE]
     if actual.report.form == "graph":
         return list(_for_graph_form(trial, actual, min(found.call for found in differing)))
     outputs = [found for found in differing if found.part == "outputs"]
@@ -37,7 +39,7 @@ def _for_graph_form(trial: Trial, actual: Run, call: int) -> Iterator[Advice]:
     """Apart from BatchNorm this form is meant to be exact."""
     assert actual.report is not None
     if not trial.options.sync_batchnorm and any("BatchNorm" in row.found for row in actual.report.rows):
-        yield Advice("sync_batchnorm", True, "BatchNorm uses each shard's own statistics")
+        yield _SYNCHRONISE
     if call > 1 and trial.options.compile:
         yield Advice("compile", False, "the first call agrees, and Inductor compiles the later ones")
     if call > 1 and actual.replays[call - 1]:
@@ -82,8 +84,8 @@ def _for_splitting(trial: Trial) -> Iterator[Advice]:
             yield Advice(
                 "in_dims", _nested(slot.path, None), f"{name} is split, which is wrong if it is not per sample"
             )
-        elif others := [axis for axis in axes if axis != slot.role]:
-            yield Advice("in_dims", _nested(slot.path, others[0]), f"the batch of {name} may be on axis {others[0]}")
+        elif axes:
+            yield Advice("in_dims", _nested(slot.path, axes[0]), f"the batch of {name} may be on axis {axes[0]}")
 
 
 def _nested(path: tree.Path, role: int | str | None) -> object:

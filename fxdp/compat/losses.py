@@ -24,7 +24,7 @@ from fxdp.runtime.graphs.cache import GraphCache
 from fxdp.runtime.links import send_all
 from fxdp.runtime.replicas.joining import Joiner
 from fxdp.runtime.roles import forward_parameters
-from fxdp.runtime.shards import Split
+from fxdp.runtime.shards import Split, has_axis
 
 _TARGET_NAME = re.compile(r"target|label|truth|^(y|gt)(_|$)")
 
@@ -47,8 +47,8 @@ def spread_keys(loss: nn.Module, output: Any, targets: tuple, kwargs: dict[str, 
     def is_target(position: int) -> bool:
         return position < len(parameters) and bool(_TARGET_NAME.search(parameters[position].name))
 
-    takes_parts = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters) and not is_target(1)
-    takes_parts |= is_target(len(keys)) and not is_target(1)
+    takes_any = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+    takes_parts = (takes_any or is_target(len(keys))) and not is_target(1)
     # PyTorch-Encoding's models return even one tensor in a tuple, and its losses take ``*inputs``.
     is_expected = not isinstance(output, Mapping) and (takes_parts or (isinstance(output, tuple) and len(keys) == 1))
     is_named = len(named) == len(keys)
@@ -96,13 +96,13 @@ class ShardedLoss:
             return self._loss(self._join(outputs, split), send_all(target, home)) if loss is NotImplemented else loss
 
     def _lengths(self, value: Any) -> list[int]:
-        dim = self._dim
-        return [tensor.shape[dim] for tensor in tree.tensors(value) if -tensor.dim() <= dim < tensor.dim()]
+        return [tensor.shape[self._dim] for tensor in tree.tensors(value) if has_axis(tensor, self._dim)]
 
     def _split_of(self, outputs: Sequence[Any], target: Any) -> Split | None:
         """By the first output that has as many rows as a target, else by the first of all."""
         found = [sizes for sizes in zip(*map(self._lengths, outputs), strict=False) if all(sizes)]
-        found.sort(key=lambda sizes: sum(sizes) not in self._lengths(target))
+        rows = self._lengths(target)
+        found.sort(key=lambda sizes: sum(sizes) not in rows)
         return Split(self._devices[: len(outputs)], found[0]) if found else None
 
     def _join(self, outputs: Sequence[Any], split: Split | None, defer: Callable | None = None) -> Any:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -74,7 +75,7 @@ def _device_for(call: partial, name: DeviceLike | None) -> torch.device:
     if name is not None:
         return device_of(name, "devices")
     weights = call.func.parameters() if isinstance(call.func, nn.Module) else ()
-    found = [tensor.device for tensor in (*tree.tensors((call.args, call.keywords)), *weights)]
+    found = (tensor.device for tensor in chain(tree.tensors((call.args, call.keywords)), weights))
     current = accelerators()[torch.accelerator.current_device_index()] if accelerators() else CPU
     return next((device for device in found if device != CPU), current)
 

@@ -15,6 +15,7 @@ from fxdp.runtime import tree
 from fxdp.runtime.devices import DeviceLike
 from fxdp.runtime.links import send
 from fxdp.runtime.packed import split_packed
+from fxdp.runtime.shards import has_axis
 
 
 def scatter(inputs: Any, target_gpus: Sequence[DeviceLike], dim: int = 0) -> Any:
@@ -72,7 +73,7 @@ class _Scatter:
     def _length(self, value: Any) -> Any:
         if isinstance(value, PackedSequence):
             return int(value.batch_sizes[0])
-        return value.shape[self._dim] if -value.dim() <= self._dim < value.dim() else None
+        return value.shape[self._dim] if has_axis(value, self._dim) else None
 
     def _count_shards(self, batches: Sequence[Any]) -> int:
         first, *others = batches

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call
-from fxdp.runtime.links import send
 from fxdp.runtime.method import follow
+from fxdp.runtime.replicas.joining import are_equal
 from fxdp.runtime.replicas.padding import follows_rows, lengths_differ, pad_to_longest
 from fxdp.runtime.shards import Split
 
@@ -138,7 +138,7 @@ class GeneratedJoiner:
         ]
         if follows_rows(parts, self.split, 0) and not lengths_differ(parts, 0):
             return self.split.gather(parts)
-        if all(torch.equal(parts[0], send(part, parts[0].device)) for part in parts):
+        if are_equal(parts):
             return parts[0]
         raise _Unequal
 

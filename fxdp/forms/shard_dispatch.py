@@ -20,7 +20,7 @@ from fxdp.runtime import objects, tree
 from fxdp.runtime.arguments import Call, Slot
 from fxdp.runtime.devices import as_current, require_on
 from fxdp.runtime.replicas.launch import Settings, ThreadedLaunch
-from fxdp.runtime.shards import Sharded, Split
+from fxdp.runtime.shards import Sharded, Split, has_axis
 
 
 class ShardDispatcher:
@@ -105,7 +105,7 @@ def _read(args: Any, kwargs: dict[str, Any]) -> Call:
 
 def _rows(shard: Call, dim: int) -> int:
     tensors = (slot.value for slot in shard.slots if isinstance(slot.value, Tensor))
-    return next((tensor.shape[dim] for tensor in tensors if -tensor.dim() <= dim < tensor.dim()), 1)
+    return next((tensor.shape[dim] for tensor in tensors if has_axis(tensor, dim)), 1)
 
 
 def _is_common(values: Sequence[Any], sharded: dict[int, Sharded]) -> bool:
@@ -119,7 +119,7 @@ def _is_common(values: Sequence[Any], sharded: dict[int, Sharded]) -> bool:
 def _batch_axis(parts: Sequence[Any], split: Split, dim: int, path: tree.Path) -> int | None:
     """``None`` for tensors of one shape that is not the batch's."""
     first = parts[0]
-    axis = dim % first.dim() if -first.dim() <= dim < first.dim() else None
+    axis = dim % first.dim() if has_axis(first, dim) else None
     kinds = [(Tensor, device, first.dtype, first.requires_grad, torch.strided) for device in split.devices]
     if all(isinstance(part, Tensor) for part in parts) and kinds == [
         (type(part), part.device, part.dtype, part.requires_grad, part.layout) for part in parts

@@ -38,12 +38,12 @@ class ShardExecutable(Executable):
         fake_mode = _torch.fake_mode_of(program.graph)
         self.blanks = [torch.empty(0) for _ in program.graph.output_node().args[0]]  # type: ignore[union-attr, arg-type]
         super().__init__(program, run_passes(program, PER_SHARD), options)
-        self._batch, self._conditions = program.batch, _torch.conditions_with(fake_mode, program.batch)
+        self._batch, conditions = program.batch, _torch.conditions_with(fake_mode, program.batch)
         # The batch size may have been found equal to some other size, which another shard's would not be.
         self._is_general = program.batch is not None and _torch.symbols_equal_to(fake_mode, program.batch) <= tied
         positions = {node: position for position, node in enumerate(program.examples)}
         self._symbols = {symbol: positions[node] for symbol, node in program.analysis.symbols.items()}
-        self._holds = functools.lru_cache(64)(functools.partial(_all_hold, self._conditions))
+        self._holds = functools.lru_cache(64)(functools.partial(_all_hold, conditions))
 
     def holds_for(self, rows: int, args: Sequence[Any]) -> bool:
         """Dynamo has checked the first shard. Whether the trace is also true of one with this many rows."""

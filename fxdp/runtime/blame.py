@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from fxdp import _torch
 from fxdp.runtime import tree
+from fxdp.runtime.history import nodes_behind
 
 Place = tuple[int, torch.device]
 
@@ -75,23 +76,13 @@ class BackwardBlame:
         output = replica()
         count = _torch.next_node_number() - first
         if count and count not in self._counts_without:
-            nodes = list(_user_functions(tree.tensors(output), {tensor.grad_fn for tensor in tree.tensors(given)}))
+            behind = nodes_behind(tree.tensors(output), stop=tree.tensors(given))
+            nodes = [node for node in behind if isinstance(node, torch.autograd.function.BackwardCFunction)]
             for node in nodes:
                 _mark(node, index, devices)
             if not nodes and len(self._counts_without) < _REMEMBERED_COUNTS:
                 self._counts_without.add(count)
         return output
-
-
-def _user_functions(roots: Sequence[Tensor], earlier: set[Any]) -> Iterator[Any]:
-    pending: list[Any] = [root.grad_fn for root in roots]
-    seen = {None, *earlier}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [child for child, _ in node.next_functions]
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                yield node
 
 
 def _mark(node: Any, index: int, devices: Sequence[torch.device]) -> None:

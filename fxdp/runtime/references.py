@@ -64,7 +64,7 @@ class ReferenceGraph:
     def bound_callables(self) -> list[tuple[str, Any]]:
         """The outermost callables that lead to a module or a tensor."""
         state = [key for key, value in self.objects.items() if isinstance(value, (Tensor, nn.Module))]
-        leading = {key for layer in nx.bfs_layers(self.graph.reverse(copy=False), state) for key in layer}
+        leading = self._leading_to(state)
         found = [(key, value) for key, value in self.objects.items() if isinstance(value, objects.CALLABLES)]
         return [
             (self._paths[key], value) for key, value in found if key in leading and self._holders[key] != "a closure"
@@ -84,24 +84,21 @@ class ReferenceGraph:
 
         One that leads to a part of the model stays, and so does a table of constants.
         """
-        upwards = self.graph.reverse(copy=False)
-
-        def leading_to(keys: Iterable[int]) -> set[int]:
-            return {key for layer in nx.bfs_layers(upwards, list(keys)) for key in layer}
-
         tensors = {id(tensor): tensor for tensor in self.tensors() if id(tensor) in self.outside}
         results = [key for key, tensor in tensors.items() if tensor.device != home or not tensor.is_leaf]
         code = {key for key, value in self.objects.items() if isinstance(value, objects.CALLABLES)}
         modules = {key for key, value in self.objects.items() if isinstance(value, nn.Module)}
-        kept = leading_to(self.objects.keys() - self.outside - code | modules) | (
-            leading_to(tensors) - leading_to(results)
-        )
+        kept = self._leading_to(self.objects.keys() - self.outside - code | modules)
+        kept |= self._leading_to(tensors) - self._leading_to(results)
         holders = {key for key in self.outside - kept if objects.is_holder(self.objects[key])}
         self.graph.remove_nodes_from(holders)
         reached = nx.descendants(self.graph, id(self.model)) | {id(self.model)}
         self.graph.remove_nodes_from(self.objects.keys() - reached)
         self.objects = {key: value for key, value in self.objects.items() if key in reached}
         self.outside &= reached
+
+    def _leading_to(self, keys: Iterable[int]) -> set[int]:
+        return {key for layer in nx.bfs_layers(self.graph.reverse(copy=False), list(keys)) for key in layer}
 
     def is_keyed_by_device(self) -> bool:
         keys = (key for value in self.objects.values() if isinstance(value, dict) for key in dict.keys(value))

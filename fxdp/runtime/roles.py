@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import ITEMS, PACKED, UNCLEAR, Call, Role, Slot, two_readings
+from fxdp.runtime.shards import has_axis
 
 _AUTO: Any = object()
 _ENTER: Any = object()  # the role of a container whose parts have roles of their own
@@ -59,7 +60,7 @@ class Roles:
             return
         if isinstance(value, Tensor):
             axis = role if isinstance(role, int) else self._dim
-            if -value.dim() <= axis < value.dim():
+            if has_axis(value, axis):
                 yield value.shape[axis]
         elif isinstance(value, PackedSequence):
             yield int(value.batch_sizes[0])
@@ -148,7 +149,7 @@ class Roles:
 
 def _fits(value: Any, role: Any, rows: int) -> bool:
     if isinstance(role, int):
-        return isinstance(value, Tensor) and -value.dim() <= role < value.dim() and value.shape[role] == rows
+        return isinstance(value, Tensor) and has_axis(value, role) and value.shape[role] == rows
     if role in (ITEMS, UNCLEAR):
         return hasattr(value, "__len__") and not isinstance(value, (str, Mapping)) and len(value) == rows
     return role == PACKED and isinstance(value, PackedSequence)

@@ -12,6 +12,10 @@ from fxdp.runtime.links import send
 Shards = Sequence[Tensor]
 
 
+def has_axis(tensor: Tensor, axis: int) -> bool:
+    return -tensor.dim() <= axis < tensor.dim()
+
+
 @dataclass(frozen=True)
 class Split:
     """How many rows of one batch go to each device.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxdp import _torch
 from fxdp.runtime.graphs.store import Parcel
+from fxdp.runtime.history import nodes_behind
 
 _PENDING_BYTES = 16 * 2**20  # gradients are packed this many at a time, and their memory is then free again
 
@@ -94,12 +95,4 @@ class GradientPacker:
 
 def _leaves_behind(roots: Sequence[Tensor]) -> set[int]:
     """The ids of the leaves that backward from ``roots`` reaches."""
-    found, seen = {id(root) for root in roots}, set()
-    pending: list[Any] = [root.grad_fn for root in roots]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [child for child, _ in node.next_functions]
-            found.add(id(getattr(node, "variable", None)))
-    return found
+    return {*map(id, roots), *(id(getattr(node, "variable", None)) for node in nodes_behind(roots))}

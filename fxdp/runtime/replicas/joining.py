@@ -34,7 +34,7 @@ def _joinable_axes(parts: Sequence[Tensor]) -> list[int]:
     return [] if len(varying) > 1 else varying or list(range(parts[0].dim()))
 
 
-def _are_equal(values: Sequence[Any]) -> bool:
+def are_equal(values: Sequence[Any]) -> bool:
     first = values[0]
     if isinstance(first, Tensor):
         return all(torch.equal(first, send(value, first.device)) for value in values[1:])
@@ -90,7 +90,7 @@ class StoredJoiner:
         if self.axes.get(path) not in axes:
             is_scalar = all(part.dim() == 0 and part.is_floating_point() for part in parts)
             # A cached table may be as long as a shard by chance.
-            if not (axes or is_scalar) or _are_equal(parts):
+            if not (axes or is_scalar) or are_equal(parts):
                 return parts[0]
             if is_scalar:
                 self.has_averaged = True
@@ -178,7 +178,7 @@ class Joiner:
         if type(first) is int and tuple(values) == self.split.sizes:
             self.averaged.append(tree.describe(path))
             return self.split.rows
-        if _are_equal(values):
+        if are_equal(values):
             return first
         if isinstance(first, float):
             self.averaged.append(tree.describe(path))
@@ -190,7 +190,7 @@ class Joiner:
         if spec == AUTO and first in self.state:
             return first
         if spec == AUTO and all(part.dim() == 0 for part in parts):
-            if not first.is_floating_point() and not _are_equal(parts):
+            if not first.is_floating_point() and not are_equal(parts):
                 raise self._error(path, "is a whole number that differs between the replicas")
             self.averaged.append(tree.describe(path))
             return self._reduce(parts, "mean") if first.is_floating_point() else first
@@ -231,7 +231,7 @@ class Joiner:
             ):
                 self.guessed.append(tree.describe(path))
             return axes[0]
-        if not axes and not is_ragged and _are_equal(parts):
+        if not axes and not is_ragged and are_equal(parts):
             return None
         # Rows of detections or of tokens may be as many as the data gave, or several for each sample.
         is_even = len(set(self.split.sizes)) == 1

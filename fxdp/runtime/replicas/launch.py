@@ -92,10 +92,8 @@ class ThreadedLaunch:
                 if self._settings.sync_batchnorm and len(self._models) > 1:
                     stack.enter_context(SyncBatchNorm(index, self._turns, self._copies.master))
                 function = _torch.uncompiled(follow(self._models[index], self._settings.method))
-                replica, given = (
-                    functools.partial(function, *shard.args, **shard.kwargs),
-                    (shard.values, self._copies.last_sent),
-                )
+                replica = functools.partial(function, *shard.args, **shard.kwargs)
+                given = shard.values, self._copies.last_sent
                 return self._replicas.backward_blame.call(replica, given, index, self._split.devices)
         finally:
             self._turns.end(index)

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxdp.errors import FxdpError
-from fxdp.runtime.shards import Split
+from fxdp.runtime.shards import Split, has_axis
 
 
 def follows_rows(parts: Sequence[Tensor], split: Split, axis: int) -> bool:
     """Whether all parts have the same number of entries per sample on ``axis``."""
     first = parts[0]
-    if not all(part.dim() == first.dim() for part in parts) or not -first.dim() <= axis < first.dim():
+    if not all(part.dim() == first.dim() for part in parts) or not has_axis(first, axis):
         return False
     pairs = zip(parts, split.sizes, strict=True)
     return all(part.shape[axis] * split.sizes[0] == first.shape[axis] * size for part, size in pairs)
