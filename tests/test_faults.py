@@ -197,6 +197,27 @@ def test_an_error_in_one_replicas_backward(devices, wrap, function, kind):
     assert_next_calls_are_right(net, model, good)
 
 
+def test_an_error_in_a_hook_that_forward_registers(devices, wrap):
+    def forward(self, x):
+        def check(grad):
+            if (x < 0).any():
+                raise Unwelcome(9, "negative")
+            return grad * 2
+
+        hidden = self.a(x)
+        hidden.register_hook(check)
+        return self.b(hidden)
+
+    model, good = model_of(forward)(devices[0]), torch.rand(9, 4, device=devices[0])
+    net = wrap(model, devices)
+    for _ in range(2):
+        output = net(poisoned(devices[0]))
+        with pytest.raises(Unwelcome, match="9: negative") as caught:
+            output.sum().backward()
+        assert notes(caught) == "Raised in replica 2 on vdev:2."
+        assert_next_calls_are_right(net, model, good)
+
+
 def test_a_function_that_only_a_later_call_uses_is_blamed_too():
     model = model_of(lambda self, x: FailsInBackward.apply(self.a(x), x) if x.min() < 0 else self.a(x))("cpu")
     net = fxdp.parallelize(model, ["cpu"] * 3, capture="eager")

@@ -5,12 +5,13 @@ import re
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from fxdp import _torch
 from fxdp.runtime import tree
@@ -64,16 +65,23 @@ def _traced_stack(error: Exception, body: fx.GraphModule) -> str:
 
 
 class BackwardBlame:
-    """Autograd calls a user's ``autograd.Function`` with no frame of fxdp's on the stack, so its nodes are marked."""
+    """Autograd calls a model's custom functions and hooks with no frame of fxdp's on the stack, so they are marked."""
 
     def __init__(self) -> None:
         # Finding them takes a walk, which is skipped for a graph with as many nodes as one that had none.
         self._counts_without: set[int] = set()
+        # Seeing hooks takes a mode that slows every operator, so it stays on only for a model that registers any.
+        self._hookless: set[int] = set()
 
     def call(self, replica: Callable[[], Any], given: Any, index: int, devices: Sequence[torch.device]) -> Any:
         """``given`` holds the tensors that were made before ``replica`` began."""
         first = _torch.next_node_number()
-        output = replica()
+        hooks = _HookMarker((index, devices[index]))
+        is_watching = torch.is_grad_enabled() and index not in self._hookless
+        with hooks if is_watching else nullcontext():
+            output = replica()
+        if is_watching and not hooks.has_marked:
+            self._hookless.add(index)
         count = _torch.next_node_number() - first
         if count and count not in self._counts_without:
             behind = nodes_behind(tree.tensors(output), stop=tree.tensors(given))
@@ -83,6 +91,18 @@ class BackwardBlame:
             if not nodes and len(self._counts_without) < _REMEMBERED_COUNTS:
                 self._counts_without.add(count)
         return output
+
+
+class _HookMarker(TorchFunctionMode):
+    def __init__(self, place: Place) -> None:
+        super().__init__()
+        self.has_marked, self._place = False, place
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.register_hook and not isinstance(args[0], nn.Parameter):  # whose hooks outlive the call
+            self.has_marked = True
+            return func(args[0], as_replica(self._place)(args[1]))
+        return func(*args, **(kwargs or {}))
 
 
 def _mark(node: Any, index: int, devices: Sequence[torch.device]) -> None:
