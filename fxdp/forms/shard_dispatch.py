@@ -82,18 +82,11 @@ class ShardDispatcher:
 
     def _run_replicas(self, shards: Sequence[Call], split: Split) -> list[Any]:
         require_on(split.devices[0], self._model)
-        replicas, settings = self._resources.replicas, Settings(self._options.dim, False, False, self._warn)
+        replicas, settings = self._resources.replicas, Settings(self._options.dim, False, False, self._warnings.once)
         replicas.copies.update()
         # Objects that the replicas share are theirs to change, as under stock, so the launch is not told of any.
         with closing(ThreadedLaunch(replicas, settings, split, _read((), {}), shards)) as launch:
             return list(launch.join(*(launch.start(index, shard) for index, shard in enumerate(shards))))
-
-    def _warn(self, topic: str, message: str) -> None:
-        """The replica form's other warnings describe stock's own conventions."""
-        if topic == "stored scalars":
-            self._warnings.once(topic, message.partition(" If it is not one")[0] + " If it is not one, return it.")
-        elif topic == "new weights":
-            self._warnings.once(topic, message)
 
 
 def _read(args: Any, kwargs: dict[str, Any]) -> Call:

@@ -43,12 +43,12 @@ class Replicas:
     """The model's copies and their threads, made when the replica form first needs them."""
 
     def __init__(self, model: nn.Module, devices: Sequence[torch.device], like_stock: bool) -> None:
-        self.model, self._devices, self._like_stock = model, devices, like_stock
+        self.model, self._devices, self.like_stock = model, devices, like_stock
         self.workers, self.backward_blame = Workers(devices), BackwardBlame()
 
     @functools.cached_property
     def copies(self) -> ModelCopies:
-        return ModelCopies(self.model, self._devices, self._like_stock)
+        return ModelCopies(self.model, self._devices, self.like_stock)
 
 
 class ThreadedLaunch:
@@ -121,11 +121,14 @@ class ThreadedLaunch:
                 "device's. Later calls use the first replica's. To avoid that, call the model itself once first.",
             )
         if averaged:
+            fix = "return it" if self._replicas.like_stock else "return it and name its reduction in out_dims"
             warn(
                 "stored scalars",
                 f"The model stores the scalar {', '.join(averaged)}, which fxdp takes for a mean over the rows of each "
-                "shard. If it is not one, return it and name its reduction in out_dims.",
+                f"shard. If it is not one, {fix}.",
             )
+        if self._replicas.like_stock:  # the rest is what its users expect
+            return
         if names := self._copies.diverged_tensors():
             warn(
                 "diverged",
