@@ -15,8 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 import fxdp
 from benchmarks.architectures import ROWS, Architecture, Inputs
-from fxdp.checking.steps import TOLERANCES, Step, largest_differences, leaves, train_step
-from fxdp.runtime import tree
+from fxdp.checking.steps import TOLERANCES, Step, largest_differences, train_step, with_mean_losses
 from fxdp.virtual import products
 
 SAME, WARNS, SILENT, RAISES = VERDICTS = ("same", "differs with a warning", "differs silently", "raises")
@@ -106,12 +105,7 @@ class Trial:
 
     def stock(self, model: nn.Module) -> Callable[..., Any]:
         net = nn.DataParallel(model, [device.index for device in self.devices])
-        losses = {path for path, value in self.expected[0].outputs.items() if _is_scalar(value)}
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return _with_means(net(*args, **kwargs), losses)
-
-        return forward
+        return lambda *args, **kwargs: with_mean_losses(net(*args, **kwargs), self.expected[0].outputs)
 
     def symbolic_trace(self, model: nn.Module) -> Callable[..., Any]:
         traced = fx.symbolic_trace(_GivenArgumentsOnly(model, *_arguments(self.batches[0])))
@@ -154,16 +148,6 @@ class _GivenArgumentsOnly(nn.Module):
 def _arguments(batch: Inputs) -> tuple[tuple, Inputs]:
     """A lone input goes by position, since not every model calls it ``x``."""
     return (tuple(batch.values()), {}) if len(batch) == 1 else ((), batch)
-
-
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() == 0
-
-
-def _with_means(output: Any, losses: set[str]) -> Any:
-    """The customary ``loss.mean()`` over the one value per replica that stock returns."""
-    vectors = {id(value) for path, value in leaves(output) if path in losses}
-    return tree.map_leaves(lambda leaf: leaf.mean() if id(leaf) in vectors else leaf, output)
 
 
 @contextlib.contextmanager

@@ -64,6 +64,16 @@ def leaves(value: Any, name: str = "output") -> Iterator[tuple[str, Any]]:
             yield tree.describe(path), leaf
 
 
+def with_mean_losses(output: Any, expected: Values) -> Any:
+    """``nn.DataParallel`` returns one value per replica for a scalar, and the custom is to take their mean."""
+    scalars = {
+        id(leaf)
+        for name, leaf in leaves(output)
+        if isinstance(leaf, Tensor) and leaf.is_floating_point() and getattr(expected.get(name), "ndim", None) == 0
+    }
+    return tree.map_leaves(lambda leaf: leaf.mean() if id(leaf) in scalars else leaf, output)
+
+
 def on_host(values: Mapping[str, Any]) -> Values:
     return {name: _kept(value) for name, value in values.items()}
 

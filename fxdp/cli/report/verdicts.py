@@ -8,19 +8,18 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from fxdp.api import report
 from fxdp.checking.judging import judge
 from fxdp.checking.layers import batch_norms
 from fxdp.checking.result import DIFFERS, NOT_COMPARED, Comparison
-from fxdp.checking.steps import leaves
+from fxdp.checking.steps import with_mean_losses
 from fxdp.checking.trial import Run, Trial, Wrap
 from fxdp.cli.target.inputs import with_criterion
 from fxdp.module import ParallelModule
 from fxdp.passes.program import user_line
 from fxdp.reporting import Verdict
-from fxdp.runtime import tree
 from fxdp.virtual import traffic, virtual_devices
 
 _UNSYNCHRONISED = "BatchNorm alone would cause that; --sync-batchnorm (sync_batchnorm=True) or --eval rules it out"
@@ -99,17 +98,7 @@ class Judge:
         net = _Stock(model, [device.index for device in self._options.devices], dim=self._options.dim)
         if self._trial.call.target_key:
             return with_criterion(net, criterion)
-        return lambda *args, **kwargs: self._with_mean_losses(net(*args, **kwargs))
-
-    def _with_mean_losses(self, output: Any) -> Any:
-        """Stock returns one value per replica for a scalar, and the custom is to take their mean."""
-        right = self._expected.steps[0].outputs
-        scalars = {
-            id(leaf)
-            for name, leaf in leaves(output)
-            if isinstance(leaf, Tensor) and leaf.is_floating_point() and getattr(right.get(name), "ndim", None) == 0
-        }
-        return tree.map_leaves(lambda leaf: leaf.mean() if id(leaf) in scalars else leaf, output)
+        return lambda *args, **kwargs: with_mean_losses(net(*args, **kwargs), self._expected.steps[0].outputs)
 
     def _verdict(self, actual: Run, moved: int | None, known_cause: str, otherwise: str = "") -> Verdict:
         if actual.error:
