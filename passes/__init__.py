@@ -6,6 +6,7 @@ from fxdp.passes.batch_analysis import analyse_batch
 from fxdp.passes.criterion import split_criterion
 from fxdp.passes.emit import emit
 from fxdp.passes.handlers import refuse_handlers
+from fxdp.passes.large_losses import cut_large_losses
 from fxdp.passes.lower_attributes import lower_attributes
 from fxdp.passes.lower_bound_methods import lower_bound_methods
 from fxdp.passes.open_blocks import open_blocks
@@ -27,6 +28,7 @@ PIPELINE: list[Pass] = [
     analyse_batch,
     schedule_stages,
     raise_on_the_host,
+    cut_large_losses,
     pin_devices,
     emit,
 ]

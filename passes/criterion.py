@@ -61,7 +61,9 @@ def _rewrite(program: Program, node: Any) -> Row | None:
     def call(target: Callable | str, /, *args: Any, **kwargs: Any) -> fx.Node:
         return add_call(node, target, *args, **kwargs)
 
-    terms = call(widen, call(node.target, **{**given, "reduction": "none"}))
+    unreduced = call(node.target, **{**given, "reduction": "none"})
+    unreduced.meta["loss_terms"] = True
+    terms = call(widen, unreduced)
     if reduction == "sum":
         loss, divisor = call(torch.sum, terms), ""
     elif reduction == "batchmean":

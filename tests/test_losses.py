@@ -1,11 +1,14 @@
 """Losses equal one device's, and the outputs that they are computed from stay on their devices."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import fxdp
+from fxdp.runtime import losses
 from tests.parity import assert_trains_like_one_device, layers, model_of
 
 CLASSES = 200
@@ -119,6 +122,25 @@ def test_criterion(devices, capture, name):
     )
     if torch.__version__ >= "2.14" or name not in ("soft labels", "masked by index"):  # 2.11 cannot trace these
         assert_outputs_stayed(7)
+
+
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"reduction": "sum"}], ids=str)
+def test_large_logits_are_taken_in_pieces(devices, capture, monkeypatch, options):
+    seen = []
+
+    def cross_entropy(logits, *args, **kwargs):
+        seen.append((logits.device, len(logits)))
+        return F.cross_entropy(logits, *args, **kwargs)
+
+    def loss(out, y):
+        return F.cross_entropy(flat(out), flat(y), class_weights(out), **options)
+
+    monkeypatch.setattr(losses, "_PIECE_BYTES", 15 * CLASSES * 4)
+    monkeypatch.setattr(losses, "F", SimpleNamespace(cross_entropy=cross_entropy))
+    inputs = with_target(labels)
+    assert_trains_like_one_device(wide(), devices, inputs, criterion=lambda: loss, capture=capture, rows=(7,))
+    assert [sum(rows for where, rows in seen if where == device) for device in devices] == [72, 48, 48]
+    assert max(rows for _, rows in seen) <= 15
 
 
 def test_loss_inside_the_model(devices):

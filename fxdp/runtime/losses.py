@@ -1,7 +1,22 @@
-"""The denominators that the standard losses divide by."""
+"""The terms and denominators of the standard losses."""
+
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+_PIECE_BYTES = 64 * 2**20
+_MOST_PIECES = 8
+
+
+def cross_entropy_in_pieces(input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """The same terms, with smaller temporaries. Each replica's graphs would hold several the size of its logits."""
+    count = min(-(-input.nbytes // _PIECE_BYTES), _MOST_PIECES)
+    if count < 2 or input.dim() != 2 or target.shape[:1] != input.shape[:1]:
+        return F.cross_entropy(input, target, **options)
+    pieces = zip(input.chunk(count), target.chunk(count), strict=True)
+    return torch.cat([F.cross_entropy(logits, labels, **options) for logits, labels in pieces])
 
 
 def target_weights(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
