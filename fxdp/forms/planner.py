@@ -1,6 +1,7 @@
 """Trying the graph form, and remembering how far each kind of call gets."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -91,7 +92,7 @@ class Planner:
                 if error.ties_batch_size and self._usual_rows.get(kind, call.rows) != call.rows:
                     self._odd_rows.add((kind, call.rows))
                     return None, replace(plan, failure=str(error), runs_once=True)
-                plan = self._plans[kind] = _retreat(plan, error, request)
+                plan = self._plans[kind] = _retreat(plan, error, request, call)
                 continue
             if not request.sharded:
                 self._usual_rows.setdefault(kind, call.rows)
@@ -111,20 +112,26 @@ def _kind(request: Request) -> tuple:
     return id(request.model), request.model.training, torch.is_grad_enabled(), slots
 
 
-def _retreat(plan: Plan, error: Uncaptured, request: Request) -> Plan:
+def _retreat(plan: Plan, error: Uncaptured, request: Request, call: Call) -> Plan:
+    """``call`` has the roles as they were read, and ``request`` as they were tried."""
     if error.mixes_devices and not plan.redirects:
         return replace(plan, redirects=True)
-    if error.ties_batch_size and not plan.whole and (squares := _squares(request.call)):
-        return replace(plan, whole=squares)
+    if error.ties_batch_size and (whole := _next_guess(plan.whole, call)):
+        return replace(plan, whole=whole)
     if request.criterion is not None and not error.in_model and not request.sharded:
         return replace(plan, criterion_failure=str(error))
     return replace(plan, failure=str(error), fix=error.fix)
 
 
-def _squares(call: Call) -> frozenset[tree.Path]:
-    """Further arguments with two axes as long as the batch, as an attention mask has when the lengths coincide."""
+def _next_guess(tried: frozenset[tree.Path], call: Call) -> frozenset[tree.Path]:
+    """Which further arguments to take whole: all that have two axes as long as the batch, then each alone.
+
+    A causal mask and a padding mask both have two when the lengths coincide.
+    """
     batches = [slot for slot in call.slots if isinstance(slot.role, int)][1:]
-    return frozenset(slot.path for slot in batches if slot.value.shape.count(call.rows) > 1)
+    squares = [slot.path for slot in batches if slot.value.shape.count(call.rows) > 1]
+    guesses = list(dict.fromkeys(map(frozenset, [(), squares, *([path] for path in squares)])))
+    return dict(itertools.pairwise(guesses)).get(tried, frozenset())
 
 
 def _obstacle(call: Call) -> str | None:
