@@ -166,6 +166,24 @@ def traced_code() -> list[Any]:
     return TracingContext.get_traced_code() or []
 
 
+def traced_objects() -> list[tuple[Any, int | None, list[str]]]:
+    """Inside a backend: each existing object that the traced code used.
+
+    With it come the length that the trace leaves it with, if it is a sequence, and the attributes that the trace sets.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    effects: Any = InstructionTranslator.current_tx().output.side_effects
+    found = []
+    for value in effects.keepalive:
+        variable = effects.id_to_variable.get(id(value))
+        if variable is not None and "Existing" in type(variable.mutation_type).__name__:
+            items = vars(variable).get("items")
+            stored = list(effects.store_attr_mutations.get(variable, ()))
+            found.append((value, len(items) if isinstance(items, list) else None, stored))
+    return found
+
+
 def traced_side_effects() -> list[str]:
     """Inside a backend: the existing Python objects and attributes that the traced code leaves changed."""
     from torch._dynamo.symbolic_convert import InstructionTranslator

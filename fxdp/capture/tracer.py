@@ -4,7 +4,7 @@ import itertools
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import fx
 
 from fxdp import _torch
 from fxdp.capture import entry
+from fxdp.capture.blind_spots import ExtraGuards, refuse_mistakes
 from fxdp.capture.failures import Incompatible, SwitchedOff, explain, incompatible
 from fxdp.runtime.arguments import Call
 from fxdp.runtime.redirect import Redirect
@@ -37,7 +38,7 @@ class Tracer:
     def __init__(self, backend: Backend) -> None:
         self.streak = self.traces = 0
         self._backend, self._variants = backend, list[Callable]()
-        self._has_run = False
+        self._has_run, self._guards = False, ExtraGuards()
         # Dynamo keeps its cache, its limit and its memory of which sizes vary per code object.
         name = f"call_model_{next(_numbers)}"
         self._code = entry.call_model.__code__.replace(co_name=name)
@@ -56,9 +57,9 @@ class Tracer:
     def __call__(self, model: Any, call: Call, criterion: Any, keep: bool, redirect: Redirect | None) -> Any:
         if not _torch.stance_is_safe():
             raise SwitchedOff
-        if len(self._variants) >= _MOST_VARIANTS:
+        if len(self._variants) >= _MOST_VARIANTS or not self._guards.hold():
             _torch.forget_compiled(self._code)
-            self._variants = []
+            self._variants, self._guards = [], ExtraGuards()
         self._has_run, known = False, len(self._variants)
         hooks = str(_torch.global_module_hooks())
         axes = [
@@ -83,8 +84,11 @@ class Tracer:
             self.streak = self.streak + 1 if len(self._variants) > known else 0
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> int:
-        with _torch.without_torch_function():  # Dynamo has inlined every override
+        refuse_mistakes()
+        # Dynamo has inlined every override, and the hooks of a checkpoint around the net must not see fake tensors.
+        with _torch.without_torch_function(), _hiding_saved_tensors():
             self._variants.append(self._backend(module, inputs))
+        self._guards.add_trace()
         self.traces += 1
         return len(self._variants) - 1
 
@@ -92,6 +96,12 @@ class Tracer:
         self._has_run = True
         with _torch.without_torch_function():
             return self._variants[variant](*inputs)
+
+
+def _hiding_saved_tensors() -> AbstractContextManager:
+    if _torch.saved_tensor_hooks() is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def _weak_backend(tracer: Callable[[], Any]) -> Backend:
