@@ -108,3 +108,38 @@ def test_a_constant_made_from_a_batch_is_shared(devices):
 
     net = assert_trains_like_one_device(model_of(lambda self, x: self.b(Floor.apply(self.a(x)))), devices)
     assert not [row for row in fxdp.report(net).rows if "mix" in row.found]
+
+
+REDUCTIONS = {
+    "norm": lambda h: h.norm(),
+    "norm by column": lambda h: h.norm(dim=0),
+    "other norms": lambda h: h.norm(1) * h.norm(3) * h.norm(4),
+    "moments": lambda h: h.std(0) * h.var() * h.mean(),
+    "extremes": lambda h: h.amax(0) * h.min() * h.max(0).values,
+    "logsumexp": lambda h: h.masked_fill(h == 0, -math.inf).logsumexp(0),
+}
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_second_derivative_of_a_reduction_where_a_shard_is_all_zero(devices, name):
+    def inputs(rows):
+        return torch.randn(rows, 4), (torch.arange(rows) < 4).float()[:, None]
+
+    def call(net, model, x, keep):
+        return torch.autograd.grad(net(x, keep).sum(), model.a.weight, create_graph=True)
+
+    build = model_of(lambda self, x, keep: REDUCTIONS[name](self.a(x) * keep))
+    assert_trains_like_one_device(build, devices, inputs, rows=(7,), call=call, spread=False)
+
+
+def test_second_derivative_of_a_norm_at_entries_that_are_zero(devices):
+    def call(net, model, x):
+        x = (x * (torch.arange(len(x)) < 4).to(x)[:, None]).requires_grad_()
+        (slope,) = torch.autograd.grad(net(x), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)
+
+    assert_exact(lambda self, x: x.norm(), devices, call=call)
+
+
+def test_a_norm_of_zeros_has_gradient_zero(devices):
+    assert_exact(lambda self, x: (self.a(x) * 0).norm(), devices)

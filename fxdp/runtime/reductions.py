@@ -73,11 +73,17 @@ def combine_mean(partials: Tensor) -> Tensor:
 
 
 def partial_norm(x: Tensor, dims: Dims, order: float) -> Tensor:
-    return torch.linalg.vector_norm(widen(x), order, dims, keepdim=True)
+    """The sum of powers. The shard's own norm has no second derivative where the shard is all zero."""
+    return (widen(x) if order % 2 == 0 else widen(x).abs()).pow(order).sum(dims, keepdim=True)
 
 
 def combine_norm(partials: Tensor, order: float) -> Tensor:
-    return torch.linalg.vector_norm(partials, order, 0)
+    return _root(partials.sum(0), order)
+
+
+def _root(x: Tensor, order: float) -> Tensor:
+    zero = x == 0  # torch's norm and std have gradient 0 there, where a root has none
+    return x.masked_fill(zero, 1).pow(1 / order).masked_fill(zero, 0)
 
 
 def partial_moments(x: Tensor, dims: Dims) -> Tensor:
@@ -98,8 +104,7 @@ def combine_var_mean(partials: Tensor, correction: float) -> tuple[Tensor, Tenso
 
 def combine_std_mean(partials: Tensor, correction: float) -> tuple[Tensor, Tensor]:
     variance, mean = combine_var_mean(partials, correction)
-    constant = variance == 0  # torch.std has gradient 0 there, where sqrt has none
-    return variance.masked_fill(constant, 1).sqrt().masked_fill(constant, 0), mean
+    return _root(variance, 2), mean
 
 
 def combine_var(partials: Tensor, correction: float) -> Tensor:
