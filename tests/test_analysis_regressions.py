@@ -143,3 +143,14 @@ def test_second_derivative_of_a_norm_at_entries_that_are_zero(devices):
 
 def test_a_norm_of_zeros_has_gradient_zero(devices):
     assert_exact(lambda self, x: (self.a(x) * 0).norm(), devices)
+
+
+def test_a_loss_that_ties_the_batch_size_is_exact_as_a_criterion(devices):
+    def contrast(output, target):
+        similarity = (output @ target.T).fill_diagonal_(-9)
+        return similarity.logsumexp(1).mean() - similarity.diag(len(output) // 2).mean() - math.log(len(output))
+
+    def inputs(rows):
+        return {"x": torch.randn(rows, 4), "target": torch.randn(rows, 4)}
+
+    assert_exact(lambda self, x: self.a(x), devices, rows=(7, 4), inputs=inputs, criterion=lambda: contrast)

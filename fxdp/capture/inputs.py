@@ -51,6 +51,7 @@ class FixedBatchSize(CaptureError):
 def fixed_batch_size(program: Program, rows: int) -> FixedBatchSize:
     line = user_line(_torch.stack_that_fixed(_torch.fake_mode_of(program.graph), rows))
     return FixedBatchSize(
-        f"the code ties the batch size to {rows}{f' ({line})' if line else ''}, as a loop over the rows does, or an "
-        "argument that is as long as the batch by chance and needs in_dims"
+        f"the code ties the batch size to {rows}{f' ({line})' if line else ''}, as a loop over the rows does, a "
+        "function that takes no symbolic size (in a loss, move it to criterion=), or an argument that is as long as "
+        "the batch by chance and needs in_dims"
     )
