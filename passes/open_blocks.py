@@ -3,17 +3,24 @@
 import itertools
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx, nn
 
 from fxdp import _torch
 from fxdp.errors import CaptureError
-from fxdp.passes.program import Program, location
+from fxdp.passes.program import Program, location, needs_grad
 from fxdp.reporting import Row
 from fxdp.runtime.modes import Checkpointed, apply_function
 
 NAME = "open blocks"
+
+
+class Block(NamedTuple):
+    """The mark of the nodes that one call of ``checkpoint`` ran."""
+
+    number: int
+    is_reentrant: bool
 
 
 def open_blocks(program: Program) -> list[Row]:
@@ -41,11 +48,29 @@ def _open(module: fx.GraphModule, numbers: Iterator[int], rows: list[Row]) -> No
             raise CaptureError(f"torch's {node.target.name()} operator cannot be split ({location(node)})")
 
 
+def _check_reentrant(node: fx.Node) -> None:
+    """This variant passes gradients only to the results that it returns, and only if an argument needs one.
+
+    The graph tells neither arguments from what the block closes over, nor what it returns from what it stores.
+    """
+    results = [user for user in node.users if user.users and needs_grad(user)]
+    sources = [source.meta["example_value"] for source in node.all_input_nodes if needs_grad(source)]
+    if results and all(isinstance(source, nn.Parameter) for source in sources):
+        doubt = "whose inputs need no gradient"
+    elif len(results) > 1 and _torch.traced_side_effects():
+        doubt = "that may store a tensor"
+    else:
+        return
+    raise CaptureError(f"a checkpoint {doubt} cuts gradients off unless use_reentrant=False ({location(node)})")
+
+
 def _inline(module: fx.GraphModule, node: Any, numbers: Iterator[int], rows: list[Row]) -> None:
     attribute, *operands = node.args
     body = getattr(module, attribute.target)
     _open(body, numbers, rows)
-    block = next(numbers)
+    block = Block(next(numbers), node.kwargs.get("use_reentrant") is not False)
+    if block.is_reentrant:
+        _check_reentrant(node)
     copies = dict(zip(body.graph.find_nodes(op="placeholder", sort=False), operands, strict=True))
     with module.graph.inserting_before(node):
         for inner in body.graph.nodes:
@@ -53,7 +78,7 @@ def _inline(module: fx.GraphModule, node: Any, numbers: Iterator[int], rows: lis
                 copy = copies[inner] = module.graph.node_copy(inner, copies.__getitem__)
                 copy.meta["block"] = block
                 if inner.op == "get_attr":
-                    copy.target = f"block_{block}_{inner.target}"
+                    copy.target = f"block_{block.number}_{inner.target}"
                     setattr(module, copy.target, getattr(body, inner.target))
     results: Any = fx.map_arg(body.graph.output_node().args[0], copies.__getitem__)
     for user in list(node.users):
@@ -136,8 +161,9 @@ def _outline(root: nn.Module, graph: fx.Graph, run: list[fx.Node]) -> None:
         copies[node] = body.node_copy(node, copies.__getitem__)
     body.output(tuple(copies[node] for node in outputs))
     draws = any(node.meta.get("draws", True) for node in run)
+    stops_early = not (buffers and run[0].meta["block"].is_reentrant)  # that variant repeats even the last update
     name = f"checkpointed_{len(list(root.children()))}"
-    root.add_module(name, Checkpointed(fx.GraphModule(root, body), len(buffers), draws))
+    root.add_module(name, Checkpointed(fx.GraphModule(root, body), len(buffers), draws, stops_early))
     with graph.inserting_before(run[0]):
         call = graph.call_module(name, tuple(inputs))
         for index, node in enumerate(outputs):

@@ -88,6 +88,11 @@ def add_call(like: fx.Node, target: Callable | str, /, *args: Any, **kwargs: Any
     return node
 
 
+def needs_grad(node: fx.Node) -> bool:
+    value = node.meta.get("example_value")
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
 def is_users(path: str) -> bool:
     return not path.startswith(_OUR_CODE)
 

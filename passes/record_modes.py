@@ -7,7 +7,7 @@ from torch import fx
 
 from fxdp import _torch
 from fxdp.errors import CaptureError
-from fxdp.passes.program import Program
+from fxdp.passes.program import Program, location, needs_grad
 from fxdp.reporting import Row
 from fxdp.runtime.modes import InMode, Mode
 
@@ -21,8 +21,6 @@ def record_modes(program: Program) -> list[Row]:
     node: Any
     for node in program.graph.nodes:
         if node.target is _torch.SET_GRAD_ENABLED:
-            if node.args[0] and not callers_grad:
-                raise CaptureError("the model turns gradients on while the caller has them off")
             mode = mode._replace(grad=None if node.args[0] == callers_grad else False)
         elif node.target is _torch.ENTER_AUTOCAST:
             outer[node], mode = mode, mode._replace(autocasts=(*mode.autocasts, tuple(node.args[:3])))
@@ -32,6 +30,9 @@ def record_modes(program: Program) -> list[Row]:
             mode = outer[node.args[0]]._replace(grad=mode.grad)
         elif node.target is not _torch.USAGE_LOG:
             if mode != Mode() and node.op.startswith("call"):
+                # Turning them on changes nothing where no tensor needs one, as in the properties of a distribution.
+                if mode.grad is not None and not callers_grad and any(map(needs_grad, (node, *node.all_input_nodes))):
+                    raise CaptureError(f"the model turns gradients on while the caller has them off ({location(node)})")
                 node.meta["mode"] = mode
             continue
         switches.append(node)

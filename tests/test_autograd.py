@@ -92,6 +92,66 @@ def test_function_whose_backward_mixes_samples(devices):
     assert_trains_like_one_device(model_of(lambda s, x: s.b(NormalisedGradient.apply(s.a(x)))), devices)
 
 
+def stores_a_penalty(self, x):
+    def block(hidden):
+        self.penalty = hidden.square()
+        return self.b(hidden)
+
+    return checkpoint(block, self.a(x), use_reentrant=True) + self.penalty[:, :3]
+
+
+def with_a_dummy(self, x):
+    return checkpoint(lambda x, _: self.a(x), x, self.b.bias, use_reentrant=True)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize(
+    "forward", [lambda s, x: s.b(checkpoint(s.a, x, use_reentrant=True)), with_a_dummy, stores_a_penalty]
+)
+def test_reentrant_checkpoint_cuts_off_the_gradients_that_it_does_on_one_device(devices, forward):
+    with pytest.warns(fxdp.FxdpWarning, match=r"use_reentrant=False \(test_autograd.py:"):
+        assert_trains_like_one_device(model_of(forward), devices, capture="auto")
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_reentrant_checkpoint_is_captured_where_it_cuts_nothing_off(devices):
+    def forward(self, x):
+        with torch.no_grad():
+            x = checkpoint(self.a, x, use_reentrant=True)
+        return checkpoint(lambda h: (self.b(h), h.tanh()), self.a(x), use_reentrant=True)
+
+    assert_trains_like_one_device(model_of(forward), devices)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_update_at_the_end_of_a_checkpointed_block_is_repeated_as_on_one_device(devices, reentrant):
+    def block(self, hidden):
+        output = self.b(hidden)
+        self.norm.num_batches_tracked.add_(1)
+        return output
+
+    build = normalised(lambda s, x: checkpoint(block, s, s.a(x), use_reentrant=reentrant))
+    assert_trains_like_one_device(build, devices, rows=(7, 7))
+
+
+def test_distribution_without_gradients(devices):
+    def forward(self, x):
+        policy = torch.distributions.Categorical(logits=self.a(x))
+        return policy.probs.std(0) * policy.entropy()[:, None]
+
+    assert_trains_like_one_device(model_of(forward), devices, rows=(7,), call=without_gradients, spread=False)
+
+
+def test_gradients_turned_on_for_a_weight_are_not_captured(devices):
+    def forward(self, x):
+        with torch.enable_grad():
+            return self.a(x)
+
+    net = fxdp.parallelize(model_of(forward)(devices[0]), devices, capture="graph")
+    with torch.no_grad(), pytest.raises(fxdp.FxdpError, match=r"turns gradients on .*test_autograd.py:"):
+        net(torch.randn(7, 4))
+
+
 def test_mixing_inside_a_checkpointed_block(devices):
     def block(self, x):
         hidden = self.a(x)

@@ -52,15 +52,20 @@ class ProgramPart(nn.Module):
 class Checkpointed(ProgramPart):
     """A block whose activations are recomputed in backward. Its first ``buffers`` arguments may change in place."""
 
-    def __init__(self, body: nn.Module, buffers: int, draws: bool) -> None:
+    stops_early = True  # for a stored module that lacks it
+
+    def __init__(self, body: nn.Module, buffers: int, draws: bool, stops_early: bool) -> None:
         super().__init__()
-        self.body, self.buffers_written, self.draws = body, buffers, draws
+        self.body, self.buffers_written, self.draws, self.stops_early = body, buffers, draws, stops_early
 
     def forward(self, *args: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.body.forward(*args)
         body = functools.partial(self.body.forward, *args[: self.buffers_written])  # checkpoint would refuse them
-        return checkpoint(body, *args[self.buffers_written :], use_reentrant=False, preserve_rng_state=self.draws)
+        inputs = args[self.buffers_written :]
+        return checkpoint(
+            body, *inputs, use_reentrant=False, preserve_rng_state=self.draws, early_stop=self.stops_early
+        )
 
 
 def apply_function(forward: nn.Module, backward: nn.Module, constant: tuple[int, ...], *args: Any) -> tuple:
