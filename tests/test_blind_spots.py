@@ -2,7 +2,9 @@
 
 import collections
 import copy
+import os
 import random
+import warnings
 
 import pytest
 import torch
@@ -97,6 +99,35 @@ EDITS = {
 def test_edits_to_classes_and_orders_are_seen(devices, capture, edit):
     between = lambda model, step: step == 1 and EDITS[edit](model.block)  # noqa: E731
     assert_trains_like_one_device(with_a_block, devices, capture=capture, between=between)
+
+
+def test_a_table_that_a_function_keeps_on_itself_is_drawn_once():
+    def table():
+        if not hasattr(table, "kept"):
+            table.kept = torch.rand(4)
+        return table.kept
+
+    model = model_of(lambda self, x: self.a(x) * table())("cpu")
+    net, x = fxdp.parallelize(model, ["cpu"] * 2), torch.randn(6, 4)
+    net(x)
+    first = table.kept
+    assert_same(net(x), model.a(x) * first)
+
+
+def test_a_changed_environment_variable_is_seen(devices, monkeypatch):
+    build = model_of(lambda self, x: layers(self, x) * int(os.getenv("GAIN", "1")))
+    assert_trains_like_one_device(build, devices, between=lambda model, step: monkeypatch.setenv("GAIN", str(step + 2)))
+
+
+def test_move_to_end_in_forward_is_not_lost():
+    def forward(self, x):
+        self.table.move_to_end("first")
+        return self.a(x)
+
+    model = model_of(forward, table=lambda _: collections.OrderedDict(first=0, second=1))("cpu")
+    with warnings.catch_warnings(action="ignore"):
+        fxdp.parallelize(model, ["cpu"] * 2)(torch.randn(6, 4))
+    assert list(model.table) == ["second", "first"]
 
 
 def test_copying_the_model_costs_no_trace(devices):

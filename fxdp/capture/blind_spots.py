@@ -2,13 +2,16 @@
 
 import dis
 import operator
+import os
 import random
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from itertools import chain, pairwise
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
+
+import torch
 
 from fxdp import _torch
 from fxdp.errors import CaptureError
@@ -19,17 +22,24 @@ _IMMUTABLE_TYPE = 1 << 8  # in ``type.__flags__``
 
 def refuse_mistakes() -> None:
     """Inside a backend."""
-    functions = [code for code in _torch.traced_code() if is_users(code.co_filename)]
-    if any("Random" in code.co_names for code in functions):
+    functions = _users_code()
+    names = {name for code in functions for name in code.co_names}
+    if "Random" in names:
         raise CaptureError("forward makes a random.Random, whose draws a trace would repeat")
     for value, length, stored in _torch.traced_objects():
         if isinstance(value, random.Random):
             raise CaptureError("forward uses a Random or random.sample, shuffle or seed, which a trace would repeat")
         if isinstance(value, deque) and value.maxlen is not None and (length or 0) > value.maxlen:
             raise CaptureError("forward appends to a full deque, which would keep its oldest item in a trace")
+        if isinstance(value, OrderedDict) and "move_to_end" in names and torch.__version__ < "2.16":
+            raise CaptureError("forward calls move_to_end, which a trace would drop")
         for name in stored if isinstance(value, type) else ():
             if any(_reads_through_instance(code, name) for code in functions):
                 raise CaptureError(f"forward sets {value.__name__}.{name}, and self.{name} would lag behind in a trace")
+
+
+def _users_code() -> list[CodeType]:
+    return [code for code in _torch.traced_code() if is_users(code.co_filename)]
 
 
 def _reads_through_instance(code: CodeType, name: str) -> bool:
@@ -43,39 +53,44 @@ def _reads_through_instance(code: CodeType, name: str) -> bool:
 
 
 class ExtraGuards:
-    """Dynamo checks an object's class but not that class's methods, and an ``OrderedDict``'s order of insertion."""
+    """Over a class's methods, a function's new attributes, ``move_to_end`` and what ``os.getenv`` gave."""
 
     def __init__(self) -> None:
-        self._classes: dict[type, dict[str, Any]] = {}
+        self._namespaces: dict[Any, dict[str, Any]] = {}  # by their class or function
         self._live: list[Iterable[Any]] = []
         self._seen: list[Any] = []
         self._orders: dict[int, tuple[weakref.ref, list[int], list[int]]] = {}
+        self._environment: dict[str, str | None] = {}
 
     def add_trace(self) -> None:
         """Inside a backend."""
-        for value, _, _ in _torch.traced_objects():
+        for value, _, stored in _torch.traced_objects():
             for kind in (value if isinstance(value, type) else type(value)).__mro__:
                 if not kind.__flags__ & _IMMUTABLE_TYPE:
-                    self._classes.setdefault(kind, {})
+                    self._namespaces[kind] = {}
+            if isinstance(value, FunctionType) and stored:
+                self._namespaces[value] = {}
             if isinstance(value, OrderedDict) and len(value) > 1:
                 self._orders[id(value)] = weakref.ref(value), *_both_orders(value)
-        self._remember_classes()
+        self._remember_namespaces()
+        texts = (text for code in _users_code() if "getenv" in code.co_names for text in code.co_consts)
+        self._environment |= {text: os.getenv(text) for text in texts if isinstance(text, str) and text.isidentifier()}
 
     def hold(self) -> bool:
         live = list(chain.from_iterable(self._live))
         if len(live) != len(self._seen) or not all(map(operator.is_, live, self._seen)):
-            if any(_is_patched(vars(kind), before) for kind, before in self._classes.items()):
+            if any(_is_patched(vars(owner), before) for owner, before in self._namespaces.items()):
                 return False
-            self._remember_classes()
+            self._remember_namespaces()
         for reference, inserted, current in self._orders.values():
             orders = None if (table := reference()) is None else _both_orders(table)
             if orders and orders[0] == inserted and orders[1] != current:
                 return False
-        return True
+        return all(os.getenv(name) == value for name, value in self._environment.items())
 
-    def _remember_classes(self) -> None:
-        self._classes = {kind: dict(vars(kind)) for kind in self._classes}
-        self._live = [vars(kind).values() for kind in self._classes]
+    def _remember_namespaces(self) -> None:
+        self._namespaces = {owner: dict(vars(owner)) for owner in self._namespaces}
+        self._live = [vars(owner).values() for owner in self._namespaces]
         self._seen = list(chain.from_iterable(self._live))
 
 
