@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fxdp
@@ -230,6 +231,17 @@ def test_no_grad_and_inference_mode_beside_training(lanes):
         with torch.no_grad():
             evaluated = net(x)
         return inferred.clone(), evaluated, net(x)
+
+    follows_with_replays(model_of(layers), lanes, call=call)
+
+
+@pytest.mark.parametrize("has_grad", [True, False])
+def test_forward_mode_tangents_are_not_replayed_away(lanes, has_grad):
+    def call(net, model, x):
+        with torch.set_grad_enabled(has_grad):
+            plain = net(x).detach()
+            with forward_ad.dual_level():
+                return plain, forward_ad.unpack_dual(net(forward_ad.make_dual(x, x.cos()))).tangent
 
     follows_with_replays(model_of(layers), lanes, call=call)
 

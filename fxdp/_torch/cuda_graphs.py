@@ -13,6 +13,7 @@ is_profiling = find("torch._C._autograd._profiler_enabled", Feature.CUDA_GRAPHS)
 storage_at = find("torch._C._construct_storage_from_data_pointer", Feature.CUDA_GRAPHS, Feature.VIRTUAL)
 
 declare("torch._C._len_torch_dispatch_stack torch._C._are_functorch_transforms_active", Feature.CUDA_GRAPHS)
+declare("torch.autograd.forward_ad._current_level", Feature.CUDA_GRAPHS)
 if HAS_CUDA:
     declare("torch._C._cuda_endAllocateToPool", Feature.CUDA_GRAPHS)
 
@@ -30,8 +31,9 @@ def apply_directly(function: Any, *args: Any) -> Any:
 
 
 def is_being_watched() -> bool:
-    """Whether a dispatch mode or a functorch transform expects to see every operator."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
+    """Whether a dispatch mode, a functorch transform or forward-mode AD expects to see every operator."""
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return has_tangents or torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
 
 
 def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
