@@ -1,6 +1,7 @@
 """Profile one fxdp training step of BERT-base on 2 replicas, and print how far its transfers overlap with kernels.
 
-Where the replicas share a GPU this shows the schedule, not the speed of a link. Profiling slows the host's launches.
+Where the replicas share a GPU this shows the schedule, not the speed of a link. Profiling slows the host's launches, so
+the step is queued behind other work: the host is then ahead of the GPU, as it is in a loop that does not wait.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from benchmarks.timing import FIRST_STEPS
 from benchmarks.workloads import FULL, build_model
 
 MODEL, REPLICAS = "bert-base", 2
+HEAD_START = 12_288  # the side of a matrix, two products of which take a tenth of a second or more
 CARGO = {"forward": "weights", "backward": "gradients"}
 
 
@@ -30,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--trace", type=Path, metavar="FILE.json", help="save the Chrome trace here")
     source.add_argument("--read", type=Path, metavar="FILE.json", help="read a saved trace instead; needs no GPU")
+    parser.add_argument("--idle", action="store_true", help="start the step on an idle GPU")
     options = parser.parse_args(argv)
     if options.trace and (options.trace.suffix != ".json" or not options.trace.parent.is_dir()):
         parser.error(f"cannot write {options.trace}: name a .json file in a folder that exists")
@@ -43,7 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 print(
                     f"{MODEL}, {REPLICAS} replicas, {machine.describe_placement(REPLICAS)}: {machine.hardware()[0]}\n"
                 )
-                record(Cell(MODEL, FULL[MODEL], build_model(FULL[MODEL], machine.first), REPLICAS, machine), path)
+                cell = Cell(MODEL, FULL[MODEL], build_model(FULL[MODEL], machine.first), REPLICAS, machine)
+                record(cell, path, head_start=0 if options.idle else HEAD_START)
         try:
             print(render(overlaps(json.loads(path.read_text())["traceEvents"])))
         except (OSError, KeyError, ValueError) as error:
@@ -51,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def record(cell: Cell, path: Path) -> None:
+def record(cell: Cell, path: Path, head_start: int = 0) -> None:
     step = subjects.fxdp_step(cell, subjects.parallelize(cell, "fxdp"))
     for _ in range(FIRST_STEPS):
         step()
@@ -61,6 +65,7 @@ def record(cell: Cell, path: Path) -> None:
         on_trace_ready=lambda done: done.export_chrome_trace(str(path)),
     ) as running:
         for _ in range(2):
+            torch.ones(head_start, head_start, device=cell.machine.first).matrix_power(4)
             step()
             cell.machine.synchronize()
             running.step()
