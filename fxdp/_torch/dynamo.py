@@ -222,9 +222,9 @@ def traced_side_effects() -> list[str]:
 
 
 def stack_that_fixed(fake_mode: Any, value: int) -> str:
-    """The user's stack at which a symbol was first found to equal ``value``, formatted as in a traceback."""
+    """The user's stack at which a symbol was last found to equal ``value``, formatted as in a traceback."""
     shapes = getattr(fake_mode, "shape_env", None)
-    for symbol, place in getattr(shapes, "replacements_slocs", {}).items():
+    for symbol, place in reversed(getattr(shapes, "replacements_slocs", {}).items()):
         if shapes.replacements.get(symbol) == value and place.maybe_user_loc:  # type: ignore[union-attr]
             path, line = re.findall(r"(\S+):(\d+) in ", place.maybe_user_loc)[-1]
             return f'File "{path}", line {line}, in forward'
