@@ -1,6 +1,7 @@
 """Models and batches at the edge of what a module may be."""
 
 import threading
+import weakref
 
 import pytest
 import torch
@@ -32,6 +33,36 @@ def test_lazy_modules(devices, capture):
         subject(x).square().sum().backward()
     assert_same(gradients(net), gradients(twin))
     assert fxdp.report(net).form == ("graph" if capture == "auto" else "replica")
+
+
+def test_a_lazy_module_that_is_put_in_later(devices, capture):
+    model, x = model_of(layers)(devices[0]), torch.randn(7, 4, device=devices[0])
+    net = fxdp.parallelize(model, devices, capture=capture)
+    net(x)
+    model.b = nn.LazyLinear(5, device=devices[0])
+    for _ in range(2):
+        assert_same(net(x), model(x))
+    assert fxdp.report(net).form == ("graph" if capture == "auto" else "replica")
+
+
+def test_a_lazy_module_that_is_never_used_is_warned_of(devices, capture):
+    model, x = model_of(layers, spare=lambda _: nn.LazyLinear(2))(devices[0]), torch.randn(7, 4, device=devices[0])
+    net = fxdp.parallelize(model, devices, capture=capture)
+    with pytest.warns(fxdp.FxdpWarning, match=r"spare\.weight is still uninitialized"):
+        assert_same(net(x), model(x))
+    del model.spare
+    assert_same(net(x), model(x))
+    assert fxdp.report(net).reason != "no batch has been split yet"
+
+
+def test_weak_proxies(devices, capture):
+    def build(device):
+        model = model_of(lambda self, x: self.a.parent.b(self.a(x)))(device)
+        vars(model.a).update(parent=weakref.proxy(model), gone=weakref.proxy(nn.Tanh()), other=weakref.proxy(kept))
+        return model
+
+    kept = Counted()
+    assert_trains_like_one_device(build, devices, capture=capture)
 
 
 def test_complex_weights_inputs_and_outputs(lanes, capture):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import gc
 import os
 import signal
@@ -247,6 +248,95 @@ def test_a_model_that_calls_its_own_net_is_refused():
     nets.append(fxdp.parallelize(model, ["cpu", "cpu"], capture="eager"))
     with pytest.raises(fxdp.FxdpError, match="calls the parallel module that is running it"):
         nets[0](torch.rand(8, 4))
+
+
+def carry(self, x):
+    self.calls += 1
+    self.state = (out := self.a(x) + (0 if self.state is None else self.state)).detach()
+    return out
+
+
+def stateful(forward, device):
+    return model_of(forward, state=lambda _: None, calls=lambda _: 0)(device)
+
+
+def refuse(x):
+    if (x < 0).any():
+        raise Unwelcome(7, "negative")
+    return x
+
+
+@pytest.mark.parametrize("name", ["replica", "drop-in"])
+@pytest.mark.parametrize(
+    "forward",
+    [lambda self, x: carry(self, refuse(x)), lambda self, x: carry(self, x) + refuse(x)],
+    ids=["before the writes", "after the writes"],
+)
+def test_an_error_leaves_the_state_that_one_device_would(devices, name, forward):
+    model = stateful(forward, devices[0])
+    twin, net = copy.deepcopy(model), WRAPPERS[name](model, devices)
+    good, bad = torch.rand(9, 4, device=devices[0]), poisoned(devices[0])
+    for x in (bad, bad.cpu().flip(0).to(devices[0]), bad):
+        for subject in (net, twin):
+            with pytest.raises(Unwelcome):
+                subject(x)
+        assert_same((model.state, model.calls), (twin.state, twin.calls))
+        assert_same(net(good), twin(good))
+
+
+def test_writes_on_both_sides_of_an_error_are_undone_and_named(devices):
+    def forward(self, x):
+        self.began = True
+        return carry(self, refuse(x))
+
+    model = stateful(forward, devices[0])
+    with pytest.raises(Unwelcome) as caught:
+        WRAPPERS["replica"](model, devices)(poisoned(devices[0]))
+    assert "undid this call's writes to state, calls, began" in notes(caught)
+    assert (model.state, model.calls, hasattr(model, "began")) == (None, 0, False)
+
+
+@pytest.mark.parametrize("name", ["replica", "drop-in"])
+def test_ctrl_c_leaves_no_shard_in_the_model(devices, name):
+    def forward(self, x):
+        out = carry(self, x)
+        if x.min() < 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            while True:
+                time.sleep(0.001)
+        return out
+
+    model, good = stateful(forward, devices[0]), torch.rand(9, 4, device=devices[0])
+    twin, net = copy.deepcopy(model), WRAPPERS[name](model, devices)
+    for _ in range(2):
+        gc.collect()  # Python drops a KeyboardInterrupt that lands in a finalizer
+        with pytest.raises(KeyboardInterrupt):
+            net(poisoned(devices[0]).flip(0))
+        assert_same((net(good), model.calls), (twin(good), twin.calls))
+
+
+@pytest.mark.parametrize("capture", ["auto", "eager"])
+def test_a_call_that_fails_fixes_no_role(devices, capture):
+    model = model_of(lambda self, x, table: table.gather(1, self.a(x).argmax(1, keepdim=True)))(devices[0])
+    net, (x, table) = fxdp.parallelize(model, devices, capture=capture), torch.randn(2, 9, 4).to(devices[0])
+    with pytest.raises(RuntimeError):
+        net(x, table[:2])
+    assert_same(net(x, table), model(x, table))
+
+
+def test_an_exception_that_is_frozen_keeps_its_type(devices, wrap):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        code: int
+
+    def forward(self, x):
+        if (x < 0).any():
+            raise Frozen(3)
+        return x
+
+    with pytest.raises(Frozen) as caught:
+        wrap(model_of(forward)(devices[0]), devices)(poisoned(devices[0]))
+    assert "Raised in replica 2 on vdev:2." in notes(caught)
 
 
 # --- Ctrl-C and running out of memory ---

@@ -104,6 +104,29 @@ def test_a_forked_worker_may_call_the_net(capture):
     assert_same(list(DataLoader(data, 8, collate_fn=lambda rows: net(torch.stack(rows)), **options)), [model(data)])
 
 
+@forks
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_worker_forks_while_another_thread_is_inside_the_net():
+    def forward(self, x):
+        if x.isnan().any():
+            inside.set()
+            leave.wait()
+        return layers(self, x)
+
+    inside, leave, data = threading.Event(), threading.Event(), torch.randn(8, 4)
+    model = model_of(forward)("cpu").requires_grad_(False)
+    net = fxdp.parallelize(model, ["cpu", "cpu"], capture="eager")
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 30}
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(net, data * torch.nan)
+        try:
+            assert inside.wait(30)
+            found = list(DataLoader(data, 8, collate_fn=lambda rows: net(torch.stack(rows)), **options))
+        finally:
+            leave.set()
+    assert_same(found, [model(data)])
+
+
 def test_the_users_own_compilation_is_untouched(lanes):
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch

@@ -1,12 +1,14 @@
 """Where each replica sees one shard, fxdp does the right thing or says that it cannot."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import fxdp
-from tests.parity import assert_same, assert_trains_like_one_device, layers, model_of
+from tests.parity import assert_same, assert_trains_like_one_device, layers, model_of, saved_and_loaded
 
 
 def recurrent(self, x):
@@ -34,6 +36,49 @@ def test_carried_state_is_whole_again_after_an_error(devices):
     with pytest.raises(RuntimeError):
         net(torch.randn(7, 5))
     assert net.state is state
+
+
+class Running(nn.Module):
+    """It would not notice a state with too many rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.state, self.by_layer = None, [None]
+
+    def forward(self, x):
+        self.state = x = x + (0 if self.state is None else self.state[: len(x)])
+        self.by_layer[0] = x = x * (1 if self.by_layer[0] is None else self.by_layer[0][: len(x)])
+        return x
+
+
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+@pytest.mark.parametrize(
+    "successor",
+    [
+        lambda net, devices: net,
+        lambda net, devices: fxdp.parallelize(nn.Sequential(net.module), devices, capture="eager"),
+        lambda net, devices: fxdp.DataParallel(net.module, devices),
+        lambda net, devices: copy.deepcopy(net),
+        lambda net, devices: saved_and_loaded(net),
+    ],
+    ids=["the same", "another net", "drop-in", "deepcopy", "pickle"],
+)
+def test_carried_state_is_known_to_other_nets(devices, successor):
+    net, twin, x = fxdp.parallelize(Running(), devices, capture="eager"), Running(), torch.randn(7, 4).to(devices[0])
+    net(x), twin(x)
+    net = successor(net, devices)
+    for _ in range(2):
+        assert_same(net(x), twin(x))
+
+
+def test_state_that_the_model_stored_alone_is_warned_of(devices):
+    model, x = Running(), torch.randn(7, 4).to(devices[0])
+    net = fxdp.parallelize(model, devices, capture="eager")
+    model(x)
+    with pytest.warns(fxdp.FxdpWarning, match="state, by_layer held the whole batch"):
+        net(x)
+    twin = copy.deepcopy(model)
+    assert_same(net(x), twin(x))
 
 
 def test_stored_auxiliary_loss_covers_every_shard(devices):
@@ -99,6 +144,14 @@ def test_shapes_and_arrays_in_outputs(devices, rows):
     np.testing.assert_allclose(array, expected[1], atol=1e-6)
 
 
-def test_sparse_batch():
-    model, x = model_of(lambda self, x: x @ self.b.weight.T)("cpu"), torch.randn(7, 4).relu().to_sparse()
-    assert_same(fxdp.parallelize(model, ["cpu"] * 3, capture="eager")(x), model(x))
+@pytest.mark.filterwarnings("ignore:fxdp could not capture the model")
+@pytest.mark.parametrize("capture", ["auto", "eager"])
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_sparse_batch(layout, capture):
+    model, x = model_of(lambda self, x: x @ self.b.weight.T)("cpu"), torch.randn(7, 4).relu().to_sparse(layout=layout)
+    assert_same(fxdp.parallelize(model, ["cpu"] * 3, capture=capture)(x), model(x))
+
+
+def test_a_batch_in_sparse_blocks_is_refused():
+    with pytest.raises(fxdp.FxdpError, match="sparse_bsr tensor with 2 axes"):
+        fxdp.parallelize(nn.Linear(4, 3), ["cpu"] * 3, capture="eager")(torch.randn(8, 4).to_sparse_bsr((2, 2)))

@@ -1,7 +1,9 @@
 """Choosing the form of each call, before any of the user's code has run."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from fxdp.options import Options
 from fxdp.reporting import Report, Row
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call
+from fxdp.runtime.blame import add_note
 from fxdp.runtime.devices import as_current
 from fxdp.runtime.links import send, send_all
 from fxdp.runtime.method import Method, require_method
@@ -49,7 +52,7 @@ class Dispatcher:
         self._untraced = 'capture="eager"' if options.capture == "eager" else None
         if options.capture == "auto" and is_decoding_loop(model, method):
             self._untraced = f"{method} is a loop, which a trace would have to unroll"
-        self._lazy = [*model.parameters(), *model.buffers()]
+        self._may_be_lazy = True
         self._methods: dict[str, Dispatcher] = {}
         self._has_devices = False
 
@@ -103,10 +106,12 @@ class Dispatcher:
             self.options.require_devices()
             self._has_devices = True
         with self._resources.lock, as_current(self._home):
+            known = self._roles.known
             try:
                 result = self._dispatch(self._roles.read(args, kwargs))
-            except FxdpError as error:
-                if self._method:
+            except BaseException as error:
+                self._roles.forget_since(known)
+                if self._method and isinstance(error, FxdpError):
                     error.add_note(self._where_options_go)
                 raise
         if self.options.output_device == self._home:
@@ -118,6 +123,8 @@ class Dispatcher:
         return send(leaf, self.options.output_device) if is_movable and leaf.data.device == self._home else leaf
 
     def _dispatch(self, call: Call) -> Any:
+        if call.rows > 1 and self._is_lazy():
+            return self._run_lazy(call, self._lazy_names)
         if self._runs_once(call):
             return self._run_once(call)
         result, plan = self._try_graph(Request(self._callee, call))
@@ -130,8 +137,27 @@ class Dispatcher:
     # --- On the first device alone ---
 
     def _runs_once(self, call: Call) -> bool:
-        self._lazy = [tensor for tensor in self._lazy if nn.parameter.is_lazy(tensor)]
-        return call.rows < 2 or bool(self._lazy) or self._has_callbacks(call)
+        return call.rows < 2 or self._is_lazy() or self._has_callbacks(call)
+
+    def _is_lazy(self) -> bool:
+        if self._may_be_lazy:
+            self._may_be_lazy = bool(self._lazy_names())
+        return self._may_be_lazy
+
+    def _lazy_names(self) -> list[str]:
+        tensors = chain(self.model.named_parameters(), self.model.named_buffers())
+        return [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]
+
+    def _run_lazy(self, call: Call, names: Callable[[], list[str]]) -> Any:
+        """One device sets up the lazy layers that it uses."""
+        result = self._run_once(call)
+        if (left := names()) and len(self.options.devices) > 1:
+            self._warnings.once(
+                "lazy",
+                f"{left[0]} is still uninitialized after a call, and until it is set up every call runs on the first "
+                "device alone. Call its layer once, give that its sizes, or remove it.",
+            )
+        return result
 
     def _has_callbacks(self, call: Call) -> bool:
         given = callbacks_in(call) if self._is_transformers_generate and len(self.options.devices) > 1 else []
@@ -196,6 +222,9 @@ class Dispatcher:
 
     def _run_replicas(self, call: Call, reason: str) -> Any:
         step = self._replica_form.step(call, self._apply_criterion, self._planner)
+        if (copies := self._replica_form.copies).lazy_names():  # a layer that was put in later
+            self._planner.forget(Request(self._callee, call))
+            return self._run_lazy(call, copies.lazy_names)
         outcome = self._replica_form.outcome(reason, len(step.split.devices), bool(call.target_key))
         self._show(outcome)
         # transformers' generate keeps samples apart, so there is nothing to warn of.
@@ -204,9 +233,9 @@ class Dispatcher:
             result = step.run(outcome.program)
         except Exception as error:
             if isinstance(error, TypeError) and self.options.criterion is not None and not call.target_key:
-                error.add_note(f"To get the loss, pass the target by keyword: net(x, {self.options.target_key}=y).")
+                add_note(error, f"To get the loss, pass the target by keyword: net(x, {self.options.target_key}=y).")
             if is_fallback:
-                error.add_note(f"fxdp ran the model on one shard at a time, as it could not be captured: {reason}")
+                add_note(error, f"fxdp ran the model on one shard at a time, as it could not be captured: {reason}")
                 self._planner.forget(Request(self._callee, call))  # the fault may lie in this batch alone
             raise
         if is_fallback and len(self.options.devices) > 1:

@@ -1,6 +1,5 @@
 """What all the methods of one parallel module have in common."""
 
-import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -12,6 +11,7 @@ from fxdp.errors import FxdpError
 from fxdp.forms.outcome import Outcome
 from fxdp.reporting import Report
 from fxdp.runtime.graphs.cache import GraphCache
+from fxdp.runtime.locks import ForkSafeLock
 from fxdp.runtime.replicas.launch import Replicas
 
 
@@ -28,7 +28,7 @@ class Resources:
         _torch.require(_torch.Feature.EVERY_FORM)
         self.replicas = Replicas(model, devices, like_stock)
         self.graphs = GraphCache(devices, max_graph_bytes)
-        self._lock = threading.RLock()
+        self._lock = ForkSafeLock()
         self.outcome: Outcome | None = None
         self._names = tuple(map(str, devices))
 
@@ -40,7 +40,7 @@ class Resources:
                 "The model, or a hook on it, calls the parallel module that is running it. Within forward, call the "
                 "model itself, as in self(x)."
             )
-        return self._lock
+        return self._lock.current
 
     def report(self, outcome: Outcome, traces: int) -> Report:
         with self.lock:

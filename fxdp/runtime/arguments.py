@@ -136,9 +136,7 @@ def _cut(slot: Slot, split: Split) -> Sequence[Any]:
     if role is None:
         return [value] * len(spans)
     if isinstance(role, int):
-        if value.is_sparse:
-            return [value.narrow_copy(role, span.start, span.stop - span.start) for span in spans]
-        return value.split(split.sizes, role)
+        return value.split(split.sizes, role) if value.layout == torch.strided else _cut_sparse(slot, role, split)
     if role == ITEMS:
         return [value[span] for span in spans]
     if role == PACKED:
@@ -152,6 +150,18 @@ def _cut(slot: Slot, split: Split) -> Sequence[Any]:
             f"{split.sizes}. It must return one shard per size."
         )
     return shards
+
+
+def _cut_sparse(slot: Slot, axis: int, split: Split) -> list[Tensor]:
+    value = slot.value
+    if not value.is_sparse and (value.layout not in (torch.sparse_csr, torch.sparse_csc) or value.dim() != 2):
+        raise FxdpError(
+            f"{tree.describe(slot.path)} is a {value.layout} tensor with {value.dim()} axes, which torch cannot cut "
+            "into shards. Pass it dense or in the COO layout, or split it with a function in in_dims."
+        )
+    entries = value if value.is_sparse else value.to_sparse()
+    parts = (entries.narrow_copy(axis, start, size) for start, size in zip(split.starts, split.sizes, strict=True))
+    return [part if value.is_sparse else part.to_sparse(layout=value.layout) for part in parts]
 
 
 def two_readings(path: tree.Path, length: int, inner: int | None = None) -> FxdpError:

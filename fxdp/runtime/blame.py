@@ -1,5 +1,6 @@
 """Saying which replica raised an error. The error keeps its type and its traceback, and gains notes."""
 
+import functools
 import linecache
 import re
 import traceback
@@ -24,8 +25,14 @@ current_replica: ContextVar[Place | None] = ContextVar("current_replica", defaul
 _REMEMBERED_COUNTS = 256
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """Also for a frozen dataclass, which refuses the attribute that holds the notes."""
+    vars(error).setdefault("__notes__", [])
+    error.add_note(note)
+
+
 def blame(error: BaseException, index: int, device: torch.device) -> BaseException:
-    error.add_note(f"Raised in replica {index} on {device}.")
+    add_note(error, f"Raised in replica {index} on {device}.")
     return error
 
 
@@ -45,7 +52,7 @@ def as_replica(place: Place | None, body: Any = None) -> Iterator[None]:
         yield
     except Exception as error:
         if isinstance(body, fx.GraphModule) and (stack := _traced_stack(error, body)):
-            error.add_note(f"The operation was traced at:\n{stack}")
+            add_note(error, f"The operation was traced at:\n{stack}")
         if place:
             blame(error, *place)
         raise
@@ -101,8 +108,16 @@ class _HookMarker(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.register_hook and not isinstance(args[0], nn.Parameter):  # whose hooks outlive the call
             self.has_marked = True
-            return func(args[0], as_replica(self._place)(args[1]))
+            return func(args[0], functools.partial(_run_hook, self._place, args[1]))
         return func(*args, **(kwargs or {}))
+
+
+def _run_hook(place: Place, hook: Callable, grad: Tensor) -> Any:
+    try:
+        return hook(grad)
+    except Exception as error:
+        blame(error, *place)
+        raise
 
 
 def _mark(node: Any, index: int, devices: Sequence[torch.device]) -> None:

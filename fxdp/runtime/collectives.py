@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import threading
 import warnings
 from collections.abc import Sequence
 
@@ -12,19 +11,20 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.errors import FxdpWarning
 from fxdp.runtime.links import copy_into, is_sound, send
+from fxdp.runtime.locks import ForkSafeLock
 
-_NCCL = threading.Lock()  # torch keeps one communicator per list of devices, and those are not thread-safe
+_NCCL = ForkSafeLock()  # torch keeps one communicator per list of devices, and those are not thread-safe
 
 
 def nccl_broadcast(buffers: Sequence[Tensor]) -> None:
     """From the first buffer, on each device's current stream."""
-    with _NCCL:
+    with _NCCL.current:
         torch.cuda.nccl.broadcast(buffers)
 
 
 def nccl_reduce(parts: Sequence[Tensor], total: Tensor) -> None:
     """Into ``total``, which lies on the first part's device and may be that part."""
-    with _NCCL:
+    with _NCCL.current:
         torch.cuda.nccl.reduce(parts, total)
 
 

@@ -35,6 +35,8 @@ _SHARED_CLASSES = (
 
 def is_opaque(value: Any) -> bool:
     """Whether all replicas share ``value`` as it is: numbers, code, resources such as locks and files, and data."""
+    if type(value) in weakref.ProxyTypes:  # first, as it passes for what it stands for
+        return not isinstance(_referent(value), nn.Module)
     if isinstance(value, (*ATOMS, *_SHARED_CLASSES)):
         return True
     if isinstance(value, (Tensor, nn.Module, types.MethodType, functools.partial)):
@@ -50,6 +52,13 @@ def is_opaque(value: Any) -> bool:
     return not isinstance(value, types.CellType) and not _is_plain_class(value.__class__)
 
 
+def _referent(proxy: Any) -> Any:
+    try:
+        return proxy.__sizeof__.__self__
+    except (ReferenceError, AttributeError):  # it is gone, or a class
+        return None
+
+
 def is_bulk(value: Any, sizes: dict[int, int]) -> bool:
     """Whether ``value`` is data that is nested rather than long, as a list of lists is. ``sizes`` is a memo."""
     return isinstance(value, (*CONTAINERS, tuple)) and _size(value, sizes, _DEEPEST_DATA) > _LARGEST_CONTAINER
@@ -57,7 +66,7 @@ def is_bulk(value: Any, sizes: dict[int, int]) -> bool:
 
 def _size(value: Any, sizes: dict[int, int], depth: int) -> int:
     """The entries within ``value``, apart from those in parts that are bulk themselves. Counting stops early."""
-    if not depth or isinstance(value, (Tensor, nn.Module, *CALLABLES)) or is_opaque(value):
+    if not depth or is_opaque(value) or isinstance(value, (Tensor, nn.Module, *CALLABLES)):
         return 0
     if id(value) not in sizes:
         held = value if isinstance(value, (*CONTAINERS, tuple)) else getattr(value, "__dict__", ())
@@ -97,7 +106,7 @@ def is_holder(value: Any) -> bool:
 
 
 def is_composite(value: Any) -> bool:
-    return isinstance(value, (tuple, weakref.ref, *CALLABLES))
+    return isinstance(value, (tuple, weakref.ref, *weakref.ProxyTypes, *CALLABLES))
 
 
 def attributes(value: Any) -> dict[str, Any] | None:
@@ -129,6 +138,8 @@ def _base(holder: Any) -> Any:
 
 def fill(holder: Any, items: dict[Any, Any]) -> None:
     if not isinstance(holder, CONTAINERS):
+        for name in entries(holder).keys() - items.keys():
+            object.__delattr__(holder, name)
         for name, item in items.items():
             object.__setattr__(holder, name, item)
         return
@@ -158,6 +169,8 @@ def parts(composite: Any) -> dict[Any, Any]:
         return dict(enumerate(composite))
     if isinstance(composite, weakref.ref):
         return {"()": composite()}
+    if type(composite) in weakref.ProxyTypes:
+        return {"()": _referent(composite)}
     if isinstance(composite, functools.partial):
         return {"func": composite.func, "args": composite.args, "keywords": composite.keywords}
     if isinstance(composite, types.FunctionType):
@@ -172,6 +185,8 @@ def compose(like: Any, items: list[Any]) -> Any:
         return getattr(type(like), "_make", type(like))(items)
     if isinstance(like, weakref.ref):
         return weakref.ref(items[0])
+    if type(like) in weakref.ProxyTypes:
+        return weakref.proxy(items[0])
     if isinstance(like, types.MethodType):
         return types.MethodType(*items)
     if isinstance(like, types.BuiltinMethodType):

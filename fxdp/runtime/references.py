@@ -118,7 +118,7 @@ class ReferenceGraph:
         while pending:
             value, owner = pending.popleft()
             for child, path, holder in self._members(value, owner):
-                if isinstance(child, torch.device) or (isinstance(child, str) and _is_device_name(child)):
+                if type(child) is torch.device or (issubclass(type(child), str) and _is_device_name(child)):
                     self._devices.append((path, child))
                 if objects.is_opaque(child) or (
                     child is not objects.attributes(value) and objects.is_bulk(child, sizes)

@@ -28,14 +28,23 @@ def forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
 class Roles:
     """Gives each call's arguments their roles.
 
-    A role is learnt at the first call with more than one row and then kept, so that a short last batch that happens
-    to be as long as a table cannot change it.
+    A role is learnt at the first call with more than one row that succeeds, and then kept, so that a short last batch
+    that happens to be as long as a table cannot change it.
     """
 
     def __init__(self, model: nn.Module, dim: int, in_dims: Mapping[str, Any], target_key: str | None) -> None:
         self._names = [parameter.name for parameter in forward_parameters(model) if parameter.kind in _POSITIONAL]
         self._dim, self._in_dims, self._target_key = dim, in_dims, target_key
         self._learnt: dict[tree.Path, Role] = {}
+
+    @property
+    def known(self) -> int:
+        return len(self._learnt)
+
+    def forget_since(self, known: int) -> None:
+        """A call that fails teaches nothing: its shapes may be the very fault."""
+        while len(self._learnt) > known:
+            self._learnt.popitem()
 
     def read(self, args: tuple, kwargs: dict[str, Any]) -> Call:
         names = self._names[: len(args)] + [f"args[{index}]" for index in range(len(self._names), len(args))]

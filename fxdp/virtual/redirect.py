@@ -1,7 +1,7 @@
 """The current device of a thread, and hard-coded ``"cuda"`` read as a virtual device."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,16 +10,20 @@ from torch.overrides import TorchFunctionMode
 from fxdp.virtual.backend import NAME, DeviceLike, current, resolve, state
 
 
-@contextlib.contextmanager
-def on_device(device: DeviceLike) -> Iterator[None]:
+class on_device:
     """Like ``torch.cuda.device``. Also turns ``redirect_cuda`` on in a worker thread."""
-    previous = current.index
-    current.index = resolve(device).index
-    try:
-        with _RedirectCuda() if state.redirect_cuda else contextlib.nullcontext():
-            yield
-    finally:
-        current.index = previous
+
+    def __init__(self, device: DeviceLike) -> None:
+        self._device = device
+
+    def __enter__(self) -> None:
+        self._previous, current.index = current.index, resolve(self._device).index
+        self._mode = _RedirectCuda() if state.redirect_cuda else contextlib.nullcontext()
+        self._mode.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        current.index = self._previous
+        self._mode.__exit__(*error)
 
 
 class _RedirectCuda(TorchFunctionMode):

@@ -93,7 +93,7 @@ class Clone:
         """What stands for ``value`` in this replica."""
         if (copy := self._copies.get(id(value))) is not None:
             return copy
-        if isinstance(value, torch.device):
+        if type(value) is torch.device:
             return self.device if value.type == self._blueprint.home.type else value
         if value not in self._blueprint.references or not objects.is_composite(value):
             return value

@@ -11,6 +11,7 @@ from fxdp.runtime import objects, tree
 from fxdp.runtime.buckets import broadcast
 from fxdp.runtime.links import send
 from fxdp.runtime.references import ReferenceGraph
+from fxdp.runtime.replicas.carried import CarriedState
 from fxdp.runtime.replicas.clone import Blueprint, Clone
 from fxdp.runtime.replicas.joining import StoredJoiner
 from fxdp.runtime.replicas.lost_writes import TensorWatch, differs
@@ -29,9 +30,7 @@ class ModelCopies:
         self._model, self._devices, self._like_stock = model, devices, like_stock
         self._clones: list[Clone] = []
         self._masters: dict[int, Tensor] = {}
-        # Attributes in which the model stored per-sample tensors, by the id of their dict and their name.
-        self._per_sample: dict[tuple[int, str], dict[tree.Path, int]] = {}
-        self._lent: list[tuple[dict, str, Any]] = []
+        self._carried = CarriedState()
         self.last_sent: list[Tensor] = []
         self._last_copies = TensorWatch([])
         self._compared: set[int] = set()
@@ -45,6 +44,8 @@ class ModelCopies:
         self._watch = Watch(self._blueprint.holders)
         self._norms = [value for value in self.references.objects.values() if isinstance(value, _torch.BatchNorm)]
         self._clones = []
+        self._lazy = [tensor for tensor in self.references.tensors() if nn.parameter.is_lazy(tensor)]
+        self._carried.follow(self.references)
         self.has_host_tensors = len(self._blueprint.tensors) < len(self.references.tensors())
 
     def update(self) -> None:
@@ -58,6 +59,9 @@ class ModelCopies:
             self._watch.accept(holder)
         for clone in self._clones:
             clone.invalidate(changed)
+
+    def lazy_names(self) -> list[str]:
+        return [self.references.path(tensor) for tensor in self._lazy if nn.parameter.is_lazy(tensor)]
 
     @property
     def least_rows(self) -> int:
@@ -74,7 +78,7 @@ class ModelCopies:
             self._masters.update(zip(map(id, copies), tensors, strict=True))
             if clone is self._clones[len(others) - 1]:
                 self.last_sent, self._last_copies = copies, TensorWatch(copies)
-        self._scatter_carried_state(split)
+        self._carried.lend(self.references, self._clones[: len(others)], split)
         return [self._model, *(clone.model for clone in self._clones[: len(others)])]
 
     def clone_all(self, detach: bool) -> list[Any]:
@@ -85,30 +89,39 @@ class ModelCopies:
             clone.refresh(copies)
         return [clone.model for clone in clones]
 
-    def _scatter_carried_state(self, split: Split) -> None:
-        """What was gathered into an attribute, such as a recurrent state, goes back to the replicas in shards."""
-        clones = self._clones[: len(split.devices) - 1]
-        self._per_sample = {key: axes for key, axes in self._per_sample.items() if key[0] in self.references.objects}
-        for (owner, name), axes in self._per_sample.items() if clones else ():
-            holder = self.references.objects[owner]
-            if type(holder) is not dict:  # its id has passed to another object
-                continue
-            shards = {
-                id(leaf): split.scatter(leaf, axes[path])
-                for path, leaf in tree.leaves(holder.get(name))
-                if isinstance(leaf, Tensor) and path in axes and leaf.shape[axes[path] :][:1] == (split.rows,)
-            }
-            if shards:
-                self._lent.append((holder, name, whole := holder[name]))
-                for index, target in enumerate([holder, *(clone.of(holder) for clone in clones)]):
-                    parts = {key: parts[index] for key, parts in shards.items()}
-                    target[name] = tree.map_leaves(lambda leaf: parts.get(id(leaf), leaf), whole)  # noqa: B023
+    def have_all_written(self, split: Split) -> bool:
+        """After an error: whether the other replicas got as far as each of the first one's writes."""
+        self._carried.take_back()
+        for holder, keys in self._first_writes():
+            now = objects.entries(holder)
+            for clone in self._clones[: len(split.devices) - 1]:
+                theirs = objects.entries(clone.of(holder))
+                written = _written(clone.watch.before(clone.of(holder)), theirs)
+                for key in keys:
+                    own = clone.key_of(key, now)
+                    if own not in written or type(theirs.get(own)) is not type(now.get(key)):
+                        return False
+        return True
 
-    def restore(self) -> None:
-        """After an error, give the model its whole state back."""
-        for holder, name, whole in self._lent:
-            holder[name] = whole
-        self._lent = []
+    def undo(self) -> list[str]:
+        """Take back the first replica's writes, which are of one shard. Returns their keys."""
+        self._carried.take_back()
+        writes = self._first_writes()
+        for holder, _ in writes:
+            objects.fill(holder, self._watch.before(holder))
+        return [self._name(holder, key) for holder, keys in writes for key in keys]
+
+    def _first_writes(self) -> list[tuple[Any, list]]:
+        """The holders and their keys. What a hook notes in the script's own containers counts only if it is tensors."""
+        found = []
+        for holder in self._watch.changed():
+            keys = _written(self._watch.before(holder), now := objects.entries(holder))
+            if id(holder) not in self.references.outside or tree.tensors([now.get(key) for key in keys]):
+                found.append((holder, keys))
+        return found
+
+    def _name(self, holder: Any, key: Any) -> str:
+        return key if isinstance(key, str) else self.references.path(holder)
 
     def diverged_tensors(self) -> list[str]:
         """Paths of the model's tensors that the last replica changed differently, other than BatchNorm's."""
@@ -125,12 +138,13 @@ class ModelCopies:
         """The model's own tensor, if ``tensor`` is a replica's copy of one."""
         return self._masters.get(id(tensor), tensor)
 
-    def write_back(self, split: Split, dim: int) -> tuple[list[str], list[str]]:
+    def write_back(self, split: Split, dim: int) -> tuple[list[str], list[str], list[str]]:
         """Complete the first replica's writes: a per-sample tensor becomes that of the whole batch.
 
-        Returns the names under which scalars were averaged, and those under which weights were made.
+        Returns the names under which scalars were averaged, weights were made, and a batch reached each replica whole.
         """
-        self._lent, averaged, made = [], [], []
+        self._carried.settle()
+        averaged, made, unsplit = [], [], []
         clones = self._clones[: len(split.devices) - 1]
         for holder in self._watch.changed() if clones else ():
             before, now = self._watch.before(holder), objects.entries(holder)
@@ -139,12 +153,12 @@ class ModelCopies:
                 if before.get(key) is not value and not objects.is_opaque(value):
                     keys = [key if self._like_stock else clone.key_of(key, now) for clone in clones]
                     others = list(map(dict.get, theirs, keys))
-                    joiner = StoredJoiner(split, dim, self.references, self._per_sample.get((id(holder), key), {}))
+                    joiner = StoredJoiner(split, dim, self.references, self._carried.axes(holder, key))
                     now[key] = joiner.join([value, *others])
                     made += [str(key)] * (before.get(key) is None and self._has_new_weights(value))
                     averaged += [str(key)] * joiner.has_averaged
-                    if joiner.axes and type(holder) is dict and isinstance(key, str):
-                        self._per_sample[id(holder), key] = joiner.axes
+                    if joiner.axes and self._carried.learn(holder, key, before, now, joiner.axes, split.rows):
+                        unsplit += [self._name(holder, key)] * (id(holder) not in self.references.outside)
             objects.fill(holder, now)
         for clone in clones if self.references.outside or self._like_stock else ():
             for copy in clone.watch.changed():
@@ -152,7 +166,7 @@ class ModelCopies:
                     _merge_records(clone, copy)
                 if self._like_stock and isinstance(copy, dict):
                     _merge_own_entries(clone, copy)
-        return averaged, made
+        return averaged, made, unsplit
 
     def _has_new_weights(self, value: Any) -> bool:
         weights = value.parameters() if isinstance(value, nn.Module) else [value]
@@ -166,6 +180,10 @@ def _copy(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[li
         [next(leaves) if tensor.is_leaf else send(tensor, device, copy=True) for tensor in tensors]
         for device, leaves in zip(devices, together, strict=True)
     ]
+
+
+def _written(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
+    return [key for key in before | now if key not in before or key not in now or before[key] is not now[key]]
 
 
 def _structure(entries: dict[Any, Any]) -> dict[Any, int]:

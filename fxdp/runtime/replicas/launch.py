@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call
-from fxdp.runtime.blame import BackwardBlame
+from fxdp.runtime.blame import BackwardBlame, add_note
 from fxdp.runtime.method import follow
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.randomness import generator_of, separate_generators
@@ -59,7 +59,7 @@ class ThreadedLaunch:
     ) -> None:
         copies = self._copies = replicas.copies
         self._replicas, self._settings, self._split = replicas, settings, split
-        self._is_running = False
+        self._is_running = self._is_settled = False
         self._arguments = [ArgumentWatch(call, shard) for shard in shards[1:][-1:]]
         on_host = any(tensor.is_cpu for tensor in tree.tensors((call.args, call.kwargs)))
         self._may_meet_host = on_host or copies.has_host_tensors or settings.moved_from_cpu
@@ -67,9 +67,13 @@ class ThreadedLaunch:
             _refuse_scripts(copies.references.model)
         if len(split.devices) > 1 and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             _refuse_collectives(copies.references.model)
-        self._models = copies.replicate(split)
         self._turns = Turns([generator_of(device) for device in split.devices])
         separate_generators(split.devices)
+        try:
+            self._models = copies.replicate(split)
+        except BaseException:
+            self.close()
+            raise
 
     def start(self, index: int, shard: Call) -> Ticket:
         self._is_running = True
@@ -80,7 +84,8 @@ class ThreadedLaunch:
         if self._is_running:
             self._turns.abandon()
             self._replicas.workers.interrupt()
-            self._copies.restore()
+        if not self._is_settled:
+            self._copies.undo()
 
     def _run(self, index: int, shard: Call) -> Any:
         device, home = self._split.devices[index], self._split.devices[0]
@@ -104,16 +109,33 @@ class ThreadedLaunch:
         try:
             results = results_of(outcomes, self._split.devices)
         except BaseException as error:
-            self._copies.restore()
+            self._settle_after(error)
             if isinstance(error, Abandoned):
                 raise diverged() from None
             raise
         self._return_writes()
         return results
 
+    def _settle_after(self, error: BaseException) -> None:
+        """Writes that came before the error in every replica stay, as on one device."""
+        with suppress(RuntimeError):  # joining them may run out of memory too
+            if self._copies.have_all_written(self._split):
+                self._copies.write_back(self._split, self._settings.dim)
+                self._is_settled = True
+        if not self._is_settled and (names := list(dict.fromkeys(self._copies.undo()))):
+            add_note(error, f"Not all replicas got as far, so fxdp undid this call's writes to {', '.join(names[:3])}.")
+
     def _return_writes(self) -> None:
         warn = self._settings.warn_once
-        averaged, made = self._copies.write_back(self._split, self._settings.dim)
+        averaged, made, unsplit = self._copies.write_back(self._split, self._settings.dim)
+        self._is_settled = True
+        if unsplit:
+            warn(
+                "unsplit state",
+                f"{', '.join(unsplit[:3])} held the whole batch, but fxdp did not know that it is per sample, so each "
+                "replica got all of it. If forward reads it, this call's result differs from one device's; later calls "
+                "get shards. To avoid that, reset it before the first call of the net.",
+            )
         if made:
             warn(
                 "new weights",

@@ -30,8 +30,13 @@ class Workers:
         inherited = _caller_state(self._devices, self._devices[index])
 
         def run() -> Any:
+            errors = []
             with inherited():
-                return work()
+                try:
+                    return work()
+                except BaseException as error:
+                    errors.append(error)  # contextlib would assign to it, which a frozen dataclass refuses
+            raise errors.pop()
 
         if index not in self._threads or not self._threads[index].is_alive():  # a forked process has none of them
             self._start_threads()

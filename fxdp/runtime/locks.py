@@ -1,0 +1,28 @@
+"""A lock that a forked process can take, whichever thread held it at the fork."""
+
+import os
+import threading
+import weakref
+
+
+class ForkSafeLock:
+    """Write ``with lock.current:``. That is a plain ``RLock``, which Ctrl-C cannot catch half taken or released."""
+
+    def __init__(self) -> None:
+        self.current = threading.RLock()
+        _LOCKS.add(self)
+
+
+_LOCKS: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
+
+
+def _replace_orphans() -> None:
+    for lock in _LOCKS:
+        if lock.current.acquire(blocking=False):  # free, or held by the thread that forked
+            lock.current.release()
+        else:
+            lock.current = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_replace_orphans)
