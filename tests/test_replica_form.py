@@ -1,6 +1,7 @@
 """Where each replica sees one shard, fxdp does the right thing or says that it cannot."""
 
 import copy
+import threading
 
 import numpy as np
 import pytest
@@ -90,6 +91,84 @@ def test_stored_auxiliary_loss_covers_every_shard(devices):
         assert_trains_like_one_device(
             model_of(forward), devices, capture="eager", call=lambda net, model, x: net(x).sum() + model.penalty
         )
+
+
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+@pytest.mark.parametrize("length", [9_998, 4_998], ids=["long", "nested"])
+def test_a_history_that_grows_large_keeps_one_item_per_call(devices, length):
+    def forward(self, x):
+        self.history["steps"].append(1)
+        self.last = out = layers(self, x) * (len(self.history["steps"]) - length)
+        return out
+
+    build = model_of(forward, history=lambda _: {"steps": [0] * length, "other": [0] * (9_998 - length)})
+    assert_trains_like_one_device(build, devices, capture="eager", rows=(7,) * 5)
+
+
+def test_a_write_to_a_container_that_was_always_large_is_warned_of(devices):
+    model = model_of(lambda self, x: self.history.append(1) or x, history=lambda _: [0] * 20_000)(devices[0])
+    with pytest.warns(fxdp.FxdpWarning, match="history is too large to be copied"):
+        fxdp.parallelize(model, devices, capture="eager")(torch.randn(7, 4))
+
+
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+def test_an_array_that_forward_writes_advances_once(devices):
+    def forward(self, x):
+        self.step += 1
+        return layers(self, x) * float(self.step[0])
+
+    def replace(model, step):
+        if step == 2:
+            model.step = np.full(2, 5.0)
+
+    options = {"capture": "eager", "between": replace, "observe": lambda model: model.step.tolist()}
+    assert_trains_like_one_device(model_of(forward, step=lambda _: np.zeros(1)), devices, rows=(7, 2, 7, 7), **options)
+
+
+def test_an_array_that_replicas_write_differently_is_warned_of(devices):
+    def forward(self, x):
+        self.total += x.sum().item()
+        return x
+
+    model = model_of(forward, total=lambda _: np.zeros(1))(devices[0])
+    with pytest.warns(fxdp.FxdpWarning, match="Each replica changed total"):
+        fxdp.parallelize(model, devices, capture="eager")(torch.randn(7, 4))
+
+
+def test_thread_local_values_are_the_callers(devices):
+    def forward(self, x):
+        local = self.local
+        local.calls = getattr(local, "calls", 0) + 1
+        local.stack.append(local.scale)
+        local.out = layers(self, x) * sum(local.stack)
+        return local.out
+
+    def between(model, step):
+        vars(model.local).update(scale=step + 2.0, stack=[1.0])
+
+    options = {"capture": "eager", "between": between, "observe": lambda model: vars(model.local)}
+    assert_trains_like_one_device(model_of(forward, local=lambda _: threading.local()), devices, **options)
+
+
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+def test_a_backward_hook_records_every_shard(devices):
+    model, x, records = model_of(layers)(devices[0]), torch.randn(7, 4, device=devices[0]), {"b": []}
+    model.b.register_full_backward_hook(lambda layer, into, out: records["b"].append(out[0]))
+    net, totals = fxdp.parallelize(model, devices, capture="eager"), []
+    for subject in (model, net, net):
+        records["b"].clear()
+        subject(x).square().sum().backward()
+        totals.append(torch.cat([grad.cpu() for grad in records["b"]]).sum(0))
+    assert_same(totals[1:], totals[:1] * 2)
+
+
+def test_a_backward_hook_that_writes_to_the_model_is_warned_of(devices):
+    model = model_of(layers, rows=lambda _: [])(devices[0])
+    model.b.register_full_backward_hook(lambda layer, into, out: model.rows.append(len(out[0])))
+    net = fxdp.parallelize(model, devices, capture="eager")
+    loss = net(torch.randn(7, 4)).sum()
+    with pytest.warns(fxdp.FxdpWarning, match=r"backward hook on b writes .* only the first replica's write is kept"):
+        loss.backward()
 
 
 def write_to_bank(self, x):

@@ -70,6 +70,10 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def backward_hook_tables(module: nn.Module) -> tuple[dict, dict]:
+    return module._backward_hooks, module._backward_pre_hooks
+
+
 def call_hooks(module: nn.Module) -> dict[str, Any]:
     """The attributes of ``module`` that hold its forward and backward hooks; empty if it has none."""
     tables = {name: table for name, table in vars(module).items() if re.match("_(for|back)ward_(pre_)?hooks", name)}

@@ -21,7 +21,7 @@ ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.S
 CONTAINERS = (dict, list, deque, set)
 CALLABLES = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
 
-_LARGEST_CONTAINER = 10_000  # anything longer is data, and is neither walked nor copied
+LARGEST_CONTAINER = 10_000  # anything longer is data, and is neither walked nor copied
 _DEEPEST_DATA = 8
 _SHARED_CLASSES = (
     type,
@@ -42,7 +42,7 @@ def is_opaque(value: Any) -> bool:
     if isinstance(value, (Tensor, nn.Module, types.MethodType, functools.partial)):
         return False
     if isinstance(value, (*CONTAINERS, tuple)):
-        return len(value) > _LARGEST_CONTAINER
+        return len(value) > LARGEST_CONTAINER
     if isinstance(value, types.FunctionType):
         return getattr(sys.modules.get(value.__module__), value.__name__, None) is value
     if isinstance(value, types.BuiltinMethodType):
@@ -61,7 +61,7 @@ def _referent(proxy: Any) -> Any:
 
 def is_bulk(value: Any, sizes: dict[int, int]) -> bool:
     """Whether ``value`` is data that is nested rather than long, as a list of lists is. ``sizes`` is a memo."""
-    return isinstance(value, (*CONTAINERS, tuple)) and _size(value, sizes, _DEEPEST_DATA) > _LARGEST_CONTAINER
+    return isinstance(value, (*CONTAINERS, tuple)) and _size(value, sizes, _DEEPEST_DATA) > LARGEST_CONTAINER
 
 
 def _size(value: Any, sizes: dict[int, int], depth: int) -> int:
@@ -73,8 +73,8 @@ def _size(value: Any, sizes: dict[int, int], depth: int) -> int:
         total = sizes[id(value)] = len(held)
         for part in held.values() if isinstance(held, dict) else held:
             size = _size(part, sizes, depth - 1)
-            total += size * (size <= _LARGEST_CONTAINER)
-            if total > _LARGEST_CONTAINER:
+            total += size * (size <= LARGEST_CONTAINER)
+            if total > LARGEST_CONTAINER:
                 break
         sizes[id(value)] = total
     return sizes[id(value)]

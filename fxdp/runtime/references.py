@@ -3,25 +3,29 @@
 import functools
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import networkx as nx
 import torch
 from torch import Tensor, nn
 
+from fxdp import _torch
 from fxdp.runtime import objects
 
 
 class ReferenceGraph:
     """Nodes are the ids of objects that are not opaque; an edge leads from an object to what it refers to.
 
+    Args:
+        walked: Ids of containers that are entered however large they are.
+
     Attributes:
         objects: Each node's object, nearest to the model first.
     """
 
-    def __init__(self, model: nn.Module, criterion: Any = None) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, criterion: Any = None, walked: Container[int] = ()) -> None:
+        self.model, self._walked = model, walked
         self.graph: nx.DiGraph = nx.DiGraph()
         self.objects: dict[int, Any] = {}
         self._paths: dict[int, str] = {}
@@ -39,6 +43,9 @@ class ReferenceGraph:
     def path(self, value: Any) -> str:
         """Such as ``encoder.masks[2]``."""
         return self._paths[id(value)]
+
+    def entry_name(self, holder: Any, key: Any) -> str:
+        return key if isinstance(key, str) and key != "cell_contents" else self.path(holder)
 
     def holder(self, value: Any) -> str:
         """What kind of place ``value`` was first found in."""
@@ -64,7 +71,7 @@ class ReferenceGraph:
     def bound_callables(self) -> list[tuple[str, Any]]:
         """The outermost callables that lead to a module or a tensor."""
         state = [key for key, value in self.objects.items() if isinstance(value, (Tensor, nn.Module))]
-        leading = self._leading_to(state)
+        leading = self.leading_to(state)
         found = [(key, value) for key, value in self.objects.items() if isinstance(value, objects.CALLABLES)]
         return [
             (self._paths[key], value) for key, value in found if key in leading and self._holders[key] != "a closure"
@@ -79,7 +86,19 @@ class ReferenceGraph:
         inside = nx.descendants(nx.restricted_view(self.graph, gates, []), id(self.model))
         return self.objects.keys() - inside - gates - {id(self.model)}
 
-    def drop_records(self, home: torch.device) -> None:
+    def backward_hooks(self) -> list[dict]:
+        """The modules' tables of them that are not empty."""
+        modules = (value for value in self.objects.values() if isinstance(value, nn.Module))
+        return [table for module in modules for table in _torch.backward_hook_tables(module) if table]
+
+    def drop_backward_records(self, tables: list[dict], home: torch.device) -> None:
+        """`drop_records` for what only these hooks reach. They run too late for their writes to be merged."""
+        forward = nx.descendants(nx.restricted_view(self.graph, list(map(id, tables)), []), id(self.model))
+        dicts = (value for value in self.objects.values() if isinstance(value, dict))
+        by_module = [id(value) for value in dicts if any(key in self for key in dict.keys(value))]
+        self.drop_records(home, forward | self.leading_to(by_module))
+
+    def drop_records(self, home: torch.device, spared: Iterable[int] = ()) -> None:
         """Leave out the script's own containers that hooks write to, so that all replicas share them.
 
         One that leads to a part of the model stays, and so does a table of constants.
@@ -88,8 +107,9 @@ class ReferenceGraph:
         results = [key for key, tensor in tensors.items() if tensor.device != home or not tensor.is_leaf]
         code = {key for key, value in self.objects.items() if isinstance(value, objects.CALLABLES)}
         modules = {key for key, value in self.objects.items() if isinstance(value, nn.Module)}
-        kept = self._leading_to(self.objects.keys() - self.outside - code | modules)
-        kept |= self._leading_to(tensors) - self._leading_to(results)
+        kept = self.leading_to(self.objects.keys() - self.outside - code | modules)
+        kept |= self.leading_to(tensors) - self.leading_to(results)
+        kept.update(spared)
         holders = {key for key in self.outside - kept if objects.is_holder(self.objects[key])}
         self.graph.remove_nodes_from(holders)
         reached = nx.descendants(self.graph, id(self.model)) | {id(self.model)}
@@ -97,7 +117,7 @@ class ReferenceGraph:
         self.objects = {key: value for key, value in self.objects.items() if key in reached}
         self.outside &= reached
 
-    def _leading_to(self, keys: Iterable[int]) -> set[int]:
+    def leading_to(self, keys: Iterable[int]) -> set[int]:
         return {key for layer in nx.bfs_layers(self.graph.reverse(copy=False), list(keys)) for key in layer}
 
     def is_keyed_by_device(self) -> bool:
@@ -120,8 +140,9 @@ class ReferenceGraph:
             for child, path, holder in self._members(value, owner):
                 if type(child) is torch.device or (issubclass(type(child), str) and _is_device_name(child)):
                     self._devices.append((path, child))
-                if objects.is_opaque(child) or (
-                    child is not objects.attributes(value) and objects.is_bulk(child, sizes)
+                if id(child) not in self._walked and (
+                    objects.is_opaque(child)
+                    or (child is not objects.attributes(value) and objects.is_bulk(child, sizes))
                 ):
                     continue
                 if isinstance(child, nn.Module) and isinstance(value, (list, tuple)) and holder != "a closure":

@@ -14,6 +14,7 @@ Axes = dict[tree.Path, int]
 
 # A gathered tensor notes its key and batch axis, so that another net knows it too, also in a copy of the model.
 _MARK = "_fxdp_stored_as"
+_LENDERS = (dict, list)
 
 
 class CarriedState:
@@ -28,7 +29,7 @@ class CarriedState:
         """Forget the holders that are gone, and learn from what other nets have stored."""
         self._axes = {place: axes for place, axes in self._axes.items() if place[0] in references.objects}
         keys = {mark[0] for tensor in references.tensors() if (mark := vars(tensor).get(_MARK))}
-        for holder in filter(_can_lend, references.objects.values()) if keys else ():
+        for holder in [value for value in references.objects.values() if type(value) in _LENDERS] if keys else ():
             for key in keys.intersection(holder if type(holder) is dict else range(len(holder))):
                 for path, leaf in tree.leaves(holder[key]):
                     if isinstance(leaf, Tensor) and (mark := vars(leaf).get(_MARK)) and mark[0] == key:
@@ -44,7 +45,7 @@ class CarriedState:
         is_state = isinstance(key, str) or (
             type(key) is int and key in before and not (old and any(before[key] is item for item in now.values()))
         )
-        if not is_state or not _can_lend(holder):
+        if not is_state or type(holder) not in _LENDERS:
             return False
         known, self._axes[id(holder), key] = self.axes(holder, key), axes
         for path, leaf in tree.leaves(now[key]):
@@ -55,7 +56,7 @@ class CarriedState:
     def lend(self, references: ReferenceGraph, clones: Sequence[Clone], split: Split) -> None:
         for (owner, key), axes in self._axes.items() if clones else ():
             holder = references.objects[owner]
-            whole = objects.entries(holder).get(key) if _can_lend(holder) else None  # its id may have passed on
+            whole = objects.entries(holder).get(key) if type(holder) in _LENDERS else None  # ids are reused
             shards = {
                 id(leaf): split.scatter(leaf, axes[path])
                 for path, leaf in tree.leaves(whole)
@@ -76,10 +77,6 @@ class CarriedState:
 
     def settle(self) -> None:
         self._lent = []
-
-
-def _can_lend(holder: Any) -> bool:
-    return type(holder) in (dict, list)
 
 
 def _has_rows(leaf: Any, axis: int, rows: int) -> bool:

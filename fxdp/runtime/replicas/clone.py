@@ -89,6 +89,11 @@ class Clone:
         for copy, seen, name, number in self._plugs:
             copy[name] = seen[name] = tensors[number]
 
+    def put(self, holder: Any, key: Any, value: Any) -> None:
+        """Set an entry in the copy of a dict or list, which does not count as the replica's own write."""
+        copy, key = self._copies[id(holder)], self.key_of(key, holder)
+        copy[key] = self.watch.before(copy)[key] = value
+
     def of(self, value: Any) -> Any:
         """What stands for ``value`` in this replica."""
         if (copy := self._copies.get(id(value))) is not None:

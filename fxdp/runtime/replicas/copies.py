@@ -1,6 +1,6 @@
 """Keeping the clones in step with the user's model, and returning what they write to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from fxdp.runtime.references import ReferenceGraph
 from fxdp.runtime.replicas.carried import CarriedState
 from fxdp.runtime.replicas.clone import Blueprint, Clone
 from fxdp.runtime.replicas.joining import StoredJoiner
-from fxdp.runtime.replicas.lost_writes import TensorWatch, differs
+from fxdp.runtime.replicas.lost_writes import BackwardHookWatch, TensorWatch, differs
+from fxdp.runtime.replicas.unwalked import Unwalked, UnwalkedCall
 from fxdp.runtime.replicas.watch import Watch
 from fxdp.runtime.shards import Split
 
@@ -26,27 +27,42 @@ class ModelCopies:
         like_stock: What replicas record stays in shards, as under ``nn.DataParallel``.
     """
 
+    references: ReferenceGraph
+
     def __init__(self, model: nn.Module, devices: Sequence[torch.device], like_stock: bool = False) -> None:
         self._model, self._devices, self._like_stock = model, devices, like_stock
         self._clones: list[Clone] = []
         self._masters: dict[int, Tensor] = {}
-        self._carried = CarriedState()
+        self._carried, self._hook_watch = CarriedState(), BackwardHookWatch()
+        self._growing: set[int] = set()  # the holders that forward writes, which must never pass for shared data
         self.last_sent: list[Tensor] = []
         self._last_copies = TensorWatch([])
         self._compared: set[int] = set()
         self._rebuild()
 
     def _rebuild(self) -> None:
-        self.references = ReferenceGraph(self._model)
+        walked = self.references.leading_to(self._growing) if self._growing else set()
+        references = ReferenceGraph(self._model, walked=walked)
+        self._hook_tables = []
         if self._like_stock:
-            self.references.drop_records(self._devices[0])
+            references.drop_records(self._devices[0])
+        elif tables := references.backward_hooks():
+            references.drop_backward_records(tables, self._devices[0])
+            self._hook_tables = [table for table in tables if table in references]
+        self.references, self._growing = references, self._growing & references.objects.keys()
         self._blueprint = Blueprint(self.references, self._devices[0])
         self._watch = Watch(self._blueprint.holders)
+        self._unwalked = Unwalked(references, self._watch)
+        self._scan(self._blueprint.holders)
         self._norms = [value for value in self.references.objects.values() if isinstance(value, _torch.BatchNorm)]
         self._clones = []
         self._lazy = [tensor for tensor in self.references.tensors() if nn.parameter.is_lazy(tensor)]
         self._carried.follow(self.references)
         self.has_host_tensors = len(self._blueprint.tensors) < len(self.references.tensors())
+
+    def _scan(self, holders: Sequence[Any]) -> None:
+        if not self._like_stock:  # there such state is shared
+            self._unwalked.scan(holders)
 
     def update(self) -> None:
         """Follow the edits made since the last call. Only a change of structure needs another walk."""
@@ -57,8 +73,10 @@ class ModelCopies:
                 self._rebuild()
                 return
             self._watch.accept(holder)
-        for clone in self._clones:
-            clone.invalidate(changed)
+        if changed:
+            for clone in self._clones:
+                clone.invalidate([*changed, *(entry.holder for entry in self._unwalked.arrays)])
+            self._scan(changed)
 
     def lazy_names(self) -> list[str]:
         return [self.references.path(tensor) for tensor in self._lazy if nn.parameter.is_lazy(tensor)]
@@ -80,6 +98,13 @@ class ModelCopies:
                 self.last_sent, self._last_copies = copies, TensorWatch(copies)
         self._carried.lend(self.references, self._clones[: len(others)], split)
         return [self._model, *(clone.model for clone in self._clones[: len(others)])]
+
+    def prepare_unwalked(self, split: Split, warn: Callable[[str, str], None]) -> UnwalkedCall:
+        """After `replicate`: what the clones alone cannot keep apart."""
+        clones = self._clones[: len(split.devices) - 1]
+        if clones:
+            self._hook_watch.install(self.references, self._hook_tables, clones[-1], warn)
+        return UnwalkedCall(self._unwalked, clones)
 
     def clone_all(self, detach: bool) -> list[Any]:
         """A new clone for every device, the first included, which shares the model's tensors."""
@@ -109,7 +134,7 @@ class ModelCopies:
         writes = self._first_writes()
         for holder, _ in writes:
             objects.fill(holder, self._watch.before(holder))
-        return [self._name(holder, key) for holder, keys in writes for key in keys]
+        return [self.references.entry_name(holder, key) for holder, keys in writes for key in keys]
 
     def _first_writes(self) -> list[tuple[Any, list]]:
         """The holders and their keys. What a hook notes in the script's own containers counts only if it is tensors."""
@@ -119,9 +144,6 @@ class ModelCopies:
             if id(holder) not in self.references.outside or tree.tensors([now.get(key) for key in keys]):
                 found.append((holder, keys))
         return found
-
-    def _name(self, holder: Any, key: Any) -> str:
-        return key if isinstance(key, str) else self.references.path(holder)
 
     def diverged_tensors(self) -> list[str]:
         """Paths of the model's tensors that the last replica changed differently, other than BatchNorm's."""
@@ -149,6 +171,8 @@ class ModelCopies:
         for holder in self._watch.changed() if clones else ():
             before, now = self._watch.before(holder), objects.entries(holder)
             theirs = [objects.entries(clone.of(holder)) for clone in clones]
+            if id(holder) not in self.references.outside:
+                self._growing.add(id(holder))
             for key, value in now.items():
                 if before.get(key) is not value and not objects.is_opaque(value):
                     keys = [key if self._like_stock else clone.key_of(key, now) for clone in clones]
@@ -157,8 +181,11 @@ class ModelCopies:
                     now[key] = joiner.join([value, *others])
                     made += [str(key)] * (before.get(key) is None and self._has_new_weights(value))
                     averaged += [str(key)] * joiner.has_averaged
+                    self._growing.update([id(holder)] * bool(joiner.axes))
                     if joiner.axes and self._carried.learn(holder, key, before, now, joiner.axes, split.rows):
-                        unsplit += [self._name(holder, key)] * (id(holder) not in self.references.outside)
+                        unsplit += [self.references.entry_name(holder, key)] * (
+                            id(holder) not in self.references.outside
+                        )
             objects.fill(holder, now)
         for clone in clones if self.references.outside or self._like_stock else ():
             for copy in clone.watch.changed():

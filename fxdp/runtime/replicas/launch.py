@@ -20,6 +20,7 @@ from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.randomness import generator_of, separate_generators
 from fxdp.runtime.redirect import EagerRedirect
 from fxdp.runtime.replicas.copies import ModelCopies
+from fxdp.runtime.replicas.joining import StoredJoiner
 from fxdp.runtime.replicas.lost_writes import ArgumentWatch
 from fxdp.runtime.replicas.sync_batchnorm import SyncBatchNorm, diverged
 from fxdp.runtime.replicas.thread import Ticket, redeem
@@ -71,6 +72,7 @@ class ThreadedLaunch:
         separate_generators(split.devices)
         try:
             self._models = copies.replicate(split)
+            self._unwalked = copies.prepare_unwalked(split, settings.warn_once)
         except BaseException:
             self.close()
             raise
@@ -91,6 +93,7 @@ class ThreadedLaunch:
         device, home = self._split.devices[index], self._split.devices[0]
         try:
             self._turns.begin(index)
+            self._unwalked.enter(index)
             with ExitStack() as stack:
                 if device != home or (self._may_meet_host and home.type != "cpu"):
                     stack.enter_context(EagerRedirect(device, self._settings.moved_from_cpu or home.type == "cpu"))
@@ -151,7 +154,15 @@ class ThreadedLaunch:
             )
         if self._replicas.like_stock:  # the rest is what its users expect
             return
-        if names := self._copies.diverged_tensors():
+        state = self._copies.references
+        self._unwalked.return_locals(lambda parts: StoredJoiner(self._split, self._settings.dim, state, {}).join(parts))
+        if len(self._models) > 1 and (names := self._unwalked.resized_containers()):
+            warn(
+                "shared container",
+                f"{', '.join(names[:3])} is too large to be copied, so every replica writes to the same one, and it "
+                "has changed more often than on one device. Make that change outside forward.",
+            )
+        if names := self._copies.diverged_tensors() + self._unwalked.diverged_arrays():
             warn(
                 "diverged",
                 f"Each replica changed {', '.join(names[:3])} from its own shard, and only the first replica's change "

@@ -1,8 +1,11 @@
 """Noticing the writes of a replica that cannot be returned to the user, so that none is lost in silence."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import networkx as nx
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +14,8 @@ from fxdp.errors import FxdpError
 from fxdp.runtime import objects
 from fxdp.runtime.arguments import Call
 from fxdp.runtime.links import send
+from fxdp.runtime.references import ReferenceGraph
+from fxdp.runtime.replicas.clone import Clone
 from fxdp.runtime.replicas.watch import Watch
 
 
@@ -69,6 +74,36 @@ def _reachable(value: Any, seen: set[int]) -> Iterator[Any]:
         parts += objects.entries(value).values()
     for part in parts:
         yield from _reachable(part, seen)
+
+
+class BackwardHookWatch:
+    """Watches the first run of each backward hook that reaches containers of which a replica has its own copy."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[str, int]] = set()
+
+    def install(self, references: ReferenceGraph, tables: Sequence[dict], clone: Clone, warn: Callable) -> None:
+        def watched(place: tuple[str, int], original: Any, hook: Callable, *args: Any) -> Any:
+            if place in self._seen or (owner := weak_clone()) is None:
+                return hook(*args)
+            self._seen.add(place)
+            reached = map(references.objects.get, nx.descendants(references.graph, id(original)))
+            watch = Watch(owner.of(part) for part in reached if objects.is_holder(part))
+            result = hook(*args)
+            if watch.changed():
+                warn(
+                    "backward hook",
+                    f"A backward hook on {place[0]} writes to an object of which each replica has a copy, and only the "
+                    "first replica's write is kept. Have it write to a global, or a list that the model does not hold.",
+                )
+            return result
+
+        weak_clone = weakref.ref(clone)  # a cycle would keep its weights until a collection
+        for table in tables:
+            path = references.path(table).rpartition(".")[0] or "the model"
+            for number, (key, hook) in enumerate(table.items()):
+                if hook in references and (path, number) not in self._seen:
+                    clone.put(table, key, functools.partial(watched, (path, number), hook, clone.of(hook)))
 
 
 def differs(copy: Tensor, master: Tensor) -> bool:
