@@ -127,6 +127,28 @@ def test_a_worker_forks_while_another_thread_is_inside_the_net():
     assert_same(found, [model(data)])
 
 
+@forks
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_worker_forks_while_another_thread_runs_a_graph():
+    def pause(*_):
+        inside.set()
+        leave.wait()
+
+    inside, leave, data = threading.Event(), threading.Event(), torch.randn(8, 4)
+    model = model_of(layers)("cpu").requires_grad_(False)
+    paused, net = (fxdp.parallelize(model, ["cpu", "cpu"], example_inputs=(data,)) for _ in range(2))
+    paused.replica_0.register_forward_hook(pause)
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 30}
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(paused, data)
+        try:
+            assert inside.wait(30)
+            found = list(DataLoader(data, 8, collate_fn=lambda rows: net(torch.stack(rows)), **options))
+        finally:
+            leave.set()
+    assert_same(found, [model(data)])
+
+
 def test_the_users_own_compilation_is_untouched(lanes):
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,6 +21,7 @@ from fxdp.runtime.arguments import Call, Slot
 from fxdp.runtime.devices import as_current
 from fxdp.runtime.graphs.cache import GraphCache
 from fxdp.runtime.links import send_all
+from fxdp.runtime.locks import ForkSafeLock
 from fxdp.runtime.replicas.joining import Joiner
 from fxdp.runtime.roles import forward_parameters
 from fxdp.runtime.shards import Split, has_axis
@@ -81,14 +81,14 @@ class ShardedLoss:
 
     def __init__(self, loss: Loss, devices: tuple[torch.device, ...], dim: int, purpose: tuple) -> None:
         self.purpose, self._loss, self._devices, self._dim = purpose, loss, devices, dim
-        self._lock, self._warnings = threading.RLock(), Warnings()
+        self._lock, self._warnings = ForkSafeLock(), Warnings()
         # One model's outputs often feed several losses before backward, which CUDA graphs would not serve.
         options = replace(Options.plain(devices, dim), criterion=loss, cuda_graphs=False)
         self._planner = Planner(options, GraphCache(devices, None))
 
     def __call__(self, outputs: Sequence[Any], target: Any) -> Any:
         home = self._devices[0]
-        with self._lock, as_current(home):
+        with self._lock.current, as_current(home):
             if len(outputs) == 1:
                 return self._loss(outputs[0], send_all(target, home))
             split = self._split_of(outputs, target)

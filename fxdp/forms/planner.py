@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,13 +16,14 @@ from fxdp.runtime import tree
 from fxdp.runtime.arguments import PACKED, Call
 from fxdp.runtime.graphs.cache import GraphCache
 from fxdp.runtime.interrupts import deferred_interrupt
+from fxdp.runtime.locks import ForkSafeLock
 from fxdp.runtime.redirect import Redirect
 
 _LONGEST_STREAK = 8  # of calls that each need a new trace
 
 # One graph at a time in the process. Programs borrow their devices' random generators, CUDA graphs are captured one by
 # one, and torch 2.11 sets and restores a global around each of Dynamo's calls, which the user's torch.compile reads.
-_RUNNING = threading.RLock()
+_RUNNING = ForkSafeLock()
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Planner:
             request.criterion = options.criterion if call.target_key and not plan.criterion_failure else None
             request.redirect = Redirect(options.devices[0], options.moved_from_cpu) if plan.redirects else None
             try:
-                with _RUNNING, deferred_interrupt():
+                with _RUNNING.current, deferred_interrupt():
                     result = self._form.call(request, options.return_outputs)
             except SwitchedOff as error:
                 return None, replace(plan, failure=str(error), fix=error.fix)
