@@ -291,3 +291,15 @@ def test_batchnorm_uses_each_shards_statistics_and_keeps_the_first(devices, capt
     for result in (out, expected):
         result.square().sum().backward()
     assert_same((out, gradients(model), model.state_dict()), (expected, gradients(twin), state), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("name", ["grad", "jvp", "vmap"])
+def test_a_transform_around_the_net_runs_on_one_device(capture, name):
+    transform = {
+        "grad": lambda f, x: torch.func.grad(lambda x: f(x).square().sum())(x),
+        "jvp": lambda f, x: torch.func.jvp(f, (x,), (x.cos(),)),
+        "vmap": lambda f, x: torch.func.vmap(f)(torch.stack([x, -x])),
+    }[name]
+    model, x = model_of(layers)("cpu"), torch.randn(6, 4)
+    with pytest.warns(fxdp.FxdpWarning, match="torch.func transform"):
+        assert_same(transform(fxdp.parallelize(model, ["cpu"] * 2, capture=capture), x), transform(model, x))

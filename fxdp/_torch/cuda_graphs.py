@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxdp._torch.eager import is_transforming
 from fxdp._torch.names import HAS_CUDA, Feature, declare, find
 
 backward_keeps_graph = find("torch._C._autograd._get_current_graph_task_keep_graph", Feature.CUDA_GRAPHS)
 is_profiling = find("torch._C._autograd._profiler_enabled", Feature.CUDA_GRAPHS)
 storage_at = find("torch._C._construct_storage_from_data_pointer", Feature.CUDA_GRAPHS, Feature.VIRTUAL)
 
-declare("torch._C._len_torch_dispatch_stack torch._C._are_functorch_transforms_active", Feature.CUDA_GRAPHS)
-declare("torch.autograd.forward_ad._current_level", Feature.CUDA_GRAPHS)
+declare("torch._C._len_torch_dispatch_stack torch.autograd.forward_ad._current_level", Feature.CUDA_GRAPHS)
 if HAS_CUDA:
     declare("torch._C._cuda_endAllocateToPool", Feature.CUDA_GRAPHS)
 
@@ -33,7 +33,7 @@ def apply_directly(function: Any, *args: Any) -> Any:
 def is_being_watched() -> bool:
     """Whether a dispatch mode, a functorch transform or forward-mode AD expects to see every operator."""
     has_tangents = torch.autograd.forward_ad._current_level >= 0
-    return has_tangents or torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
+    return has_tangents or torch._C._len_torch_dispatch_stack() > 0 or is_transforming()
 
 
 def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:

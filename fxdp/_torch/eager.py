@@ -18,6 +18,7 @@ without_torch_function = find("torch._C.DisableTorchFunction", Feature.EVERY_FOR
 next_node_number = find("torch._C._autograd._get_sequence_nr", Feature.EVERY_FORM)  # counts a thread's autograd nodes
 pack_padded_sequence = find("torch._pack_padded_sequence", Feature.OPTIONAL)
 without_autocast = find("torch._C._DisableAutocast", Feature.CUDA_GRAPHS, Feature.CHECK, Feature.VIRTUAL)
+is_transforming = find("torch._C._are_functorch_transforms_active", Feature.CUDA_GRAPHS, instead=lambda: False)
 _top_saving_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks", Feature.EVERY_FORM)
 
 # Not every build has NCCL, so its absence is no fault.

@@ -137,7 +137,16 @@ class Dispatcher:
     # --- On the first device alone ---
 
     def _runs_once(self, call: Call) -> bool:
-        return call.rows < 2 or self._is_lazy() or self._has_callbacks(call)
+        return call.rows < 2 or self._is_lazy() or self._has_callbacks(call) or self._is_transformed()
+
+    def _is_transformed(self) -> bool:
+        if (is_active := _torch.is_transforming()) and len(self.options.devices) > 1:
+            self._warnings.once(
+                "torch.func",
+                "Inside a torch.func transform the model runs on the first device alone, since the transform cannot "
+                "follow fxdp's copies. The result is exact. To use all devices, take gradients with torch.autograd.",
+            )
+        return is_active
 
     def _is_lazy(self) -> bool:
         if self._may_be_lazy:
