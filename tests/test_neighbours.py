@@ -106,41 +106,20 @@ def test_a_forked_worker_may_call_the_net(capture):
 
 @forks
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_worker_forks_while_another_thread_is_inside_the_net():
-    def forward(self, x):
-        if x.isnan().any():
+def test_a_worker_forks_while_another_thread_is_inside_the_net(capture):
+    def pause_once(*_):
+        if not inside.is_set():
             inside.set()
             leave.wait()
-        return layers(self, x)
-
-    inside, leave, data = threading.Event(), threading.Event(), torch.randn(8, 4)
-    model = model_of(forward)("cpu").requires_grad_(False)
-    net = fxdp.parallelize(model, ["cpu", "cpu"], capture="eager")
-    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 30}
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(net, data * torch.nan)
-        try:
-            assert inside.wait(30)
-            found = list(DataLoader(data, 8, collate_fn=lambda rows: net(torch.stack(rows)), **options))
-        finally:
-            leave.set()
-    assert_same(found, [model(data)])
-
-
-@forks
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_worker_forks_while_another_thread_runs_a_graph():
-    def pause(*_):
-        inside.set()
-        leave.wait()
 
     inside, leave, data = threading.Event(), threading.Event(), torch.randn(8, 4)
     model = model_of(layers)("cpu").requires_grad_(False)
-    paused, net = (fxdp.parallelize(model, ["cpu", "cpu"], example_inputs=(data,)) for _ in range(2))
-    paused.replica_0.register_forward_hook(pause)
+    net = fxdp.parallelize(model, ["cpu", "cpu"], capture=capture)
+    net(data)
+    net.replica_1.register_forward_hook(pause_once)
     options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 30}
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(paused, data)
+        pool.submit(net, data)
         try:
             assert inside.wait(30)
             found = list(DataLoader(data, 8, collate_fn=lambda rows: net(torch.stack(rows)), **options))
