@@ -43,6 +43,10 @@ def features(rows):
     return (torch.randn(rows, 4),)
 
 
+def labelled(rows):
+    return {"x": torch.randn(rows, 4), "target": torch.randint(3, (rows,))}
+
+
 def hooked(model):
     store = {}
     model.a.register_forward_hook(lambda layer, args, out: store.update(a=out))

@@ -144,6 +144,12 @@ def test_a_loop_over_rows_takes_the_replica_form(devices):
         assert_trains_like_one_device(build, devices, capture="auto")
 
 
+def test_with_two_inputs_the_warning_still_names_the_users_line(devices):
+    model = model_of(lambda self, x, y: y + sum(x[row] for row in range(len(x))))(devices[0])
+    with pytest.warns(fxdp.FxdpWarning, match=r"ties the batch size to 7 \(test_api.py:"):
+        fxdp.parallelize(model, devices)(*torch.randn(2, 7, 4))
+
+
 def test_a_model_that_needs_a_new_trace_for_every_call_takes_the_replica_form(devices):
     build = model_of(lambda self, x: layers(self, x) * len(self.name), name=lambda _: "")
     between = lambda model, step: setattr(model, "name", "n" * (step + 1))  # noqa: E731

@@ -14,7 +14,16 @@ from torch.utils.checkpoint import checkpoint
 
 import fxdp
 from fxdp.runtime.graphs import cache, recording
-from tests.parity import assert_same, assert_trains_like_one_device, gradients, hooked, layers, model_of, saliency
+from tests.parity import (
+    assert_same,
+    assert_trains_like_one_device,
+    gradients,
+    hooked,
+    labelled,
+    layers,
+    model_of,
+    saliency,
+)
 
 REPEATED = (7,) * 5
 
@@ -27,10 +36,6 @@ def follows_with_replays(build, lanes, *args, rows=REPEATED, **options):
     net = assert_trains_like_one_device(build, lanes, *args, rows=rows, **options)
     assert replays(net) > 0
     return net
-
-
-def labelled(rows):
-    return {"x": torch.randn(rows, 4), "target": torch.randint(3, (rows,))}
 
 
 def normalised():

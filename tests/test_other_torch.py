@@ -14,15 +14,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fxdp
 from fxdp import _torch
-from tests.parity import assert_same, assert_trains_like_one_device, features, gradients, layers, model_of
+from tests.parity import assert_same, assert_trains_like_one_device, features, gradients, labelled, layers, model_of
 
 ROOT = Path(__file__).parent.parent
 BUILD = model_of(layers)
 WRAPPERS = {"parallelize": fxdp.parallelize, "DataParallel": fxdp.DataParallel}
-
-
-def labelled(rows):
-    return {"x": torch.randn(rows, 4), "target": torch.randint(3, (rows,))}
 
 
 def assert_step_is_right(net, device):
