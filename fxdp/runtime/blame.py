@@ -112,6 +112,7 @@ class _HookMarker(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+# Not `as_replica`, for contextlib assigns to an error on its way out. A frozen dataclass refuses that.
 def _run_hook(place: Place, hook: Callable, grad: Tensor) -> Any:
     try:
         return hook(grad)

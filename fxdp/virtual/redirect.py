@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from fxdp.virtual.backend import NAME, DeviceLike, current, resolve, state
 
 
+# Not a ``contextmanager``, which assigns to an error on its way out. A frozen dataclass refuses that.
 class on_device:
     """Like ``torch.cuda.device``. Also turns ``redirect_cuda`` on in a worker thread."""
 
