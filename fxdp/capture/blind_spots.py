@@ -22,7 +22,7 @@ _IMMUTABLE_TYPE = 1 << 8  # in ``type.__flags__``
 
 def refuse_mistakes() -> None:
     """Inside a backend."""
-    functions = _users_code()
+    functions = users_code()
     names = {name for code in functions for name in code.co_names}
     if "Random" in names:
         raise CaptureError("forward makes a random.Random, whose draws a trace would repeat")
@@ -38,7 +38,8 @@ def refuse_mistakes() -> None:
                 raise CaptureError(f"forward sets {value.__name__}.{name}, and self.{name} would lag behind in a trace")
 
 
-def _users_code() -> list[CodeType]:
+def users_code() -> list[CodeType]:
+    """Inside a backend: the traced functions that are neither torch's nor fxdp's."""
     return [code for code in _torch.traced_code() if is_users(code.co_filename)]
 
 
@@ -73,7 +74,7 @@ class ExtraGuards:
             if isinstance(value, OrderedDict) and len(value) > 1:
                 self._orders[id(value)] = weakref.ref(value), *_both_orders(value)
         self._remember_namespaces()
-        texts = (text for code in _users_code() if "getenv" in code.co_names for text in code.co_consts)
+        texts = (text for code in users_code() if "getenv" in code.co_names for text in code.co_consts)
         self._environment |= {text: os.getenv(text) for text in texts if isinstance(text, str) and text.isidentifier()}
 
     def hold(self) -> bool:

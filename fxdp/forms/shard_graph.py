@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, fx
 
 from fxdp import _torch
+from fxdp.capture.blind_spots import users_code
 from fxdp.capture.inputs import program_for
 from fxdp.errors import CaptureError
 from fxdp.forms.graph import Executable, GraphForm, Request
 from fxdp.options import Options
 from fxdp.passes import PER_SHARD, run_passes
 from fxdp.passes.lower_attributes import side_effect
-from fxdp.passes.program import Program, is_users
+from fxdp.passes.program import Program
 from fxdp.runtime import tree
 from fxdp.runtime.devices import require_on
 from fxdp.runtime.links import send
@@ -93,7 +94,7 @@ class ShardForm(GraphForm):
             raise CaptureError("forward returns a number")
         references = ReferenceGraph(request.model)
         if len(set(options.devices)) > 1 and (
-            references.is_keyed_by_device() or any(map(_asks_for_device, _torch.traced_code()))
+            references.is_keyed_by_device() or any(map(_asks_for_device, users_code()))
         ):
             raise CaptureError("forward may tell the replicas apart by their devices, and a trace knows only the first")
         program = program_for(module, inputs, request.call, references, options.devices)
@@ -109,8 +110,6 @@ class ShardForm(GraphForm):
 
 def _asks_for_device(code: CodeType) -> bool:
     """Dynamo writes the answer into the graph as a constant, so only the names in the code give it away."""
-    if not is_users(code.co_filename):
-        return False
     if not _DEVICE_QUESTIONS.isdisjoint(code.co_names):
         return True
     # ``list.index`` is called, and a device's is not. From Python 3.12 on, one instruction loads both kinds.

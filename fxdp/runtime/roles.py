@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import ITEMS, PACKED, UNCLEAR, Call, Role, Slot, two_readings
-from fxdp.runtime.shards import has_axis
+from fxdp.runtime.shards import has_axis, has_rows
 
 _AUTO: Any = object()
 _ENTER: Any = object()  # the role of a container whose parts have roles of their own
@@ -158,7 +158,7 @@ class Roles:
 
 def _fits(value: Any, role: Any, rows: int) -> bool:
     if isinstance(role, int):
-        return isinstance(value, Tensor) and has_axis(value, role) and value.shape[role] == rows
+        return has_rows(value, role, rows)
     if role in (ITEMS, UNCLEAR):
         return hasattr(value, "__len__") and not isinstance(value, (str, Mapping)) and len(value) == rows
     return role == PACKED and isinstance(value, PackedSequence)

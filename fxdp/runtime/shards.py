@@ -16,6 +16,10 @@ def has_axis(tensor: Tensor, axis: int) -> bool:
     return -tensor.dim() <= axis < tensor.dim()
 
 
+def has_rows(value: object, axis: int, rows: int) -> bool:
+    return isinstance(value, Tensor) and has_axis(value, axis) and value.shape[axis] == rows
+
+
 @dataclass(frozen=True)
 class Split:
     """How many rows of one batch go to each device.

@@ -8,7 +8,7 @@ from torch import Tensor
 from fxdp.runtime import objects, tree
 from fxdp.runtime.references import ReferenceGraph
 from fxdp.runtime.replicas.clone import Clone
-from fxdp.runtime.shards import Split
+from fxdp.runtime.shards import Split, has_rows
 
 Axes = dict[tree.Path, int]
 
@@ -49,9 +49,9 @@ class CarriedState:
             return False
         known, self._axes[id(holder), key] = self.axes(holder, key), axes
         for path, leaf in tree.leaves(now[key]):
-            if path in axes and _has_rows(leaf, axes[path], rows):
+            if path in axes and has_rows(leaf, axes[path], rows):
                 vars(leaf)[_MARK] = key, axes[path]
-        return any(_has_rows(old.get(path), axes[path], rows) for path in axes.keys() - known.keys())
+        return any(has_rows(old.get(path), axes[path], rows) for path in axes.keys() - known.keys())
 
     def lend(self, references: ReferenceGraph, clones: Sequence[Clone], split: Split) -> None:
         for (owner, key), axes in self._axes.items() if clones else ():
@@ -60,7 +60,7 @@ class CarriedState:
             shards = {
                 id(leaf): split.scatter(leaf, axes[path])
                 for path, leaf in tree.leaves(whole)
-                if path in axes and _has_rows(leaf, axes[path], split.rows)
+                if path in axes and has_rows(leaf, axes[path], split.rows)
             }
             for index, target in enumerate([holder, *(clone.of(holder) for clone in clones)]) if shards else ():
                 parts = {key: parts[index] for key, parts in shards.items()}
@@ -77,7 +77,3 @@ class CarriedState:
 
     def settle(self) -> None:
         self._lent = []
-
-
-def _has_rows(leaf: Any, axis: int, rows: int) -> bool:
-    return isinstance(leaf, Tensor) and leaf.shape[axis:][:1] == (rows,)

@@ -89,19 +89,23 @@ class ModelCopies:
     def replicate(self, split: Split) -> list[nn.Module]:
         others = split.devices[1:]
         self._clones += [Clone(self._blueprint, device) for device in others[len(self._clones) :]]
-        tensors = self._blueprint.tensors
+        clones, tensors = self._clones_for(split), self._blueprint.tensors
         self._masters = {}
-        for clone, copies in zip(self._clones, _copy(tensors, others), strict=False):
+        for clone, copies in zip(clones, _copy(tensors, others), strict=True):
             clone.refresh(copies)
             self._masters.update(zip(map(id, copies), tensors, strict=True))
-            if clone is self._clones[len(others) - 1]:
+            if clone is clones[-1]:
                 self.last_sent, self._last_copies = copies, TensorWatch(copies)
-        self._carried.lend(self.references, self._clones[: len(others)], split)
-        return [self._model, *(clone.model for clone in self._clones[: len(others)])]
+        self._carried.lend(self.references, clones, split)
+        return [self._model, *(clone.model for clone in clones)]
+
+    def _clones_for(self, split: Split) -> list[Clone]:
+        """A short batch leaves the last ones idle."""
+        return self._clones[: len(split.devices) - 1]
 
     def prepare_unwalked(self, split: Split, warn: Callable[[str, str], None]) -> UnwalkedCall:
         """After `replicate`: what the clones alone cannot keep apart."""
-        clones = self._clones[: len(split.devices) - 1]
+        clones = self._clones_for(split)
         if clones:
             self._hook_watch.install(self.references, self._hook_tables, clones[-1], warn)
         return UnwalkedCall(self._unwalked, clones)
@@ -119,7 +123,7 @@ class ModelCopies:
         self._carried.take_back()
         for holder, keys in self._first_writes():
             now = objects.entries(holder)
-            for clone in self._clones[: len(split.devices) - 1]:
+            for clone in self._clones_for(split):
                 theirs = objects.entries(clone.of(holder))
                 written = _written(clone.watch.before(clone.of(holder)), theirs)
                 for key in keys:
@@ -167,11 +171,12 @@ class ModelCopies:
         """
         self._carried.settle()
         averaged, made, unsplit = [], [], []
-        clones = self._clones[: len(split.devices) - 1]
+        clones = self._clones_for(split)
         for holder in self._watch.changed() if clones else ():
             before, now = self._watch.before(holder), objects.entries(holder)
             theirs = [objects.entries(clone.of(holder)) for clone in clones]
-            if id(holder) not in self.references.outside:
+            is_own = id(holder) not in self.references.outside
+            if is_own:
                 self._growing.add(id(holder))
             for key, value in now.items():
                 if before.get(key) is not value and not objects.is_opaque(value):
@@ -179,21 +184,26 @@ class ModelCopies:
                     others = list(map(dict.get, theirs, keys))
                     joiner = StoredJoiner(split, dim, self.references, self._carried.axes(holder, key))
                     now[key] = joiner.join([value, *others])
-                    made += [str(key)] * (before.get(key) is None and self._has_new_weights(value))
-                    averaged += [str(key)] * joiner.has_averaged
-                    self._growing.update([id(holder)] * bool(joiner.axes))
-                    if joiner.axes and self._carried.learn(holder, key, before, now, joiner.axes, split.rows):
-                        unsplit += [self.references.entry_name(holder, key)] * (
-                            id(holder) not in self.references.outside
-                        )
+                    if before.get(key) is None and self._has_new_weights(value):
+                        made.append(str(key))
+                    if joiner.has_averaged:
+                        averaged.append(str(key))
+                    if joiner.axes:
+                        self._growing.add(id(holder))
+                        if self._carried.learn(holder, key, before, now, joiner.axes, split.rows) and is_own:
+                            unsplit.append(self.references.entry_name(holder, key))
             objects.fill(holder, now)
-        for clone in clones if self.references.outside or self._like_stock else ():
+        if self.references.outside or self._like_stock:
+            self._merge_notes(clones)
+        return averaged, made, unsplit
+
+    def _merge_notes(self, clones: Sequence[Clone]) -> None:
+        for clone in clones:
             for copy in clone.watch.changed():
                 if id(clone.original(copy)) in self.references.outside:
                     _merge_records(clone, copy)
                 if self._like_stock and isinstance(copy, dict):
                     _merge_own_entries(clone, copy)
-        return averaged, made, unsplit
 
     def _has_new_weights(self, value: Any) -> bool:
         weights = value.parameters() if isinstance(value, nn.Module) else [value]

@@ -63,10 +63,11 @@ class UnwalkedCall:
         self._given = [self._callers, *([_apart(values) for values in self._callers] for _ in clones)]
         self._replicas: dict[int, list[dict]] = {}
         self._arrays: list[tuple[Entry, Any]] = []
+        distinct = {id(entry.value): entry.value for entry in state.arrays}  # aliases stay aliases
         for clone in clones:
-            memo: dict[int, Any] = {}
+            copies = {key: copy.copy(array) for key, array in distinct.items()}
             for entry in state.arrays:
-                array = memo.setdefault(id(entry.value), copy.copy(entry.value))
+                array = copies[id(entry.value)]
                 clone.put(entry.holder, entry.key, array)
                 self._arrays.append((entry, array))
 
