@@ -5,7 +5,6 @@ from fxdp.passes.attention import choose_attention
 from fxdp.passes.batch_analysis import analyse_batch
 from fxdp.passes.criterion import split_criterion
 from fxdp.passes.emit import emit
-from fxdp.passes.handlers import refuse_handlers
 from fxdp.passes.large_losses import cut_large_losses
 from fxdp.passes.lower_attributes import lower_attributes
 from fxdp.passes.lower_bound_methods import lower_bound_methods
@@ -19,7 +18,6 @@ from fxdp.reporting import Row
 
 LOWERING: list[Pass] = [lower_attributes, lower_bound_methods, open_blocks, record_modes]
 PIPELINE: list[Pass] = [
-    refuse_handlers,
     *LOWERING,
     find_assertions,
     choose_attention,

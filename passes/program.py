@@ -41,6 +41,8 @@ class Program:
         arguments: Placeholders of the caller's tensors.
         batch: The sympy symbol of the batch size.
         per_shard: The graph is that of one shard, and each replica runs all of it, as under ``nn.DataParallel``.
+        has_side_effects: The traced code changes Python objects or emits messages, all after the graph has run.
+        has_handlers: The traced code has a ``try`` or a ``with``, which a failing operator would not reach.
         state: Placeholders of the tensors that the model holds, with their paths.
         bodies: For each stage, one pinned module per device, with its compiled form if it is to have one.
         emitted: The data-parallel program, by number of replicas.
@@ -55,6 +57,8 @@ class Program:
     sync_batchnorm: bool = False
     inductor: bool = False
     per_shard: bool = False
+    has_side_effects: bool = False
+    has_handlers: bool = False
     state: dict[fx.Node, str] = field(default_factory=dict)
     analysis: "Analysis" = field(init=False)
     schedule: "Schedule" = field(init=False)
@@ -97,14 +101,9 @@ def is_users(path: str) -> bool:
     return not path.startswith(_OUR_CODE)
 
 
-def user_frames(stack_trace: str) -> list[tuple[str, int]]:
-    """The files and lines of a formatted stack that lie outside torch and fxdp."""
-    return [(path, int(line)) for path, line, _ in _FRAME.findall(stack_trace) if is_users(path)]
-
-
 def user_line(stack_trace: str) -> str | None:
-    """The innermost of them, as ``file:line``."""
-    lines = user_frames(stack_trace)
+    """The innermost line of a formatted stack that lies outside torch and fxdp, as ``file:line``."""
+    lines = [(path, line) for path, line, _ in _FRAME.findall(stack_trace) if is_users(path)]
     return f"{os.path.basename(lines[-1][0])}:{lines[-1][1]}" if lines else None
 
 

@@ -6,8 +6,9 @@ from torch import fx
 
 from fxdp import _torch
 from fxdp.passes.analysis.facts import Value, symbols_in
-from fxdp.passes.program import Program, location, operator_name
+from fxdp.passes.program import Program, location, needs_grad, operator_name
 from fxdp.passes.stages import StagePlan
+from fxdp.runtime.modes import as_leaf
 
 
 @dataclass
@@ -76,6 +77,10 @@ def _write_across_stages(program: Program) -> tuple[str, str] | None:
 
 
 def _obstacle(program: Program, stage: StagePlan) -> tuple[str, str] | None:
+    sources = [*stage.weights, *(feed.node for feed in stage.feeds)]
+    leaves = [node for node in stage.nodes if node.target is as_leaf]
+    if leaves and not any(map(needs_grad, sources)):
+        return location(leaves[0]), "a result that needs a gradient although no input does"
     for node in stage.nodes:
         trace = program.analysis.traces[node]
         if any(op.needs_host for op in trace.ops):

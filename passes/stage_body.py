@@ -83,13 +83,13 @@ class StageBody:
             buffer = self._placeholder(self._owned, node, node)
             buffer.meta["buffer"] = True
             return buffer
-        if not isinstance(value, Value) or value.device.type != self._program.devices[0].type:
-            return self._feed(Feed(node, "as_is"))
         version = self._program.schedule.versions.get((user, node), 0)
         if node in placement.split_inputs:
             return self._feed(
                 Feed(node, "scatter_row_numbers" if node in placement.row_indices else "scatter", version)
             )
+        if not isinstance(value, Value) or value.device.type != self._program.devices[0].type:
+            return self._feed(Feed(node, "as_is"))
         if self._is_weight(node):
             return self._weights.get(node) or self._fetch_weight(node)
         return self._feed(Feed(node, "replicate", version))

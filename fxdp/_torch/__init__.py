@@ -10,5 +10,7 @@ from fxdp._torch.dynamo import *
 from fxdp._torch.eager import *
 from fxdp._torch.graph import *
 from fxdp._torch.inductor import *
+from fxdp._torch.interpreter import *
+from fxdp._torch.islands import *
 from fxdp._torch.names import *
 from fxdp._torch.virtual import *

@@ -1,9 +1,7 @@
 """TorchDynamo, which is slow to import and so is loaded on first use."""
 
 import logging
-import re
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -17,6 +15,7 @@ from fxdp._torch.names import Feature, declare, find
 declare(
     """
     torch._dynamo.config._make_closure_patcher
+    torch._dynamo.eval_frame.TorchPatcher.patch
     torch._dynamo.eval_frame._stance.backend
     torch._dynamo.eval_frame._stance.skip_guard_eval_unsafe
     torch._dynamo.eval_frame._stance.stance
@@ -44,20 +43,8 @@ declare("torch._subclasses.fake_tensor.log", Feature.OPTIONAL)
 _install_fake_cuda = find("torch._C._ensureCUDADeviceGuardSet", Feature.OPTIONAL, instead=lambda: None)
 
 _FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
+_PATCHING = threading.Lock()
 _SAFE_STANCES = ("default", "eager_on_recompile", "fail_on_recompile")
-
-
-class _LoggerMethods(str):
-    """Acts as the set of the methods of ``logging.Logger`` that it names.
-
-    A real set will not do: torch 2.11 writes Dynamo's settings as JSON after each trace, and logs any failure.
-    """
-
-    def __iter__(self) -> Iterator[Any]:
-        return (getattr(logging.Logger, name) for name in self.split() if hasattr(logging.Logger, name))
-
-    def __contains__(self, function: object) -> bool:
-        return any(function is method for method in self)
 
 
 # A setting that is gone may have left its default behind, so without one of these there is no graph form.
@@ -70,14 +57,13 @@ _FOR_RIGHT_RESULTS = {
     "trace_numpy": False,  # it would draw NumPy's random numbers from torch's generator
     "optimize_ddp": False,
     "suppress_errors": False,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": False,  # one device repeats them in backward
 }
-# Without one of these a trace fails or repeats, and that model runs in the replica form.
+# Without one of these a trace fails or repeats, and that model runs as plain Python.
 _FOR_MORE_MODELS = {
     "allow_unspec_int_on_nn_module": True,  # a counter must not cost a trace per call
-    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # they happen once, in forward
+    "allow_rnn": True,
     "recompile_limit": 128,  # twice as many traces as a `Tracer` keeps
-    "reorderable_logging_functions": {warnings.warn},
-    "ignore_logging_functions": _LoggerMethods("debug info warning warning_once info_once warning_advice"),
 }
 for _settings, _feature in ((_FOR_RIGHT_RESULTS, Feature.GRAPH_FORM), (_FOR_MORE_MODELS, Feature.OPTIONAL)):
     declare(" ".join(f"torch._dynamo.config.{name}" for name in _settings), _feature)
@@ -100,6 +86,19 @@ def dynamo_settings() -> Callable[[], Callable[[], None]]:
 
 def load_dynamo() -> None:
     import_module("torch._dynamo")
+
+
+def compile_whole(function: Callable, backend: Callable) -> Callable:
+    """``torch.compile`` without its patches to the process, one of which ends the checks in ``torch.distributions``."""
+    from torch._dynamo.eval_frame import TorchPatcher
+
+    with _PATCHING:
+        patch = vars(TorchPatcher)["patch"]
+        TorchPatcher.patch = staticmethod(lambda: None)  # type: ignore[assignment, method-assign]
+        try:
+            return torch.compile(function, backend=backend, fullgraph=True)
+        finally:
+            TorchPatcher.patch = patch  # type: ignore[method-assign]
 
 
 def stance_is_safe() -> bool:
@@ -184,6 +183,14 @@ def traced_objects() -> list[tuple[Any, int | None, list[str]]]:
     return found
 
 
+def is_changed(value: Any) -> bool:
+    """Inside a backend: whether the traced code changes this existing object."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    effects: Any = InstructionTranslator.current_tx().output.side_effects
+    return effects.is_modified(effects.id_to_variable[id(value)])
+
+
 def traced_side_effects() -> list[str]:
     """Inside a backend: the existing Python objects and attributes that the traced code leaves changed."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -219,16 +226,6 @@ def traced_side_effects() -> list[str]:
         ):
             changed.append(name)
     return changed
-
-
-def stack_that_fixed(fake_mode: Any, value: int) -> str:
-    """The user's stack at which a symbol was last found to equal ``value``, formatted as in a traceback."""
-    shapes = getattr(fake_mode, "shape_env", None)
-    for symbol, place in reversed(getattr(shapes, "replacements_slocs", {}).items()):
-        if shapes.replacements.get(symbol) == value and place.maybe_user_loc:  # type: ignore[union-attr]
-            path, line = re.findall(r"(\S+):(\d+) in ", place.maybe_user_loc)[-1]
-            return f'File "{path}", line {line}, in forward'
-    return ""
 
 
 def conditions_with(fake_mode: Any, symbol: Any) -> list[Any]:

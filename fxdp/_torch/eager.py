@@ -71,6 +71,10 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def forward_hook_tables(module: nn.Module) -> tuple[dict, dict]:
+    return module._forward_hooks, module._forward_pre_hooks
+
+
 def backward_hook_tables(module: nn.Module) -> tuple[dict, dict]:
     return module._backward_hooks, module._backward_pre_hooks
 

@@ -2,11 +2,11 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from fxdp._torch.names import Feature, declare, find
 
@@ -16,6 +16,7 @@ TorchDispatchMode: Any = find("torch.utils._python_dispatch.TorchDispatchMode", 
 core_aten_decompositions = find("torch._decomp.core_aten_decompositions", Feature.GRAPH_FORM)
 enable_python_dispatcher = find("torch._dispatch.python.enable_python_dispatcher", Feature.GRAPH_FORM)
 statically_known_true = find("torch.fx.experimental.symbolic_shapes.statically_known_true", Feature.GRAPH_FORM)
+is_fake = find("torch._subclasses.fake_tensor.is_fake", Feature.GRAPH_FORM)
 check = find("torch._check", Feature.GRAPH_FORM)
 _interpret = find("torch.utils._sympy.interp.sympy_interp", Feature.GRAPH_FORM)
 _OnSymbols: Any = find("torch.utils._sympy.reference.PythonReferenceAnalysis", Feature.GRAPH_FORM)
@@ -29,13 +30,28 @@ EXIT_INFERENCE_MODE = find("torch.autograd.grad_mode._exit_inference_mode", Feat
 RUNTIME_ASSERTION = find("torch.ops.aten._assert_scalar.default", Feature.GRAPH_FORM)
 ASSERTIONS = (check, find("torch._assert", Feature.GRAPH_FORM), RUNTIME_ASSERTION)
 DEVICE_ASSERTION = find("torch._assert_async", Feature.GRAPH_FORM)
+IS_ALL_TRUE = find("torch._is_all_true", Feature.GRAPH_FORM)  # how torch.distributions checks its arguments
+DATA_ATTRIBUTE = find("torch._C._autograd._get_data_attr", Feature.GRAPH_FORM)
 USAGE_LOG = find("torch._C._log_api_usage_once", Feature.GRAPH_FORM)
 
+declare("torch._cudnn_rnn_flatten_weight", Feature.GRAPH_FORM)
 declare("torch.ops.aten.add.Tensor._schema", Feature.GRAPH_FORM, Feature.VIRTUAL)
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def packed_for_cudnn(kind: str, weights: Sequence[Tensor], has_bias: bool, bidirectional: bool) -> list[Tensor]:
+    """Differentiable copies of one recurrent layer's weights, in the one buffer that cuDNN warns without."""
+    from torch.backends.cudnn.rnn import get_cudnn_mode
+
+    copies, each = [weight.clone() for weight in weights], len(weights) // (1 + bidirectional)
+    projected, hidden = copies[each - 1].shape if each > 2 + 2 * has_bias else (0, copies[1].shape[1])
+    sizes = copies[0].shape[1], get_cudnn_mode(kind.upper()), hidden, projected
+    with torch.no_grad(), torch.cuda.device_of(copies[0]):
+        torch._cudnn_rnn_flatten_weight(copies, each, *sizes, 1, False, bidirectional)
+    return copies
 
 
 def _as_node(function: Callable, arity: int) -> Any:

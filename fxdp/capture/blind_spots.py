@@ -20,13 +20,17 @@ from fxdp.passes.program import is_users
 _IMMUTABLE_TYPE = 1 << 8  # in ``type.__flags__``
 
 
-def refuse_mistakes() -> None:
-    """Inside a backend."""
+def refuse_mistakes(has_messages: bool) -> None:
+    """Inside a backend: raise if the trace would not do what the code does."""
     functions = users_code()
     names = {name for code in functions for name in code.co_names}
     if "Random" in names:
         raise CaptureError("forward makes a random.Random, whose draws a trace would repeat")
+    if has_messages and "catch_warnings" in names:
+        raise CaptureError("forward catches warnings, which a trace emits only after it")
     for value, length, stored in _torch.traced_objects():
+        if isinstance(value, dict) and getattr(value, "__dict__", None) is value and _torch.is_changed(value):
+            raise CaptureError(f"forward changes a {type(value).__name__}, whose items are also its attributes")
         if isinstance(value, random.Random):
             raise CaptureError("forward uses a Random or random.sample, shuffle or seed, which a trace would repeat")
         if isinstance(value, deque) and value.maxlen is not None and (length or 0) > value.maxlen:
@@ -74,8 +78,9 @@ class ExtraGuards:
             if isinstance(value, OrderedDict) and len(value) > 1:
                 self._orders[id(value)] = weakref.ref(value), *_both_orders(value)
         self._remember_namespaces()
-        texts = (text for code in users_code() if "getenv" in code.co_names for text in code.co_consts)
-        self._environment |= {text: os.getenv(text) for text in texts if isinstance(text, str) and text.isidentifier()}
+
+    def add_environment(self, names: Iterable[str]) -> None:
+        self._environment |= {name: os.getenv(name) for name in names}
 
     def hold(self) -> bool:
         live = list(chain.from_iterable(self._live))
@@ -97,7 +102,7 @@ class ExtraGuards:
 
 def _is_patched(now: Mapping[str, Any], before: Mapping[str, Any]) -> bool:
     """Whether a method has changed, or a name come or gone. Dynamo does guard the values of plain attributes."""
-    for name in now.keys() | before.keys():
+    for name in (now.keys() | before.keys()) - {_torch.COMPILED_CALL}:  # which islands set while a call lasts
         old, new = before.get(name), now.get(name)
         if old is not new and any(hasattr(type(value), "__get__") for value in (old, new)):
             return True

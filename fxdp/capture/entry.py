@@ -7,10 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from fxdp import _torch
+from fxdp.capture.observer import follow_batch_size, start_trace, take_messages
 
 
 class NotTraced(Exception):
     """Dynamo is switched off for this call."""
+
+
+class SkippedTraces:
+    """Has an attribute named after each trace that is not to serve this call. Its guards then fail."""
 
 
 def tie_batch_sizes(batch: list[tuple[Tensor, int]]) -> None:
@@ -18,6 +23,8 @@ def tie_batch_sizes(batch: list[tuple[Tensor, int]]) -> None:
     sizes = [tensor.size(axis) for tensor, axis in batch]
     for size in sizes[1:]:
         _torch.check(size == sizes[0])
+    if sizes:
+        follow_batch_size(sizes[0])
 
 
 def apply_criterion(criterion: Any, output: Any, target: Any) -> Any:
@@ -26,17 +33,28 @@ def apply_criterion(criterion: Any, output: Any, target: Any) -> Any:
 
 
 def call_model(
-    batch: list, hooks: str, model: Any, args: tuple, kwargs: dict, criterion: Any, target: Any, keep: bool
-) -> Any:
+    batch: list,
+    hooks: str,
+    skipped: SkippedTraces,
+    model: Any,
+    args: tuple,
+    kwargs: dict,
+    criterion: Any,
+    target: Any,
+    keep: bool,
+) -> tuple[Any, str, tuple]:
+    """Returns the result, the name of the trace, and the values of the messages that it deferred."""
     if not torch.compiler.is_dynamo_compiling():  # the arguments may be blanks, or one shard that stands for all
         raise NotTraced
-    if hooks != "unread":  # Dynamo does not guard global module hooks, so it is made to guard their description
+    trace = start_trace()
+    # Dynamo does not guard global module hooks, so it is made to guard their description.
+    if hooks != "unread" and not hasattr(skipped, trace):
         tie_batch_sizes(batch)
-    output = model(*args, **kwargs)
-    if criterion is None:
-        return output
-    loss = apply_criterion(criterion, output, target)
-    return (loss, output) if keep else loss
+    result = model(*args, **kwargs)
+    if criterion is not None:
+        loss = apply_criterion(criterion, result, target)
+        result = (loss, result) if keep else loss
+    return result, trace, take_messages()
 
 
 class ReplicaOutput(nn.Module):

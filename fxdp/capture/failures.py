@@ -5,13 +5,22 @@ import re
 import torch
 
 from fxdp import _torch
-from fxdp.capture.inputs import FixedBatchSize
+from fxdp.capture.observer import FixedBatchSize, TraceObserver
 from fxdp.errors import CaptureError, FxdpError
-from fxdp.passes.criterion import CRITERION_FRAME
 from fxdp.passes.program import user_line
 
 CHANGE_THE_CODE = "Change that code"
 _NEW_WEIGHT = r"Parameter\(\)` constructor"
+_LOCK = r"`R?lock` context manager|_thread\.R?lock"
+# By a pattern in Dynamo's complaint.
+_CAUSES = {
+    _NEW_WEIGHT: "forward makes a new parameter",
+    _LOCK: "the code takes a lock",
+    "data.dependent": "a branch, loop or size depends on the values in a tensor",
+    "numpy": "the code uses NumPy",
+    "HigherOrderOperator: Mutating|HOP: Unsafe side effect": "a block that runs again in backward changes an object",
+    "Observed exception": "the code raises an exception",
+}
 
 
 class Uncaptured(CaptureError):
@@ -53,36 +62,33 @@ def incompatible(subject: str, cause: BaseException) -> Incompatible:
     return Incompatible(f"{subject} on torch {torch.__version__} ({type(cause).__name__}: {headline:.200})")
 
 
-def explain(error: Exception) -> Uncaptured:
+def explain(error: Exception, observer: TraceObserver) -> Uncaptured:
     """``error`` came out of Dynamo, or out of the passes by way of it."""
+    error = observer.refusal or error
     cause = getattr(error, "inner_exception", error)
     text = str(cause)
-    _, _, stack = text.partition("from user code:")
+    line = user_line(text.partition("from user code:")[2])
     failure: Uncaptured
-    if type(cause).__name__.startswith("InternalTorchDynamo"):
-        failure = incompatible("TorchDynamo failed", cause)
-    elif cause is not error and not isinstance(cause, FxdpError):
+    if isinstance(cause, FxdpError):
+        failure = Uncaptured(text.partition("\n")[0])
+    elif cause is not error:
         failure = incompatible("fxdp's compiler failed", cause)
+    elif type(cause).__name__.startswith("InternalTorchDynamo") and not line:
+        failure = incompatible("TorchDynamo failed", cause)
     else:
-        line = None if isinstance(cause, CaptureError) else user_line(stack)
-        failure = Uncaptured((_headline(text) or type(cause).__name__) + (f" ({line})" if line else ""))
+        failure = Uncaptured(_in_plain_words(text, observer.failed_call) + (f" ({line})" if line else ""))
     failure.mixes_devices = bool(re.search("different devices|same device|expected device|Device Propagation", text))
-    failure.sets_up = bool(re.search(rf"`R?lock` context manager|_thread\.R?lock|{_NEW_WEIGHT}", text, re.IGNORECASE))
+    failure.sets_up = bool(re.search(f"{_LOCK}|{_NEW_WEIGHT}", text, re.IGNORECASE))
     failure.ties_batch_size = isinstance(cause, FixedBatchSize)
-    failure.in_model = bool(stack) and CRITERION_FRAME not in stack
+    failure.in_model = observer.is_in_model or not observer.has_started
     return failure
 
 
-def _headline(text: str) -> str:
-    headline = text.strip().partition("\n")[0]
+def _in_plain_words(text: str, failed_call: str) -> str:
+    complaint = text.partition("from user code:")[0].partition("Hint:")[0]
+    for pattern, words in _CAUSES.items():
+        if re.search(pattern, complaint, re.IGNORECASE):
+            return words
     if detail := re.search(r"got (\w+\(.{,200})", text):  # the operator's own complaint
         return detail[1]
-    if re.search(_NEW_WEIGHT, text):
-        return "forward makes a new parameter"
-    if "data-dependent" in text.lower():
-        return "a branch, loop or size depends on the values in a tensor"
-    if headline.startswith(("Unsupported", "Attempted", "Failed")) and (
-        detail := re.search("Explanation: (.{,160})", text)
-    ):
-        return detail[1].partition(". ")[0].rstrip(".").replace("Dynamo does not know how to", "Dynamo cannot")
-    return headline
+    return f"a call of {failed_call} cannot be traced" if failed_call else "the code cannot be traced"

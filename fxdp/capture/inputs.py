@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from fxdp import _torch
-from fxdp.errors import CaptureError
-from fxdp.passes.program import Argument, Program, user_line
+from fxdp.capture.observer import current_observer
+from fxdp.passes.analysis.facts import quotient, symbols_in
+from fxdp.passes.program import Argument, Program
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call
 from fxdp.runtime.references import ReferenceGraph
@@ -31,27 +32,37 @@ def program_for(
     examples = dict(zip((node for node in module.graph.nodes if node.op == "placeholder"), inputs, strict=True))
     arguments = {node: passed[id(value)] for node, value in examples.items() if id(value) in passed}
     program = Program(module, examples, arguments, references, devices)
+    observer = current_observer.get()
+    program.has_side_effects = bool(observer.messages or _torch.traced_side_effects())
+    program.has_handlers = observer.has_handlers
+    if call.open_axes:
+        _find_batch_axes(program, call)
+        return program
     sizes = [node.meta["example_value"].shape[arg.axis] for node, arg in arguments.items() if arg.axis is not None]
-    sizes += [node.meta["example_value"] for node in examples if _is_batch_size(node, call)]
-    expressions = {size.node.expr if isinstance(size, torch.SymInt) else size for size in sizes}
-    if len(expressions) == 1 and isinstance(symbol := expressions.pop(), sympy.Symbol):
-        program.batch = symbol
+    program.batch = _common_symbol(sizes + _given_batch_sizes(program, call))
     return program
 
 
-def _is_batch_size(node: fx.Node, call: Call) -> bool:
+def _given_batch_sizes(program: Program, call: Call) -> list[Any]:
     """The size may be an input when its tensor is not."""
-    return bool(call.axes) and _torch.source_name(node) == f"L['batch'][0][0].size()[{call.axes[0][1]}]"
+    sources = [f"L['batch'][0][0].size()[{axis}]" for _, _, axis in call.marks[:1]]
+    return [node.meta["example_value"] for node in program.examples if _torch.source_name(node) in sources]
 
 
-class FixedBatchSize(CaptureError):
-    """The trace holds for one batch size only, and so cannot run on a shard."""
+def _common_symbol(sizes: Sequence[Any]) -> sympy.Symbol | None:
+    expressions = {size.node.expr if isinstance(size, torch.SymInt) else size for size in sizes}
+    return symbol if len(expressions) == 1 and isinstance(symbol := expressions.pop(), sympy.Symbol) else None
 
 
-def fixed_batch_size(program: Program, rows: int) -> FixedBatchSize:
-    line = user_line(_torch.stack_that_fixed(_torch.fake_mode_of(program.graph), rows))
-    return FixedBatchSize(
-        f"the code ties the batch size to {rows}{f' ({line})' if line else ''}, as a loop over the rows does, a "
-        "function that takes no symbolic size (in a loss, move it to criterion=), or an argument that is as long as "
-        "the batch by chance and needs in_dims"
-    )
+def _find_batch_axes(program: Program, call: Call) -> None:
+    """The batch axes are those that the trace has found to be a multiple of the first open one."""
+    _, first, axis = call.marks[0]
+    sizes = [node.meta["example_value"].shape[axis] for node, value in program.examples.items() if value is first]
+    program.batch = _common_symbol(sizes + _given_batch_sizes(program, call))
+    for node, argument in program.arguments.items():
+        shape = [
+            size.node.expr if isinstance(size, torch.SymInt) else size for size in node.meta["example_value"].shape
+        ]
+        axes = [axis for axis, size in enumerate(shape) if program.batch in symbols_in(size)]
+        is_batch = len(axes) == 1 and quotient(shape[axes[0]], program.batch) is not None
+        program.arguments[node] = Argument(argument.name, axes[0] if is_batch else None)

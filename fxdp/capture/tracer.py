@@ -14,6 +14,8 @@ from fxdp import _torch
 from fxdp.capture import entry
 from fxdp.capture.blind_spots import ExtraGuards, refuse_mistakes
 from fxdp.capture.failures import Incompatible, SwitchedOff, explain, incompatible
+from fxdp.capture.messages import Message
+from fxdp.capture.observer import TraceObserver, current_observer
 from fxdp.runtime.arguments import Call
 from fxdp.runtime.redirect import Redirect
 
@@ -27,17 +29,27 @@ _numbers = itertools.count()
 class Tracer:
     """Calls a model through Dynamo, which traces when no earlier trace's guards hold.
 
+    Args:
+        needs_symbolic_batch: A trace that ties the batch size is of no use.
+
     Attributes:
         traces: How many graphs it has compiled.
-        streak: How many calls in a row needed a new trace.
+        attempts: How many traces it has begun.
+        latest: The name of the trace that served the latest call.
+        may_trace: Whether a call may begin a trace.
+        preferred: The name of the only trace that may serve a call, where several could.
 
     Raises:
         Uncaptured: Also from the constructor, if this torch cannot serve.
     """
 
-    def __init__(self, backend: Backend) -> None:
-        self.streak = self.traces = 0
-        self._backend, self._variants = backend, list[Callable]()
+    def __init__(self, backend: Backend, needs_symbolic_batch: bool = False) -> None:
+        self.attempts = self.traces = 0
+        self.latest, self.may_trace = "", True
+        self.preferred: str | None = None
+        self._backend, self._needs_symbolic_batch = backend, needs_symbolic_batch
+        self._variants: list[Callable] = []
+        self._messages: dict[str, list[Message]] = {}  # by trace
         self._has_run, self._guards = False, ExtraGuards()
         # Dynamo keeps its cache, its limit and its memory of which sizes vary per code object.
         name = f"call_model_{next(_numbers)}"
@@ -47,7 +59,7 @@ class Tracer:
             _torch.load_dynamo()
             if not (absent := _torch.missing(_torch.Feature.GRAPH_FORM)):
                 self._apply_settings = _torch.dynamo_settings()
-                self._compiled = torch.compile(function, backend=_weak_backend(weakref.ref(self)), fullgraph=True)
+                self._compiled = _torch.compile_whole(function, _weak_backend(weakref.ref(self)))
         except Exception as error:
             raise incompatible("TorchDynamo cannot be set up", error) from error
         if absent:
@@ -57,38 +69,53 @@ class Tracer:
     def __call__(self, model: Any, call: Call, criterion: Any, keep: bool, redirect: Redirect | None) -> Any:
         if not _torch.stance_is_safe():
             raise SwitchedOff
-        if len(self._variants) >= _MOST_VARIANTS or not self._guards.hold():
+        if len(self._messages) >= _MOST_VARIANTS or not self._guards.hold():
             _torch.forget_compiled(self._code)
-            self._variants, self._guards = [], ExtraGuards()
-        self._has_run, known = False, len(self._variants)
-        hooks = str(_torch.global_module_hooks())
-        axes = [
-            (tensor, axis)
-            for path, tensor, axis in call.slots
-            if type(axis) is int and (criterion is not None or path[0] != call.target_key)
-        ]
+            self._variants, self._messages, self._guards = [], {}, ExtraGuards()
+        self._has_run = False
+        hooks, skipped = str(_torch.global_module_hooks()), entry.SkippedTraces()
+        if self.preferred:
+            vars(skipped).update(dict.fromkeys(self._messages.keys() - {self.preferred}))
+        left_out = call.target_key if criterion is None else None
+        axes = [(tensor, axis) for path, tensor, axis in call.marks if path[0] != left_out]
+        batch = axes[:1] if call.open_axes else axes
         target = None if criterion is None else call.target
-        restore = self._apply_settings()
+        observer = TraceObserver(f"trace_{self.attempts}" if self.may_trace else None, self._needs_symbolic_batch)
+        token, restore = current_observer.set(observer), self._apply_settings()
         try:
             with _torch.dynamic_axes(axes), _torch.quiet_fake_tensors(), redirect or nullcontext():
-                return self._compiled(axes, hooks, model, call.args, call.kwargs, criterion, target, keep)
+                given = batch, hooks, skipped, model, call.args, call.kwargs, criterion, target, keep
+                result, self.latest, values = self._compiled(*given)
         except entry.NotTraced:
             _torch.stop_skipping(self._code)
             raise SwitchedOff from None
         except Exception as error:
             if self._has_run:
                 raise
-            raise explain(error) from error
+            raise explain(error, observer) from error
         finally:
             restore()
-            self.streak = self.streak + 1 if len(self._variants) > known else 0
+            current_observer.reset(token)
+            if observer.has_started:
+                _torch.stop_observing()
+                self.attempts += 1
+        if observer.has_started:  # a trace without a tensor operation reaches no backend
+            self._messages[self.latest] = observer.messages
+            self._guards.add_environment(observer.environment)
+        for message, arguments in zip(self._messages.get(self.latest, ()), values, strict=False):
+            message.emit(*arguments)
+        return result
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> int:
-        refuse_mistakes()
+        _torch.stop_observing()
+        observer = current_observer.get()
+        refuse_mistakes(bool(observer.messages))
         # Dynamo has inlined every override, and the hooks of a checkpoint around the net must not see fake tensors.
         with _torch.without_torch_function(), _hiding_saved_tensors():
             self._variants.append(self._backend(module, inputs))
         self._guards.add_trace()
+        self._guards.add_environment(observer.environment)
+        self._messages[str(observer.name)] = observer.messages
         self.traces += 1
         return len(self._variants) - 1
 

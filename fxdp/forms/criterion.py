@@ -11,6 +11,7 @@ from fxdp.forms.graph import Request
 from fxdp.forms.planner import Planner
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call, Slot
+from fxdp.runtime.graphs.cache import GraphCache
 from fxdp.runtime.links import send
 from fxdp.runtime.shards import Sharded, Split
 
@@ -33,7 +34,7 @@ class StandIns:
         self._sharded[id(tensor)] = Sharded(moved, split, axis)
         return tensor
 
-    def apply_criterion(self, planner: Planner, output: Any, call: Call) -> Any:
+    def apply_criterion(self, planner: Planner, graphs: GraphCache, output: Any, call: Call) -> Any:
         """The loss for an ``output`` made of stand-ins and the target of ``call``, or `NotImplemented`."""
         assert call.target_key is not None
         if not self._sharded:
@@ -44,5 +45,5 @@ class StandIns:
         ]
         slots += [slot for slot in call.slots if slot.path[0] == call.target_key]
         alone = Call({"output": output, call.target_key: call.target}, 1, slots, call.rows, call.target_key)
-        loss, plan = planner.run(Request(_REPLICA_OUTPUT, alone, sharded=self._sharded, split=self._split))
+        loss, plan = planner.run(Request(_REPLICA_OUTPUT, alone, graphs, sharded=self._sharded, split=self._split))
         return NotImplemented if plan.failure else loss

@@ -1,6 +1,7 @@
 """Choosing the form of each call, before any of the user's code has run."""
 
-from collections.abc import Callable
+import functools
+import re
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
@@ -11,24 +12,30 @@ from torch import Tensor, fx, nn
 
 from fxdp import _torch
 from fxdp.errors import CaptureError, FxdpError
-from fxdp.forms.generation import callbacks_in, generation_config, is_decoding_loop, whole_arguments
-from fxdp.forms.graph import CompiledOnly, Request
+from fxdp.forms import recomputation
+from fxdp.forms.generation import callbacks_in, generation_config, is_decoding_loop, what_couples_rows, whole_arguments
+from fxdp.forms.graph import CompiledOnly, Request, refuse_effects
+from fxdp.forms.islands.record import Record, namer
+from fxdp.forms.islands.registry import Registry
+from fxdp.forms.islands.scope import Scope
 from fxdp.forms.outcome import Outcome, Warnings
 from fxdp.forms.planner import Plan, Planner
 from fxdp.forms.replica import ReplicaForm
 from fxdp.forms.resources import Resources
 from fxdp.options import Options
+from fxdp.passes.work import LITTLE_SPREAD
 from fxdp.reporting import Report, Row
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call
 from fxdp.runtime.blame import add_note
 from fxdp.runtime.devices import as_current
 from fxdp.runtime.links import send, send_all
-from fxdp.runtime.method import Method, require_method
+from fxdp.runtime.method import Method, follow, require_method
 from fxdp.runtime.redirect import EagerRedirect
 from fxdp.runtime.roles import Roles
 
-_LITTLE_SPREAD = 0.75
+_ASKED_FOR = 'capture="eager"'
+_ONE_ROW = "the batch has a single row"
 
 
 class Dispatcher:
@@ -42,16 +49,15 @@ class Dispatcher:
         self._home = options.devices[0]
         self._resources = resources or Resources(model, options.devices, options.max_graph_bytes)
         config = generation_config(model, method)
-        self._is_transformers_generate = config is not None
         in_dims = options.in_dims if config is None else {**whole_arguments(config), **options.in_dims}
         target_key = None if options.criterion is None else options.target_key
-        self._roles = Roles(self._callee, options.dim, in_dims, target_key)
-        self._warnings = Warnings(f" {self._where_options_go}" if method else "")
-        self._planner = Planner(options, self._resources.graphs)
+        self._roles = Roles(self._callee, options.dim, in_dims, target_key, is_strict=options.capture == "eager")
+        self._warnings = Warnings(f" {self._where_options_go}" if method and options.capture == "eager" else "")
+        self._planner = Planner(options)
+        self._islands = Registry(options, self._resources.graphs)
         self._replica_form = ReplicaForm(self._resources.replicas, options, self._warnings, method)
-        self._untraced = 'capture="eager"' if options.capture == "eager" else None
-        if options.capture == "auto" and is_decoding_loop(model, method):
-            self._untraced = f"{method} is a loop, which a trace would have to unroll"
+        self._is_transformers_generate = config is not None
+        self._is_loop = options.capture == "auto" and is_decoding_loop(model, method)
         self._may_be_lazy = True
         self._methods: dict[str, Dispatcher] = {}
         self._has_devices = False
@@ -89,15 +95,19 @@ class Dispatcher:
 
     def report(self) -> Report:
         with self._resources.lock:
-            traces = sum(dispatcher._planner.traces for dispatcher in (self, *self._methods.values()))
+            traces = sum(own._planner.traces + own._islands.traces for own in (self, *self._methods.values()))
             return self._resources.report(self._latest, traces)
 
     def prepare(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        """Compile for a call without running it."""
-        request = Request(self._callee, self._roles.read(args, kwargs), compile_only=True)
+        """Compile for a call without running it. Islands are found only by running the model."""
+        call = self._roles.read(args, kwargs)
         with self._resources.lock, as_current(self._home), suppress(CompiledOnly):
-            if not self._runs_once(request.call) and (failure := self._try_graph(request)[1].failure):
-                self._show(self._unused_replica_form(failure))
+            if self._why_single(call):
+                return
+            if self.options.capture == "eager":
+                self._show(self._unused_replica_form(_ASKED_FOR))
+            elif failure := self._try_graph(Request(self._callee, call, compile_only=True))[1].failure:
+                self._show(replace(self._islands_outcome(Record(), failure), form="islands", spread=None))
 
     def call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile must not trace fxdp
@@ -105,7 +115,7 @@ class Dispatcher:
         if not self._has_devices:
             self.options.require_devices()
             self._has_devices = True
-        with self._resources.lock, as_current(self._home):
+        with self._resources.lock, as_current(self._home), Scope.suspended():
             known = self._roles.known
             try:
                 result = self._dispatch(self._roles.read(args, kwargs))
@@ -123,66 +133,84 @@ class Dispatcher:
         return send(leaf, self.options.output_device) if is_movable and leaf.data.device == self._home else leaf
 
     def _dispatch(self, call: Call) -> Any:
-        if call.rows > 1 and self._is_lazy():
-            return self._run_lazy(call, self._lazy_names)
-        if self._runs_once(call):
-            return self._run_once(call)
-        result, plan = self._try_graph(Request(self._callee, call))
-        if plan.runs_once:
-            return self._run_once(call)
+        if reason := self._why_single(call):
+            return self._run_single(call, reason)
+        if self.options.capture == "eager":
+            return self._run_replicas(call, _ASKED_FOR)
+        if self._is_loop:
+            return self._run_loop(call)
+        request = Request(self._callee, call, self._resources.graphs)
+        result, plan = self._try_graph(request)
+        if plan.error is not None:
+            return self._run_again(call, plan)
+        if plan.runs_once or (plan.failure and plan.blames_torch):
+            return self._run_single(call, f"{plan.failure}{f'. {plan.fix}' * plan.blames_torch}")
         if plan.failure:
-            return self._run_replicas(call, plan.failure)
-        return self._with_loss(result, call) if call.target_key and plan.criterion_failure else result
+            try:
+                return self._run_islands(call, plan.failure)
+            except Exception as error:
+                if not isinstance(error, _torch.StopRecomputation):
+                    self._planner.forget(request)
+                raise
+        if call.target_key and plan.criterion_failure:
+            return self._open_criterion(result, request, plan.criterion_failure)
+        self._conclude(request.outcome or self._islands_outcome(Record(), "the model runs no tensor operation"))
+        return result
+
+    def _conclude(self, outcome: Outcome) -> None:
+        """Show ``outcome``, and warn if it leaves the other devices idle."""
+        self._show(outcome)
+        if len(self.options.devices) < 2 or outcome.reason == _ONE_ROW:
+            return
+        if outcome.form == "single":
+            message = f"This call runs on the first device alone: {outcome.reason}. The result is exact."
+            self._warnings.once(re.sub(r"\d+", "", outcome.reason), message)
+        elif outcome.spread is not None and outcome.spread < LITTLE_SPREAD:
+            self._warnings.once(
+                "little spread",
+                f"fxdp can spread only {outcome.spread:.0%} of this model's multiply-adds, and the rest runs on the "
+                "first device. The result is exact; fxdp.report(net) says what runs there, and why.",
+            )
 
     # --- On the first device alone ---
 
-    def _runs_once(self, call: Call) -> bool:
-        return call.rows < 2 or self._is_lazy() or self._has_callbacks(call) or self._is_transformed()
-
-    def _is_transformed(self) -> bool:
-        if (is_active := _torch.is_transforming()) and len(self.options.devices) > 1:
-            self._warnings.once(
-                "torch.func",
-                "Inside a torch.func transform the model runs on the first device alone, since the transform cannot "
-                "follow fxdp's copies. The result is exact. To use all devices, take gradients with torch.autograd.",
-            )
-        return is_active
-
-    def _is_lazy(self) -> bool:
+    def _why_single(self, call: Call) -> str | None:
+        is_eager = self.options.capture == "eager"
+        if call.rows == 1 and (is_eager or not call.has_several_samples):
+            return _ONE_ROW
+        if call.rows == 0 and self.options.capture != "auto":
+            return "no argument holds a batch"
         if self._may_be_lazy:
-            self._may_be_lazy = bool(self._lazy_names())
-        return self._may_be_lazy
+            tensors = chain(self.model.named_parameters(), self.model.named_buffers())
+            if name := next((name for name, tensor in tensors if nn.parameter.is_lazy(tensor)), None):
+                return _uninitialized(name)
+            self._may_be_lazy = False
+        if _torch.is_transforming():
+            return "a torch.func transform cannot follow fxdp's copies. Take gradients with torch.autograd instead"
+        if is_eager and (name := self._callback(call)):
+            return f"{name} may keep state. If all shards can share it, pass in_dims={{{name!r}: None}}"
+        return None
 
-    def _lazy_names(self) -> list[str]:
-        tensors = chain(self.model.named_parameters(), self.model.named_buffers())
-        return [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]
+    def _callback(self, call: Call) -> str | None:
+        given = callbacks_in(call) if self._is_transformers_generate else []
+        return next((name for name in given if name not in self.options.in_dims), None)
 
-    def _run_lazy(self, call: Call, names: Callable[[], list[str]]) -> Any:
-        """One device sets up the lazy layers that it uses."""
-        result = self._run_once(call)
-        if (left := names()) and len(self.options.devices) > 1:
-            self._warnings.once(
-                "lazy",
-                f"{left[0]} is still uninitialized after a call, and until it is set up every call runs on the first "
-                "device alone. Call its layer once, give that its sizes, or remove it.",
-            )
-        return result
-
-    def _has_callbacks(self, call: Call) -> bool:
-        given = callbacks_in(call) if self._is_transformers_generate and len(self.options.devices) > 1 else []
-        if names := [name for name in given if name not in self.options.in_dims]:
-            self._warnings.once(
-                "callbacks",
-                f"generate runs on the first device alone, since {names[0]} may keep state or tell rows by their "
-                f"number. If all shards can share it, pass in_dims={{{names[0]!r}: None}}.",
-            )
-        return bool(names)
-
-    def _run_once(self, call: Call) -> Any:
+    def _run_single(self, call: Call, reason: str) -> Any:
         call = call.to(self._home)
         with self._eager_redirect():
             output = _torch.uncompiled(self._callee)(*call.args, **call.kwargs)
-        return self._with_loss(output, call) if call.target_key else output
+        result = self._result(self._apply_criterion(output, call), output) if call.target_key else output
+        self._conclude(self._islands_outcome(Record(), reason))
+        return result
+
+    def _run_again(self, call: Call, plan: Plan) -> Any:
+        """Plain Python stops at the line that fails, and runs the handlers that the graph does not hold."""
+        try:
+            return self._run_single(call, str(plan.failure))
+        except Exception as error:
+            for note in getattr(plan.error, "__notes__", ()) if type(error) is type(plan.error) else ():
+                add_note(error, note)
+            raise
 
     def _eager_redirect(self) -> AbstractContextManager:
         return nullcontext() if self._home.type == "cpu" else EagerRedirect(self._home, self.options.moved_from_cpu)
@@ -193,65 +221,104 @@ class Dispatcher:
         with self._eager_redirect():
             return self.options.criterion(output, target)
 
-    def _with_loss(self, output: Any, call: Call) -> Any:
-        loss = self._apply_criterion(output, call)
+    def _result(self, loss: Any, output: Any) -> Any:
         return (loss, output) if self.options.return_outputs else loss
 
     # --- The graph form ---
 
     def _try_graph(self, request: Request) -> tuple[Any, Plan]:
-        if self._untraced:
-            return None, Plan(False, failure=self._untraced)
+        if (plan := recomputation.recall(id(self))) is not recomputation.UNRECORDED:
+            return None if plan.failure else self._planner.repeat(request, plan), plan
+        request.check = None if self.options.capture == "graph" else refuse_effects
         try:
             result, plan = self._planner.run(request)
         finally:
             if request.outcome:
                 self._show(request.outcome)
+        recomputation.record(id(self), replace(plan, error=None, declined=None) if plan.failure else plan)
         if plan.failure and not plan.runs_once and self.options.capture == "graph":
             self._planner.forget(request)
             raise CaptureError(
                 f"fxdp could not capture the model as one graph: {plan.failure}. {plan.fix}, or pass "
-                'capture="auto" to run the model on one shard at a time.'
-            )
-        if (outcome := request.outcome) is None:
-            return result, plan
-        if plan.criterion_failure:
-            row = Row("criterion", "criterion", plan.criterion_failure, "runs once, on the gathered output")
-            self._show(replace(outcome, rows=lambda: [*outcome.rows(), row]))
-        if (outcome.spread or 0) < _LITTLE_SPREAD and len(self.options.devices) > 1:
-            self._warnings.once(
-                "little spread",
-                f"fxdp can spread only {outcome.spread:.0%} of this model's multiply-adds. The rest may mix samples "
-                "or does not depend on the batch, and runs on the first device. The result is exact; "
-                "fxdp.report(net) lists the operations that mix.",
+                'capture="auto" to run what cannot be captured as plain Python.'
             )
         return result, plan
 
+    def _open_criterion(self, output: Any, request: Request, reason: str) -> Any:
+        """The model has run as a graph, and the criterion runs as plain Python on its output."""
+        criterion, whole = self.options.criterion, request.outcome
+        assert criterion is not None
+        target, scope = send_all(request.call.target, self._home), Scope(self._islands, criterion)
+        with self._in_scope(scope):
+            loss = criterion(output, target)
+        record = scope.record
+        record.work += request.work()
+        outcome = self._islands_outcome(record, reason)
+        if whole and whole.form == "graph":
+            row, rows = Row("criterion", "criterion", reason, "runs once, on the gathered output"), outcome.rows
+            outcome = replace(whole, rows=lambda: [*whole.rows(), row, *rows()], spread=record.work.share)
+        self._conclude(outcome)
+        return self._result(loss, output)
+
+    # --- Islands ---
+
+    def _in_scope(self, scope: Scope) -> AbstractContextManager:
+        return scope.active() if len(self.options.devices) > 1 else self._eager_redirect()
+
+    def _run_islands(self, call: Call, reason: str) -> Any:
+        if len(self.options.devices) < 2:
+            return self._run_single(call, reason)
+        call, root = call.to(self._home), follow(self.model, self._method)
+        scope = Scope(self._islands, root)
+        scope.record.opened[id(root)] = root, reason
+        try:
+            with scope.active():
+                result = self._callee(*call.args, **call.kwargs)
+                if call.target_key:
+                    result = self._result(scope.call_criterion(self.options.criterion, result, call.target), result)
+        except TypeError as error:
+            self._hint_at_target(error, call)
+            raise
+        self._conclude(self._islands_outcome(scope.record, reason))
+        return result
+
+    def _islands_outcome(self, record: Record, reason: str) -> Outcome:
+        """Also that of a call without any island, which has used one device."""
+        name_of = functools.cache(functools.partial(namer, self.model, self.options.criterion))
+        program, rows = lambda: record.program(name_of()), lambda: record.rows(name_of())
+        if record.islands:
+            return Outcome("islands", reason, program, rows, record.work.share)
+        reason += ", and no part of it has enough work to spread" * bool(record.opened)
+        return Outcome("single", reason, program, rows, 0.0)
+
+    def _hint_at_target(self, error: TypeError, call: Call) -> None:
+        if self.options.criterion is not None and not call.target_key:
+            add_note(error, f"To get the loss, pass the target by keyword: net(x, {self.options.target_key}=y).")
+
     # --- The replica form ---
 
+    def _run_loop(self, call: Call) -> Any:
+        """A decoding loop is not traced, which would unroll it. It runs per shard only if that changes nothing."""
+        reason = f"{self._method} is a loop, which a trace would have to unroll"
+        if self._is_transformers_generate and call.rows > 1:
+            coupling = self._callback(call) or what_couples_rows(self.model, self._method, call)
+            if coupling is None:
+                return self._run_replicas(call, reason)
+            reason += f", and with {coupling} its rows may not be independent"
+        return self._run_islands(call, reason)
+
     def _run_replicas(self, call: Call, reason: str) -> Any:
-        step = self._replica_form.step(call, self._apply_criterion, self._planner)
-        if (copies := self._replica_form.copies).lazy_names():  # a layer that was put in later
-            self._planner.forget(Request(self._callee, call))
-            return self._run_lazy(call, copies.lazy_names)
+        step = self._replica_form.step(call, self._apply_criterion, self._planner, self._resources.graphs)
+        if names := self._replica_form.copies.lazy_names():  # a layer that was put in later
+            return self._run_single(call, _uninitialized(names[0]))
         outcome = self._replica_form.outcome(reason, len(step.split.devices), bool(call.target_key))
         self._show(outcome)
-        # transformers' generate keeps samples apart, so there is nothing to warn of.
-        is_fallback = self.options.capture == "auto" and not self._is_transformers_generate
         try:
-            result = step.run(outcome.program)
-        except Exception as error:
-            if isinstance(error, TypeError) and self.options.criterion is not None and not call.target_key:
-                add_note(error, f"To get the loss, pass the target by keyword: net(x, {self.options.target_key}=y).")
-            if is_fallback:
-                add_note(error, f"fxdp ran the model on one shard at a time, as it could not be captured: {reason}")
-                self._planner.forget(Request(self._callee, call))  # the fault may lie in this batch alone
+            return step.run(outcome.program)
+        except TypeError as error:
+            self._hint_at_target(error, call)
             raise
-        if is_fallback and len(self.options.devices) > 1:
-            self._warnings.once(
-                "replica form",
-                f"fxdp could not capture the model as one graph: {reason}. It runs in the replica form instead, where "
-                "an operation across samples sees only one shard, and CUDA graphs are not used. "
-                'Pass capture="eager" if that is fine.',
-            )
-        return result
+
+
+def _uninitialized(name: str) -> str:
+    return f"{name} is uninitialized until its layer's first call. If the model never calls that layer, remove it"

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call
@@ -27,6 +28,9 @@ _CALLBACKS = (
     "assistant_model",
     "custom_generate",
 )
+# With these, a shard that ends early lacks values, or the caller's own object is written.
+_WHOLE_BATCH_SETTINGS = ("return_dict_in_generate", "past_key_values", "negative_prompt_ids")
+_KNOWN_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
 _ENDED: Any = object()  # stands for a step that a shard did not take
 
 
@@ -54,6 +58,36 @@ def whole_arguments(config: Any) -> dict[str, None]:
 
 def callbacks_in(call: Call) -> list[str]:
     return [name for name in _CALLBACKS if call.values.get(name)]
+
+
+def what_couples_rows(model: nn.Module, path: str, call: Call) -> str | None:
+    """What may make transformers' ``generate`` give a shard other results than the whole batch; ``None`` if nothing."""
+    config = generation_config(model, path)
+    for name in _WHOLE_BATCH_SETTINGS:
+        value = _setting(name, call, config)
+        if value is not None and value is not False:
+            return name
+    if _torch.global_module_hooks() != ((), (), (), ()):
+        return "a global module hook"
+    for name, module in follow(model, path.rpartition(".")[0]).named_modules():
+        hooks = [hook for table in _torch.forward_hook_tables(module) for hook in table.values()]
+        code = [module.forward, *hooks, *([module.generate] if hasattr(module, "generate") else [])]
+        if not all(map(_is_from_known_library, code)):
+            return f"the code of {name or 'the model'}"
+        if isinstance(module, _torch.BatchNorm) and (module.training or module.running_mean is None):
+            return f"the batch statistics of {name}"
+    return None
+
+
+def _is_from_known_library(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).partition(".")[0] in _KNOWN_LIBRARIES
+
+
+def _setting(name: str, call: Call, config: Any) -> Any:
+    if name in call.values:
+        return call.values[name]
+    values = (getattr(own, name, None) for own in (call.values.get("generation_config"), config))
+    return next((value for value in values if value is not None), None)
 
 
 class _Unequal(Exception):
@@ -143,10 +177,7 @@ class GeneratedJoiner:
         raise _Unequal
 
     def _setting(self, name: str) -> Any:
-        if name in self.call.values:
-            return self.call.values[name]
-        values = (getattr(config, name, None) for config in (self.call.values.get("generation_config"), self.config))
-        return next((value for value in values if value is not None), None)
+        return _setting(name, self.call, self.config)
 
     @property
     def _beams(self) -> int:

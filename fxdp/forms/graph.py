@@ -3,32 +3,58 @@
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
-from fxdp.capture.inputs import fixed_batch_size, program_for
+from fxdp import _torch
+from fxdp.capture.inputs import program_for
+from fxdp.capture.observer import FixedBatchSize
 from fxdp.capture.tracer import Tracer
 from fxdp.errors import CaptureError
 from fxdp.forms.outcome import Outcome
+from fxdp.forms.recomputation import is_checkpointed
 from fxdp.options import Options
 from fxdp.passes import PIPELINE, run_passes
+from fxdp.passes.effects import find_effects
 from fxdp.passes.emit import emit_for, program_inputs
 from fxdp.passes.program import Program
 from fxdp.passes.replay_key import replay_key
+from fxdp.passes.work import Work, Workload
 from fxdp.reporting import Row
 from fxdp.runtime.arguments import Call
 from fxdp.runtime.graphs.cache import GraphCache
 from fxdp.runtime.links import copy_into
 from fxdp.runtime.redirect import Redirect
 from fxdp.runtime.references import ReferenceGraph
+from fxdp.runtime.rollback import Snapshot
 from fxdp.runtime.shards import Sharded, Split
 from fxdp.runtime.stage import Step
+
+_TOO_FEW_ROWS = "the batch has too few rows to give each shard's BatchNorm two"
+_NOTHING_PER_SAMPLE = "no operation treats the samples apart"
 
 
 class CompiledOnly(Exception):
     """Ends a call that was made only to compile, before anything has run."""
+
+
+class Declined(Exception):
+    """A request's own check has turned the program down, before anything has run."""
+
+
+class PoorSplit(Exception):
+    """The program spreads so little that the batch may lie on another axis. Nothing has run."""
+
+    def __init__(self, spread: float) -> None:
+        self.spread = spread
+
+
+class OperatorFailed(Exception):
+    """The program has raised its ``__cause__``, and all that it did has been undone."""
 
 
 @dataclass
@@ -36,21 +62,30 @@ class Request:
     """One call on its way through Dynamo, which passes on nothing but the graph's inputs.
 
     Attributes:
+        graphs: Where its CUDA graphs are kept; ``None`` to do without.
         sharded: For each stand-in among the inputs, by ``id``, the shards that it stands for.
         split: The split that those shards have.
         remote: For each blank among the inputs, by ``id``, the tensor on another device that it stands for.
-        outcome: Set once a program has been chosen.
+        is_island: The arguments come from the user's own code, and stay where they are.
+        least_spread: While other batch axes remain to be tried, the share that a program has to beat.
+        check: Sees the program and its work before it runs, and may raise `Declined`.
+        outcome: Set once a program has been chosen, as is ``work``, which counts its multiply-adds.
     """
 
     model: Any
     call: Call
+    graphs: GraphCache | None = None
     criterion: Any = None
     redirect: Redirect | None = None
     sharded: Mapping[int, Sharded] = field(default_factory=dict)
     split: Split | None = None
     remote: dict[int, Tensor] = field(default_factory=dict)
     compile_only: bool = False
+    is_island: bool = False
+    least_spread: float | None = None
+    check: Callable[["Executable", Work], None] | None = None
     outcome: Outcome | None = None
+    work: Callable[[], Work] = Work
 
 
 class Executable:
@@ -62,7 +97,8 @@ class Executable:
         positions = {node: position for position, node in enumerate(program.examples)}
         self._inputs = [positions[node] for node in program_inputs(program)]
         self._state = [positions[node] for node in program.state]
-        self._batch_size = positions.get(program.analysis.symbols.get(program.batch), -1)  # type: ignore[arg-type]
+        self._symbols = {symbol: positions[node] for symbol, node in program.analysis.symbols.items()}
+        self._batch_size = self._symbols.get(program.batch, -1)
         _, *placeholders, _ = emit_for(program, len(options.devices)).graph.find_nodes(op="placeholder")
         self._only_scattered = [all(user.target == "scatter" for user in node.users) for node in placeholders]
         key = replay_key(program)
@@ -74,26 +110,59 @@ class Executable:
             rows.append(Row("emit", *key.obstacle, "no CUDA graphs from its stage on"))
         self._spread, least = program.analysis.spread_share, program.analysis.least_rows
         self._split = functools.lru_cache(64)(lambda rows: Split.of(rows, options.devices, options.shares, least))
+        workload = self.workload = Workload(program.analysis)
+        self._work = functools.lru_cache(256)(lambda sizes: workload.at(dict(sizes)))
+        self.effects = find_effects(program)
+        self._written = [positions[node] for node in self.effects.written]
         program.examples = dict.fromkeys(program.examples)  # the traced batch must not stay alive
         del program.references
 
-    def run(self, request: Request, graphs: GraphCache, args: Sequence[Any]) -> Any:
+    def run(self, request: Request, args: Sequence[Any]) -> Any:
+        least = request.least_spread
+        if least is not None and (self.workload.is_poorly_split or self._spread < least):
+            raise PoorSplit(self._spread)
         split = request.split or self._split(args[self._batch_size])
+        is_spread = bool(self._program.schedule.stages) and len(split.devices) > 1
+        sizes = tuple((symbol, args[position]) for symbol, position in self._symbols.items())
+        request.work = lambda: self._work(sizes) if is_spread else Work(self._work(sizes).total)
+        if request.check:
+            request.check(self, request.work())
         module = emit_for(self._program, len(split.devices))
         request.outcome = Outcome("graph", "captured as one graph", module, lambda: self._rows, self._spread)
+        if not is_spread and len(self._options.devices) > 1 and not request.sharded:
+            reason = _TOO_FEW_ROWS if self._program.schedule.stages else _NOTHING_PER_SAMPLE
+            request.outcome = replace(request.outcome, form="single", reason=reason, spread=0.0)
         if request.compile_only:
             raise CompiledOnly
-        step = self._step(split, graphs, args)
-        with graphs.running(step):
-            return module.forward(step, *self._inputs_of(request, args), [args[i] for i in self._state])
+        inputs, state = self._inputs_of(request, args), [args[i] for i in self._state]
+        snapshot = self._snapshot(args)
+        step = self._step(split, request, args)
+        try:
+            with request.graphs.running(step) if request.graphs else nullcontext():
+                return module.forward(step, *inputs, state)
+        except Exception as error:
+            if snapshot is None or not snapshot.is_complete or isinstance(error, (Warning, _torch.StopRecomputation)):
+                raise
+            snapshot.restore()
+            if isinstance(error, torch.OutOfMemoryError):  # of which one device would have even less
+                raise
+            raise OperatorFailed(f"an operation raised {type(error).__name__} in the graph") from error
 
-    def _step(self, split: Split, graphs: GraphCache, args: Sequence[Any]) -> Step:
-        if not (self._graphed_stages or self._options.compile):
+    def _snapshot(self, args: Sequence[Any]) -> Snapshot | None:
+        """What it takes to make the call again as plain Python, where an error must stop it at the right line."""
+        if not self.effects.needs_rollback:
+            return None
+        return Snapshot([args[i] for i in self._written], self._options.devices[0] if self.effects.draws else None)
+
+    def _step(self, split: Split, request: Request, args: Sequence[Any]) -> Step:
+        if request.graphs is None or not (self._graphed_stages or self._options.compile):
             return Step(split)
         numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
         addresses = [args[i].data_ptr() for i in self._addresses]
         key = self._identity, split.sizes, *numbers, *addresses
-        return graphs.step(split, key, self._graphed_stages, is_complete=not self._has_obstacle)
+        return request.graphs.step(
+            split, key, self._graphed_stages, lends=not (self._has_obstacle or request.is_island)
+        )
 
     def _inputs_of(self, request: Request, args: Sequence[Any]) -> list[Any]:
         inputs: list[Any] = [request.sharded.get(id(args[i]), args[i]) for i in self._inputs]
@@ -105,19 +174,27 @@ class Executable:
         return inputs
 
 
+def refuse_effects(program: Executable, *_: Any) -> None:
+    """A check for a request. A checkpoint repeats a block's effects up to its last saved tensor, and a graph cannot."""
+    if program.effects.are_late and is_checkpointed():
+        raise Declined("it has side effects, and a checkpoint runs it again in part")
+
+
 class GraphForm:
     """Compiles what Dynamo captures, and runs it. One call at a time."""
 
-    def __init__(self, options: Options, graphs: GraphCache) -> None:
-        self._options, self._graphs = options, graphs
+    needs_symbolic_batch = True
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._request: Request | None = None
         # Through a proxy, so that dropping the net frees its device memory at once.
         self._proxy = weakref.proxy(self)
-        self.tracer = Tracer(functools.partial(type(self)._compile, self._proxy))
+        self.tracer = Tracer(functools.partial(type(self)._compile, self._proxy), self.needs_symbolic_batch)
 
     def call(self, request: Request, keep_output: bool) -> Any:
         given, self._request = request.call, request
-        request.call, blanks = given.with_blanks(self._options.devices[0])
+        request.call, blanks = (given, []) if request.is_island else given.with_blanks(self._options.devices[0])
         request.remote = {id(blank()): remote for blank, remote in blanks}
         try:
             return self.tracer(request.model, request.call, request.criterion, keep_output, request.redirect)
@@ -136,7 +213,7 @@ class GraphForm:
         references = ReferenceGraph(request.model, request.criterion)
         program = program_for(module, inputs, request.call, references, options.devices)
         if program.batch is None:
-            raise fixed_batch_size(program, request.call.rows)
+            raise FixedBatchSize(request.call.rows, None)
         program.sync_batchnorm = options.sync_batchnorm
         # Inductor has no kernels for virtual devices.
         program.inductor = options.compile and all(device.type != "vdev" for device in options.devices)
@@ -145,4 +222,4 @@ class GraphForm:
 
     def _run(self, executable: Executable, *args: Any) -> Any:
         assert self._request is not None
-        return executable.run(self._request, self._graphs, args)
+        return executable.run(self._request, args)

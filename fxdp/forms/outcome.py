@@ -1,18 +1,18 @@
 """What the forms tell the user: the latest program, and warnings that are given once."""
 
+import functools
 import inspect
 import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
 
 import torch
 from torch import fx
 
 import fxdp
 from fxdp.errors import FxdpWarning
-from fxdp.reporting import Row
+from fxdp.reporting import Form, Row
 
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, fxdp))
 _GENERATED = "<eval_with_key>"
@@ -20,13 +20,17 @@ _GENERATED = "<eval_with_key>"
 
 @dataclass(frozen=True)
 class Outcome:
-    """The program that served a call."""
+    """The program that served a call, or a function that makes it when it is asked for."""
 
-    form: Literal["graph", "replica"]
+    form: Form
     reason: str
-    program: fx.GraphModule
+    emitted: fx.GraphModule | Callable[[], fx.GraphModule]
     rows: Callable[[], list[Row]]
     spread: float | None = None
+
+    @functools.cached_property
+    def program(self) -> fx.GraphModule:
+        return self.emitted if isinstance(self.emitted, fx.GraphModule) else self.emitted()
 
 
 @dataclass

@@ -1,25 +1,31 @@
 """Trying the graph form, and remembering how far each kind of call gets."""
 
 import functools
-import itertools
+import random
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fxdp import _torch
 from fxdp.capture.failures import CHANGE_THE_CODE, SwitchedOff, Uncaptured
-from fxdp.forms.graph import GraphForm, Request
+from fxdp.forms.batch_axes import OpenAxes, other_guesses
+from fxdp.forms.graph import CompiledOnly, Declined, GraphForm, OperatorFailed, PoorSplit, Request
 from fxdp.options import Options
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import PACKED, Call
-from fxdp.runtime.graphs.cache import GraphCache
 from fxdp.runtime.interrupts import deferred_interrupt
 from fxdp.runtime.locks import ForkSafeLock
 from fxdp.runtime.redirect import Redirect
 
-_LONGEST_STREAK = 8  # of calls that each need a new trace
+_TRACES_PER_KIND = 8
+_TRACES_IN_ALL = 32  # the failed ones too
+_CALLS_PER_TRACE = 256  # so many calls earn one more, as for a setting that changes with each epoch
+_MOST_PLANS = 1024
+_MOST_HANDLED_ERRORS = 4
 
 # One graph at a time in the process. Programs borrow their devices' random generators, CUDA graphs are captured one by
 # one, and torch 2.11 sets and restores a global around each of Dynamo's calls, which the user's torch.compile reads.
@@ -32,20 +38,26 @@ class Plan:
 
     Attributes:
         redirects: Whether operands on other devices are brought over.
-        whole: Arguments that looked like batches, but are traced as whole.
+        open_axes: Where to look for the batch, if not where the arguments' roles say.
         criterion_failure: Why the criterion is left out of the graph.
-        failure: Why there is no graph at all.
+        failure: Why no graph has run.
         fix: What would remove that failure.
         runs_once: The failure may be peculiar to this call, which should run on the first device alone: the model
-            sets itself up on first use, or torch treats this one batch size specially.
+            sets itself up on first use, torch treats this one batch size specially, or an operator has raised.
+        declined: There is a graph, but the caller's own check turned it down.
+        error: What an operator raised. The call was undone, and is to be made again as plain Python.
+        trace: The name of the trace that ran.
     """
 
     redirects: bool
-    whole: frozenset[tree.Path] = frozenset()
+    open_axes: OpenAxes = ()
     criterion_failure: str | None = None
     failure: str | None = None
     fix: str = CHANGE_THE_CODE
     runs_once: bool = False
+    declined: Declined | None = None
+    error: BaseException | None = None
+    trace: str | None = None
 
     @property
     def blames_torch(self) -> bool:
@@ -53,92 +65,173 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, options: Options, graphs: GraphCache, form: type[GraphForm] = GraphForm) -> None:
-        self._options, self._graphs, self._form_class = options, graphs, form
+    """Runs calls of one model, or of like layers, in the graph form.
+
+    Attributes:
+        allowance: How many traces it may make beyond the usual number, as each further layer may need its own.
+    """
+
+    def __init__(self, options: Options, form: type[GraphForm] = GraphForm) -> None:
+        self.allowance = 0
+        self._options, self._form_class = options, form
         self._plans: dict[Hashable, Plan] = {}
         self._set_up: set[Hashable] = set()
         self._usual_rows: dict[Hashable, int] = {}
         self._odd_rows: set[Hashable] = set()
+        self._traces_by_kind: Counter[Hashable] = Counter()
+        self._errors: Counter[Hashable] = Counter()
+        self._calls = self._attempts = 0
         _torch.pin_fake_cuda()
 
     @functools.cached_property
     def _form(self) -> GraphForm:
-        return self._form_class(self._options, self._graphs)
+        return self._form_class(self._options)
 
     @property
     def traces(self) -> int:
         return self._form.tracer.traces if "_form" in vars(self) else 0
 
     def run(self, request: Request) -> tuple[Any, Plan]:
-        """Run ``request`` in the graph form, giving up a little more after each failure."""
-        options, call, kind = self._options, request.call, _kind(request)
-        plan = self._plans.get(kind) or Plan(options.moved_from_cpu, failure=_obstacle(call))
-        if (kind, call.rows) in self._odd_rows:
-            return None, replace(plan, failure="this batch size needs a graph of its own", runs_once=True)
+        """Run ``request`` in the graph form. If the plan that comes back has a ``failure``, nothing has run."""
+        with _RUNNING.current:
+            self._calls += 1
+            kind = _kind(request)
+            plan = self._plans.get(kind) or Plan(self._options.moved_from_cpu, failure=_obstacle(request.call))
+            if plan.failure:
+                return None, plan
+            if (kind, request.call.rows) in self._odd_rows:
+                return None, replace(plan, failure="this batch size needs a graph of its own", runs_once=True)
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            return self._search(request, kind, plan)
+
+    def repeat(self, request: Request, plan: Plan) -> Any:
+        """Run ``request`` by the very trace of an earlier call."""
+        with _RUNNING.current:
+            return self._attempt(request, plan, may_trace=True)
+
+    def forget(self, request: Request) -> None:
+        """Try calls of this kind again: the failure may lie in one batch alone."""
+        if (plan := self._plans.get(kind := _kind(request))) and plan.failure:
+            del self._plans[kind]
+
+    def _search(self, request: Request, kind: Hashable, plan: Plan) -> tuple[Any, Plan]:
+        """Try ``plan``, and give up a little more after each failure."""
+        call, is_new = request.call, kind not in self._plans
+        guesses = self._guesses(request) if is_new else None
+        best: tuple[float, Plan] | None = None
+        first_tie: Uncaptured | None = None
         while plan.failure is None:
-            slots = [slot._replace(role=None) if slot.path in plan.whole else slot for slot in call.slots]
-            request.call = replace(call, slots=slots)
-            request.criterion = options.criterion if call.target_key and not plan.criterion_failure else None
-            request.redirect = Redirect(options.devices[0], options.moved_from_cpu) if plan.redirects else None
+            request.least_spread = None if not guesses and best is None else best[0] if best else 0.0
+            traces = self.traces
             try:
-                with _RUNNING.current, deferred_interrupt():
-                    result = self._form.call(request, options.return_outputs)
+                result = self._attempt(request, plan, self._may_trace(kind))
+            except PoorSplit as poor:
+                best = (poor.spread, plan) if best is None or poor.spread > best[0] else best
+            except Declined as declined:
+                self._plans[kind] = plan
+                return None, replace(plan, failure=str(declined), declined=declined)
+            except CompiledOnly:
+                self._plans[kind] = plan
+                raise
+            except OperatorFailed as failed:
+                self._errors[kind] += 1
+                undone = replace(plan, failure=str(failed))
+                self._plans[kind] = undone if self._errors[kind] >= _MOST_HANDLED_ERRORS and self._falls_back else plan
+                return None, replace(undone, runs_once=True, error=failed.__cause__)
             except SwitchedOff as error:
                 return None, replace(plan, failure=str(error), fix=error.fix)
             except Uncaptured as error:
-                if error.sets_up and kind not in self._set_up and not request.sharded:
-                    self._set_up.update([] if request.compile_only else [kind])
+                if self._is_peculiar(error, request, kind):
                     return None, replace(plan, failure=str(error), runs_once=True)
-                if error.ties_batch_size and self._usual_rows.get(kind, call.rows) != call.rows:
-                    self._odd_rows.add((kind, call.rows))
-                    return None, replace(plan, failure=str(error), runs_once=True)
-                plan = self._plans[kind] = _retreat(plan, error, request, call)
-                continue
-            if not request.sharded:
-                self._usual_rows.setdefault(kind, call.rows)
-            if self._form.tracer.streak >= _LONGEST_STREAK and options.capture != "graph":
-                self._plans[kind] = replace(plan, failure="it needs a new trace for every call")
-                self._form.tracer.streak = 0
-            return result, plan
+                if error.mixes_devices and not plan.redirects:
+                    plan = replace(plan, redirects=True)
+                    continue
+                guesses = self._guesses(request) if guesses is None else guesses
+                first_tie = first_tie or (error if error.ties_batch_size else None)
+                if best is None and not (guesses and first_tie):
+                    plan = self._plans[kind] = self._retreat(plan, first_tie or error, request)
+                    guesses, first_tie = self._guesses(request), None
+                    continue
+            else:
+                self._plans[kind] = plan
+                self._errors.pop(kind, None)
+                if not request.sharded:
+                    self._usual_rows.setdefault(kind, call.rows)
+                return result, replace(plan, trace=self._form.tracer.latest)
+            finally:
+                self._traces_by_kind[kind] += self.traces > traces and not is_new
+            if guesses:
+                plan = replace(plan, open_axes=guesses.pop(0))
+            elif best is not None:
+                plan, best, first_tie = best[1], None, None
         return None, plan
 
-    def forget(self, request: Request) -> None:
-        self._plans.pop(_kind(request), None)
+    def _attempt(self, request: Request, plan: Plan, may_trace: bool) -> Any:
+        options, call, form = self._options, request.call, self._form
+        request.call = replace(call, open_axes=plan.open_axes) if plan.open_axes else call
+        request.criterion = options.criterion if call.target_key and not plan.criterion_failure else None
+        request.redirect = Redirect(options.devices[0], options.moved_from_cpu) if plan.redirects else None
+        form.tracer.may_trace, form.tracer.preferred = may_trace, plan.trace
+        draws = random.getstate()  # Dynamo draws Python's random numbers before it runs the graph
+        try:
+            with deferred_interrupt():
+                return form.call(request, options.return_outputs)
+        except (PoorSplit, Declined, OperatorFailed, CompiledOnly):
+            random.setstate(draws)
+            request.outcome = request.outcome if request.compile_only else None
+            raise
+        finally:
+            request.call, self._attempts = call, form.tracer.attempts
+
+    @property
+    def _falls_back(self) -> bool:
+        return self._options.capture != "graph"
+
+    def _may_trace(self, kind: Hashable) -> bool:
+        earned = self.allowance + self._calls // _CALLS_PER_TRACE
+        is_within = self._traces_by_kind[kind] < _TRACES_PER_KIND + earned and self._attempts < _TRACES_IN_ALL + earned
+        return is_within or not self._falls_back
+
+    def _guesses(self, request: Request) -> list[OpenAxes]:
+        """A user who has named the batch's axis is not doubted."""
+        options = self._options
+        is_stated = bool(options.dim or options.in_dims) or len(options.devices) < 2
+        return [] if request.sharded else other_guesses(request.call, tries_other_sizes=not is_stated)
+
+    def _is_peculiar(self, error: Uncaptured, request: Request, kind: Hashable) -> bool:
+        if error.sets_up and kind not in self._set_up and not request.sharded:
+            self._set_up.update([] if request.compile_only else [kind])
+            return True
+        if error.ties_batch_size and self._usual_rows.get(kind, request.call.rows) != request.call.rows:
+            self._odd_rows.add((kind, request.call.rows))
+            return True
+        return False
+
+    def _retreat(self, plan: Plan, error: Uncaptured, request: Request) -> Plan:
+        if request.criterion is not None and not error.in_model and not request.sharded:
+            return replace(plan, open_axes=(), criterion_failure=str(error))
+        return replace(plan, failure=str(error), fix=error.fix)
 
 
 def _kind(request: Request) -> tuple:
-    """Calls of one kind are expected to fail alike."""
-    slots = tuple((path, type(value), value if type(value) is bool else None) for path, value, _ in request.call.slots)
-    return id(request.model), request.model.training, torch.is_grad_enabled(), slots
+    """Calls of one kind are expected to fail alike, and to have their batch in the same place."""
+    slots = tuple((path, type(value), _outline(value)) for path, value, _ in request.call.slots)
+    return type(request.model), request.model.training, torch.is_grad_enabled(), slots
 
 
-def _retreat(plan: Plan, error: Uncaptured, request: Request, call: Call) -> Plan:
-    """``call`` has the roles as they were read, and ``request`` as they were tried."""
-    if error.mixes_devices and not plan.redirects:
-        return replace(plan, redirects=True)
-    if error.ties_batch_size and (whole := _next_guess(plan.whole, call)):
-        return replace(plan, whole=whole)
-    if request.criterion is not None and not error.in_model and not request.sharded:
-        return replace(plan, criterion_failure=str(error))
-    return replace(plan, failure=str(error), fix=error.fix)
-
-
-def _next_guess(tried: frozenset[tree.Path], call: Call) -> frozenset[tree.Path]:
-    """Which further arguments to take whole: all that have two axes as long as the batch, then each alone.
-
-    A causal mask and a padding mask both have two when the lengths coincide.
-    """
-    batches = [slot for slot in call.slots if isinstance(slot.role, int)][1:]
-    squares = [slot.path for slot in batches if slot.value.shape.count(call.rows) > 1]
-    guesses = list(dict.fromkeys(map(frozenset, [(), squares, *([path] for path in squares)])))
-    return dict(itertools.pairwise(guesses)).get(tried, frozenset())
+def _outline(value: Any) -> Hashable:
+    if isinstance(value, Tensor) and not value.is_nested:
+        return value.dim(), *(size > 1 for size in value.shape[:2])
+    return value if type(value) is bool else None
 
 
 def _obstacle(call: Call) -> str | None:
-    for path, _, role in call.slots:
-        if role == PACKED:
+    for path, value, role in call.slots:
+        if role == PACKED or isinstance(value, torch.nn.utils.rnn.PackedSequence):
             return f"{tree.describe(path)} is a PackedSequence"
         if callable(role):
             return f"{tree.describe(path)} is split by a function"
-    inputs = [slot for slot in call.slots if isinstance(slot.role, int) and slot.path[0] != call.target_key]
-    return None if inputs else "the batch is a list of samples rather than a tensor"
+    if any(isinstance(slot.role, int) and slot.path[0] != call.target_key for slot in call.slots):
+        return None
+    return "the batch is a list of samples rather than a tensor" if call.rows else "no argument holds a batch"

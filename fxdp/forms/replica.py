@@ -18,6 +18,7 @@ from fxdp.passes.lower_bound_methods import method_rows
 from fxdp.reporting import Row
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import ITEMS, Call
+from fxdp.runtime.graphs.cache import GraphCache
 from fxdp.runtime.replicas.copies import ModelCopies
 from fxdp.runtime.replicas.joining import AUTO, Joiner
 from fxdp.runtime.replicas.launch import Replicas, Settings, ThreadedLaunch, ThreadedReplica
@@ -38,11 +39,11 @@ class ReplicaForm:
     def copies(self) -> ModelCopies:
         return self.replicas.copies
 
-    def step(self, call: Call, whole: Callable[[Any, Any], Any], planner: Planner) -> "ReplicaStep":
+    def step(self, call: Call, whole: Callable[[Any, Any], Any], planner: Planner, graphs: GraphCache) -> "ReplicaStep":
         self.copies.update()
         least = 1 if self.options.sync_batchnorm else self.copies.least_rows
         split = Split.of(call.rows, self.options.devices, self.options.shares, least)
-        return ReplicaStep(self, call, split, whole, planner)
+        return ReplicaStep(self, call, split, whole, planner, graphs)
 
     def outcome(self, reason: str, count: int, has_criterion: bool) -> Outcome:
         key = count, has_criterion
@@ -68,8 +69,10 @@ class ReplicaForm:
 class ReplicaStep:
     """What the emitted program calls, for one batch."""
 
-    def __init__(self, form: ReplicaForm, call: Call, split: Split, whole: Callable, planner: Planner) -> None:
-        self.split = split
+    def __init__(
+        self, form: ReplicaForm, call: Call, split: Split, whole: Callable, planner: Planner, graphs: GraphCache
+    ) -> None:
+        self.split, self._graphs = split, graphs
         self._form, self._call, self._whole, self._planner = form, call, whole, planner
         self._output: list[Any] = []
         self._launch: ThreadedLaunch | None = None
@@ -96,7 +99,9 @@ class ReplicaStep:
         # An output that is returned must be the one that the loss depends on.
         if not self._form.options.return_outputs:
             stand_ins = StandIns(self.split)
-            loss = stand_ins.apply_criterion(self._planner, self._join(outputs, stand_ins.add), self._call)
+            loss = stand_ins.apply_criterion(
+                self._planner, self._graphs, self._join(outputs, stand_ins.add), self._call
+            )
             if loss is not NotImplemented:
                 return loss
         return self._whole(self.gather(outputs), self._call)

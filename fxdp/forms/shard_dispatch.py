@@ -30,7 +30,7 @@ class ShardDispatcher:
         require_on(devices[0], model)
         self._model, self._options, self._warnings = model, Options.plain(devices, dim), Warnings()
         self._resources = Resources(model, devices, None, like_stock=True)
-        self._planner = Planner(self._options, self._resources.graphs, ShardForm)
+        self._planner = Planner(self._options, ShardForm)
         self._replica_form = ReplicaForm(self._resources.replicas, self._options, self._warnings, "")
         self._resources.outcome = self._replica_form.outcome("no batch has been split yet", len(devices), False)
 
@@ -78,7 +78,8 @@ class ShardDispatcher:
                 slots.append(alike[0])
             else:
                 raise Unfit(f"{tree.describe(path)} is not the same for all replicas")
-        return Request(self._model, replace(shards[0], slots=slots, rows=split.sizes[0]), sharded=sharded, split=split)
+        call = replace(shards[0], slots=slots, rows=split.sizes[0])
+        return Request(self._model, call, self._resources.graphs, sharded=sharded, split=split)
 
     def _run_replicas(self, shards: Sequence[Call], split: Split) -> list[Any]:
         require_on(split.devices[0], self._model)

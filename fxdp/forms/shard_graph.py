@@ -42,8 +42,6 @@ class ShardExecutable(Executable):
         self._batch, conditions = program.batch, _torch.conditions_with(fake_mode, program.batch)
         # The batch size may have been found equal to some other size, which another shard's would not be.
         self._is_general = program.batch is not None and _torch.symbols_equal_to(fake_mode, program.batch) <= tied
-        positions = {node: position for position, node in enumerate(program.examples)}
-        self._symbols = {symbol: positions[node] for symbol, node in program.analysis.symbols.items()}
         self._holds = functools.lru_cache(64)(functools.partial(_all_hold, conditions))
 
     def holds_for(self, rows: int, args: Sequence[Any]) -> bool:
@@ -59,6 +57,7 @@ def _all_hold(conditions: Sequence[Any], values: tuple) -> bool:
 class ShardForm(GraphForm):
     """Traces must be free of Python side effects, which would have to happen once per replica."""
 
+    needs_symbolic_batch = False
     _chosen: tuple[ShardExecutable, Sequence[Any]] | None = None
 
     def call(self, request: Request, keep_output: bool) -> list[Any]:
@@ -74,7 +73,7 @@ class ShardForm(GraphForm):
             executable, args = chosen
             _require_fit(executable, args, request.split.sizes, output)
             with _torch.without_torch_function():
-                results = executable.run(request, self._graphs, args)
+                results = executable.run(request, args)
             shards |= zip(map(id, executable.blanks), results, strict=True)
 
         def part(index: int, device: torch.device, leaf: Any) -> Any:

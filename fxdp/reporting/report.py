@@ -10,6 +10,8 @@ from fxdp.reporting.rows import HEADERS, Row, fold
 
 JSON_VERSION = 1
 
+Form = Literal["graph", "islands", "replica", "single"]
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -32,7 +34,8 @@ class Report:
 
     Attributes:
         rows: The transformations, in the order of the passes.
-        form: ``"graph"`` or ``"replica"``; on the command line ``None`` if no batch was split.
+        form: ``"graph"``, ``"islands"``, ``"replica"``, or ``"single"`` for a call that ran on one device. On the
+            command line it is ``None`` if the model was not run.
         reason: Why that form was chosen.
         devices: One name per replica.
         spread: The share of multiply-adds that runs per device; ``None`` in the replica form.
@@ -47,7 +50,7 @@ class Report:
     """
 
     rows: tuple[Row, ...]
-    form: Literal["graph", "replica"] | None
+    form: Form | None
     reason: str
     devices: tuple[str, ...]
     spread: float | None = None
@@ -107,8 +110,8 @@ class Report:
         return [(label, verdict.detail) for label, verdict in verdicts.items() if verdict]
 
     def _summary(self) -> list[tuple[str, str]]:
-        form = f"{self.form} form on {', '.join(self.devices)}: " if self.form else ""
-        lines = [("Program", form + self.reason)]
+        where = {None: "", "single": f"on {self.devices[0]} alone: "}
+        lines = [("Program", where.get(self.form, f"{self.form} form on {', '.join(self.devices)}: ") + self.reason)]
         if self.spread is not None:
             lines.append(("Spread", f"{self.spread:.0%} of the multiply-adds"))
         if self.fxdp and self.fxdp.bytes_per_step is not None:

@@ -37,6 +37,7 @@ class Call:
     positional: How many were passed by position.
     rows: The batch size; 0 if there is no batch.
     target_key: The name of the criterion's target, if this call has one.
+        open_axes: In place of the slots' roles: the batch axis, then others that may hold the batch. The trace tells.
     """
 
     values: dict[str, Any]
@@ -44,6 +45,7 @@ class Call:
     slots: list[Slot]
     rows: int
     target_key: str | None
+    open_axes: tuple[tuple[tree.Path, int], ...] = ()
 
     @property
     def args(self) -> tuple:
@@ -60,6 +62,19 @@ class Call:
     @property
     def axes(self) -> list[tuple[Tensor, int]]:
         return [(slot.value, slot.role) for slot in self.slots if isinstance(slot.role, int)]
+
+    @property
+    def marks(self) -> list[Slot]:
+        """The axes that are traced as symbols, the batch's first."""
+        if not self.open_axes:
+            return [slot for slot in self.slots if type(slot.role) is int]
+        values = {slot.path: slot.value for slot in self.slots}
+        return [Slot(path, values[path], axis) for path, axis in self.open_axes]
+
+    @property
+    def has_several_samples(self) -> bool:
+        """Whether a list holds several tensors, each of which may be a sample with a first axis of length one."""
+        return any(path[-1] == 1 and len(path) > 1 and isinstance(value, Tensor) for path, value, _ in self.slots)
 
     def map(self, change: Callable[[Slot], Any]) -> "Call":
         """The same call with other values. Containers in which nothing changes stay the caller's own objects."""

@@ -42,6 +42,11 @@ class InMode:
             return self.function(*args, **kwargs)
 
 
+def as_leaf(tensor: Tensor) -> Tensor:
+    """``requires_grad_()`` on a result that needs no gradient so far."""
+    return tensor.detach().requires_grad_()
+
+
 class ProgramPart(nn.Module):
     """A module of fxdp's own, which the user's global module hooks must not see."""
 

@@ -30,9 +30,15 @@ class Roles:
 
     A role is learnt at the first call with more than one row that succeeds, and then kept, so that a short last batch
     that happens to be as long as a table cannot change it.
+
+    Args:
+        is_strict: A wrong role would change the result, as in the replica form, so a list that is unclear raises.
     """
 
-    def __init__(self, model: nn.Module, dim: int, in_dims: Mapping[str, Any], target_key: str | None) -> None:
+    def __init__(
+        self, model: nn.Module, dim: int, in_dims: Mapping[str, Any], target_key: str | None, is_strict: bool = False
+    ) -> None:
+        self._is_strict = is_strict
         self._names = [parameter.name for parameter in forward_parameters(model) if parameter.kind in _POSITIONAL]
         self._dim, self._in_dims, self._target_key = dim, in_dims, target_key
         self._learnt: dict[tree.Path, Role] = {}
@@ -91,7 +97,9 @@ class Roles:
         if has_records or (are_images and len(shapes) > 1):
             self._learnt[path] = ITEMS
         elif are_images or lengths == {len(value)} or (len(lengths) > 1 and len({len(s) for s in shapes}) == 1):
-            raise two_readings(path, len(value), self._dim)
+            if self._is_strict:
+                raise two_readings(path, len(value), self._dim)
+            self._learnt[path] = ITEMS if len(lengths) > 1 else None
 
     def _slots(self, value: Any, path: tree.Path, spec: Any, rows: int, within: tuple[int, ...]) -> Iterator[Slot]:
         parts = None if id(value) in within else tree.children(value)
@@ -138,7 +146,9 @@ class Roles:
         if not tree.tensors(value):
             return UNCLEAR
         if tensors and all(_fits(tensor, self._dim, rows) for tensor in tensors):
-            raise two_readings(path, rows, self._dim)
+            if self._is_strict:
+                raise two_readings(path, rows, self._dim)
+            return None
         return ITEMS
 
     def _check(self, value: Any, path: tree.Path, spec: Any, rows: int, has_parts: bool) -> Any:

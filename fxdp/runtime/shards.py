@@ -1,12 +1,16 @@
 """Cutting tensors along the batch and putting them together again."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxdp import _torch
+from fxdp.runtime.data_edits import current_edits, follow_edits
 from fxdp.runtime.links import send
 
 Shards = Sequence[Tensor]
@@ -58,6 +62,11 @@ class Split:
             if (value.split, value.dim, 1) == (self, dim, outer):
                 return value.parts
             value = self.gather(value.parts, value.dim)
+        parts = self._send(self._cut(value, dim, outer))
+        follow_edits(value, parts, functools.partial(self._cut, dim=dim, outer=outer))
+        return parts
+
+    def _cut(self, value: Tensor, dim: int, outer: int) -> Shards:
         per_row = value.shape[dim] // (outer * self.rows)
         lengths = [size * per_row for size in self.sizes]
         if outer == 1:
@@ -68,14 +77,16 @@ class Split:
             at, back = order.index(dim), [order.index(axis) for axis in range(value.dim())]
             blocks = value.permute(order).unflatten(at, (outer, per_row * self.rows)).split(lengths, at + 1)
             parts = tuple(block.flatten(at, at + 1).permute(back) for block in blocks)
-        return self._send(parts)
+        return parts
 
-    def scatter_row_numbers(self, numbers: Tensor, dim: int = 0) -> Shards:
+    def scatter_row_numbers(self, numbers: Tensor, dim: int = 0, outer: int = 1) -> Shards:
         """Scatter ``arange(rows)`` for use as an index into the batch, which each shard counts from zero."""
-        return [part - start for part, start in zip(self.scatter(numbers, dim), self.starts, strict=True)]
+        return [part - start for part, start in zip(self.scatter(numbers, dim, outer), self.starts, strict=True)]
 
     def replicate(self, value: Tensor) -> Shards:
-        return self._send([value] * len(self.devices))
+        copies = self._send([value] * len(self.devices))
+        follow_edits(value, copies)
+        return copies
 
     def _send(self, parts: Shards) -> Shards:
         if self.lends and not parts[0].requires_grad:
@@ -94,14 +105,21 @@ class Split:
 
         ``order`` lists the axes from the slowest in memory to the fastest, where that is not the usual order.
         """
-        parts = [send(part, self.devices[0], dtype=dtype) for part in parts]
+        whole = self._join([send(part, self.devices[0], dtype=dtype) for part in parts], dim, outer, order)
+        if current_edits.get() is not None:
+            lengths = [part.shape[dim] for part in parts]
+            cut = functools.partial(self._cut, dim=dim, outer=outer)
+            follow_edits(whole, parts, cut if outer != 1 else lambda value: value.split(lengths, dim))
+        return whole
+
+    def _join(self, parts: Shards, dim: int, outer: int, order: Sequence[int] | None) -> Tensor:
         if order is not None:
-            whole = self.gather([part.permute(*order) for part in parts], order.index(dim), outer)
+            whole = self._join([part.permute(*order) for part in parts], order.index(dim), outer, None)
             return whole.permute(*(order.index(axis) for axis in range(len(order))))
         if outer == 1:
-            return torch.cat(parts, dim)
+            return _unpacking_first(torch.cat(parts, dim))
         blocks = [part.unflatten(dim, (outer, part.shape[dim] // outer)) for part in parts]
-        return torch.cat(blocks, dim + 1).flatten(dim, dim + 1)
+        return _unpacking_first(torch.cat(blocks, dim + 1)).flatten(dim, dim + 1)
 
     def keep(self, parts: Shards) -> Shards:
         """The shards where they lie, but in fresh memory: a CUDA graph will overwrite its own."""
@@ -109,7 +127,27 @@ class Split:
 
     def gather_partials(self, parts: Shards) -> Tensor:
         """Each replica's partial result, stacked on the first device."""
-        return torch.stack([send(part, self.devices[0]) for part in parts])
+        return _unpacking_first(torch.stack([send(part, self.devices[0]) for part in parts]))
+
+
+def _unpacking_first(joined: Tensor) -> Tensor:
+    """Have a checkpoint recompute before backward reaches the replicas, whose threads would each begin it at once."""
+    return _Unpack.apply(joined) if joined.requires_grad and _torch.saved_tensor_hooks() is not None else joined
+
+
+class _Unpack(torch.autograd.Function):
+    """Changes nothing, but saves an empty tensor and unpacks it in backward."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.save_for_backward(tensor.new_empty(0))
+        ctx.mark_dirty(tensor)  # otherwise the result would be a view that must not be written
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        _ = ctx.saved_tensors
+        return grad
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fxdp.runtime.blame import as_replica
 from fxdp.runtime.buckets import broadcast
+from fxdp.runtime.data_edits import current_edits, follow_edits
 from fxdp.runtime.devices import Autocast, as_current
 from fxdp.runtime.links import send
 from fxdp.runtime.modes import ProgramPart
@@ -62,6 +63,8 @@ class Launch:
         """``weights`` for each of ``replicas``; the first works on the originals."""
         others = [index for index in replicas if index]
         copies = broadcast(weights, [self.split.devices[index] for index in others])
+        for weight, *own in zip(weights, *copies, strict=True) if copies and current_edits.get() else ():
+            follow_edits(weight, own)
         return {0: weights} | dict(zip(others, copies, strict=True))
 
     def run(self, index: int, body: Callable, inputs: Sequence[Any]) -> Shards:

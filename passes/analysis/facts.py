@@ -110,21 +110,26 @@ class Op:
 
     @property
     def multiply_adds(self) -> int:
-        def shape(name: str) -> tuple[int, ...]:
-            return self.args[name].example_shape
+        return math.prod(self.factors(False) or (0,))
 
+    def factors(self, is_symbolic: bool) -> tuple[Size, ...]:
+        """The sizes whose product is its number of multiply-adds, as symbols or as in the traced call."""
+
+        def shape(value: Value) -> tuple[Size, ...]:
+            return value.shape if is_symbolic else value.example_shape
+
+        args = self.args
         if self.name in ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv"):
-            left = next(name for name in ("mat1", "batch1", "mat", "self") if name in self.args)
-            return math.prod(self.results[0].example_shape) * shape(left)[-1]
+            left = next(name for name in ("mat1", "batch1", "mat", "self") if name in args)
+            return *shape(self.results[0]), shape(args[left])[-1]
         if self.name == "convolution":
-            positions = shape("input") if self.args["transposed"] else self.results[0].example_shape
-            return math.prod(positions) * math.prod(shape("weight")[1:])
+            return *shape(args["input"] if args["transposed"] else self.results[0]), *shape(args["weight"])[1:]
         if self.name.startswith("_scaled_dot_product"):
-            return 2 * math.prod(shape("query")) * shape("key")[-2]
+            return 2, *shape(args["query"]), shape(args["key"])[-2]
         # An operator from outside ATen that takes a weight is probably a layer.
         if "::" in self.name and self.results and any(value.requires_grad for _, value in self.operands):
-            return math.prod(self.results[0].example_shape)
-        return 0
+            return 1, *shape(self.results[0])
+        return ()
 
 
 @dataclass(eq=False)

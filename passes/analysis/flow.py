@@ -77,7 +77,7 @@ class _Flow:
         states = self._results(op)
         self._states.update((value.key, state) for value, state in zip(op.results, states, strict=True))
         if not op.results:
-            return not any(self.state(value) for _, value in op.operands)
+            return op.name == "_linalg_check_errors" or not any(self.state(value) for _, value in op.operands)
         if not op.written:
             return True
         # A write reaches every alias, so it must leave the target the kind of value that it was.
@@ -102,7 +102,10 @@ class _Flow:
             return [Layout(0)] if is_in_order and op.results[0].shape[0] in self.batch.selections else mixed
         if op.name in RESIZING:
             return [self._resized(call, value) for value in op.results]
-        blocks = {(value.shape[layout.dim], layout.outer) for _, value, layout in call.split}
+        rows = row_index(call)
+        picks_own_rows = bool(rows and (layout := call.layout(rows)) and layout.counts_rows)
+        # Row numbers may repeat, so the batch that they index need not be as long as they are.
+        blocks = {(v.shape[lay.dim], lay.outer) for name, v, lay in call.split if name != "self" or not picks_own_rows}
         if len(blocks) != 1 or (sizes and op.name != "native_group_norm"):
             return mixed
         if self._sums_over_batch(call):
@@ -110,9 +113,10 @@ class _Flow:
         rule = rule_for(op.op)
         if rule is None or not rule(call):
             return mixed
-        if (rows := row_index(call)) and (layout := call.layout(rows)) and layout.counts_rows:
-            self.verdict.row_indices.add(rows.key)
         ((length, outer),) = blocks
+        if rows and picks_own_rows:
+            self.verdict.row_indices.add(rows.key)
+            length, outer = (self.batch.symbol, 1) if "put" in op.name else (length, outer)
         return [self._placed(call, value, length, outer) for value in op.results]
 
     def _batch_arguments(self, op: Op) -> tuple[list[Any], list[Any]]:
@@ -159,7 +163,7 @@ class _Flow:
 
 def _counts_rows(call: Call, result: Value) -> bool:
     source = call.layout(call["self"])
-    is_exact = result.dtype.itemsize >= 4 and not result.dtype.is_floating_point
+    is_exact = result.dtype.itemsize >= 4
     return call.op.name in _KEEPS_VALUES and source is not None and source.counts_rows and is_exact
 
 
@@ -174,5 +178,5 @@ def row_numbers(trace: Trace, batch: Batch) -> Layout | None:
     if [op.name for op in trace.ops] != ["arange"] or trace.results[0].shape != (batch.symbol,):
         return None
     args, dtype = trace.ops[0].args, trace.results[0].dtype
-    counts = args.get("start", 0) == 0 and args.get("step", 1) == 1 and not dtype.is_floating_point
+    counts = args.get("start", 0) == 0 and args.get("step", 1) == 1
     return Layout(0, 1, counts and dtype.itemsize >= 4)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import fx
 
+from fxdp import _torch
 from fxdp.errors import CaptureError
 from fxdp.passes.analysis.facts import Batch, Layout, Trace, Value
 from fxdp.passes.analysis.flow import Verdict, follow, row_numbers
@@ -15,7 +16,7 @@ from fxdp.passes.analysis.partials import Reduction, recognise
 from fxdp.passes.analysis.tracing import is_projection, size
 from fxdp.passes.program import Program, location
 from fxdp.runtime.batchnorm import training_arguments, update_from_sums
-from fxdp.runtime.modes import apply_function
+from fxdp.runtime.modes import apply_function, as_leaf
 
 
 class Where(enum.Enum):
@@ -71,6 +72,9 @@ class Placer:
         self.shard_statistics: set[fx.Node] = set()
         self._forced: set[fx.Node] = set()
         self._verdicts: dict[tuple, Verdict | None] = {}
+        self._saving_edited: set[fx.Node] = set()
+        self._keep_aliases()
+        self._keep_edited_memory()
 
     def run(self) -> None:
         while True:
@@ -92,7 +96,8 @@ class Placer:
         trace = self._traces[node]
         if node.op == "placeholder":
             argument = self._program.arguments.get(node)
-            return Placement(Where.ONCE, (Layout(argument.axis) if argument and argument.axis is not None else None,))
+            is_batch = argument and argument.axis is not None and self._batch.axis(trace.result) == argument.axis
+            return Placement(Where.ONCE, (Layout(argument.axis) if argument and is_batch else None,))  # type: ignore[arg-type]
         if node.target is size or (node.op == "get_attr" and trace.result is None):
             return Placement(Where.SHARED)
         if is_projection(node, self._traces):
@@ -103,19 +108,21 @@ class Placer:
             return Placement(Where.FIRST, whole_sizes=True)
         if not self._involves_batch(node):
             return Placement(Where.SHARED if self._is_shareable(node) else Where.ONCE)
-        given = {source: layout for source in trace.inputs if (layout := self._layout(source))}
+        stays = self._touches_host(trace)
+        sources = [source for source, value in trace.inputs.items() if stays or self._may_scatter(value, trace)]
+        given = {source: layout for source in sources if (layout := self._layout(source))}
         spread = self._spread(node, given) if node.op != "output" else None
-        has_shards = any(self._arrives_split(source) for source in given)
+        has_shards = any(self._arrives_split(source) for source in given if not self.is_on_host(trace.inputs[source]))
         # Cheap work on values that are whole anyway is not worth a scatter.
         is_worthwhile = has_shards or not given or trace.multiply_adds > 0 or node in self.shard_statistics
-        if spread and is_worthwhile and node not in self._forced:
+        if spread and is_worthwhile and not stays and node not in self._forced:
             return replace(spread, layouts=tuple(lay and replace(lay, counts_rows=False) for lay in spread.layouts))
         self.shard_statistics.discard(node)
-        if spread is None and has_shards and node.op != "output" and node not in self._forced:
+        if spread is None and has_shards and not stays and node.op != "output" and node not in self._forced:
             reduction = recognise(trace, next(iter(given.values())), self._batch.is_selection([*trace.inputs.values()]))
             if reduction:
                 return Placement(Where.REDUCED, split_inputs=given, reduction=reduction)
-        mixes = spread is None and (has_shards or node in self._forced)
+        mixes = (spread is None or stays) and (has_shards or node in self._forced)
         layouts = spread.layouts if spread else tuple(self._guess_layout(value, node, given) for value in trace.results)
         return Placement(Where.ONCE, layouts, mixes=mixes and node.op != "output")
 
@@ -144,9 +151,23 @@ class Placer:
             and all(n.op == "placeholder" or self.placements[n].where is Where.SHARED for n in node.all_input_nodes)
         )
 
+    def _touches_host(self, trace: Trace) -> bool:
+        """Whether the node computes on the host, or only copies from there. It then runs once."""
+        is_upload = bool(trace.inputs) and all(op.name == "_to_copy" for op in trace.ops)
+        is_upload = is_upload and any(
+            self.is_on_host(value) and self._batch.affects(value) for value in trace.inputs.values()
+        )
+        changed = (value for value in trace.inputs.values() if value.storage in trace.written)
+        return is_upload or any(map(self.is_on_host, (*trace.results, *changed)))
+
+    def _may_scatter(self, value: Value, trace: Trace) -> bool:
+        """Scattering takes a tensor off the host, which changes nothing only for an index."""
+        uses = [name for op in trace.ops for name, operand in op.operands if operand.key == value.key]
+        return not self.is_on_host(value) or set(uses) == {"indices"}
+
     def _layout(self, node: fx.Node) -> Layout | None:
         layouts, value = self.placements[node].layouts, self._traces[node].result
-        if not layouts or layouts[0] is None or self.is_on_host(value):
+        if not layouts or layouts[0] is None:
             return None
         if self._batch.is_selection(value) and not self.is_split(node):
             return None  # where each shard's selection ends is not known
@@ -163,7 +184,7 @@ class Placer:
 
     def _spread(self, node: fx.Node, given: dict[fx.Node, Layout]) -> Placement | None:
         trace = self._traces[node]
-        if any(map(self.is_on_host, trace.results)) or not (trace.results or trace.written):
+        if not (trace.results or trace.written):
             return None
         norm = training_arguments(node.target, node.args, node.kwargs)
         if norm and list(given) == [norm["input"]] and given[norm["input"]].dim != 1:
@@ -177,7 +198,7 @@ class Placer:
         if key not in self._verdicts:
             self._verdicts[key] = follow(trace, {trace.inputs[n].key: lay for n, lay in given.items()}, self._batch)
         verdict = self._verdicts[key]
-        if verdict is None:
+        if verdict is None or (verdict.numbers and node.target is apply_function):  # it would read a shard's size
             return None
         numbers = [
             n for n in node.all_input_nodes if n not in trace.inputs and self._batch.affects(self._traces[n].result)
@@ -253,6 +274,36 @@ class Placer:
             for user in node.users
         )
 
+    def _keep_aliases(self) -> None:
+        """A result that shares memory with an input or another result is made on the first device, where it can."""
+        outputs = [node for node in self._program.graph.output_node().all_input_nodes if self._traces[node].results]
+        for node in outputs:
+            if node.target is as_leaf:  # the user may ask for its ``grad``
+                self._forced.add(node)
+            storage = self._traces[node].results[0].storage
+            root, *others = self._sharers.get(storage, [node])
+            if root.op == "placeholder" or sum(other in outputs for other in (root, *others)) > 1:
+                self._gather_at_birth(root, storage)
+                while node is not root and (sources := self._aliased_inputs(self._maker(node), storage)):
+                    self._forced.add(self._maker(node))
+                    node = sources[0]
+
+    def _aliased_inputs(self, node: fx.Node, storage: int) -> list[fx.Node]:
+        return [source for source, value in self._traces[node].inputs.items() if value.storage == storage]
+
+    def _keep_edited_memory(self) -> None:
+        """Backward reads a saved tensor as ``.data`` has left it, so its earlier users must not work on copies."""
+        aliases = self._program.graph.find_nodes(op="call_function", target=_torch.DATA_ATTRIBUTE)
+        edited = {self._traces[node].result.storage for node in aliases} & self.written
+        later: set[int] = set()
+        for node in reversed(self._nodes) if edited else ():
+            trace = self._traces[node]
+            used = trace.read | {value.storage for value in trace.results}
+            is_input = any(self._sharers[storage][0].op == "placeholder" for storage in used & later)
+            if trace.ops and any(value.requires_grad for value in trace.results) and used & later:
+                (self._forced if is_input else self._saving_edited).add(node)
+            later |= trace.written & edited
+
     def _resolve_conflicts(self) -> bool:
         """A copy does not see later writes, so whatever shares written memory must run in one place."""
         before = len(self._forced), len(self.gathered), len(self.owned)
@@ -265,6 +316,7 @@ class Placer:
             if not all(self.is_split(node) for node in (root, *others)):
                 self._gather_at_birth(root, storage)
                 self._forced.update(self._maker(node) for node in others)
+                self._forced.update(n for n in self._saving_edited if n is root or storage in self._traces[n].read)
         for node, trace in self._traces.items():
             # These address memory, so they need the very tensor that one device would have.
             if any(op.name.startswith("as_strided") and self._batch.affects(op.args["self"]) for op in trace.ops):

@@ -120,10 +120,30 @@ _leading("upsample_nearest1d _upsample_nearest_exact1d upsample_linear1d", 1)
 _leading("reflection_pad2d replication_pad2d tril triu", 2)
 _leading("avg_pool2d _adaptive_avg_pool2d max_pool2d_with_indices adaptive_max_pool2d col2im", 2)
 _leading("upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d upsample_bicubic2d", 2)
-_leading("_upsample_bilinear2d_aa _upsample_bicubic2d_aa linalg_inv_ex linalg_cholesky_ex _linalg_det", 2)
+_leading("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", 2)
+_leading("linalg_inv_ex linalg_cholesky_ex cholesky cholesky_inverse _linalg_det _linalg_slogdet linalg_matrix_exp", 2)
+_leading("_linalg_eigh linalg_eig _linalg_eigvals linalg_eigvals _linalg_svd linalg_qr geqrf linalg_pinv", 2)
+_leading("linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex", 2)
 _leading("reflection_pad3d replication_pad3d pixel_shuffle pixel_unshuffle im2col", 3)
 _leading("avg_pool3d _adaptive_avg_pool3d max_pool3d_with_indices adaptive_max_pool3d", 3)
 _leading("upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d", 3)
+
+
+@_applies_to("_linalg_solve_ex linalg_solve_triangular triangular_solve cholesky_solve _cholesky_solve_helper")
+@_applies_to("linalg_lu_solve linalg_ldl_solve lu_unpack linalg_householder_product linalg_lstsq")
+def _matrices(call: Call) -> bool:
+    """Each operand is a stack of matrices or, with one axis less than the first, of vectors."""
+    (_, first), *others = call.op.operands
+    own = call.layout(first)
+    for _, value in others:
+        layout = call.layout(value)
+        if value.rank == first.rank - 1 and not (layout and own and layout.dim == own.dim):
+            # Solvers tell vectors from matrices by their shape, which a shard's size may come to match.
+            if layout or (own and value.rank > 1):
+                return False
+        elif layout and value.rank != first.rank - 1 and layout.dim >= value.rank - 2:
+            return False
+    return own is None or own.dim < first.rank - 2
 
 
 @_applies_to("convolution native_group_norm channel_shuffle")

@@ -1,6 +1,7 @@
 """Deciding, call by call, whether to replay, capture or do without CUDA graphs."""
 
 import warnings
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -26,31 +27,47 @@ class GraphCache:
 
     Args:
         most_bytes: The cap on the memory that graphs hold on any one device; by default half of the device's.
-
-    Attributes:
-        bytes: What they held after the latest capture.
     """
 
     def __init__(self, devices: Sequence[torch.device], most_bytes: int | None) -> None:
-        self.bytes = 0
+        self._bytes = 0
         self._devices, self._most_bytes = devices, most_bytes
         self._arena: Arena | None = None
         self._recordings: dict[Hashable, Recording] = {}
         self._calls = self._blocked = self._past_replays = 0
         self._most_recordings, self._has_warned = MOST_RECORDINGS, False
+        self._family = weakref.WeakSet([self])
+
+    def sibling(self) -> "GraphCache":
+        """A cache with memory pools of its own, under the same cap as this one."""
+        other = GraphCache(self._devices, self._most_bytes)
+        other._family = self._family
+        self._family.add(other)
+        return other
+
+    @property
+    def bytes(self) -> int:
+        """What it and its siblings held after their latest captures."""
+        return sum(cache._bytes for cache in self._family)
 
     @property
     def replays(self) -> int:
+        """Its siblings' too."""
+        return sum(cache._own_replays for cache in self._family)
+
+    @property
+    def _own_replays(self) -> int:
         lanes = self._arena.lanes.values() if self._arena else ()
         return self._past_replays + sum(lane.replays for lane in lanes)
 
-    def step(self, split: Split, key: Hashable, stages: int, is_complete: bool) -> Step:
+    def step(self, split: Split, key: Hashable, stages: int, lends: bool) -> Step:
         """``key`` holds everything that a graph bakes in. The first ``stages`` are captured when it repeats.
 
-        ``is_complete`` says that the program has no others.
+        ``lends`` says that the program has no others, and that its inputs need no copies of their own.
         """
         recording = self._look_up(key)
-        ungraphed = Step(split, repeats=recording.calls > 1)
+        # Saved-tensor hooks must see each operator, and a checkpoint's second run must save what its first did.
+        ungraphed = Step(split, repeats=recording.calls > 1 and _torch.saved_tensor_hooks() is None)
         if not (stages and ungraphed.repeats and recording.pays_off and self._can_replay() and self._is_vacant()):
             return ungraphed
         if not recording.stages and not self._make_room():
@@ -63,7 +80,7 @@ class GraphCache:
                 recording.failure = describe_failure(error)
                 self._after_capture(recording)
                 return ungraphed
-        if is_complete and recording.stages and len(self._arena.lanes) == len(self._devices):
+        if lends and recording.stages and len(self._arena.lanes) == len(self._devices):
             split = Split(split.devices, split.sizes, lends=True)
         return GraphedStep(split, self._arena, recording, stages, self._after_capture)
 
@@ -84,12 +101,14 @@ class GraphCache:
                 f"fxdp has now released the {self.bytes:,} bytes that its CUDA graphs held, so the step may fit if "
                 "you repeat it. If this recurs, lower max_graph_bytes or pass cuda_graphs=False."
             )
-        if is_out_of_memory or isinstance(step, GraphedStep):  # pools, streams and transfers may be half way
+        for cache in self._family if is_out_of_memory else ():
+            cache.release()
+        if isinstance(step, GraphedStep):  # pools, streams and transfers may be half way
             self.release()
 
     def _can_replay(self) -> bool:
-        """Saved-tensor hooks and dispatch modes must see each operator, which a replay would hide."""
-        observed = _torch.saved_tensor_hooks() is not None or _torch.is_being_watched() or torch.is_anomaly_enabled()
+        """Dispatch modes and anomaly mode must see each operator, which a replay would hide."""
+        observed = _torch.is_being_watched() or torch.is_anomaly_enabled()
         return not observed and Lane.supports(self._devices[0])
 
     def _look_up(self, key: Hashable) -> Recording:
@@ -116,7 +135,7 @@ class GraphCache:
 
     def _after_capture(self, recording: Recording) -> None:
         if recording.failure is None and self._arena:
-            self.bytes = self._arena.bytes_held(self._recordings.values())
+            self._bytes = self._arena.bytes_held(self._recordings.values())
             cap = self._most_bytes or min(lane.capacity() for lane in self._arena.lanes.values()) // 2
             if self.bytes <= cap:
                 return
@@ -125,7 +144,7 @@ class GraphCache:
             self._most_recordings = fitted or self._most_recordings
             recording.failure = f"they would hold {self.bytes:,} bytes, and max_graph_bytes allows {cap:,}"
         self.release()  # after an error its pools and generators may be half way through a capture
-        if not self._has_warned:
+        if not any(cache._has_warned for cache in self._family):
             self._has_warned = True
             message = (
                 f"fxdp could not capture CUDA graphs for this input shape ({recording.failure}), so it runs without "
@@ -137,7 +156,7 @@ class GraphCache:
         """Drop every graph and its memory. Shapes that repeat are captured again."""
         if self._arena:
             self._arena.drain()
-        self._past_replays, self._arena = self.replays, None
-        self.bytes = self._blocked = 0
+        self._past_replays, self._arena = self._own_replays, None
+        self._bytes = self._blocked = 0
         for recording in self._recordings.values():
             recording.stages = []

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.runtime.data_edits import current_edits, follow_edits
 from fxdp.runtime.graphs.recording import Arena, RecordedStage, Recording
 from fxdp.runtime.graphs.segment import Segment, capturable, differentiate, is_differentiable
 from fxdp.runtime.modes import save_values, saved_values
@@ -141,6 +142,10 @@ class GraphedLaunch(Launch):
         self._inputs = {}  # autograd keeps them for as long as they are needed
         if not any(any(segment.differentiable) for segment in segments.values()):
             return super().join(*results)
+        for weight, copies in (
+            zip(self.weights, self._recorded.store.copies, strict=True) if current_edits.get() else ()
+        ):
+            follow_edits(weight, copies)
         self._versions = _torch.versions(self.weights)
         self._step.arena.tenants.add(self)
         attached = self.by_replica(_torch.apply_directly(_Replayed, self, *self.weights, *inputs))

@@ -10,6 +10,7 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.runtime.buckets import is_plain
+from fxdp.runtime.data_edits import follow_edits
 from fxdp.runtime.graphs.lane import Lane
 from fxdp.runtime.graphs.overlap import ArrivingWeights, GradientPacker
 from fxdp.runtime.graphs.store import Parcel
@@ -137,6 +138,7 @@ class Segment:
         for position in self._copied:
             value, static = inputs[position], self._inputs[position]
             copy_into(static, value.detach() if value.requires_grad else value)
+            follow_edits(value, [static])
             kept[position] = value if value.requires_grad else static
         self.lane.replay(self._forward, seed)
         return kept

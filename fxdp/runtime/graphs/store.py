@@ -1,5 +1,6 @@
 """The replicas' weights and gradients at the fixed addresses that CUDA graphs need, and their transfers."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -74,6 +75,12 @@ class WeightStore:
         for parcel in self.parcels[replica]:
             views.update(zip(parcel.bucket.members, parcel.bucket.views(parcel.weights), strict=True))
         return [views[position] for position in range(len(views))]
+
+    @functools.cached_property
+    def copies(self) -> list[list[Tensor]]:
+        """For each weight, the other replicas' copies."""
+        others = [self.weights(replica) for replica in self.parcels if replica]
+        return [[own[position] for own in others] for position in range(len(self._masters))]
 
     def buffers(self) -> list[Tensor]:
         others = [parcel for replica, parcels in self.parcels.items() if replica for parcel in parcels]

@@ -1,0 +1,215 @@
+"""Watching Dynamo's bytecode interpreter while it traces for fxdp, and answering for it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, fx
+
+from fxdp._torch.names import Feature, declare
+
+declare(
+    """
+    torch._dynamo.symbolic_convert.InstructionTranslatorBase.call_function
+    torch._dynamo.symbolic_convert.InstructionTranslatorBase.step
+    torch._dynamo.utils.proxy_args_kwargs
+    torch._dynamo.variables.TupleVariable
+    torch._dynamo.variables.VariableTracker.build
+    torch._dynamo.variables.builder.wrap_fx_proxy
+    """,
+    Feature.GRAPH_FORM,
+)
+
+Variable = Any  # Dynamo's stand-in for one Python value
+
+UNKNOWN: Any = object()
+_BRANCHES = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
+
+
+class Frame(NamedTuple):
+    """A line that is being traced."""
+
+    filename: str
+    line: int
+    function: str
+    namespace: dict[str, Any]
+
+
+class TracedCall:
+    """A call that Dynamo is about to trace.
+
+    Attributes:
+        function: What is called, without any ``functools.partial``; `UNKNOWN` if that is not a Python object.
+        receiver: The ``self`` of a method, else ``None``.
+        name: The name of the function or the method.
+    """
+
+    def __init__(self, tx: Any, callee: Variable, args: list, kwargs: dict, original: Callable) -> None:
+        self._tx, self._given, self._original = tx, (callee, args, kwargs), original
+        callee = callee.realize()
+        while type(callee).__name__ == "FunctoolsPartialVariable":
+            callee, args, kwargs = callee.func.realize(), [*callee.args, *args], {**callee.keywords, **kwargs}
+        parts = vars(callee)
+        self.args, self.kwargs = args, kwargs
+        self.is_checkpoint = type(callee).__name__ == "CheckpointHigherOrderVariable"
+        self.function = python_object(callee)
+        self.receiver = parts["obj"].realize() if parts.get("obj") is not None else None
+        self.name = parts.get("method_name") or parts.get("name") or _name_of(self.function)
+
+    @property
+    def is_in_block(self) -> bool:
+        """Whether it stands in a checkpointed block or a custom autograd function."""
+        return self._tx.output.current_tracer.parent is not None
+
+    @property
+    def frames(self) -> list[Frame]:
+        """The traced stack, innermost first."""
+        found, tx = [], self._tx
+        while tx is not None:
+            found.append(Frame(tx.f_code.co_filename, tx.lineno, tx.f_code.co_name, tx.f_globals))
+            tx = tx.parent
+        return found
+
+    def count_effects(self) -> tuple[int, int, int]:
+        """The trace's operations, its draws from Python's ``random``, and the existing objects that it changes."""
+        output = self._tx.output
+        changed = (type(item.mutation_type).__name__ for item in output.side_effects._get_modified_vars())
+        operations = sum(node.op != "placeholder" for node in output.graph.nodes)
+        return operations, len(output.random_calls), sum("Existing" in name for name in changed)
+
+    def trace(self) -> Variable:
+        """Let Dynamo trace it as usual."""
+        self._original(self._tx, *self._given)
+        return self._tx.pop()
+
+    def trace_instead(self, function: Callable, *args: Variable) -> Variable:
+        return self.constant(function).call_function(self._tx, list(args), {})
+
+    def add_node(self, function: Callable, *args: Variable) -> Variable:
+        """Put ``function`` into the graph as one node, without tracing into it."""
+        from torch._dynamo.utils import proxy_args_kwargs
+        from torch._dynamo.variables.builder import wrap_fx_proxy
+
+        proxy = self._tx.output.create_proxy("call_function", function, *proxy_args_kwargs(args, {}))
+        return wrap_fx_proxy(self._tx, proxy)
+
+    def constant(self, value: Any) -> Variable:
+        return torch._dynamo.variables.VariableTracker.build(self._tx, value)
+
+
+def _name_of(function: Any) -> str:
+    return getattr(function, "__name__", "") if callable(function) and not isinstance(function, torch.nn.Module) else ""
+
+
+def python_object(variable: Variable) -> Any:
+    """The existing object that ``variable`` stands for, else `UNKNOWN`. Nothing is guarded."""
+    parts = vars(variable.realize())
+    found = next((parts[name] for name in ("wrapper_obj", "fn_cls", "fn", "value") if name in parts), UNKNOWN)
+    return python_object(found) if issubclass(type(found), torch._dynamo.variables.VariableTracker) else found
+
+
+def constant_value(variable: Variable) -> Any:
+    """Its value if that is the same in every call that the guards admit, else `UNKNOWN`."""
+    return variable.as_python_constant() if variable.is_python_constant() else UNKNOWN
+
+
+def example_of(variable: Variable) -> Any:
+    """The fake tensor or the symbolic number behind ``variable``, else ``None``."""
+    proxy = vars(variable.realize()).get("proxy")
+    return proxy.node.meta.get("example_value") if isinstance(proxy, fx.Proxy) else None
+
+
+def items_of(variable: Variable) -> list[Variable] | None:
+    """The entries of a list or a tuple, or the values of a dict; ``None`` for anything else."""
+    items = vars(variable.realize()).get("items")
+    return list(items.values()) if isinstance(items, dict) else items if isinstance(items, list) else None
+
+
+def tensors_of(variable: Variable) -> Iterator[Tensor]:
+    if isinstance(example := example_of(variable), Tensor):
+        yield example
+    for item in items_of(variable) or ():
+        yield from tensors_of(item)
+
+
+def is_preexisting(variable: Variable) -> bool:
+    """Whether it was there before the traced call."""
+    return variable.source is not None
+
+
+def tuple_of(items: list[Variable]) -> Variable:
+    return torch._dynamo.variables.TupleVariable(items)
+
+
+def rebind(tensor: Variable, value: Variable) -> None:
+    """From here on, every name of ``tensor`` means ``value``."""
+    tensor.proxy, tensor.requires_grad = value.proxy, value.requires_grad
+
+
+class Observer(Protocol):
+    def on_instruction(self, filename: str, line: int, opname: str, argument: Any, has_handler: bool) -> None: ...
+
+    def on_call(self, call: TracedCall) -> Variable:
+        """The call's result."""
+
+    def on_branch(self, condition: fx.Node, draws: list[tuple]) -> bool | None:
+        """The truth of a tensor, if it is known. ``draws`` lists the trace's calls of Python's ``random``."""
+
+
+_observers: dict[int, Observer] = {}  # by thread
+_originals: dict[str, Callable] = {}
+_lock = threading.Lock()
+
+
+def start_observing(observer: Observer) -> None:
+    """Show this thread's trace to ``observer``. Other threads' traces go on as before."""
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+
+    with _lock:
+        _observers[threading.get_ident()] = observer
+        for name, replacement in (("step", _step), ("call_function", _call_function)):
+            _originals.setdefault(name, getattr(InstructionTranslatorBase, name))
+            setattr(InstructionTranslatorBase, name, replacement)
+
+
+def stop_observing() -> None:
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+
+    with _lock:
+        _observers.pop(threading.get_ident(), None)
+        for name, original in () if _observers else _originals.items():
+            setattr(InstructionTranslatorBase, name, original)
+
+
+def _step(tx: Any) -> bool:
+    observer = _observers.get(threading.get_ident())
+    if observer is not None and tx.instruction_pointer is not None:
+        instruction = tx.instructions[tx.instruction_pointer]
+        name = instruction.opname
+        line, has_handler = instruction.starts_line or tx.lineno, instruction.exn_tab_entry is not None
+        observer.on_instruction(tx.f_code.co_filename, line, name, instruction.argval, has_handler)
+        if name.startswith(_BRANCHES) and not name.endswith("NONE"):
+            proxy = vars(tx.stack[-1]).get("proxy")
+            truth = observer.on_branch(proxy.node, tx.output.random_calls) if isinstance(proxy, fx.Proxy) else None
+            if truth is not None:
+                tx.stack[-1] = torch._dynamo.variables.VariableTracker.build(tx, truth)
+    return _originals["step"](tx)
+
+
+def _call_function(tx: Any, callee: Variable, args: list, kwargs: dict) -> None:
+    original = _originals["call_function"]
+    if (observer := _observers.get(threading.get_ident())) is None:
+        return original(tx, callee, args, kwargs)
+    return tx.push(observer.on_call(TracedCall(tx, callee, args, kwargs, original)))
+
+
+def python_draw_index(placeholder: fx.Node) -> int | None:
+    """Which of the trace's calls of Python's ``random`` gives this input, if one does."""
+    return getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "random_call_index", None)
+
+
+def run_while_tracing(function: Callable) -> Callable:
+    """``torch.compiler.assume_constant_result``, which would import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

@@ -1,0 +1,143 @@
+"""Module calls, torch function modes and checkpoints: what islands use."""
+
+import inspect
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from fxdp._torch.eager import COMPILED_CALL, saved_tensor_hooks
+from fxdp._torch.names import Feature, declare, find
+
+declare(
+    """
+    torch._C._autograd._pop_saved_tensors_default_hooks
+    torch._C._autograd._push_saved_tensors_default_hooks
+    torch._C._current_graph_task_id
+    torch._C._is_fwd_grad_enabled
+    torch._C._len_torch_function_stack
+    torch._C._pop_torch_function_stack
+    torch._C._push_on_torch_function_stack
+    """,
+    Feature.EVERY_FORM,
+)
+StopRecomputation: Any = find("torch.utils.checkpoint._StopRecomputationError", Feature.EVERY_FORM)
+_CheckpointFrame: Any = find("torch.utils.checkpoint._CheckpointFrame", Feature.EVERY_FORM)
+
+
+def call_without_dispatch(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The hooks and ``forward`` of ``module``, past a ``__call__`` of its own and past ``module.compile()``."""
+    return module._call_impl(*args, **kwargs)
+
+
+class ModuleCalls:
+    """While it has a user, each call of a module first asks ``handler_of`` for a function to run in its place.
+
+    It uses the slot that ``module.compile()`` fills, but on ``nn.Module`` itself. So no instance changes, and
+    neither a copy nor a pickle can take anything along.
+    """
+
+    def __init__(self, handler_of: Callable[[nn.Module], Callable | None]) -> None:
+        def read(module: nn.Module) -> Callable | None:
+            if torch.compiler.is_dynamo_compiling():
+                return None
+            return handler_of(module) or vars(module).get(COMPILED_CALL)
+
+        def write(module: nn.Module, value: Any) -> None:
+            vars(module)[COMPILED_CALL] = value
+
+        self._slot = property(read, write, lambda module: vars(module).pop(COMPILED_CALL))
+        self._users: set[object] = set()
+        self._lock = threading.RLock()
+
+    def add(self, user: object) -> None:
+        with self._lock:
+            self._users.add(user)
+            if vars(nn.Module)[COMPILED_CALL] is None:
+                setattr(nn.Module, COMPILED_CALL, self._slot)
+
+    def discard(self, user: object) -> None:
+        with self._lock:
+            self._users.discard(user)
+            if not self._users:
+                setattr(nn.Module, COMPILED_CALL, None)
+
+
+@contextmanager
+def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
+    """Take ``mode`` off this thread's stack, wherever it stands."""
+    stack = _take_modes()
+    try:
+        _push_modes([other for other in stack if other is not mode])
+        yield
+    finally:
+        _take_modes()
+        _push_modes(stack)
+
+
+def _take_modes() -> list[TorchFunctionMode]:
+    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+
+
+def _push_modes(modes: list[TorchFunctionMode]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def saving_hooks() -> list[Callable]:
+    """The pack hook of each ``saved_tensors_hooks`` block that this thread is in, outermost first."""
+    stack = []
+    try:
+        while (pair := saved_tensor_hooks()) is not None:
+            stack.append(pair)
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+    finally:
+        for pair in reversed(stack):
+            torch._C._autograd._push_saved_tensors_default_hooks(*pair)
+    return [pack for pack, _ in reversed(stack)]
+
+
+def checkpoint_of(pack: Callable) -> Any:
+    """The record of the ``checkpoint`` call that a pack hook belongs to, if any. It has a ``recompute_fn``."""
+    frame = inspect.getclosurevars(pack).nonlocals.get("frame") if inspect.isfunction(pack) else None
+    return frame if isinstance(frame, _CheckpointFrame) else None
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def enclosing_functions() -> list[Any]:
+    """The ``ctx`` of each custom autograd function in whose ``forward`` this thread is; ``None`` if it gets none."""
+    if torch._C._is_fwd_grad_enabled():  # which ``Function.apply`` turns off
+        return []
+    found, frame = [], sys._getframe()
+    while frame.f_back is not None:
+        code = frame.f_code
+        if code.co_argcount and code.co_name == "forward":
+            first = frame.f_locals.get(code.co_varnames[0])
+            found += [first] * isinstance(first, torch.autograd.function.BackwardCFunction)
+        frame = frame.f_back
+    return found or [None] * (not torch.is_inference_mode_enabled())
+
+
+def wrap_backward(node: Any, context: Callable[[], AbstractContextManager]) -> None:
+    """Have the ``backward`` of one call of a custom autograd function run in ``context()``."""
+    reference = weakref.ref(node)  # a cycle would keep the activations until a collection
+
+    def wrapped(method: Callable) -> Callable:
+        def apply(*grads: Any) -> Any:
+            with context():
+                return method(reference(), *grads)
+
+        return apply
+
+    for name in ("apply", "apply_boxed"):  # autograd looks these up on the node
+        if hasattr(type(node), name):
+            vars(node).setdefault(name, wrapped(getattr(type(node), name)))

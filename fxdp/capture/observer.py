@@ -1,0 +1,209 @@
+"""Steering one trace: each call that Dynamo would refuse or follow wrongly is rewritten, or ends the capture."""
+
+import copy
+import os
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, fx
+
+from fxdp import _torch
+from fxdp._torch import UNKNOWN, TracedCall, Variable
+from fxdp.capture import backward_code, messages, polyfills
+from fxdp.capture.branches import known_outcome
+from fxdp.errors import CaptureError
+from fxdp.passes.criterion import CRITERION_FRAME
+from fxdp.passes.program import is_users
+from fxdp.runtime import recurrent
+from fxdp.runtime.modes import as_leaf
+
+_GRADIENT_STATE = ("is_grad_enabled", "requires_grad", "grad_fn")
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
+
+
+class FixedBatchSize(CaptureError):
+    """The trace holds for one batch size only, and so cannot run on a shard."""
+
+    def __init__(self, rows: int, line: str | None) -> None:
+        super().__init__(
+            f"the code ties the batch size to {rows}{f' ({line})' if line else ''}, as a loop over the rows does, or "
+            "a function that takes no symbolic size"
+        )
+
+
+class TraceObserver:
+    """Sees the trace that one call starts, if it starts one.
+
+    Args:
+        name: The name of that trace; ``None`` if no further trace is allowed.
+        needs_symbolic_batch: End the trace as soon as it ties the batch size.
+
+    Attributes:
+        has_started: Whether Dynamo began to trace.
+        refusal: Why fxdp ended the trace.
+        failed_call: The name of the innermost call in the user's code that an error left.
+        is_in_model: Whether the trace has yet to leave the model.
+        has_handlers: Whether the user's code went through a ``try`` or a ``with``.
+        environment: The variables that ``os.getenv`` was asked for.
+        messages: The log records and warnings, which are emitted once the graph has run.
+    """
+
+    def __init__(self, name: str | None, needs_symbolic_batch: bool) -> None:
+        self.name, self._needs_symbolic_batch = name, needs_symbolic_batch
+        self.has_started = False
+        self.refusal: CaptureError | None = None
+        self.failed_call, self.is_in_model = "", False
+
+    def start(self) -> str:
+        """Dynamo may start over, so this resets all findings."""
+        if self.name is None:
+            self.refusal = CaptureError("it keeps needing new traces, as a value or a list that it reads changes")
+            raise self.refusal
+        self.has_started, self.is_in_model, self.has_handlers = True, True, False
+        self.environment: set[str] = set()
+        self.messages: list[messages.Message] = []
+        self._message_values: list[Variable] = []
+        self._batch_size: Any = None
+        self._line: str | None = None
+        self._reentrant_depth = self._stores = 0
+        _torch.start_observing(self)
+        return self.name
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.refusal = CaptureError(reason + (f" ({self._line})" if self._line else ""))
+        raise self.refusal
+
+    def on_instruction(self, filename: str, line: int, opname: str, argument: Any, has_handler: bool) -> None:
+        if self._batch_size is not None and (rows := self._batch_size.node.expr).is_number:
+            self.refusal = FixedBatchSize(int(rows), self._line)
+            raise self.refusal
+        if is_users(filename):
+            self._line = f"{os.path.basename(filename)}:{line}"
+            self.has_handlers |= has_handler
+            self._stores += opname in _STORES
+            if self._reentrant_depth and opname.startswith("LOAD_") and argument in _GRADIENT_STATE:
+                self.refuse(f"a block reads {argument}, which use_reentrant=True changes between its two runs")
+
+    def on_branch(self, condition: fx.Node, draws: list[tuple]) -> bool | None:
+        return known_outcome(condition, draws)
+
+    def on_call(self, call: TracedCall) -> Variable:
+        try:
+            result = self._rewrite(call)
+            result = call.trace() if result is None else result
+        except Exception:
+            if not self.failed_call and is_users(call.frames[0].filename):
+                self.failed_call = call.name
+            raise
+        self.failed_call = ""
+        return result
+
+    def _rewrite(self, call: TracedCall) -> Variable | None:
+        function = call.function
+        if function is follow_batch_size:
+            if self._needs_symbolic_batch and isinstance(size := _torch.example_of(call.args[0]), torch.SymInt):
+                self._batch_size = size
+            return call.constant(None)
+        if function is take_messages or call.name == CRITERION_FRAME:
+            self.is_in_model = False
+        if function is take_messages:
+            return _torch.tuple_of(self._message_values)
+        if messages.is_message(call):
+            return self._defer(call)
+        if function is os.getenv:
+            name = _torch.constant_value(call.args[0] if call.args else call.kwargs["key"])
+            if not isinstance(name, str):
+                self.refuse("os.getenv gets a name that varies")
+            self.environment.add(name)
+        elif function is copy.deepcopy and len(call.args) == 1 and not call.kwargs:
+            return call.trace_instead(polyfills.deep_copy, *call.args)
+        elif function is _torch.IS_ALL_TRUE:
+            call.add_node(_torch.DEVICE_ASSERTION, call.trace(), call.constant("an argument is not valid"))
+            return call.constant(True)
+        elif recurrent.is_layer_function(function):
+            return self._recurrent_layer(call)
+        elif call.is_checkpoint:
+            return self._checkpoint(call)
+        elif hasattr(type(function), "cache_info") and function.__module__.partition(".")[0] != "torch":
+            return self._cached(call)
+        elif call.name == "requires_grad_" and call.receiver is not None:
+            return self._requires_grad(call)
+        elif call.name == "apply" and (reason := backward_code.late_reading(call)):
+            self.refuse(reason)
+        return None
+
+    def _defer(self, call: TracedCall) -> Variable:
+        if reason := messages.obstacle(call):
+            self.refuse(reason)
+        message, values = messages.deferred(call)
+        self.messages.append(message)
+        self._message_values.append(values)
+        return call.constant(None)
+
+    def _recurrent_layer(self, call: TracedCall) -> Variable:
+        """One node for the whole layer: Dynamo would unroll it, and so trace again for each length."""
+        if call.kwargs or _torch.items_of(call.args[2]) is None:
+            self.refuse("a recurrent layer gets a PackedSequence")
+        x = _torch.example_of(call.args[0])
+        dtypes = recurrent.result_dtypes(call.name, x.dtype, x.device, next(_torch.tensors_of(call.args[2])).dtype)
+        return call.add_node(recurrent.run_layer, call.constant(call.name), call.constant(dtypes), *call.args)
+
+    def _checkpoint(self, call: TracedCall) -> Variable:
+        """The graph runs a block with gradients on, where ``use_reentrant=True`` runs it without and then with."""
+        option = call.kwargs.get("use_reentrant")
+        if option is not None and _torch.constant_value(option) is False:
+            return call.trace()
+        self._reentrant_depth += 1
+        try:
+            result = call.trace()
+        finally:
+            self._reentrant_depth -= 1
+        is_tuple = _torch.items_of(result) is not None and issubclass(result.python_type(), tuple)
+        for value in (*call.args[1:], *(_torch.items_of(result) or () if is_tuple else [result])):
+            if _torch.items_of(value) and any(tensor.requires_grad for tensor in _torch.tensors_of(value)):
+                self.refuse("a checkpoint cuts off the gradients of tensors in a list unless use_reentrant=False")
+        return result
+
+    def _cached(self, call: TracedCall) -> Variable:
+        """Dynamo traces through ``functools.lru_cache``, which is right only for a pure function of constants."""
+        before, known = (call.count_effects(), self._stores), len(self.messages)
+        result = call.trace()
+        args = [_torch.python_object(call.receiver)] if call.receiver is not None else []
+        args += map(_torch.constant_value, call.args)
+        kwargs = {name: _torch.constant_value(value) for name, value in call.kwargs.items()}
+        value = _torch.constant_value(result)
+        is_known = all(part is not UNKNOWN for part in (value, *args, *kwargs.values()))
+        is_pure = (call.count_effects(), self._stores) == before and not isinstance(value, (list, dict, set))
+        if not (is_known and is_pure and call.function(*args, **kwargs) == value):
+            self.refuse(f"{call.name} has a cache, which a trace would not use")
+        del self.messages[known:], self._message_values[known:]  # the real call has emitted them
+        return result
+
+    def _requires_grad(self, call: TracedCall) -> Variable | None:
+        tensor, flags = call.receiver, [*call.args, *call.kwargs.values()]
+        example = _torch.example_of(tensor)
+        if not isinstance(example, Tensor) or example.requires_grad == all(map(_torch.constant_value, flags)):
+            return None
+        if example.requires_grad or _torch.is_preexisting(tensor) or call.is_in_block:
+            self.refuse("requires_grad_ changes a tensor that was made elsewhere")
+        _torch.rebind(tensor, call.add_node(as_leaf, tensor))
+        return tensor
+
+
+current_observer: ContextVar[TraceObserver] = ContextVar("current_observer")
+
+
+@_torch.run_while_tracing
+def start_trace() -> str:
+    """Tell the observer that Dynamo has begun to trace. Returns the name of that trace."""
+    return current_observer.get().start()
+
+
+def follow_batch_size(size: int) -> None:
+    """In a trace, show the observer the batch size."""
+
+
+def take_messages() -> tuple:
+    """In a trace, the receiver and the arguments of each message so far."""
+    return ()

@@ -1,0 +1,5 @@
+"""Islands: a model that cannot be captured runs once as plain Python, and each part that can be is spread.
+
+``scope`` intercepts that code's calls of modules and of heavy functions, ``registry`` keeps what is learnt about each,
+``costs`` counts work and says what pays, and ``record`` gathers one call's findings for the report.
+"""

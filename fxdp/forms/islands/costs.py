@@ -1,0 +1,83 @@
+"""Counting the work of plain code, and deciding by that count what is worth spreading. A clock would not repeat."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# An island costs the host about 0.6 ms a call. A mid-range GPU does this many multiply-adds in that time,
+_MULTIPLY_ADDS = 2**32
+_HALF_PRECISION_GAIN = 8
+# and the host launches this many operators, which a CUDA graph then saves.
+_OPERATIONS = 60
+# Without CUDA graphs each replica's launches cost the host again.
+_UNGRAPHED_PENALTY = 8
+
+
+def pays(multiply_adds: int, operations: int, home: torch.device, is_half: bool, is_graphed: bool) -> bool:
+    """Whether an island gains more than its call costs. Devices that are not GPUs serve tests, and spread all work."""
+    if not has_launch_cost(home) or not multiply_adds:
+        return multiply_adds > 0
+    least = _MULTIPLY_ADDS * (_HALF_PRECISION_GAIN if is_half else 1) * (1 if is_graphed else _UNGRAPHED_PENALTY)
+    return multiply_adds >= least or (is_graphed and operations >= _OPERATIONS)
+
+
+def has_launch_cost(device: torch.device) -> bool:
+    return device.type not in ("cpu", "vdev")
+
+
+def _product(left: int) -> Callable:
+    return lambda result, *args: result.numel() * args[left].shape[-1]
+
+
+def _einsum(result: Tensor, equation: str, *operands: Any) -> int:
+    operands = operands[0] if isinstance(operands[0], (list, tuple)) else operands
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    sizes = {}
+    for term, operand in zip(inputs.split(","), operands, strict=True):
+        head, _, tail = term.partition("...")
+        sizes |= dict(zip(head, operand.shape, strict=False)) | dict(zip(tail[::-1], operand.shape[::-1], strict=False))
+    summed = [size for letter, size in sizes.items() if (letter not in output if arrow else inputs.count(letter) > 1)]
+    return result.numel() * math.prod(summed) if summed and len(operands) > 1 else 0
+
+
+def _multi_head_attention(result: Any, query: Tensor, key: Tensor, *_: Any) -> int:
+    return 2 * query.shape[-1] * (query.numel() + key.numel()) + 2 * query.numel() * len(key)
+
+
+def _recurrent(result: Any, x: Tensor, *args: Any) -> int:
+    weights = args[1] if isinstance(args[1], list) and not isinstance(args[2], list) else args[2]
+    return x.numel() // x.shape[-1] * sum(weight.numel() for weight in weights if weight.dim() == 2)
+
+
+# By function: its multiply-adds, from its result and its positional arguments.
+_COUNTS: dict[Any, Callable[..., int]] = {
+    **dict.fromkeys((F.linear, torch.matmul, torch.mm, torch.bmm, torch.mv), _product(0)),
+    **dict.fromkeys((Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm, Tensor.mv), _product(0)),
+    **dict.fromkeys((torch.addmm, torch.baddbmm, Tensor.addmm, Tensor.baddbmm), _product(1)),
+    **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), lambda result, x, w, *_: result.numel() * w.shape[1:].numel()),
+    **dict.fromkeys(
+        (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+        lambda result, x, w, *_: x.numel() * w.shape[1:].numel(),
+    ),
+    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _recurrent),
+    **dict.fromkeys(
+        (torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
+        lambda result, x, state, first, second, *_: len(x) * (first.numel() + second.numel()),
+    ),
+    F.scaled_dot_product_attention: lambda result, query, key, *_: 2 * query.numel() * key.shape[-2],
+    F.multi_head_attention_forward: _multi_head_attention,
+    torch.einsum: _einsum,
+}
+HEAVY_FUNCTIONS = frozenset(_COUNTS)
+
+
+def multiply_adds(function: Callable, result: Any, args: tuple) -> int:
+    """The work of one of the `HEAVY_FUNCTIONS`; zero if its operands were passed in an unusual way."""
+    try:
+        return int(_COUNTS[function](result, *args))
+    except (TypeError, IndexError, AttributeError, ValueError, RuntimeError):
+        return 0

@@ -1,0 +1,46 @@
+"""What a program does besides computing its results."""
+
+from dataclasses import dataclass
+
+from torch import fx, nn
+
+from fxdp.passes.program import Program
+
+
+@dataclass(frozen=True)
+class Effects:
+    """Attributes:
+    written: The inputs that it changes in place.
+    draws: Whether it draws random numbers.
+    are_late: Whether it has an effect after its last operation that autograd follows.
+    needs_rollback: Whether an operator may raise, and the model would then be left otherwise than on one device.
+    """
+
+    written: list[fx.Node]
+    draws: bool
+    are_late: bool
+    needs_rollback: bool
+
+
+def find_effects(program: Program) -> Effects:
+    traces = program.analysis.traces
+    written = [n for n in program.examples if any(v.storage in program.analysis.written for v in traces[n].results)]
+    storages = {traces[node].result.storage for node in written}
+    writes_late = False
+    for node in program.graph.nodes:
+        is_followed = bool(traces[node].ops) and any(value.requires_grad for value in traces[node].results)
+        writes_late = not is_followed and (writes_late or not storages.isdisjoint(traces[node].written))
+    # A failure in a CUDA kernel ends all use of the GPU, so only what waits for the device can raise there.
+    may_raise = (
+        program.devices[0].type != "cuda"
+        or any(node.meta.get("assertion") or any(op.needs_host for op in traces[node].ops) for node in traces)
+        or any(isinstance(program.examples[node], nn.Parameter) for node in written)  # for running out of memory
+    )
+    # Its message gives the number of the matrix, which must be that in the whole batch.
+    names_row = any(op.name == "_linalg_check_errors" for trace in traces.values() for op in trace.ops)
+    return Effects(
+        written,
+        any(trace.draws for trace in traces.values()),
+        program.has_side_effects or writes_late,
+        may_raise and bool(written or program.has_side_effects or program.has_handlers or names_row),
+    )

@@ -1,0 +1,60 @@
+"""How much a program computes, at whatever sizes it is called with."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fxdp.passes.analysis import Analysis
+from fxdp.passes.analysis.placement import Where
+
+_MOST_MIXING = 0.05  # of the multiply-adds
+LITTLE_SPREAD = 0.75
+
+
+class Work(NamedTuple):
+    """Multiply-adds: all of them, and those that run per device."""
+
+    total: int = 0
+    spread: int = 0
+
+    def __add__(self, other: Any) -> "Work":
+        return Work(self.total + other.total, self.spread + other.spread)
+
+    @property
+    def share(self) -> float:
+        return self.spread / self.total if self.total else 1.0
+
+
+class Workload:
+    """Counts a program's work from the sizes of its inputs.
+
+    Attributes:
+        operations: How many operators each replica launches.
+        is_poorly_split: Whether another axis than the chosen one may be the batch's.
+    """
+
+    def __init__(self, analysis: Analysis) -> None:
+        self._products: Counter[tuple[bool, tuple]] = Counter()
+        self.operations = 0
+        mixing, mixes_midway = 0, False
+        for node, trace in analysis.traces.items():
+            is_spread = analysis.where(node) is Where.SPREAD
+            self._products.update((is_spread, factors) for op in trace.ops if (factors := op.factors(True)))
+            self.operations += is_spread * sum(not op.op.is_view for op in trace.ops)
+            mixing += trace.multiply_adds * analysis.placements[node].mixes
+            mixes_midway |= bool(mixing and is_spread and trace.multiply_adds)
+        total = sum(trace.multiply_adds for trace in analysis.traces.values())
+        self.is_poorly_split = mixes_midway or mixing > _MOST_MIXING * total or analysis.spread_share < LITTLE_SPREAD
+
+    def at(self, symbols: Mapping[Any, int]) -> Work:
+        """A size that depends on the data counts as one."""
+        sizes: dict[Any, int] = {}
+        for size in {size for _, factors in self._products for size in factors}:
+            is_number = isinstance(size, int)
+            sizes[size] = size if is_number else int(size.xreplace({s: symbols.get(s, 1) for s in size.free_symbols}))
+        work = Work()
+        for (is_spread, factors), count in self._products.items():
+            amount = count * math.prod(sizes[size] for size in factors)
+            work += Work(amount, amount * is_spread)
+        return work
