@@ -1,9 +1,11 @@
 """`parallelize` and `report`."""
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 from torch import nn
 
@@ -16,7 +18,23 @@ from fxdp.runtime.devices import DeviceLike, resolve_device, resolve_devices
 from fxdp.runtime.references import ReferenceGraph
 from fxdp.wrappers import refuse_inner_data_parallel, unwrap
 
+_Function = TypeVar("_Function", bound=Callable)
+_STATED_TRUE: Any = object()
 
+
+def _telling_stated_sync(function: _Function) -> _Function:
+    """Pass `_STATED_TRUE` for a ``sync_batchnorm=True`` that the caller wrote, which the replica form heeds."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        return function(**given | ({"sync_batchnorm": _STATED_TRUE} if given.get("sync_batchnorm") else {}))
+
+    return cast(_Function, call)
+
+
+@_telling_stated_sync
 def parallelize(
     model: nn.Module,
     devices: Sequence[DeviceLike] | None = None,
@@ -29,7 +47,7 @@ def parallelize(
     in_dims: Mapping[str, Any] | None = None,
     out_dims: Any = None,
     shares: Sequence[float] | None = None,
-    sync_batchnorm: bool = False,
+    sync_batchnorm: bool = True,
     capture: Literal["auto", "graph", "eager"] = "auto",
     cuda_graphs: bool = True,
     compile: bool = False,
@@ -56,8 +74,10 @@ def parallelize(
             ``"items"``, ``"sum"``, ``"mean"``, a function of the list of shards, or within the tree ``None`` for
             the first replica's value.
         shares: Relative shard sizes, one per device.
-        sync_batchnorm: Have BatchNorm use the statistics of the whole batch.
-        capture: ``"graph"`` raises if the model cannot be captured; ``"eager"`` does not try.
+        sync_batchnorm: ``False`` has BatchNorm use each shard's own statistics. So does the replica form, unless this
+            is passed as ``True``.
+        capture: ``"graph"`` raises if the model cannot be captured; ``"eager"`` runs its code on each device, on
+            one shard.
         cuda_graphs: Replay shapes that repeat as CUDA graphs.
         compile: Compile each replica's graph with Inductor, for shapes that repeat.
         max_graph_bytes: The most memory that CUDA graphs may hold on one device; by default half of the device's.
@@ -89,7 +109,8 @@ def parallelize(
         in_dims={} if in_dims is None else in_dims,
         out_dims="auto" if out_dims is None else out_dims,
         shares=[1] * len(resolved) if shares is None else shares,
-        sync_batchnorm=sync_batchnorm,
+        sync_batchnorm=bool(sync_batchnorm),
+        is_sync_stated=sync_batchnorm is _STATED_TRUE,
         capture=capture,
         cuda_graphs=cuda_graphs,
         compile=compile,

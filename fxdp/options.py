@@ -20,7 +20,12 @@ _METHOD_OPTIONS = ("dim", "in_dims", "out_dims", "pad_value", "capture")
 
 @dataclass(frozen=True)
 class Options:
-    """See `parallelize`. ``moved_from_cpu`` says that the model stores the CPU as its device but has been moved."""
+    """See `parallelize`.
+
+    Attributes:
+        moved_from_cpu: The model stores the CPU as its device, but has been moved.
+        is_sync_stated: ``sync_batchnorm`` was passed, and is not just the default.
+    """
 
     devices: tuple[torch.device, ...]
     criterion: Callable | None
@@ -39,10 +44,16 @@ class Options:
     moved_from_cpu: bool = False
     pad_value: Any = None
     methods: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    is_sync_stated: bool = True
+
+    @property
+    def syncs_replica_form(self) -> bool:
+        """Threads cannot meet in every model, so the replica form synchronises BatchNorm only when it is asked to."""
+        return self.sync_batchnorm and self.is_sync_stated
 
     @classmethod
     def plain(cls, devices: tuple[torch.device, ...], dim: int) -> "Options":
-        """The defaults of `parallelize`."""
+        """The options of the drop-ins."""
         return cls(
             devices=devices,
             criterion=None,

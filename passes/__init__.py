@@ -4,6 +4,7 @@ from fxdp.passes.assertions import find_assertions, raise_on_the_host
 from fxdp.passes.attention import choose_attention
 from fxdp.passes.batch_analysis import analyse_batch
 from fxdp.passes.criterion import split_criterion
+from fxdp.passes.dead_numbers import drop_dead_numbers
 from fxdp.passes.emit import emit
 from fxdp.passes.large_losses import cut_large_losses
 from fxdp.passes.lower_attributes import lower_attributes
@@ -16,7 +17,7 @@ from fxdp.passes.stages import schedule_stages
 from fxdp.passes.sync_batchnorm import sync_batchnorm
 from fxdp.reporting import Row
 
-LOWERING: list[Pass] = [lower_attributes, lower_bound_methods, open_blocks, record_modes]
+LOWERING: list[Pass] = [lower_attributes, lower_bound_methods, open_blocks, drop_dead_numbers, record_modes]
 PIPELINE: list[Pass] = [
     *LOWERING,
     find_assertions,

@@ -2,16 +2,21 @@
 
 from collections import Counter
 
+import torch
+from torch import fx, nn
+
 from fxdp.passes.analysis import Analysis
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.program import Program, location, operator_name
 from fxdp.reporting import Row
+from fxdp.runtime.buckets import is_plain
 
 NAME = "batch analysis"
 
 
 def analyse_batch(program: Program) -> list[Row]:
     analysis = program.analysis = Analysis.of(program)
+    program.held_in_place = {node for node in program.state if _is_held_in_place(program, node)}
     rows = []
     outputs = program.graph.output_node().all_input_nodes
     for node, placement in analysis.placements.items():
@@ -25,7 +30,9 @@ def analyse_batch(program: Program) -> list[Row]:
         elif placement.where is Where.REDUCED:
             rows.append(Row(NAME, place, f"{name} over the batch", "a partial result per device, then combined"))
         elif node in analysis.shard_statistics:
-            done = "uses each shard's statistics; sync_batchnorm=True uses the whole batch's"
+            done = "uses each shard's statistics" + "; sync_batchnorm=True uses the whole batch's" * (
+                len(program.devices) > 1
+            )
             rows.append(Row(NAME, "model", "BatchNorm in training mode", done))
         if node in analysis.gathered and node in outputs:
             done = "gathered, and scattered again where needed, so that gradients pass through it"
@@ -35,3 +42,15 @@ def analyse_batch(program: Program) -> list[Row]:
         f"{counts[Where.SPREAD]} per-sample, {counts[Where.SHARED]} shared and {counts[Where.ONCE]} other operations"
     )
     return [*rows, Row(NAME, "model", found, f"{analysis.spread_share:.0%} of the multiply-adds are spread")]
+
+
+def _is_held_in_place(program: Program, node: fx.Node) -> bool:
+    """Whether a tensor of the model keeps its address from call to call, and is dense."""
+    tensor, analysis = program.examples[node], program.analysis
+    if analysis.traces[node].result.storage in analysis.written:
+        return True
+    if not is_plain(tensor) or tensor.device.type != program.devices[0].type:
+        return False
+    if not tensor.is_contiguous() and torch.empty_like(tensor, device="meta").stride() != tensor.stride():
+        return False  # a view with gaps or repeats
+    return isinstance(tensor, nn.Parameter) or program.references.is_registered(tensor)

@@ -14,12 +14,14 @@ class Effects:
     draws: Whether it draws random numbers.
     are_late: Whether it has an effect after its last operation that autograd follows.
     needs_rollback: Whether an operator may raise, and the model would then be left otherwise than on one device.
+    depends_on_split: Whether it has a BatchNorm that must not run as plain Python, however little work it is.
     """
 
     written: list[fx.Node]
     draws: bool
     are_late: bool
     needs_rollback: bool
+    depends_on_split: bool
 
 
 def find_effects(program: Program) -> Effects:
@@ -43,4 +45,5 @@ def find_effects(program: Program) -> Effects:
         any(trace.draws for trace in traces.values()),
         program.has_side_effects or writes_late,
         may_raise and bool(written or program.has_side_effects or program.has_handlers or names_row),
+        bool(program.analysis.shard_statistics) or any("across_processes" in node.meta for node in traces),
     )

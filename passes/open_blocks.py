@@ -1,7 +1,6 @@
 """Open the nodes that hold subgraphs: checkpointed blocks and custom autograd functions."""
 
 import itertools
-import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from torch import fx, nn
 
 from fxdp import _torch
 from fxdp.errors import CaptureError
+from fxdp.passes.outlining import outline
 from fxdp.passes.program import Program, location, needs_grad
 from fxdp.reporting import Row
 from fxdp.runtime.modes import Checkpointed, apply_function
@@ -151,23 +151,9 @@ def _outline(root: nn.Module, graph: fx.Graph, run: list[fx.Node]) -> None:
     for node in hoisted:  # checkpoint tells the device whose random state to keep from its arguments
         run[0].prepend(node)
     inside = set(run)
-    inputs = list(dict.fromkeys(source for node in run for source in node.all_input_nodes if source not in inside))
-    buffers = [source for source in inputs if source.meta.get("buffer")]
-    inputs = buffers + [source for source in inputs if source not in buffers]
-    outputs = [node for node in run if not inside.issuperset(node.users)]
-    body = fx.Graph()
-    copies = {source: body.placeholder(source.name) for source in inputs}
-    for node in run:
-        copies[node] = body.node_copy(node, copies.__getitem__)
-    body.output(tuple(copies[node] for node in outputs))
+    sources = (source for node in run for source in node.all_input_nodes if source not in inside)
+    buffers = list(dict.fromkeys(source for source in sources if source.meta.get("buffer")))
     draws = any(node.meta.get("draws", True) for node in run)
     stops_early = not (buffers and run[0].meta["block"].is_reentrant)  # that variant repeats even the last update
     name = f"checkpointed_{len(list(root.children()))}"
-    root.add_module(name, Checkpointed(fx.GraphModule(root, body), len(buffers), draws, stops_early))
-    with graph.inserting_before(run[0]):
-        call = graph.call_module(name, tuple(inputs))
-        for index, node in enumerate(outputs):
-            result = graph.call_function(operator.getitem, (call, index))
-            node.replace_all_uses_with(result, lambda user: user not in inside)
-    for node in reversed(run):
-        graph.erase_node(node)
+    outline(root, name, run, buffers, lambda body, _: Checkpointed(body, len(buffers), draws, stops_early))

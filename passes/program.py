@@ -44,8 +44,9 @@ class Program:
         has_side_effects: The traced code changes Python objects or emits messages, all after the graph has run.
         has_handlers: The traced code has a ``try`` or a ``with``, which a failing operator would not reach.
         state: Placeholders of the tensors that the model holds, with their paths.
+        held_in_place: Those among them that a CUDA graph reads or writes where they lie.
         bodies: For each stage, one pinned module per device, with its compiled form if it is to have one.
-        emitted: The data-parallel program, by number of replicas.
+        emitted: The data-parallel program, by number of replicas and whether it has its regions.
     """
 
     module: fx.GraphModule
@@ -60,10 +61,11 @@ class Program:
     has_side_effects: bool = False
     has_handlers: bool = False
     state: dict[fx.Node, str] = field(default_factory=dict)
+    held_in_place: set[fx.Node] = field(default_factory=set)
     analysis: "Analysis" = field(init=False)
     schedule: "Schedule" = field(init=False)
     bodies: list[list[tuple[fx.GraphModule, Callable | None]]] = field(default_factory=list)
-    emitted: dict[int, fx.GraphModule] = field(default_factory=dict)
+    emitted: dict[tuple[int, bool], fx.GraphModule] = field(default_factory=dict)
 
     @property
     def graph(self) -> fx.Graph:
@@ -88,7 +90,9 @@ def add_call(like: fx.Node, target: Callable | str, /, *args: Any, **kwargs: Any
         node = like.graph.create_node(
             "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
         )
-    node.meta = {key: like.meta[key] for key in ("mode", "block", "stack_trace", "criterion") if key in like.meta}
+    node.meta = {
+        key: like.meta[key] for key in ("mode", "block", "joint_block", "stack_trace", "criterion") if key in like.meta
+    }
     return node
 
 

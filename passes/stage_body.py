@@ -4,8 +4,7 @@ import functools
 import operator
 from typing import Any
 
-import torch
-from torch import Tensor, fx, nn
+from torch import fx
 
 from fxdp.passes.analysis.facts import Value
 from fxdp.passes.analysis.placement import Where
@@ -13,7 +12,6 @@ from fxdp.passes.analysis.tracing import is_projection, size
 from fxdp.passes.program import Program, identifier
 from fxdp.passes.rebuild import Sizes, add_placeholder, copy_node
 from fxdp.passes.stages import Feed, StagePlan
-from fxdp.runtime.buckets import is_plain
 
 
 class StageBody:
@@ -103,13 +101,8 @@ class StageBody:
 
     def _is_weight(self, node: fx.Node) -> bool:
         """Weights keep their address from call to call, and travel in flat buckets."""
-        tensor = self._program.examples.get(node)
-        if node not in self._program.state or not isinstance(tensor, Tensor) or not is_plain(tensor):
-            return False
-        if not tensor.is_contiguous() and torch.empty_like(tensor, device="meta").stride() != tensor.stride():
-            return False  # a view with gaps or repeats
-        is_lasting = isinstance(tensor, nn.Parameter) or self._program.references.is_registered(tensor)
-        return is_lasting and self._analysis.traces[node].result.storage not in self._analysis.written
+        is_held = node in self._program.held_in_place
+        return is_held and self._analysis.traces[node].result.storage not in self._analysis.written
 
     def _feed(self, feed: Feed) -> fx.Node:
         return self._placeholder(self._feeds, feed, feed.node)

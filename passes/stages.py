@@ -27,7 +27,7 @@ class Feed:
     version: int = 0
 
 
-@dataclass
+@dataclass(eq=False)
 class StagePlan:
     """The nodes of one stage; `pin_devices` fills in the rest."""
 
@@ -41,6 +41,13 @@ class StagePlan:
     @property
     def is_criterion(self) -> bool:
         return all(node.meta.get("criterion") for node in self.nodes)
+
+
+Unit = StagePlan | fx.Node  # what the program does in one step
+
+
+def nodes_of(unit: Unit) -> list[fx.Node]:
+    return unit.nodes if isinstance(unit, StagePlan) else [unit]
 
 
 @dataclass
@@ -57,6 +64,10 @@ class Schedule:
     def stages(self) -> list[StagePlan]:
         return [round_ for round_ in self.rounds if isinstance(round_, StagePlan)]
 
+    @property
+    def units(self) -> list[Unit]:
+        return [unit for round_ in self.rounds for unit in ([round_] if isinstance(round_, StagePlan) else round_)]
+
 
 def schedule_stages(program: Program) -> list[Row]:
     """Run each node as early as it can, which gives the fewest stages. Even levels run once, odd ones are stages."""
@@ -67,13 +78,16 @@ def schedule_stages(program: Program) -> list[Row]:
     writes: dict[int, int] = defaultdict(int)
     levels: dict[int, list[fx.Node]] = defaultdict(list)
     versions = {}
-    last_draw = latest_stage = first_with_host = last_assertion = 0
+    last_draw = latest_stage = first_with_host = last_message = barrier = 0
+    block = None
     for node in program.graph.nodes:
         where, trace = analysis.where(node), analysis.traces[node]
         if node.op == "placeholder" or where is Where.SHARED or _is_unused_constant(node, trace):
             continue
-        on_replicas = where in _ON_REPLICAS
-        bounds = [last_assertion, *(ready[source] for source in node.all_input_nodes)]
+        on_replicas = where in _ON_REPLICAS and not analysis.is_collective(node)
+        if block != (block := node.meta.get("joint_block")):  # it gets rounds of its own
+            barrier = max(levels, default=-1) + 1
+        bounds = [barrier, *(ready[source] for source in node.all_input_nodes)]
         bounds += [last_write[storage] for storage in trace.read] + [last_access[storage] for storage in trace.written]
         if node.op == "output" or node.meta.get("assertion"):
             bounds += levels
@@ -82,12 +96,15 @@ def schedule_stages(program: Program) -> list[Row]:
         elif on_replicas and any(op.needs_host for op in trace.ops):
             first_with_host = first_with_host or latest_stage + 1  # what comes before can still be a CUDA graph
             bounds.append(first_with_host)
+        elif "across_processes" in node.meta:  # every process must send its messages in the same order
+            bounds.append(last_message)
         elif not on_replicas and trace.draws:
             bounds.append(last_draw)
         level = max(bounds) + (max(bounds) % 2 != on_replicas)
 
         levels[level].append(node)
-        last_assertion = level if node.meta.get("assertion") else last_assertion
+        barrier = level if node.meta.get("assertion") else barrier
+        last_message = level if "across_processes" in node.meta else last_message
         ready[node] = level + (where is Where.REDUCED or node in analysis.gathered)
         for source, value in trace.inputs.items():
             versions[node, source] = writes[value.storage]

@@ -1,35 +1,31 @@
-"""Synchronised BatchNorm: spell out the statistics, so that the analysis reduces them over the whole batch."""
+"""Whole-batch BatchNorm: mark each layer as a collective, a node that takes all shards and returns all shards."""
 
-import operator
-from typing import Any
-
-import torch
-
-from fxdp.passes.open_blocks import substitute
-from fxdp.passes.program import Program, add_call, location
+from fxdp.passes.program import Program, location
 from fxdp.reporting import Row
-from fxdp.runtime.batchnorm import normalize_by_sums, row_moments, training_arguments, update_from_sums
+from fxdp.runtime.batchnorm import training_arguments
 
 NAME = "sync batchnorm"
 
 
 def sync_batchnorm(program: Program) -> list[Row]:
     rows = []
-    for node in list(program.graph.nodes) if program.sync_batchnorm else []:
+    for node in program.graph.nodes:
         given = training_arguments(node.target, node.args, node.kwargs)
-        if given and program.has_batch_axis(given["input"]):
+        if given is None:
+            continue
+        if given.get("group") is not None:
+            node.meta["collective"] = node.meta["across_processes"] = True
+            rows.append(Row(NAME, location(node), "SyncBatchNorm", "uses the statistics of all processes' batches"))
+        elif program.sync_batchnorm and len(program.devices) > 1 and program.has_batch_axis(given["input"]):
+            node.meta["collective"] = True
             rows.append(Row(NAME, location(node), "BatchNorm in training mode", "uses the whole batch's statistics"))
-            _spell_out(node, given)
+    _widen_blocks(program)
     return rows
 
 
-def _spell_out(node: torch.fx.Node, given: dict[str, Any]) -> None:
-    x = given["input"]
-    sums = add_call(node, torch.sum, add_call(node, row_moments, x), 0, keepdim=True)
-    if given["running_mean"] is not None:
-        count = add_call(node, operator.floordiv, add_call(node, "numel", x), add_call(node, "size", x, 1))
-        running = given["running_mean"], given["running_var"]
-        add_call(node, update_from_sums, *running, sums, count, given["momentum"])
-    result = add_call(node, normalize_by_sums, x, sums, given["weight"], given["bias"], given["eps"])
-    result.meta["example_value"] = node.meta["example_value"]
-    substitute(node, result)
+def _widen_blocks(program: Program) -> None:
+    """A checkpointed block with a collective in it is recomputed by all devices together, not by each replica."""
+    blocks = {node.meta["block"] for node in program.graph.nodes if "block" in node.meta and "collective" in node.meta}
+    for node in program.graph.nodes:
+        if node.meta.get("block") in blocks:
+            node.meta["joint_block"] = node.meta.pop("block")

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 import fxdp
-from fxdp.runtime.graphs import cache, recording, store
-from tests.simulated_lane import SimulatedLane, SimulatedPort
+from tests.simulated_lane import simulate_graphs
 
 torch.set_num_threads(1)
 
@@ -24,11 +23,7 @@ def devices():
 
 @pytest.fixture
 def simulated_graphs(monkeypatch):
-    """CUDA graphs on any device, with one bucket per weight."""
-    for module in (cache, recording):
-        monkeypatch.setattr(module, "Lane", SimulatedLane)
-    monkeypatch.setattr(recording, "Port", SimulatedPort)
-    monkeypatch.setattr(store, "_SMALLEST_BUCKET_BYTES", 1)
+    simulate_graphs(monkeypatch.setattr)
 
 
 @pytest.fixture

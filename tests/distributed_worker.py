@@ -18,9 +18,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fxdp
-from fxdp.runtime.graphs import cache, recording
 from tests.parity import assert_same, gradients
-from tests.simulated_lane import SimulatedLane, SimulatedPort
+from tests.simulated_lane import simulate_graphs
 
 REPLICAS, ROWS = ["cpu", "cpu"], 5
 FORMS = {
@@ -102,8 +101,7 @@ def main(folder):
     from examples import several_machines
 
     several_machines.main(["--init-method", (folder / "example").as_uri()])
-    cache.Lane = recording.Lane = SimulatedLane
-    recording.Port = SimulatedPort
+    simulate_graphs()
     rank = int(os.environ["RANK"])
     dist.init_process_group("gloo", (folder / "cases").as_uri(), datetime.timedelta(minutes=2), 2, rank)
     verdicts = {case: verdict(follows_one_device, *case.split(": ")) for case in CASES}

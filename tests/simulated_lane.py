@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fxdp.runtime import links
+from fxdp.runtime.graphs import cache, recording, store
 from fxdp.runtime.randomness import seeded
 
 
@@ -103,3 +105,25 @@ class SimulatedLane:
         with seeded(self.device, seed), torch.inference_mode(False), torch.no_grad():
             tape.replay()
         self.replays += 1
+
+
+class SimulatedJointLane(SimulatedLane):
+    """One tape for all devices, which here share one generator."""
+
+    send = staticmethod(links.send)
+
+    def __init__(self, lanes):
+        self.device, self.lead = lanes[0].device, lanes[0]
+
+    def replay(self, tape, seeds=None):
+        self.lead.replay(tape, seeds and [*seeds.values()][-1])
+
+
+def simulate_graphs(setattr=setattr):
+    """CUDA graphs on any device, with one bucket per weight."""
+    for module in (cache, recording):
+        setattr(module, "Lane", SimulatedLane)
+    setattr(recording, "JointLane", SimulatedJointLane)
+    setattr(recording, "can_span", lambda devices: True)
+    setattr(recording, "Port", SimulatedPort)
+    setattr(store, "_SMALLEST_BUCKET_BYTES", 1)

@@ -1,6 +1,7 @@
 """What only CUDA graphs use."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,11 +12,15 @@ from fxdp._torch.names import HAS_CUDA, Feature, declare, find
 
 backward_keeps_graph = find("torch._C._autograd._get_current_graph_task_keep_graph", Feature.CUDA_GRAPHS)
 is_profiling = find("torch._C._autograd._profiler_enabled", Feature.CUDA_GRAPHS)
+tree_flatten = find("torch.utils._pytree.tree_flatten", Feature.CUDA_GRAPHS)
+tree_unflatten = find("torch.utils._pytree.tree_unflatten", Feature.CUDA_GRAPHS)
+tree_map_only = find("torch.utils._pytree.tree_map_only", Feature.CUDA_GRAPHS)
 storage_at = find("torch._C._construct_storage_from_data_pointer", Feature.CUDA_GRAPHS, Feature.VIRTUAL)
 
 declare("torch._C._len_torch_dispatch_stack torch.autograd.forward_ad._current_level", Feature.CUDA_GRAPHS)
 if HAS_CUDA:
-    declare("torch._C._cuda_endAllocateToPool", Feature.CUDA_GRAPHS)
+    declare("torch._C._cuda_endAllocateToPool torch._C._cuda_releasePool", Feature.CUDA_GRAPHS)
+    declare("torch._C._cuda_beginAllocateCurrentThreadToPool", Feature.CUDA_GRAPHS)
 
 
 def without_ownership(tensor: Tensor) -> Tensor:
@@ -40,3 +45,14 @@ def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
     """Undo what a CUDA graph capture leaves behind when it cannot be ended."""
     with suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+@contextmanager
+def allocating_to_pool(device: torch.device, pool: Any) -> Iterator[None]:
+    """``torch.cuda.use_mem_pool`` for the pool of another CUDA graph."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)

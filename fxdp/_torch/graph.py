@@ -35,6 +35,8 @@ DATA_ATTRIBUTE = find("torch._C._autograd._get_data_attr", Feature.GRAPH_FORM)
 USAGE_LOG = find("torch._C._log_api_usage_once", Feature.GRAPH_FORM)
 
 declare("torch._cudnn_rnn_flatten_weight", Feature.GRAPH_FORM)
+if torch.distributed.is_available():
+    declare("torch.distributed.distributed_c10d._resolve_process_group", Feature.GRAPH_FORM)
 declare("torch.ops.aten.add.Tensor._schema", Feature.GRAPH_FORM, Feature.VIRTUAL)
 
 
@@ -78,3 +80,7 @@ def emit_expression(graph: fx.Graph, expression: Any, symbols: Mapping[Any, fx.N
     proxies = {symbol: fx.Proxy(node, tracer) for symbol, node in symbols.items()}
     result = _interpret(_OnPlainNumbers, proxies, expression)
     return result.node if isinstance(result, fx.Proxy) else result
+
+
+def process_group(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]

@@ -71,6 +71,10 @@ class TracedCall:
             tx = tx.parent
         return found
 
+    def caller(self, method: Callable) -> Any:
+        """The ``self`` of ``method``, if the call stands in that method."""
+        return python_object(self._tx.symbolic_locals["self"]) if self._tx.f_code is method.__code__ else None
+
     def count_effects(self) -> tuple[int, int, int]:
         """The trace's operations, its draws from Python's ``random``, and the existing objects that it changes."""
         output = self._tx.output
@@ -94,6 +98,13 @@ class TracedCall:
         proxy = self._tx.output.create_proxy("call_function", function, *proxy_args_kwargs(args, {}))
         return wrap_fx_proxy(self._tx, proxy)
 
+    def variable_for(self, node: fx.Node) -> Variable:
+        """A copy of the tensor that ``node`` gives."""
+        from torch._dynamo.variables.builder import wrap_fx_proxy
+
+        tracer = self._tx.output.current_tracer
+        return wrap_fx_proxy(self._tx, tracer.create_proxy("call_method", "clone", (fx.Proxy(node, tracer),), {}))
+
     def constant(self, value: Any) -> Variable:
         return torch._dynamo.variables.VariableTracker.build(self._tx, value)
 
@@ -106,7 +117,16 @@ def python_object(variable: Variable) -> Any:
     """The existing object that ``variable`` stands for, else `UNKNOWN`. Nothing is guarded."""
     parts = vars(variable.realize())
     found = next((parts[name] for name in ("wrapper_obj", "fn_cls", "fn", "value") if name in parts), UNKNOWN)
-    return python_object(found) if issubclass(type(found), torch._dynamo.variables.VariableTracker) else found
+    return python_object(found) if is_variable(found) else found
+
+
+def is_variable(value: Any) -> bool:
+    return issubclass(type(value), torch._dynamo.variables.VariableTracker)
+
+
+def node_of(variable: Variable) -> fx.Node | None:
+    proxy = vars(variable.realize()).get("proxy")
+    return proxy.node if isinstance(proxy, fx.Proxy) else None
 
 
 def constant_value(variable: Variable) -> Any:
@@ -116,8 +136,7 @@ def constant_value(variable: Variable) -> Any:
 
 def example_of(variable: Variable) -> Any:
     """The fake tensor or the symbolic number behind ``variable``, else ``None``."""
-    proxy = vars(variable.realize()).get("proxy")
-    return proxy.node.meta.get("example_value") if isinstance(proxy, fx.Proxy) else None
+    return None if (node := node_of(variable)) is None else node.meta.get("example_value")
 
 
 def items_of(variable: Variable) -> list[Variable] | None:

@@ -47,7 +47,7 @@ def call_model(
     if not torch.compiler.is_dynamo_compiling():  # the arguments may be blanks, or one shard that stands for all
         raise NotTraced
     trace = start_trace()
-    # Dynamo does not guard global module hooks, so it is made to guard their description.
+    # Dynamo does not guard global module hooks or the process group, so it is made to guard their description.
     if hooks != "unread" and not hasattr(skipped, trace):
         tie_batch_sizes(batch)
     result = model(*args, **kwargs)

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fxdp import _torch
 from fxdp._torch import UNKNOWN, TracedCall, Variable
 from fxdp.capture import backward_code, messages, polyfills
+from fxdp.capture.batchnorm import rewrite_batch_norm
 from fxdp.capture.branches import known_outcome
 from fxdp.errors import CaptureError
 from fxdp.passes.criterion import CRITERION_FRAME
@@ -131,7 +132,7 @@ class TraceObserver:
             return self._requires_grad(call)
         elif call.name == "apply" and (reason := backward_code.late_reading(call)):
             self.refuse(reason)
-        return None
+        return rewrite_batch_norm(call)
 
     def _defer(self, call: TracedCall) -> Variable:
         if reason := messages.obstacle(call):

@@ -12,6 +12,7 @@ from torch import fx
 
 from fxdp import _torch
 from fxdp.capture import entry
+from fxdp.capture.batchnorm import process_group_name
 from fxdp.capture.blind_spots import ExtraGuards, refuse_mistakes
 from fxdp.capture.failures import Incompatible, SwitchedOff, explain, incompatible
 from fxdp.capture.messages import Message
@@ -73,7 +74,7 @@ class Tracer:
             _torch.forget_compiled(self._code)
             self._variants, self._messages, self._guards = [], {}, ExtraGuards()
         self._has_run = False
-        hooks, skipped = str(_torch.global_module_hooks()), entry.SkippedTraces()
+        hooks, skipped = str((_torch.global_module_hooks(), process_group_name())), entry.SkippedTraces()
         if self.preferred:
             vars(skipped).update(dict.fromkeys(self._messages.keys() - {self.preferred}))
         left_out = call.target_key if criterion is None else None

@@ -22,11 +22,13 @@ from fxdp.passes import PIPELINE, run_passes
 from fxdp.passes.effects import find_effects
 from fxdp.passes.emit import emit_for, program_inputs
 from fxdp.passes.program import Program
+from fxdp.passes.regions import Regions, find_regions
 from fxdp.passes.replay_key import replay_key
 from fxdp.passes.work import Work, Workload
 from fxdp.reporting import Row
 from fxdp.runtime.arguments import Call
 from fxdp.runtime.graphs.cache import GraphCache
+from fxdp.runtime.graphs.joint_launch import JointStep
 from fxdp.runtime.links import copy_into
 from fxdp.runtime.redirect import Redirect
 from fxdp.runtime.references import ReferenceGraph
@@ -102,12 +104,25 @@ class Executable:
         _, *placeholders, _ = emit_for(program, len(options.devices)).graph.find_nodes(op="placeholder")
         self._only_scattered = [all(user.target == "scatter" for user in node.users) for node in placeholders]
         key = replay_key(program)
-        self._numbers = sorted(positions[node] for node in key.numbers)
-        self._addresses = sorted(positions[node] for node in key.addresses)
-        self._has_obstacle = key.obstacle is not None
+        regions = (
+            find_regions(program)
+            if options.cuda_graphs and not _torch.missing(_torch.Feature.CUDA_GRAPHS)
+            else Regions()
+        )
+        self._numbers = sorted(positions[node] for node in key.numbers | regions.key.numbers)
+        self._addresses = sorted(positions[node] for node in key.addresses | regions.key.addresses)
+        self._has_obstacle, self._regions = key.obstacle is not None, regions.numbers
         self._graphed_stages = key.stages if options.cuda_graphs else 0
-        if options.cuda_graphs and key.obstacle and options.devices[0].type == "cuda":
-            rows.append(Row("emit", *key.obstacle, "no CUDA graphs from its stage on"))
+        if options.cuda_graphs and options.devices[0].type == "cuda":
+            if self._regions:
+                found = f"{sum(stage in self._regions for stage in program.schedule.stages)} stages"
+                done = f"launched as {len(set(self._regions.values()))} CUDA graph(s) across the devices"
+                rows.append(Row("emit", "model", found, done))
+            elif key.obstacle:
+                rows.append(Row("emit", *key.obstacle, "no CUDA graphs from its stage on"))
+        self._has_parallel_work = bool(program.schedule.stages) or any(
+            map(program.analysis.is_collective, program.graph.nodes)
+        )
         self._spread, least = program.analysis.spread_share, program.analysis.least_rows
         self._split = functools.lru_cache(64)(lambda rows: Split.of(rows, options.devices, options.shares, least))
         workload = self.workload = Workload(program.analysis)
@@ -122,7 +137,7 @@ class Executable:
         if least is not None and (self.workload.is_poorly_split or self._spread < least):
             raise PoorSplit(self._spread)
         split = request.split or self._split(args[self._batch_size])
-        is_spread = bool(self._program.schedule.stages) and len(split.devices) > 1
+        is_spread = self._has_parallel_work and len(split.devices) > 1
         sizes = tuple((symbol, args[position]) for symbol, position in self._symbols.items())
         request.work = lambda: self._work(sizes) if is_spread else Work(self._work(sizes).total)
         if request.check:
@@ -130,13 +145,15 @@ class Executable:
         module = emit_for(self._program, len(split.devices))
         request.outcome = Outcome("graph", "captured as one graph", module, lambda: self._rows, self._spread)
         if not is_spread and len(self._options.devices) > 1 and not request.sharded:
-            reason = _TOO_FEW_ROWS if self._program.schedule.stages else _NOTHING_PER_SAMPLE
+            reason = _TOO_FEW_ROWS if self._has_parallel_work else _NOTHING_PER_SAMPLE
             request.outcome = replace(request.outcome, form="single", reason=reason, spread=0.0)
         if request.compile_only:
             raise CompiledOnly
         inputs, state = self._inputs_of(request, args), [args[i] for i in self._state]
         snapshot = self._snapshot(args)
         step = self._step(split, request, args)
+        if isinstance(step, JointStep):
+            module = emit_for(self._program, len(split.devices), self._regions)
         try:
             with request.graphs.running(step) if request.graphs else nullcontext():
                 return module.forward(step, *inputs, state)
@@ -155,14 +172,13 @@ class Executable:
         return Snapshot([args[i] for i in self._written], self._options.devices[0] if self.effects.draws else None)
 
     def _step(self, split: Split, request: Request, args: Sequence[Any]) -> Step:
-        if request.graphs is None or not (self._graphed_stages or self._options.compile):
+        if request.graphs is None or not (self._graphed_stages or self._regions or self._options.compile):
             return Step(split)
         numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
         addresses = [args[i].data_ptr() for i in self._addresses]
         key = self._identity, split.sizes, *numbers, *addresses
-        return request.graphs.step(
-            split, key, self._graphed_stages, lends=not (self._has_obstacle or request.is_island)
-        )
+        lends = not (self._has_obstacle or request.is_island)
+        return request.graphs.step(split, key, self._graphed_stages, lends, bool(self._regions))
 
     def _inputs_of(self, request: Request, args: Sequence[Any]) -> list[Any]:
         inputs: list[Any] = [request.sharded.get(id(args[i]), args[i]) for i in self._inputs]

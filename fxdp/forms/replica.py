@@ -41,7 +41,7 @@ class ReplicaForm:
 
     def step(self, call: Call, whole: Callable[[Any, Any], Any], planner: Planner, graphs: GraphCache) -> "ReplicaStep":
         self.copies.update()
-        least = 1 if self.options.sync_batchnorm else self.copies.least_rows
+        least = 1 if self.options.syncs_replica_form else self.copies.least_rows
         split = Split.of(call.rows, self.options.devices, self.options.shares, least)
         return ReplicaStep(self, call, split, whole, planner, graphs)
 
@@ -90,7 +90,7 @@ class ReplicaStep:
     def broadcast(self, shards: Sequence[Call]) -> ThreadedLaunch:
         form, options = self._form, self._form.options
         settings = Settings(
-            options.dim, options.sync_batchnorm, options.moved_from_cpu, form.warnings.once, form.method
+            options.dim, options.syncs_replica_form, options.moved_from_cpu, form.warnings.once, form.method
         )
         self._launch = ThreadedLaunch(form.replicas, settings, self.split, self._call, shards)
         return self._launch

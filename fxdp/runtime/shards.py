@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.runtime import links
 from fxdp.runtime.data_edits import current_edits, follow_edits
-from fxdp.runtime.links import send
 
 Shards = Sequence[Tensor]
 
@@ -30,11 +30,13 @@ class Split:
 
     Attributes:
         lends: Every replica copies its inputs into static memory, so they are handed over where they lie.
+        send: Copies a tensor to a device.
     """
 
     devices: tuple[torch.device, ...]
     sizes: tuple[int, ...]
     lends: bool = field(default=False, compare=False)
+    send: Callable[..., Tensor] = field(default=links.send, compare=False, repr=False)
 
     @classmethod
     def of(cls, rows: int, devices: Sequence[torch.device], shares: Sequence[float], least: int = 1) -> "Split":
@@ -91,7 +93,7 @@ class Split:
     def _send(self, parts: Shards) -> Shards:
         if self.lends and not parts[0].requires_grad:
             return parts
-        return [send(part, device, copy=True) for part, device in zip(parts, self.devices, strict=True)]
+        return [self.send(part, device, copy=True) for part, device in zip(parts, self.devices, strict=True)]
 
     def gather(
         self,
@@ -105,7 +107,7 @@ class Split:
 
         ``order`` lists the axes from the slowest in memory to the fastest, where that is not the usual order.
         """
-        whole = self._join([send(part, self.devices[0], dtype=dtype) for part in parts], dim, outer, order)
+        whole = self._join([self.send(part, self.devices[0], dtype=dtype) for part in parts], dim, outer, order)
         if current_edits.get() is not None:
             lengths = [part.shape[dim] for part in parts]
             cut = functools.partial(self._cut, dim=dim, outer=outer)
@@ -117,9 +119,9 @@ class Split:
             whole = self._join([part.permute(*order) for part in parts], order.index(dim), outer, None)
             return whole.permute(*(order.index(axis) for axis in range(len(order))))
         if outer == 1:
-            return _unpacking_first(torch.cat(parts, dim))
+            return unpacking_first(torch.cat(parts, dim))[0]
         blocks = [part.unflatten(dim, (outer, part.shape[dim] // outer)) for part in parts]
-        return _unpacking_first(torch.cat(blocks, dim + 1)).flatten(dim, dim + 1)
+        return unpacking_first(torch.cat(blocks, dim + 1))[0].flatten(dim, dim + 1)
 
     def keep(self, parts: Shards) -> Shards:
         """The shards where they lie, but in fresh memory: a CUDA graph will overwrite its own."""
@@ -127,27 +129,31 @@ class Split:
 
     def gather_partials(self, parts: Shards) -> Tensor:
         """Each replica's partial result, stacked on the first device."""
-        return _unpacking_first(torch.stack([send(part, self.devices[0]) for part in parts]))
+        return unpacking_first(torch.stack([self.send(part, self.devices[0]) for part in parts]))[0]
 
 
-def _unpacking_first(joined: Tensor) -> Tensor:
+def unpacking_first(*tensors: Tensor) -> Shards:
     """Have a checkpoint recompute before backward reaches the replicas, whose threads would each begin it at once."""
-    return _Unpack.apply(joined) if joined.requires_grad and _torch.saved_tensor_hooks() is not None else joined
+    if _torch.saved_tensor_hooks() is None or not any(tensor.requires_grad for tensor in tensors):
+        return tensors
+    return _Unpack.apply(*tensors)
 
 
 class _Unpack(torch.autograd.Function):
     """Changes nothing, but saves an empty tensor and unpacks it in backward."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        ctx.save_for_backward(tensor.new_empty(0))
-        ctx.mark_dirty(tensor)  # otherwise the result would be a view that must not be written
-        return tensor
+    def forward(ctx: Any, *tensors: Tensor) -> Shards:
+        ctx.save_for_backward(tensors[0].new_empty(0))
+        ctx.set_materialize_grads(False)
+        results = tuple(tensor.detach() for tensor in tensors)  # the tensors themselves would come back as views
+        ctx.mark_non_differentiable(*(r for r, wanted in zip(results, ctx.needs_input_grad, strict=True) if not wanted))
+        return results
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, *grads: Tensor) -> Shards:
         _ = ctx.saved_tensors
-        return grad
+        return grads
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from fxdp.runtime.blame import as_replica
 from fxdp.runtime.buckets import broadcast
 from fxdp.runtime.data_edits import current_edits, follow_edits
 from fxdp.runtime.devices import Autocast, as_current
-from fxdp.runtime.links import send
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.randomness import draw_seeds, seeded
 from fxdp.runtime.shards import Shards, Split
@@ -59,6 +58,10 @@ class Launch:
     def send_weights(self, replicas: Sequence[int]) -> None:
         self._copies |= self.copy_weights(self.weights, replicas)
 
+    def use_weights(self, copies: dict[int, Any]) -> None:
+        """For replicas that have their weights already."""
+        self._copies |= copies
+
     def copy_weights(self, weights: list[Tensor], replicas: Sequence[int]) -> dict[int, list[Tensor]]:
         """``weights`` for each of ``replicas``; the first works on the originals."""
         others = [index for index in replicas if index]
@@ -75,7 +78,7 @@ class Launch:
     def buffers(self, index: int) -> list[Tensor]:
         """The other replicas' updates are left out, or go to waste."""
         if index and self.stage.compiled:
-            return [send(buffer, self.split.devices[index], copy=True) for buffer in self.owned]
+            return [self.split.send(buffer, self.split.devices[index], copy=True) for buffer in self.owned]
         return [] if index else self.owned
 
     def call(self, index: int, body: Callable, weights: Shards, owned: Shards, inputs: Sequence[Any]) -> Shards:

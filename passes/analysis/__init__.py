@@ -47,6 +47,9 @@ class Analysis:
     def where(self, node: fx.Node) -> Where:
         return self.placements[node].where
 
+    def is_collective(self, node: Any) -> bool:
+        return isinstance(node, fx.Node) and self.placements[node].is_collective
+
     def is_split(self, node: fx.Node) -> bool:
         """Whether the users of ``node`` find its value in shards."""
         return self.where(node) is Where.SPREAD and node not in self.gathered

@@ -7,6 +7,7 @@ from fxdp.passes.analysis.facts import Layout
 from fxdp.passes.analysis.placement import Placement, Placer, Where
 from fxdp.passes.analysis.tracing import is_projection, size
 from fxdp.passes.program import location, operator_name
+from fxdp.runtime.batchnorm import training_arguments
 
 _AS_GIVEN = Layout(0)  # the arguments arrive in shards, so their axis does not matter
 
@@ -29,6 +30,8 @@ class ShardPlacer(Placer):
 
     def _place(self, node: fx.Node) -> Placement:
         trace, arguments = self._traces[node], self._program.arguments
+        if (training_arguments(node.target, node.args, node.kwargs) or {}).get("group") is not None:
+            raise CaptureError(f"a SyncBatchNorm sends messages to other processes ({location(node)})")
         if node in arguments:
             return Placement(Where.ONCE, (_AS_GIVEN,))
         if node.op in ("placeholder", "output"):

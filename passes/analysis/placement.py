@@ -15,7 +15,7 @@ from fxdp.passes.analysis.flow import Verdict, follow, row_numbers
 from fxdp.passes.analysis.partials import Reduction, recognise
 from fxdp.passes.analysis.tracing import is_projection, size
 from fxdp.passes.program import Program, location
-from fxdp.runtime.batchnorm import training_arguments, update_from_sums
+from fxdp.runtime.batchnorm import training_arguments
 from fxdp.runtime.modes import apply_function, as_leaf
 
 
@@ -34,6 +34,7 @@ class Placement:
     split_inputs: The inputs that it takes a shard of.
     row_indices: Those among them that it uses as an index into the batch.
     whole_sizes: Whether numbers that depend on the batch size are the whole batch's rather than the shard's.
+    is_collective: It is spread, but as one call for all shards, between two stages.
     mixes: Whether it runs once because it has to.
     """
 
@@ -44,6 +45,7 @@ class Placement:
     whole_sizes: bool = False
     reduction: Reduction | None = None
     mixes: bool = False
+    is_collective: bool = False
 
 
 class Placer:
@@ -145,6 +147,7 @@ class Placer:
             node.op.startswith("call")
             and node.target is not apply_function  # its backward may not be linear, so it must see the whole gradient
             and node not in self.gathered
+            and "collective" not in node.meta
             and bool(trace.results)
             and not (trace.draws or trace.multiply_adds or any(op.needs_host for op in trace.ops))
             and not any(value.storage in self.written or self.is_on_host(value) for value in values)
@@ -190,6 +193,8 @@ class Placer:
         if norm and list(given) == [norm["input"]] and given[norm["input"]].dim != 1:
             if self._batch.is_selection(trace.result):
                 return None
+            if "collective" in node.meta:
+                return Placement(Where.SPREAD, (given[norm["input"]],), given, is_collective=True)
             if any(norm[name] not in (None, *self.owned) for name in ("running_mean", "running_var")):
                 return None
             self.shard_statistics.add(node)
@@ -241,9 +246,9 @@ class Placer:
         def only_updates(user: fx.Node, buffer: fx.Node) -> bool:
             trace = self._traces[user]
             if norm := training_arguments(user.target, user.args, user.kwargs):
-                return buffer in (norm["running_mean"], norm["running_var"]) and not self._program.sync_batchnorm
+                return buffer in (norm["running_mean"], norm["running_var"]) and "collective" not in user.meta
             is_counter = user.all_input_nodes == [buffer] and trace.written and not trace.reshaped and not trace.draws
-            return user.op == "output" or (not user.users and (bool(is_counter) or user.target is update_from_sums))
+            return user.op == "output" or (not user.users and bool(is_counter))
 
         owned = set()
         for node in self._program.state:
@@ -315,7 +320,7 @@ class Placer:
             root, *others = self._sharers[storage]
             if not all(self.is_split(node) for node in (root, *others)):
                 self._gather_at_birth(root, storage)
-                self._forced.update(self._maker(node) for node in others)
+                self._forced.update(self._maker(node) for node in others if not self._updates_whole(node, storage))
                 self._forced.update(n for n in self._saving_edited if n is root or storage in self._traces[n].read)
         for node, trace in self._traces.items():
             # These address memory, so they need the very tensor that one device would have.
@@ -323,6 +328,10 @@ class Placer:
                 sharers = [other for storage in trace.read for other in self._sharers[storage]]
                 self._forced.update(map(self._maker, [node, *sharers]))
         return before != (len(self._forced), len(self.gathered), len(self.owned))
+
+    def _updates_whole(self, node: fx.Node, storage: int) -> bool:
+        """A collective updates its buffers on the first device."""
+        return self.placements[node].is_collective and self._traces[node].result.storage != storage
 
     def _maker(self, node: fx.Node) -> fx.Node:
         return node.args[0] if is_projection(node, self._traces) else node  # type: ignore[return-value]
@@ -338,6 +347,10 @@ class Placer:
         """Recomputing a checkpointed block repeats its writes, which only the first replica's updates do here."""
         inputs = {self._traces[node].result.storage for node in self._program.state}
         for node, placement in self.placements.items():
+            if block := node.meta.get("joint_block"):
+                roots = (self._sharers[storage][0] for storage in self._traces[node].written - inputs)
+                if any(root.meta.get("joint_block") != block for root in roots) and torch.is_grad_enabled():
+                    raise CaptureError(f"a checkpointed block changes its input ({location(node)})")
             writes_state = not inputs.isdisjoint(self._traces[node].written)
             if "block" in node.meta and placement.where is Where.ONCE and writes_state and torch.is_grad_enabled():
                 raise CaptureError(f"a checkpointed block changes one of the model's tensors ({location(node)})")

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from fxdp import _torch
+from fxdp.capture.batchnorm import process_group_name
 from fxdp.forms.planner import Planner
 from fxdp.options import Options
 from fxdp.runtime.graphs.cache import GraphCache
@@ -91,10 +92,16 @@ class Registry:
         site = Site(len(self._modules), None)
         site.is_lazy = any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers())))
         shapes = () if site.is_lazy else tuple(weight.shape for weight in module.parameters())
+        is_required |= any(map(self._is_split_norm, module.modules()))
         if any(len(shape) > 1 for shape in shapes) or (is_required and not site.is_lazy):
-            site.planner = self._planner((tuple(map(type, module.modules())), shapes))
+            site.planner = self._planner((tuple(map(_kind_of, module.modules())), shapes))
         self._modules[id(module)] = weakref.ref(module), site
         return site
+
+    def _is_split_norm(self, module: nn.Module) -> bool:
+        """Whether plain Python would give this BatchNorm other statistics than were asked for."""
+        is_per_shard = isinstance(module, _torch.BatchNorm) and not self.options.sync_batchnorm
+        return is_per_shard or (isinstance(module, nn.SyncBatchNorm) and process_group_name() is not None)
 
     def function_site(self, key: Hashable) -> Site:
         if key not in self._functions:
@@ -124,3 +131,8 @@ class Registry:
         else:
             planner = self._planners[key] = Planner(self.options)
         return planner
+
+
+def _kind_of(module: nn.Module) -> Hashable:
+    """A trace holds a process group by its name, which no guard watches."""
+    return type(module), id(module.process_group) if isinstance(module, nn.SyncBatchNorm) else None

@@ -224,7 +224,8 @@ class Scope(EagerRedirect):
         return result, request, plan
 
     def _check(self, may_draw: bool, is_graphed: bool, is_half: bool, program: Executable, work: Work) -> None:
-        if not costs.pays(work.spread, program.workload.operations, self.device, is_half, is_graphed):
+        pays = costs.pays(work.spread, program.workload.operations, self.device, is_half, is_graphed)
+        if not (pays or program.effects.depends_on_split):
             if work.total > work.spread and not work.spread:
                 raise Declined("its work mixes the rows of its arguments, or does not depend on them")
             raise TooSmall("too little work to pay for spreading")

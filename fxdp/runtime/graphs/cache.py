@@ -3,12 +3,13 @@
 import warnings
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from fxdp import _torch
 from fxdp.errors import FxdpWarning
+from fxdp.runtime.graphs.joint_launch import JointStep
 from fxdp.runtime.graphs.lane import Lane
 from fxdp.runtime.graphs.launch import GraphedStep, describe_failure
 from fxdp.runtime.graphs.recording import Arena, Recording
@@ -60,15 +61,17 @@ class GraphCache:
         lanes = self._arena.lanes.values() if self._arena else ()
         return self._past_replays + sum(lane.replays for lane in lanes)
 
-    def step(self, split: Split, key: Hashable, stages: int, lends: bool) -> Step:
+    def step(self, split: Split, key: Hashable, stages: int, lends: bool, has_regions: bool) -> Step:
         """``key`` holds everything that a graph bakes in. The first ``stages`` are captured when it repeats.
 
         ``lends`` says that the program has no others, and that its inputs need no copies of their own.
+        A program that ``has_regions`` has these captured in place of its stages, if one graph can span the devices.
         """
         recording = self._look_up(key)
         # Saved-tensor hooks must see each operator, and a checkpoint's second run must save what its first did.
         ungraphed = Step(split, repeats=recording.calls > 1 and _torch.saved_tensor_hooks() is None)
-        if not (stages and ungraphed.repeats and recording.pays_off and self._can_replay() and self._is_vacant()):
+        is_wanted = (stages or has_regions) and ungraphed.repeats and recording.pays_off
+        if not (is_wanted and self._can_replay() and self._is_vacant()):
             return ungraphed
         if not recording.stages and not self._make_room():
             return ungraphed
@@ -80,6 +83,11 @@ class GraphCache:
                 recording.failure = describe_failure(error)
                 self._after_capture(recording)
                 return ungraphed
+        with capturable() if has_regions and not recording.stages else nullcontext():
+            if has_regions and self._arena.joint_lane(len(split.devices)):
+                return JointStep(split, self._arena, recording, stages, self._after_capture)
+        if not stages:
+            return ungraphed
         if lends and recording.stages and len(self._arena.lanes) == len(self._devices):
             split = Split(split.devices, split.sizes, lends=True)
         return GraphedStep(split, self._arena, recording, stages, self._after_capture)

@@ -28,12 +28,12 @@ class Lane:
         self.device = device
         self.replays = 0
         self._is_running = False
-        self._stream = lend_stream(device, self)
+        self.stream = lend_stream(device, self)
         self._caller = torch.cuda.current_stream(device)
         self._mark = torch.cuda.Event()
-        self._pool = torch.cuda.graph_pool_handle()
+        self.pool = torch.cuda.graph_pool_handle()
         # Graphs that share a generator share the memory that its seed is read from, and would race.
-        self._generator = torch.Generator(device)
+        self.generator = torch.Generator(device)
         self._first_block = 0
         self._is_pool_new = True
         # A pool cannot be used again once its last graph is gone.
@@ -54,39 +54,46 @@ class Lane:
 
     def warm_up(self, work: Callable[[], object]) -> None:
         """Let cuBLAS and cuDNN make their handles, plans and workspaces, which they cannot do in a capture."""
-        with self._own_stream(), self._own_generator():
+        with self.entered():
             pin_workspace()
             work()
         torch.cuda.empty_cache()  # the pool cannot borrow what the warm-up left cached
 
-    def expect(self, activations: Iterable[int]) -> None:
-        """Start a new pool with one block for activations of these sizes.
+    def expect(self, activations: Iterable[tuple[torch.device, int]]) -> None:
+        """Start a new pool with one block for this device's activations, which come with their sizes.
 
         As backward frees them they merge, and a large gradient fits where it would have needed a block of its own.
         """
         if self._is_pool_new:
-            self._first_block, self._is_pool_new = sum(size for size in activations if size > _SMALL_BYTES), False
+            self._first_block = sum(
+                size for device, size in activations if device == self.device and size > _SMALL_BYTES
+            )
+            self._is_pool_new = False
+
+    def start_pool(self) -> None:
+        """In a capture, allocate the block that `expect` has asked for."""
+        torch.empty(self._first_block, dtype=torch.uint8, device=self.device)
+        self._first_block = 0
 
     def capture(self, work: Callable[[], Result]) -> tuple[Any, Result]:
         graph = torch.cuda.CUDAGraph()
-        with self._own_stream(), self._own_generator(), _without_collection():
+        with self.entered(), without_collection():
             try:
                 # In thread-local mode a DataLoader may go on pinning memory.
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                torch.empty(self._first_block, dtype=torch.uint8, device=self.device)
-                self._first_block = 0
+                graph.capture_begin(self.pool, capture_error_mode="thread_local")
+                self.start_pool()
                 result = work()
                 torch.zeros(1, device=self.device)  # torch warns of a graph that holds only views
             finally:
                 if torch.cuda.is_current_stream_capturing():
-                    self._end_capture(graph)
+                    self.end_capture(graph)
         return graph, result
 
-    def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
+    def end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
         try:
             graph.capture_end()
         except RuntimeError:
-            _torch.stop_allocating_to_pool(self.device, self._pool)
+            _torch.stop_allocating_to_pool(self.device, self.pool)
             raise
 
     @staticmethod
@@ -94,38 +101,53 @@ class Lane:
         return _torch.without_ownership(tensor)
 
     def pool_bytes(self) -> int:
-        return sum(part["total_size"] for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] == self._pool)
+        return sum(part["total_size"] for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] == self.pool)
 
     def capacity(self) -> int:
         return torch.cuda.get_device_properties(self.device).total_memory
 
     def replay(self, graph: Any, seed: int | None = None) -> None:
         if seed is not None:
-            self._generator.manual_seed(seed)
+            self.generator.manual_seed(seed)
         self._start()
         with as_current(self.device):
-            torch.cuda.set_stream(self._stream)  # the context manager takes longer than the launch
+            torch.cuda.set_stream(self.stream)  # the context manager takes longer than the launch
             try:
                 graph.replay()
             finally:
                 torch.cuda.set_stream(self._caller)
         self.replays += 1
 
-    def join(self) -> None:
-        self._mark.record(self._stream)
-        self._mark.wait(self._caller)
+    def join(self) -> torch.cuda.Event:
+        """Have the caller's stream wait for the lane's. Returns the event that it waits for."""
+        self._mark.record(self.stream)
+        self.follow(self._mark)
+        return self._mark
+
+    def follow(self, event: torch.cuda.Event) -> None:
+        event.wait(self._caller)
         self._is_running = False
 
-    def _start(self) -> None:
+    def caller_mark(self) -> torch.cuda.Event:
+        """An event after all that the caller's stream has been given so far."""
         self._mark.record(self._caller)
-        self._mark.wait(self._stream)
+        return self._mark
+
+    def _start(self) -> None:
+        self.caller_mark().wait(self.stream)
         self._is_running = True
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Make the lane's device, stream and generator the current ones."""
+        with self._own_stream(), self._own_generator():
+            yield
 
     @contextmanager
     def _own_stream(self) -> Iterator[None]:
         self._start()
         try:
-            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
                 yield
         finally:
             self.join()  # after an error too: the caller will free what the kernels are still reading
@@ -134,7 +156,7 @@ class Lane:
     def _own_generator(self) -> Iterator[None]:
         default = generator_of(self.device)
         users = default.graphsafe_get_state()
-        default.graphsafe_set_state(self._generator)
+        default.graphsafe_set_state(self.generator)
         try:
             yield
         finally:
@@ -142,7 +164,7 @@ class Lane:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Destroying an old graph during a capture would invalidate the capture."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -11,7 +11,7 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.runtime.data_edits import current_edits, follow_edits
 from fxdp.runtime.graphs.recording import Arena, RecordedStage, Recording
-from fxdp.runtime.graphs.segment import Segment, capturable, differentiate, is_differentiable
+from fxdp.runtime.graphs.segment import Segment, WeightGroup, capturable, differentiate, is_differentiable
 from fxdp.runtime.modes import save_values, saved_values
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.stage import Launch, Stage, Step
@@ -65,10 +65,10 @@ class GraphedStep(Step):
 
     def _capture_backward(self) -> None:
         for number, stage in reversed(list(enumerate(self.stages))):
-            for index, segment in stage.segments.items():
+            for segment in stage.segments.values():
                 if any(segment.differentiable):
                     reached = self.recording.reached.get(number, segment.differentiable)
-                    segment.capture_backward(reached, stage.store.parcels[index])
+                    segment.capture_backward(reached)
         for stage in self.stages:
             for segment in stage.segments.values():
                 segment.lend_memory()
@@ -126,10 +126,8 @@ class GraphedLaunch(Launch):
             store.close()  # the warm-up reads the weights, and waits for none
         segment = Segment(self._step.lanes[index], inputs, self.stage.carried, self.buffers(index))
         segment.capture_forward(
-            lambda weights, owned, values: body(*self.arguments(index, weights, owned, values)),
-            store.weights(index),
-            [weight.requires_grad for weight in self.weights],
-            store.parcels[index] if index else (),
+            lambda groups, owned, values: body(*self.arguments(index, groups[0], owned, values)),
+            [WeightGroup.of(store, index, [weight.requires_grad for weight in self.weights])],
         )
         self._recorded.segments[index] = segment
 
@@ -143,7 +141,7 @@ class GraphedLaunch(Launch):
         if not any(any(segment.differentiable) for segment in segments.values()):
             return super().join(*results)
         for weight, copies in (
-            zip(self.weights, self._recorded.store.copies, strict=True) if current_edits.get() else ()
+            zip(self.weights, self._recorded.store.copies, strict=False) if current_edits.get() else ()
         ):
             follow_edits(weight, copies)
         self._versions = _torch.versions(self.weights)
@@ -179,19 +177,20 @@ class GraphedLaunch(Launch):
                 self._step.arena.tenants.discard(self)
 
     def _replay_backward(self, segments: dict[int, Segment], grads: dict[int, Grads]) -> Grads:
-        first = segments[min(segments)]
-        self._check_unchanged(first.saved)
+        self._check_unchanged(position for position in segments[min(segments)].saved if position < len(self.weights))
         self._step.backward_floor = self.stage.index
-        store = self._recorded.store
         for index, segment in reversed(segments.items()):  # the sum starts from the last
             segment.backward(grads[index])
-        totals = store.sum_gradients(list(segments), first.weight_grads)
+        totals = self._sum_gradients(segments)
         for segment in segments.values():
             segment.lane.join()
-        store.close()
+        self._recorded.close()
         return [*map(totals.get, range(len(self.weights)))] + [
             grad for segment in segments.values() for grad in segment.input_grads()
         ]
+
+    def _sum_gradients(self, segments: dict[int, Segment]) -> dict[int, Tensor]:
+        return self._recorded.store.sum_gradients(list(segments), segments[min(segments)].weight_grads)
 
     def _recompute_backward(self, inputs: Sequence[Any], grads: Grads) -> Grads:
         """Run the stage again with the same random numbers, and differentiate that.
@@ -201,17 +200,20 @@ class GraphedLaunch(Launch):
         self._check_unchanged(range(len(self.weights)))
         self._step.recording.recomputes += 1
         create_graph = torch.is_grad_enabled()
-        outputs: list[Tensor] = []
         with torch.enable_grad(), _torch.without_torch_function():
             # Aliases stop the search here; otherwise a tied weight would also be reached through the inputs.
             sources = [v.view_as(v) if is_differentiable(v) else v for v in [*self.weights, *inputs]]
-            weights = self.copy_weights(sources[: len(self.weights)], list(self._bodies))
-            autocast = dataclasses.replace(self.autocast, cached=False)
-            for index, values in self.by_replica(sources[len(self.weights) :]).items():
-                with autocast.on(self.split.devices[index]):
-                    scratch = [buffer.clone() for buffer in self.buffers(index)]
-                    outputs += self.call(index, self._bodies[index], weights[index], scratch, values)
+            outputs = self._rerun(sources[: len(self.weights)], sources[len(self.weights) :])
         return differentiate(outputs, grads, sources, create_graph=create_graph)
+
+    def _rerun(self, weights: list[Tensor], inputs: Sequence[Any]) -> list[Tensor]:
+        copies, outputs = self.copy_weights(weights, list(self._bodies)), list[Tensor]()
+        autocast = dataclasses.replace(self.autocast, cached=False)
+        for index, values in self.by_replica(inputs).items():
+            with autocast.on(self.split.devices[index]):
+                scratch = [buffer.clone() for buffer in self.buffers(index)]
+                outputs += self.call(index, self._bodies[index], copies[index], scratch, values)
+        return outputs
 
     def _check_unchanged(self, positions: Any) -> None:
         versions = _torch.versions(self.weights)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.runtime.devices import as_current
 from fxdp.runtime.graphs.store import Parcel
 from fxdp.runtime.history import nodes_behind
 
@@ -36,16 +37,18 @@ class ArrivingWeights(Sequence):
 class GradientPacker:
     """Moves each weight's gradient into its bucket during backward, and signals each bucket that is complete.
 
+    Args:
+        reached: The ids of the leaves that get a gradient.
+
     Attributes:
         loose: On the first replica, which has no flat buffer, the gradients by weight.
     """
 
-    def __init__(self, weights: Sequence[Tensor], parcels: Sequence[Parcel], roots: Sequence[Tensor]) -> None:
+    def __init__(self, weights: Sequence[Tensor], parcels: Sequence[Parcel], reached: set[int]) -> None:
         self.loose: dict[int, Tensor] = {}
         self._pending: list[tuple[Tensor, Tensor]] = []
         self._missing: dict[int, set[int]] = {}
         self._parcels = parcels
-        reached = _leaves_behind(roots)
         for number, parcel in enumerate(parcels):
             if not parcel.bucket.trainable:
                 continue
@@ -86,13 +89,14 @@ class GradientPacker:
     def _complete(self, number: int) -> None:
         self._pack()
         del self._missing[number]
-        self._parcels[number].computed.record()
+        with as_current(self._parcels[number].port.device):
+            self._parcels[number].computed.record()
 
     def finish(self) -> None:
         for number in list(self._missing):
             self._complete(number)
 
 
-def _leaves_behind(roots: Sequence[Tensor]) -> set[int]:
+def leaves_behind(roots: Sequence[Tensor]) -> set[int]:
     """The ids of the leaves that backward from ``roots`` reaches."""
     return {*map(id, roots), *(id(getattr(node, "variable", None)) for node in nodes_behind(roots))}

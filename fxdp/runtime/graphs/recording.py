@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxdp.runtime.graphs.joint_lane import JointLane, can_span
 from fxdp.runtime.graphs.lane import Lane
 from fxdp.runtime.graphs.port import Port
 from fxdp.runtime.graphs.segment import Segment
@@ -29,8 +30,18 @@ class Arena:
         self.lanes = {index: Lane(device) for index, device in enumerate(devices) if Lane.supports(device)}
         ports = {device: Port(device) for device in {lane.device for lane in self.lanes.values()}}
         self.ports = {index: ports[lane.device] for index, lane in self.lanes.items()}
+        self._devices, self._joint_lanes = devices, dict[int, JointLane | None]()
         self.tenants: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stores: weakref.WeakValueDictionary[tuple, WeightStore] = weakref.WeakValueDictionary()
+
+    def joint_lane(self, count: int) -> Any:
+        """The lane that spans the first ``count`` replicas' devices; ``None`` if there can be none."""
+        if count not in self._joint_lanes:
+            lanes = {lane.device: lane for index, lane in reversed(self.lanes.items()) if index < count}
+            devices = tuple(dict.fromkeys(self._devices[:count]))
+            is_possible = lanes.keys() == set(devices) and can_span(devices)
+            self._joint_lanes[count] = JointLane([lanes[device] for device in devices]) if is_possible else None
+        return self._joint_lanes[count]
 
     def store(self, stage: Stage, masters: Sequence[Tensor], count: int) -> WeightStore:
         weights = ((w.data_ptr(), w.shape, w.stride(), w.dtype, w.requires_grad) for w in masters)
@@ -43,7 +54,7 @@ class Arena:
 
     def drain(self) -> None:
         """Have the caller's streams wait for whatever still runs, before its memory is freed."""
-        for lane in self.lanes.values():
+        for lane in (*filter(None, self._joint_lanes.values()), *self.lanes.values()):
             lane.claim()
         for port in set(self.ports.values()):
             port.close()
@@ -65,8 +76,21 @@ class Arena:
 
 @dataclass
 class RecordedStage:
+    """The graphs of a stage by replica, or the one segment of a region.
+
+    Attributes:
+        local: For a region, the weights that only the first device reads.
+        results: For a region, its flattened results with the class ``Tensor`` for each tensor, and their structure.
+    """
+
     store: WeightStore
     segments: dict[int, Segment] = field(default_factory=dict)
+    local: WeightStore | None = None
+    results: Any = None
+
+    def close(self) -> None:
+        for store in filter(None, (self.store, self.local)):
+            store.close()
 
 
 @dataclass

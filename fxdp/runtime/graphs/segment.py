@@ -1,8 +1,9 @@
-"""One replica's part of one stage, as a forward and a backward CUDA graph."""
+"""One replica's part of a stage, or all replicas' part of a region, as a forward and a backward CUDA graph."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +12,27 @@ from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.data_edits import follow_edits
-from fxdp.runtime.graphs.lane import Lane
-from fxdp.runtime.graphs.overlap import ArrivingWeights, GradientPacker
-from fxdp.runtime.graphs.store import Parcel
+from fxdp.runtime.graphs.overlap import ArrivingWeights, GradientPacker, leaves_behind
+from fxdp.runtime.graphs.store import Parcel, WeightStore
 from fxdp.runtime.links import copy_into
 from fxdp.runtime.shards import Shards
 
-# Runs the stage on (weights, owned buffers, inputs).
-Body = Callable[[Shards, Shards, Sequence[Any]], Shards]
+# Runs the stage on (each group's weights, owned buffers, inputs).
+Body = Callable[[Sequence[Shards], Shards, Sequence[Any]], Shards]
+
+
+class WeightGroup(NamedTuple):
+    """One replica's weights from one store. ``awaited`` are the parcels in which they have yet to arrive."""
+
+    weights: Shards
+    trainable: Sequence[bool]
+    parcels: Sequence[Parcel]
+    awaited: Sequence[Parcel]
+
+    @classmethod
+    def of(cls, store: WeightStore, replica: int, trainable: Sequence[bool]) -> "WeightGroup":
+        parcels = store.parcels[replica]
+        return cls(store.weights(replica), trainable, parcels, parcels if replica else ())
 
 
 def is_differentiable(value: Any) -> bool:
@@ -60,7 +74,7 @@ class Segment:
         weight_grads: On the first replica, the static gradients by weight.
     """
 
-    def __init__(self, lane: Lane, inputs: Sequence[Any], carried: Sequence[bool], owned: Shards) -> None:
+    def __init__(self, lane: Any, inputs: Sequence[Any], carried: Sequence[bool], owned: Shards) -> None:
         self.lane, self._owned = lane, owned
         # A carried input is an earlier segment's static output, and is read in place.
         self._copied = [i for i, value in enumerate(inputs) if isinstance(value, Tensor) and not carried[i]]
@@ -74,30 +88,32 @@ class Segment:
         self._backward: Any = None
         self._output_grads: list[Any] = []
         self._input_grads: list[Any] = []
-        self._history: tuple[list[Tensor], list[Any], Shards] = [], [], ()  # weights, inputs and outputs
+        self._history: tuple[list[list[Tensor]], list[Any], Shards] = [], [], ()  # weights, inputs and outputs
+        self._parcels: list[Sequence[Parcel]] = []
 
-    def capture_forward(
-        self, body: Body, weights: Shards, trainable: Sequence[bool], awaited: Sequence[Parcel]
-    ) -> None:
-        def leaves() -> tuple[list[Tensor], list[Any]]:
-            return list(map(_leaf, weights, trainable)), list(map(_leaf, self._inputs, self._wanted))
+    def capture_forward(self, body: Body, groups: Sequence[WeightGroup]) -> None:
+        def leaves() -> tuple[list[list[Tensor]], list[Any]]:
+            weights = [list(map(_leaf, group.weights, group.trainable)) for group in groups]
+            return weights, list(map(_leaf, self._inputs, self._wanted))
 
         self.lane.warm_up(lambda: self._rehearse(body, *leaves()))
-        own, inputs = leaves()
-        self._forward, roots = self.lane.capture(lambda: body(ArrivingWeights(own, awaited), self._owned, inputs))
-        self._history = own, inputs, roots
+        weights, inputs = leaves()
+        arriving = [ArrivingWeights(own, group.awaited) for own, group in zip(weights, groups, strict=True)]
+        self._forward, roots = self.lane.capture(lambda: body(arriving, self._owned, inputs))
+        self._history, self._parcels = (weights, inputs, roots), [group.parcels for group in groups]
         self.outputs = [root.detach() for root in roots]
         self.differentiable = [root.requires_grad for root in roots]
 
-    def _rehearse(self, body: Body, weights: list[Tensor], inputs: list[Any]) -> None:
-        storages: dict[int, int] = {}
+    def _rehearse(self, body: Body, groups: list[list[Tensor]], inputs: list[Any]) -> None:
+        storages: dict[int, tuple[torch.device, int]] = {}
 
         def note(tensor: Tensor) -> Tensor:
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            storages[tensor.untyped_storage().data_ptr()] = tensor.device, tensor.untyped_storage().nbytes()
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            outputs = body(weights, [buffer.clone() for buffer in self._owned], inputs)
+            outputs = body(groups, [buffer.clone() for buffer in self._owned], inputs)
+        weights = list(chain.from_iterable(groups))
         grads = differentiate(outputs, [torch.zeros_like(output) for output in outputs], [*weights, *inputs])
         if not all(grad is None or is_plain(grad) for grad in grads):
             raise FxdpError("a gradient is sparse")
@@ -106,19 +122,27 @@ class Segment:
             storages.pop(given.untyped_storage().data_ptr(), None)
         self.lane.expect(storages.values())
 
-    def capture_backward(self, reached: Sequence[bool], parcels: Sequence[Parcel]) -> None:
+    def capture_backward(self, reached: Sequence[bool]) -> None:
         """Capture backward from the ``reached`` outputs. It reuses the activations' memory, so it runs only once."""
-        weights, inputs, roots = self._history
-        packer = GradientPacker(weights, parcels, [root for root, flag in zip(roots, reached, strict=True) if flag])
+        groups, inputs, roots = self._history
+        weights = list(chain.from_iterable(groups))
+        leaves = leaves_behind([root for root, flag in zip(roots, reached, strict=True) if flag])
+        packers = [GradientPacker(own, parcels, leaves) for own, parcels in zip(groups, self._parcels, strict=True)]
 
         def work() -> tuple[list[Any], list[Any]]:
             grads = [torch.empty_like(root) if flag else None for root, flag in zip(roots, reached, strict=True)]
             found = differentiate(roots, grads, [*weights, *inputs])
-            packer.finish()
+            for packer in packers:
+                packer.finish()
             return grads, found[len(weights) :]
 
         self._backward, (self._output_grads, self._input_grads) = self.lane.capture(work)
-        self.weight_grads = packer.loose
+        starts = accumulate(map(len, groups), initial=0)
+        self.weight_grads = {
+            start + position: grad
+            for start, packer in zip(starts, packers, strict=False)
+            for position, grad in packer.loose.items()
+        }
 
     def lend_memory(self) -> None:
         """Once all is captured, let other recordings use the same memory of the pool. They never run meanwhile."""
@@ -132,7 +156,7 @@ class Segment:
         """What it holds outside the pool."""
         return [self._inputs[position] for position in self._copied]
 
-    def forward(self, inputs: Sequence[Any], seed: int | None) -> list[Any]:
+    def forward(self, inputs: Sequence[Any], seed: Any) -> list[Any]:
         """Returns the inputs for backward to keep, in which none is the caller's own memory."""
         kept = list(inputs)
         for position in self._copied:

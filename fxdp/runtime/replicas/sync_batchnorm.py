@@ -8,9 +8,9 @@ import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 
 from fxdp.errors import FxdpError
-from fxdp.runtime.batchnorm import normalize, statistics_dims, training_arguments, update_running
+from fxdp.runtime.batchnorm import training_arguments
+from fxdp.runtime.batchnorm_kernels import Formula
 from fxdp.runtime.links import send
-from fxdp.runtime.reductions import combine_var_mean, partial_moments
 from fxdp.runtime.replicas.turns import Turns
 
 _FIX = "Pass sync_batchnorm=False to use each shard's own statistics."
@@ -47,7 +47,7 @@ class SyncBatchNorm(TorchFunctionMode):
             )
         x, mean_so_far = given["input"], given["running_mean"]
         layer = x.shape[1], None if mean_so_far is None else id(self._master(mean_so_far))
-        moments = partial_moments(x, statistics_dims(x.dim())) if x.numel() else x
+        moments = torch.stack(Formula.moments(x, given["eps"])) if x.numel() else x
         posts = self._turns.meet(self._index, (layer, moments, x.numel() // x.shape[1]))
         layers, partials, counts = zip(*posts, strict=True)
         if len(set(layers)) > 1:
@@ -55,11 +55,13 @@ class SyncBatchNorm(TorchFunctionMode):
         self._has_met = True
         if sum(counts) < 2:  # torch has its own ways with no value and with one
             return func(*args, **(kwargs or {}))
-        filled = [send(partial, x.device) for partial, count in zip(partials, counts, strict=True) if count]
-        variance, mean = combine_var_mean(torch.stack(filled), 0)
-        if mean_so_far is not None:
-            update_running(mean_so_far, given["running_var"], mean, variance, sum(counts), given["momentum"])
-        return normalize(x, mean, variance, given["weight"], given["bias"], given["eps"])
+        filled = torch.stack([send(part, x.device) for part, count in zip(partials, counts, strict=True) if count])
+        running = None if mean_so_far is None else (mean_so_far, given["running_var"], given["momentum"])
+        lengths = filled.new_tensor([count for count in counts if count])
+        mean, scale = Formula.pool(filled[:, 0], filled[:, 1], lengths, given["eps"], running)
+        weight = torch.ones_like(mean) if given["weight"] is None else given["weight"]
+        bias = torch.zeros_like(mean) if given["bias"] is None else given["bias"]
+        return Formula.normalize(x, mean, scale, weight, bias, given["eps"])
 
 
 def _is_inside_checkpoint() -> bool:

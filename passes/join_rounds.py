@@ -1,0 +1,56 @@
+"""Turning the marked nodes of an emitted program into one call each: checkpointed blocks, then regions."""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import fx, nn
+
+from fxdp.passes.outlining import outline
+from fxdp.runtime.modes import Checkpointed
+from fxdp.runtime.regions import JointBlock, Region
+from fxdp.runtime.stage import Broadcast, Stage
+
+
+def join_rounds(root: nn.Module, graph: fx.Graph, leading: Sequence[fx.Node], written: set[int]) -> None:
+    """``leading`` holds the step, the split and the state. ``written`` lists the positions in it that change."""
+    for block, nodes in _marked(graph, "joint_block").items():
+        marks = {"region": nodes[0].meta["region"], "draws": any(node.meta["draws"] for node in nodes)}
+        wrap = functools.partial(_checkpointed, marks["draws"])
+        call = outline(root, f"checkpointed_{block.number}", nodes, leading, wrap)
+        for node in (call, *call.users):
+            node.meta |= marks
+    for number, nodes in _marked(graph, "region").items():
+        wrap = functools.partial(_region, number, any(node.meta["draws"] for node in nodes), written)
+        outline(root, f"region_{number}", nodes, leading, wrap)
+
+
+def _marked(graph: fx.Graph, mark: str) -> dict[Any, list[fx.Node]]:
+    found = defaultdict(list)
+    for node in graph.nodes:
+        if node.meta.get(mark) is not None and node.op != "output":
+            found[node.meta[mark]].append(node)
+    return found
+
+
+def _checkpointed(draws: bool, body: fx.GraphModule, outputs: list[fx.Node]) -> nn.Module:
+    return Checkpointed(JointBlock(body), 0, draws, stops_early=True)
+
+
+def _region(number: int, draws: bool, written: set[int], body: fx.GraphModule, outputs: list[fx.Node]) -> Region:
+    stages = [part.stage for part in body.modules() if isinstance(part, Broadcast)]
+    weights = tuple(dict.fromkeys(position for stage in stages for position in stage.weights))
+    read = dict.fromkeys([*_state_read_by(body), *(position for stage in stages for position in stage.owned)])
+    owned, local = (tuple(position for position in read if (position in written) == flag) for flag in (True, False))
+    stage = Stage(number, weights, owned, (), draws, all(stage.frees_weights for stage in stages), compiled=False)
+    is_gathered = (all(user.target in ("gather", "gather_partials") for user in node.users) for node in outputs)
+    return Region(body, stage, local, tuple(map(operator.not_, is_gathered)))
+
+
+def _state_read_by(body: Any) -> Iterator[int]:
+    """Also within its checkpointed blocks."""
+    for graph in (body.graph, *(part.body.graph for part in body.modules() if isinstance(part, JointBlock))):
+        state = graph.find_nodes(op="placeholder")[2]
+        yield from (user.args[1] for user in state.users if user.target is operator.getitem)
