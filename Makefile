@@ -6,7 +6,7 @@ VENV = .venv$(if $(TORCH),-torch-$(TORCH))
 # `make test TESTS=tests/test_api.py` passes these arguments to pytest.
 TESTS =
 
-GPU_TESTS = $(patsubst %,tests/test_%.py,gpu cuda_graphs stream_races gpu_commands inductor faults neighbours awkward_models)
+GPU_TESTS = $(patsubst %,tests/test_%.py,gpu cuda_graphs stream_races gpu_commands inductor faults neighbours awkward_models batchnorm islands traced_python)
 
 .PHONY: demo test lint
 

@@ -1,7 +1,7 @@
 """The published architectures that the coverage command runs, each about as small as its constructor allows."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -32,7 +32,6 @@ class Architecture:
     construct: Callable[[], nn.Module]
     inputs: Callable[[], Inputs]  # a new batch, by argument name
     dtype: torch.dtype = torch.float64
-    in_dims: Mapping[str, Any] | None = None
 
     def build(self) -> nn.Module:
         model = self.construct().train()
@@ -162,7 +161,7 @@ def _detector(construct: Callable[..., nn.Module], anchors_option: str, **option
         anchors = {anchors_option: detection.anchor_utils.AnchorGenerator(((16,), (32,)), ((1.0,), (1.0,)))}
         return construct(_Stages("0", "1"), CLASSES, min_size=64, max_size=64, **anchors, **options)
 
-    return Architecture("torchvision", build, _scenes, in_dims={"images": "items", "targets": "items"})
+    return Architecture("torchvision", build, _scenes)
 
 
 _MobileBlock = partial(mobilenetv3.InvertedResidualConfig, dilation=1, width_mult=1.0)

@@ -86,7 +86,12 @@ class Trial:
         nets = []
 
         def parallelize(model: nn.Module) -> nn.Module:
-            nets.append(fxdp.parallelize(model, self.devices, sync_batchnorm=True, in_dims=self.architecture.in_dims))
+            nets.append(
+                fxdp.parallelize(
+                    model,
+                    self.devices,
+                )
+            )
             return nets[0]
 
         result = self.judge(parallelize, fxdp.FxdpWarning)

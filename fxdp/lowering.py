@@ -12,6 +12,7 @@ from fxdp import _torch
 from fxdp.api import require_module
 from fxdp.capture.failures import Uncaptured
 from fxdp.capture.inputs import program_for
+from fxdp.capture.observer import Needs
 from fxdp.capture.tracer import Tracer
 from fxdp.errors import CaptureError
 from fxdp.passes import LOWERING, run_passes
@@ -132,11 +133,11 @@ def _trace(model: nn.Module, call: Call, root: nn.Module) -> fx.Graph:
 
     try:
         try:
-            output = Tracer(backend)(model, call, None, False, None)
+            output = Tracer(backend, Needs())(model, call, None, False, None)
         except Uncaptured as error:
             if not error.mixes_devices:
                 raise
-            output = Tracer(backend)(model, call, None, False, Redirect(home, moved_from_cpu=True))
+            output = Tracer(backend, Needs())(model, call, None, False, Redirect(home, moved_from_cpu=True))
     except Uncaptured as error:
         mode = "training" if model.training else "eval"
         raise CaptureError(

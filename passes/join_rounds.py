@@ -23,8 +23,8 @@ def join_rounds(root: nn.Module, graph: fx.Graph, leading: Sequence[fx.Node], wr
         for node in (call, *call.users):
             node.meta |= marks
     for number, nodes in _marked(graph, "region").items():
-        wrap = functools.partial(_region, number, any(node.meta["draws"] for node in nodes), written)
-        outline(root, f"region_{number}", nodes, leading, wrap)
+        draws = any(node.meta["draws"] for node in nodes)
+        outline(root, f"region_{number}", nodes, leading, functools.partial(_region, number, draws, written))
 
 
 def _marked(graph: fx.Graph, mark: str) -> dict[Any, list[fx.Node]]:

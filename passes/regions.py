@@ -101,7 +101,7 @@ class _Memory:
     def can_be_copied(self, run: list[Unit]) -> bool:
         inside = {node for unit in run for node in nodes_of(unit)}
         for storage, writers in self._writers.items():
-            root, *aliases = self._holders.get(storage) or [None]
+            root, *aliases = self._holders[storage] or writers
             if storage in self._buffers:  # these are used in place
                 if any((node in inside) != (user in inside) for node in aliases for user in node.users):
                     return False

@@ -9,6 +9,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -86,7 +87,36 @@ def refuses_what_cannot_work():
     with pytest.raises(fxdp.FxdpError, match="belongs outside"):
         fxdp.parallelize(DistributedDataParallel(nn.Linear(2, 2)), REPLICAS)
     with pytest.raises(fxdp.FxdpError, match=r"0 is an nn\.SyncBatchNorm"):
-        fxdp.parallelize(nn.Sequential(nn.SyncBatchNorm(2)), REPLICAS)(torch.randn(4, 2))
+        fxdp.parallelize(nn.Sequential(nn.SyncBatchNorm(2)), REPLICAS, capture="eager")(torch.randn(4, 2))
+
+
+class Normalised(nn.Module):
+    def __init__(self, norm, is_opened):
+        super().__init__()
+        self.first, self.second = (nn.Sequential(nn.Linear(4, 4), norm(4, momentum=rate)) for rate in (0.1, None))
+        self.last, self.is_opened = norm(4), is_opened
+
+    def forward(self, x):
+        if self.is_opened and x.isnan().any():
+            raise ValueError("NaN")
+        return self.last(self.second(self.first(x).tanh()) * x)
+
+
+def sync_batchnorm_covers_all_processes(is_opened):
+    torch.manual_seed(0)
+    twin, model = Normalised(nn.BatchNorm1d, False), Normalised(nn.SyncBatchNorm, is_opened)
+    model.load_state_dict(twin.state_dict())
+    with mock.patch.object(DistributedDataParallel, "_passing_sync_batchnorm_handle"):  # which refuses the CPU
+        net = DistributedDataParallel(parallel := fxdp.parallelize(model, REPLICAS))
+    own = [slice(0, 5), slice(5, 8)][dist.get_rank()]
+    for _ in range(3):
+        x, slopes = torch.randn(8, 4) + torch.arange(8)[:, None], torch.randn(8, 4)
+        output, expected = net(x[own]), twin(x)
+        (2 * (output * slopes[own]).sum() + (expected * slopes).sum()).backward()  # DDP averages over two processes
+        assert_same(
+            (output, gradients(model), model.state_dict()), (expected[own], gradients(twin), twin.state_dict()), 1e-3
+        )
+    assert fxdp.report(parallel).form == ("islands" if is_opened else "graph")
 
 
 def verdict(check, *args):
@@ -105,6 +135,7 @@ def main(folder):
     rank = int(os.environ["RANK"])
     dist.init_process_group("gloo", (folder / "cases").as_uri(), datetime.timedelta(minutes=2), 2, rank)
     verdicts = {case: verdict(follows_one_device, *case.split(": ")) for case in CASES}
+    verdicts |= {f"SyncBatchNorm {flag}": verdict(sync_batchnorm_covers_all_processes, flag) for flag in (False, True)}
     verdicts["refusals"] = verdict(refuses_what_cannot_work)
     (folder / f"{rank}.json").write_text(json.dumps(verdicts))
     dist.destroy_process_group()

@@ -369,3 +369,62 @@ def draw_program(rng: random.Random) -> Program:
 def programs():
     """Hypothesis draws only the seed: its own mutations would give near copies, and each costs a trace."""
     return st.randoms(use_true_random=True).map(draw_program)
+
+
+# --- The same programs in a random tree of modules, with a line that cannot be captured ---
+
+UNCAPTURABLE = (
+    "if x.isnan().any(): raise ValueError",
+    "print(end='')",
+    "x.detach().cpu().numpy().sum()",
+    "sorted(labels.tolist())",
+    "[row.shape for row in labels]",
+)
+INPUTS = ("x", "y", "labels")
+
+
+@dataclass(frozen=True, repr=False)
+class TreeProgram(Program):
+    """Runs of lines are the forward of child modules, which get the variables that they use and return their own."""
+
+    def source(self, result=None):
+        rng, functions = random.Random(self.seed), []
+        lines = [*self.lines]
+        lines.insert(rng.randint(0, len(lines)), rng.choice(UNCAPTURABLE))
+
+        def body(lines, known, depth):
+            text, position = [], 0
+            while position < len(lines):
+                is_child = depth < 3 and rng.random() < 0.6
+                run = lines[position : position + (rng.randint(1, 4) if is_child else 1)]
+                made = re.findall(r"^\s*(v\d+) = ", "\n".join(line for line in run if line[:4] != "def "), re.MULTILINE)
+                made += [re.findall(r"(v\d+) = checkpoint", line)[0] for line in run if line[:4] == "def "]
+                text += [child(run, known, made, depth)] if is_child else run
+                known, position = [*dict.fromkeys([*known, *made])], position + len(run)
+            return text
+
+        def child(run, known, made, depth):
+            used = ", ".join(name for name in known if re.search(rf"\b{name}\b", "\n".join(run)))
+            results, index = f"[{', '.join(made)}]", len(functions)
+            functions.append(None)
+            inner = "\n".join(
+                ["self = part.root", *body(run, used.split(", ") if used else [], depth + 1), f"return {results}"]
+            )
+            functions[index] = f"def part_{index}(part, {used}):\n{textwrap.indent(inner, '    ')}\n"
+            return f"{results} = self.part_{index}{rng.choice(['', '', '', '.forward'])}({used})"
+
+        forward = Program.source(replace(self, lines=tuple(body(lines, list(INPUTS), 0))), result)
+        return "".join([*functions, forward])
+
+    def build(self, *args, **options):
+        model = super().build(*args, **options)
+        for name, function in model.forward.__globals__.items():
+            if name.startswith("part_"):
+                part = type("Part", (nn.Module,), {"forward": function})()
+                vars(part)["root"], part.table = model, model.table
+                model.add_module(name, part)
+        return model
+
+
+def tree_programs():
+    return programs().map(lambda program: TreeProgram(**vars(program)))

@@ -122,13 +122,12 @@ def branching(self, x):
     return layers(self, x) if x.abs().sum() > 0 else x
 
 
-def test_falling_back_warns_once_with_the_line_and_repeats_no_side_effect(devices):
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+def test_falling_back_names_the_line_and_repeats_no_side_effect(devices):
     line = branching.__code__.co_firstlineno + 2
     build = model_of(branching, calls=lambda _: 0)
-    with pytest.warns(fxdp.FxdpWarning, match=rf"test_api.py:{line}\).*sees only one shard") as caught:
-        net = assert_trains_like_one_device(build, devices, capture="auto", observe=lambda model: model.calls)
-    assert len(caught) == 1
-    assert fxdp.report(net).form == "replica"
+    net = assert_trains_like_one_device(build, devices, capture="auto", observe=lambda model: model.calls)
+    assert fxdp.report(net).form == "islands" and f"test_api.py:{line})" in fxdp.report(net).reason
 
 
 def test_capture_graph_raises_instead(devices):
@@ -138,10 +137,11 @@ def test_capture_graph_raises_instead(devices):
     assert net.calls == 0
 
 
-def test_a_loop_over_rows_takes_the_replica_form(devices):
+def test_a_loop_over_rows_runs_on_one_device(devices):
     build = model_of(lambda self, x: torch.stack([layers(self, row) for row in x]))
     with pytest.warns(fxdp.FxdpWarning, match=r"ties the batch size to 7 \(test_api.py:"):
-        assert_trains_like_one_device(build, devices, capture="auto")
+        net = assert_trains_like_one_device(build, devices, capture="auto", spread=False)
+    assert fxdp.report(net).form == "single"
 
 
 def test_with_two_inputs_the_warning_still_names_the_users_line(devices):

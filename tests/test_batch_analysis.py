@@ -58,7 +58,7 @@ SPREAD = {
 def test_between_two_layers(devices, name):
     middle = (MIXING | SPREAD)[name]
     net = assert_trains_like_one_device(
-        model_of(lambda s, x: s.b(middle(s.a(x)))), devices, rows=(7, 3, 4), spread=name != "attention"
+        model_of(lambda s, x: s.b(middle(s.a(x)))), devices, rows=(7, 3, 4, 7), spread=name != "attention"
     )
     report = fxdp.report(net)
     assert any("may mix" in row.found for row in report.rows) == (name in MIXING)

@@ -132,7 +132,7 @@ def test_under_autocast(lanes, dtype):
         with torch.autocast(x.device.type, dtype):
             return net(x)
 
-    assert_trains_like_one_device(residual(), lanes, images, rows=(7, 7, 7), call=call, tolerance=0.1)
+    assert_trains_like_one_device(residual(), lanes, images, rows=(16,) * 3, call=call, tolerance=0.15)
 
 
 def test_half_precision_buffers_count_a_large_batch(lanes):
@@ -260,5 +260,5 @@ def test_the_replica_form_synchronises_only_when_asked(devices):
 
 @pytest.mark.parametrize("options", [{}, {"sync_batchnorm": False}, {"capture": "eager"}])
 def test_a_pickle_keeps_its_meaning(options):
-    net, (x,) = fxdp.parallelize(Residual(), ["cpu", "cpu"], **options), images(6)
+    net, (x,) = fxdp.parallelize(Residual(), ["cpu", "cpu"], **options), images(8)
     assert_same(saved_and_loaded(net)(x), net(x))

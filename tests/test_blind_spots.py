@@ -35,8 +35,8 @@ def test_python_random_numbers_are_drawn_afresh(name):
     model = model_of(lambda self, x: self.a(x) * draw(self), generator=lambda _: random.Random(0))("cpu")
     net, x = fxdp.parallelize(model, ["cpu"] * 2), torch.randn(6, 4)
     random.seed(0)
-    with pytest.warns(fxdp.FxdpWarning, match="could not capture"):
-        seen = [(net(x)[0, 0].item(), random.random()) for _ in range(8)]
+    seen = [(net(x)[0, 0].item(), random.random()) for _ in range(8)]
+    assert fxdp.report(net).form == "islands"
     outputs, callers_draws = map(set, zip(*seen, strict=True))
     assert len(outputs) > 2 and len(callers_draws) == 8
 

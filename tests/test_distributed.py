@@ -29,6 +29,7 @@ def test_ddp_around_the_net_and_the_example(tmp_path):
     assert "2 processes with 2 replicas each: agrees with one device" in done.stdout
     for rank in range(2):
         verdicts = json.loads((tmp_path / f"{rank}.json").read_text())
-        for case in [*CASES, "refusals"]:
-            if verdicts[case] != "passed":
-                pytest.fail(f"{case}, in process {rank}:\n{verdicts[case]}")
+        assert verdicts.keys() > set(CASES)
+        for case, verdict in verdicts.items():
+            if verdict != "passed":
+                pytest.fail(f"{case}, in process {rank}:\n{verdict}")

@@ -22,7 +22,7 @@ from fxdp.runtime import interrupts
 from fxdp.runtime.graphs import launch, segment
 from tests.parity import assert_same, asserting, gradients, layers, model_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:fxdp could not capture the model", "ignore:The shapes of output")
+pytestmark = pytest.mark.filterwarnings("ignore:The shapes of output")
 
 WRAPPERS = {
     "graph": lambda model, devices: fxdp.parallelize(model, devices),
@@ -38,6 +38,12 @@ class Unwelcome(Exception):
 
 @pytest.fixture(params=WRAPPERS)
 def wrap(request):
+    return WRAPPERS[request.param]
+
+
+@pytest.fixture(params=["replica", "drop-in"])
+def wrap_per_shard(request):
+    """Under these the user's code itself runs on each replica."""
     return WRAPPERS[request.param]
 
 
@@ -85,14 +91,14 @@ def poisoned(device):
 # --- The model raises ---
 
 
-def test_an_error_in_one_replicas_forward(devices, wrap):
+def test_an_error_in_one_replicas_forward(devices, wrap_per_shard):
     def forward(self, x):
         if (x < 0).any():
             raise Unwelcome(7, "negative")
         return layers(self, x)
 
     model, good = model_of(forward)(devices[0]), torch.rand(9, 4, device=devices[0])
-    net, before = wrap(model, devices), with_gradients(model, good)
+    net, before = wrap_per_shard(model, devices), with_gradients(model, good)
     with pytest.raises(Unwelcome, match="7: negative") as caught:
         net(poisoned(devices[0]))
     assert "Raised in replica 2 on vdev:2." in notes(caught)
@@ -193,12 +199,13 @@ def test_an_error_in_one_replicas_backward(devices, wrap, function, kind):
     output = net(poisoned(devices[0]))
     with pytest.raises(kind) as caught:
         output.sum().backward()
-    assert notes(caught).count("Raised in replica") == 1 and "replica 2 on vdev:2." in notes(caught)
+    if fxdp.report(net).form != "islands":  # where the function runs once
+        assert notes(caught).count("Raised in replica") == 1 and "replica 2 on vdev:2." in notes(caught)
     assert_same((model.state_dict(), model.a.weight.grad), (state, grads["a.weight"]))
     assert_next_calls_are_right(net, model, good)
 
 
-def test_an_error_in_a_hook_that_forward_registers(devices, wrap):
+def test_an_error_in_a_hook_that_forward_registers(devices, wrap_per_shard):
     def forward(self, x):
         def check(grad):
             if (x < 0).any():
@@ -210,7 +217,7 @@ def test_an_error_in_a_hook_that_forward_registers(devices, wrap):
         return self.b(hidden)
 
     model, good = model_of(forward)(devices[0]), torch.rand(9, 4, device=devices[0])
-    net = wrap(model, devices)
+    net = wrap_per_shard(model, devices)
     for _ in range(2):
         output = net(poisoned(devices[0]))
         with pytest.raises(Unwelcome, match="9: negative") as caught:
@@ -336,7 +343,7 @@ def test_an_exception_that_is_frozen_keeps_its_type(devices, wrap):
 
     with pytest.raises(Frozen) as caught:
         wrap(model_of(forward)(devices[0]), devices)(poisoned(devices[0]))
-    assert "Raised in replica 2 on vdev:2." in notes(caught)
+    assert ("Raised in replica 2 on vdev:2." in notes(caught)) == (wrap is not WRAPPERS["graph"])
 
 
 # --- Ctrl-C and running out of memory ---

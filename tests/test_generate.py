@@ -69,7 +69,7 @@ def test_the_pad_token_of_a_generation_config(devices):
 @pytest.mark.parametrize("build", [gpt2, t5])
 def test_everything_is_joined_when_the_shards_end_together(devices, build):
     model = build().eval()
-    net = fxdp.parallelize(model, devices)
+    net = fxdp.parallelize(model, devices, methods={"generate": {"capture": "eager"}})
     # Shards of two rows, with two heads and two new tokens: only axis 0 is the batch.
     inputs = {"input_ids": torch.randint(7, 16, (6, 2)).to(devices[0]), "min_new_tokens": 2, "max_new_tokens": 2}
     inputs |= {"return_dict_in_generate": True, "output_scores": True, "output_hidden_states": True}
@@ -81,7 +81,7 @@ def test_everything_is_joined_when_the_shards_end_together(devices, build):
 @pytest.mark.parametrize("beams", [1, 2])
 def test_scores_up_to_each_end_when_they_do_not(devices, beams):
     model = gpt2().eval()
-    net = fxdp.parallelize(model, devices)
+    net = fxdp.parallelize(model, devices, methods={"generate": {"capture": "eager"}})
     inputs = prompts(model, 7, return_dict_in_generate=True, output_scores=True, num_beams=beams, pad_token_id=0)
     inputs["early_stopping"] = beams > 1
     with pytest.warns(fxdp.FxdpWarning, match="scores holds zeros for the steps.*is left out"):
@@ -96,12 +96,30 @@ def test_scores_up_to_each_end_when_they_do_not(devices, beams):
     assert_same(until_the_end(actual), until_the_end(expected))
 
 
-def test_a_callback_that_tells_rows_by_number_runs_on_one_device(devices):
+def test_scores_and_the_cache_are_whole_with_no_option_set(devices):
+    model = gpt2().eval()
+    net, inputs = fxdp.parallelize(model, devices), prompts(model, 7, return_dict_in_generate=True, output_scores=True)
+    expected = model.generate(**inputs)
+    virtual.products.clear()
+    assert_same(net.run("generate", **inputs), expected)
+    assert all(virtual.products[device.index] for device in devices)
+
+
+def test_a_hook_that_mixes_rows_keeps_generate_whole(devices):
+    model = gpt2().eval()
+    model.lm_head.register_forward_hook(lambda layer, args, logits: logits - logits.mean(0))
+    ids = torch.randint(7, 16, (6, 3)).to(devices[0])
+    net = fxdp.parallelize(model, devices)
+    assert_same(net.run("generate", ids, max_new_tokens=3), model.generate(ids, max_new_tokens=3))
+    assert fxdp.report(net).form == "islands"
+
+
+def test_a_callback_that_tells_rows_by_number_sees_the_whole_batch(devices):
     model = gpt2().eval()
     net, ids = fxdp.parallelize(model, devices), torch.randint(7, 16, (6, 3)).to(devices[0])
     settings = {"max_new_tokens": 2, "prefix_allowed_tokens_fn": lambda row, tokens: [row + 2]}
-    with pytest.warns(fxdp.FxdpWarning, match="first device alone, since prefix_allowed_tokens_fn"):
-        assert_same(net.run("generate", ids, **settings), model.generate(ids, **settings))
+    assert_same(net.run("generate", ids, **settings), model.generate(ids, **settings))
+    assert fxdp.report(net).form == "islands" and "prefix_allowed_tokens_fn" in fxdp.report(net).reason
 
     net = fxdp.parallelize(model, devices, methods={"generate": {"in_dims": {"logits_processor": None}}})
     settings = {"max_new_tokens": 2, "logits_processor": transformers.LogitsProcessorList([lambda _, scores: -scores])}

@@ -185,8 +185,10 @@ def test_batch_encoding_in_and_model_output_with_a_cache_out(devices, capture):
 @pytest.mark.parametrize(
     "views", [[*torch.randn(4, 4, 4)], [*torch.rand(5, 3, 4, 4)], [torch.ones(2, 4), torch.ones(3, 4)]]
 )
-def test_a_list_that_reads_both_ways_shows_the_in_dims_to_write(views):
-    net = fxdp.parallelize(model_of(lambda self, views: [self.a(view) for view in views])("cpu"), ["cpu", "cpu"])
+def test_a_list_that_reads_both_ways_needs_in_dims_only_in_the_replica_form(views):
+    model = model_of(lambda self, views: [self.a(view) for view in views])("cpu")
+    assert_same(fxdp.parallelize(model, ["cpu", "cpu"])(views), model(views))
+    net = fxdp.parallelize(model, ["cpu", "cpu"], capture="eager")
     with pytest.raises(fxdp.FxdpError, match=r"in_dims=\{'views': 'items'\}.*in_dims=\{'views': 0\}"):
         net(views)
 

@@ -179,9 +179,8 @@ def test_loss_that_couples_samples(devices, capture):
     def contrastive(out, target):
         return F.cross_entropy(out @ target.T, torch.arange(len(out), device=out.device))
 
-    with pytest.warns(fxdp.FxdpWarning, match="can spread only") if capture == "graph" else torch.enable_grad():
-        options = {"criterion": lambda: contrastive, "capture": capture, "spread": False}
-        assert_trains_like_one_device(model_of(layers), devices, scored, rows=(12, 7), **options)
+    options = {"criterion": lambda: contrastive, "capture": capture, "spread": False}
+    assert_trains_like_one_device(model_of(layers), devices, scored, rows=(12, 7), **options)
 
 
 def test_criterion_that_cannot_be_captured_leaves_the_model_in_the_graph_form(devices):

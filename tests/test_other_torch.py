@@ -32,17 +32,19 @@ def assert_step_is_right(net, device):
 
 def assert_falls_back(devices, cause):
     """Under both wrappers, with one warning that names the version and the cause."""
-    for wrap in WRAPPERS.values():
+    for wrap, form in ((fxdp.parallelize, "single"), (fxdp.DataParallel, "replica")):
         net = wrap(BUILD(devices[0]), devices)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for _ in range(2):
                 assert_step_is_right(net.train(not net.training), devices[0])
         (message,) = [str(warning.message) for warning in caught if warning.category is fxdp.FxdpWarning]
-        assert f"torch {torch.__version__}" in message and cause in message and "replica form" in message
-        assert fxdp.report(net).form == "replica"
-    with pytest.warns(fxdp.FxdpWarning, match="replica form"):
-        assert_trains_like_one_device(BUILD, devices, labelled, criterion=nn.CrossEntropyLoss, capture="auto")
+        assert f"torch {torch.__version__}" in message and cause in message
+        assert fxdp.report(net).form == form
+    with pytest.warns(fxdp.FxdpWarning, match="first device alone"):
+        assert_trains_like_one_device(
+            BUILD, devices, labelled, criterion=nn.CrossEntropyLoss, capture="auto", spread=False
+        )
     x = torch.randn(6, 4)
     for call in (fxdp.parallelize(BUILD(devices[0]), devices, capture="graph"), lambda x: fxdp.lower(BUILD("cpu"), x)):
         with pytest.raises(fxdp.CaptureError) as error:

@@ -14,7 +14,7 @@ import fxdp
 from fxdp import virtual
 from fxdp.errors import CaptureError
 from tests.parity import assert_same
-from tests.random_programs import TOLERANCE, programs
+from tests.random_programs import TOLERANCE, TreeProgram, programs, tree_programs
 
 PROGRAMS = int(os.environ.get("FXDP_PROGRAMS", 50))
 SEED = int(os.environ.get("FXDP_SEED", 0))
@@ -23,7 +23,8 @@ SEED = int(os.environ.get("FXDP_SEED", 0))
 def compare(program, devices):
     """Raises if ``program`` differs from one device; else says how it ran."""
     model, twin = program.build(devices[0]), program.build(devices[0])
-    net = fxdp.parallelize(model, devices[: len(program.shares)], shares=program.shares, capture="graph")
+    capture = "auto" if isinstance(program, TreeProgram) else "graph"
+    net = fxdp.parallelize(model, devices[: len(program.shares)], shares=program.shares, capture=capture)
     for rows in program.rows:
         expected = program.observe(twin, twin, rows)
         virtual.products.clear()
@@ -32,8 +33,9 @@ def compare(program, devices):
         except CaptureError:
             return "refused"
         assert_same(actual, expected, TOLERANCE, f"{rows} rows")
-    is_spread = fxdp.report(net).spread == 1 and virtual.products[devices[1].index] > 0
-    return "fully spread" if is_spread else "partly spread"
+    if not virtual.products[devices[1].index]:
+        return "not spread"
+    return "fully spread" if fxdp.report(net).spread == 1 else "partly spread"
 
 
 def shrink(program, devices, fault):
@@ -48,8 +50,7 @@ def shrink(program, devices, fault):
     return program
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_random_programs_match_one_device(devices, monkeypatch):
+def outcomes_of(strategy, devices, monkeypatch):
     # pytest would keep every record of every trace.
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
     outcomes = Counter()
@@ -62,7 +63,7 @@ def test_random_programs_match_one_device(devices, monkeypatch):
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    @given(programs())
+    @given(strategy)
     def check(program):
         try:
             outcomes[compare(program, devices)] += 1
@@ -73,5 +74,17 @@ def test_random_programs_match_one_device(devices, monkeypatch):
     check()
     print(dict(outcomes))
     assert outcomes.total() >= 0.95 * PROGRAMS
+    return outcomes
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_random_programs_match_one_device(devices, monkeypatch):
+    outcomes = outcomes_of(programs(), devices, monkeypatch)
     assert outcomes["refused"] <= 0.3 * PROGRAMS, outcomes
     assert outcomes["fully spread"] >= 0.35 * PROGRAMS, outcomes
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_random_trees_of_modules_with_an_uncapturable_line_match_one_device(devices, monkeypatch):
+    outcomes = outcomes_of(tree_programs(), devices, monkeypatch)
+    assert outcomes["fully spread"] + outcomes["partly spread"] >= 0.9 * PROGRAMS, outcomes

@@ -122,16 +122,17 @@ def test_bytes_moved(read, count):
     assert found.fxdp.bytes_per_step == found.stock.bytes_per_step == (count - 1) * (2 * weights + 3 * shard)
 
 
-def test_the_replica_form_is_given_with_its_reason(read):
-    found = read(model("return self.a(x) if x.abs().sum() > 0 else x"), "--graph", "picture.mmd")
-    assert (found.form, found.spread, found.fxdp.result) == ("replica", None, "agrees")
-    assert "model.py:13" in found.reason and "your forward" in Path("picture.mmd").read_text()
+def test_islands_are_given_with_its_reason(read):
+    found = read(model("return self.a(x) if x.abs().sum() > 0 else x"), "--graph", "picture.mmd", "--code")
+    assert (found.form, found.spread, found.fxdp.result) == ("islands", 1, "agrees")
+    assert "model.py:13" in found.reason and "island" in Path("picture.mmd").read_text()
+    assert "# net.island_0_a.replica_1.body" in found.code
 
 
 ASKS_FOR_GPUS = "h = torch.zeros(1, len(x), 64); h = h.cuda() if torch.cuda.is_available() else h; return "
 
 
-@pytest.mark.parametrize(("result", "form"), [("self.a(x) + h[0]", "graph"), ("self.r(x[None], h)[1][0]", "replica")])
+@pytest.mark.parametrize(("result", "form"), [("self.a(x) + h[0]", "graph"), ("self.r(x[None], h)[1][0]", "graph")])
 def test_a_forward_that_asks_for_gpus_goes_the_way_that_it_would_with_them(read, report, result, form):  # noqa: F811
     source = model(ASKS_FOR_GPUS + result, "self.r = nn.GRU(64, 64)")
     found = read(source)
@@ -159,13 +160,13 @@ def test_a_lazy_model_is_reported_from_its_second_call(read):
     assert found.fxdp.result == "agrees" and "lazy layers" in found.stock.detail
 
 
-def test_a_call_without_a_batch_has_no_form(read):
+def test_a_single_row_runs_on_one_device(read):
     found = read(model("return self.a(x)"), "--input", "1x64")
-    assert (found.form, found.fxdp.bytes_per_step) == (None, 0)
+    assert (found.form, found.fxdp.bytes_per_step) == ("single", 0)
 
 
 def test_a_failure_under_fxdp_is_reported_and_exits_with_one(read):
-    found = read(model("assert len(x) == 4, 'four rows'; return self.a(x)"), status=1)
+    found = read(model("assert len(x) == 4, 'four rows'; return self.a(x)"), "--capture", "eager", status=1)
     assert found.fxdp.detail == "crashes with AssertionError: four rows (model.py:13)"
 
 

@@ -73,7 +73,17 @@ class TracedCall:
 
     def caller(self, method: Callable) -> Any:
         """The ``self`` of ``method``, if the call stands in that method."""
-        return python_object(self._tx.symbolic_locals["self"]) if self._tx.f_code is method.__code__ else None
+        return python_object(self.local("self")) if self._tx.f_code is method.__code__ else None
+
+    def local(self, name: str) -> Variable:
+        """A variable of the calling function."""
+        return self._tx.symbolic_locals[name]
+
+    def has_tensor_operations(self) -> bool:
+        calls = (node for node in self._tx.output.graph.nodes if node.op.startswith("call"))
+        return any(
+            not isinstance(node.meta.get("example_value", 0), (int, torch.SymInt, torch.SymBool)) for node in calls
+        )
 
     def count_effects(self) -> tuple[int, int, int]:
         """The trace's operations, its draws from Python's ``random``, and the existing objects that it changes."""

@@ -4,8 +4,8 @@ import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -69,16 +69,16 @@ class ModuleCalls:
                 setattr(nn.Module, COMPILED_CALL, None)
 
 
-@contextmanager
-def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
-    """Take ``mode`` off this thread's stack, wherever it stands."""
+def remove_mode(mode: TorchFunctionMode) -> list[TorchFunctionMode]:
+    """Take ``mode`` off this thread's stack, wherever it stands. Returns the stack as it was."""
     stack = _take_modes()
-    try:
-        _push_modes([other for other in stack if other is not mode])
-        yield
-    finally:
-        _take_modes()
-        _push_modes(stack)
+    _push_modes([other for other in stack if other is not mode])
+    return stack
+
+
+def restore_modes(stack: list[TorchFunctionMode]) -> None:
+    _take_modes()
+    _push_modes(stack)
 
 
 def _take_modes() -> list[TorchFunctionMode]:

@@ -41,7 +41,7 @@ def rewrite_batch_norm(call: TracedCall) -> Variable | None:
 def _group_of(layer: Any) -> str | None:
     if layer is None or not layer.training or process_group_name() is None:
         return None
-    group = layer.process_group or dist.group.WORLD
+    group: Any = layer.process_group or dist.group.WORLD
     return group.group_name if dist.get_world_size(group) > 1 else None
 
 

@@ -12,6 +12,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+from torch import nn
 
 from fxdp import _torch
 from fxdp.errors import CaptureError
@@ -40,6 +41,14 @@ def refuse_mistakes(has_messages: bool) -> None:
         for name in stored if isinstance(value, type) else ():
             if any(_reads_through_instance(code, name) for code in functions):
                 raise CaptureError(f"forward sets {value.__name__}.{name}, and self.{name} would lag behind in a trace")
+
+
+def takes_nested_path(module: Any, padding_mask: Any) -> bool:
+    """Whether this is an ``nn.TransformerEncoder`` that may zero its padding, which no trace and no mode does."""
+    if not isinstance(module, nn.TransformerEncoder) or module.training or padding_mask is None:
+        return False
+    is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
+    return getattr(module, "use_nested_tensor", False) and not is_trained
 
 
 def users_code() -> list[CodeType]:

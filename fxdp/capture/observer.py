@@ -3,21 +3,24 @@
 import copy
 import os
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from fxdp import _torch
 from fxdp._torch import UNKNOWN, TracedCall, Variable
 from fxdp.capture import backward_code, messages, polyfills
 from fxdp.capture.batchnorm import rewrite_batch_norm
+from fxdp.capture.blind_spots import takes_nested_path
 from fxdp.capture.branches import known_outcome
 from fxdp.errors import CaptureError
 from fxdp.passes.criterion import CRITERION_FRAME
 from fxdp.passes.program import is_users
 from fxdp.runtime import recurrent
 from fxdp.runtime.modes import as_leaf
+
+NO_OPERATION = "the code runs no tensor operation"
 
 _GRADIENT_STATE = ("is_grad_enabled", "requires_grad", "grad_fn")
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
@@ -33,12 +36,23 @@ class FixedBatchSize(CaptureError):
         )
 
 
+class Needs(NamedTuple):
+    """What a trace must have to be of use.
+
+    Attributes:
+        symbolic_batch: A batch size that is not tied to one number.
+        operation: At least one tensor operation.
+    """
+
+    symbolic_batch: bool = False
+    operation: bool = False
+
+
 class TraceObserver:
     """Sees the trace that one call starts, if it starts one.
 
     Args:
         name: The name of that trace; ``None`` if no further trace is allowed.
-        needs_symbolic_batch: End the trace as soon as it ties the batch size.
 
     Attributes:
         has_started: Whether Dynamo began to trace.
@@ -50,8 +64,8 @@ class TraceObserver:
         messages: The log records and warnings, which are emitted once the graph has run.
     """
 
-    def __init__(self, name: str | None, needs_symbolic_batch: bool) -> None:
-        self.name, self._needs_symbolic_batch = name, needs_symbolic_batch
+    def __init__(self, name: str | None, needs: Needs) -> None:
+        self.name, self._needs = name, needs
         self.has_started = False
         self.refusal: CaptureError | None = None
         self.failed_call, self.is_in_model = "", False
@@ -103,12 +117,15 @@ class TraceObserver:
     def _rewrite(self, call: TracedCall) -> Variable | None:
         function = call.function
         if function is follow_batch_size:
-            if self._needs_symbolic_batch and isinstance(size := _torch.example_of(call.args[0]), torch.SymInt):
+            if self._needs.symbolic_batch and isinstance(size := _torch.example_of(call.args[0]), torch.SymInt):
                 self._batch_size = size
             return call.constant(None)
         if function is take_messages or call.name == CRITERION_FRAME:
             self.is_in_model = False
         if function is take_messages:
+            if self._needs.operation and not call.has_tensor_operations():  # no backend would see and check the trace
+                self.refusal = CaptureError(NO_OPERATION)
+                raise self.refusal
             return _torch.tuple_of(self._message_values)
         if messages.is_message(call):
             return self._defer(call)
@@ -119,11 +136,17 @@ class TraceObserver:
             self.environment.add(name)
         elif function is copy.deepcopy and len(call.args) == 1 and not call.kwargs:
             return call.trace_instead(polyfills.deep_copy, *call.args)
+        elif function is torch.distributions.constraints.is_dependent:
+            return call.trace_instead(polyfills.is_dependent, *call.args)
         elif function is _torch.IS_ALL_TRUE:
+            self.has_handlers = True  # so that plain Python raises the real error
             call.add_node(_torch.DEVICE_ASSERTION, call.trace(), call.constant("an argument is not valid"))
             return call.constant(True)
         elif recurrent.is_layer_function(function):
             return self._recurrent_layer(call)
+        elif call.name == "get_fastpath_enabled" and (encoder := call.caller(nn.TransformerEncoder.forward)):
+            if takes_nested_path(encoder, _torch.example_of(call.local("src_key_padding_mask"))):
+                self.refuse("in inference an nn.TransformerEncoder zeroes its padding, which it does not in a trace")
         elif call.is_checkpoint:
             return self._checkpoint(call)
         elif hasattr(type(function), "cache_info") and function.__module__.partition(".")[0] != "torch":
@@ -146,8 +169,9 @@ class TraceObserver:
         """One node for the whole layer: Dynamo would unroll it, and so trace again for each length."""
         if call.kwargs or _torch.items_of(call.args[2]) is None:
             self.refuse("a recurrent layer gets a PackedSequence")
-        x = _torch.example_of(call.args[0])
-        dtypes = recurrent.result_dtypes(call.name, x.dtype, x.device, next(_torch.tensors_of(call.args[2])).dtype)
+        x, states, weights = (list(_torch.tensors_of(arg)) for arg in call.args[:3])
+        has_bias, depth, _, training, both, _ = map(_torch.constant_value, call.args[3:])
+        dtypes = recurrent.result_dtypes(call.name, x[0], states, weights, has_bias, depth, training, both)
         return call.add_node(recurrent.run_layer, call.constant(call.name), call.constant(dtypes), *call.args)
 
     def _checkpoint(self, call: TracedCall) -> Variable:

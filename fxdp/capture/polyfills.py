@@ -9,7 +9,13 @@ import torch
 from fxdp import _torch
 
 _ATOMS = (bool, int, float, str, bytes, type, enum.Enum, types.FunctionType, torch.dtype, torch.device)
+_DEPENDENT = type(torch.distributions.constraints.dependent)
 _OWN_WAYS = ("__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__new__")
+
+
+def is_dependent(constraint: Any) -> bool:
+    """``torch.distributions.constraints.is_dependent``, which Dynamo skips."""
+    return isinstance(constraint, _DEPENDENT)
 
 
 def deep_copy(value: Any) -> Any:

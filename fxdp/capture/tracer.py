@@ -16,7 +16,7 @@ from fxdp.capture.batchnorm import process_group_name
 from fxdp.capture.blind_spots import ExtraGuards, refuse_mistakes
 from fxdp.capture.failures import Incompatible, SwitchedOff, explain, incompatible
 from fxdp.capture.messages import Message
-from fxdp.capture.observer import TraceObserver, current_observer
+from fxdp.capture.observer import Needs, TraceObserver, current_observer
 from fxdp.runtime.arguments import Call
 from fxdp.runtime.redirect import Redirect
 
@@ -30,9 +30,6 @@ _numbers = itertools.count()
 class Tracer:
     """Calls a model through Dynamo, which traces when no earlier trace's guards hold.
 
-    Args:
-        needs_symbolic_batch: A trace that ties the batch size is of no use.
-
     Attributes:
         traces: How many graphs it has compiled.
         attempts: How many traces it has begun.
@@ -44,11 +41,11 @@ class Tracer:
         Uncaptured: Also from the constructor, if this torch cannot serve.
     """
 
-    def __init__(self, backend: Backend, needs_symbolic_batch: bool = False) -> None:
+    def __init__(self, backend: Backend, needs: Needs) -> None:
         self.attempts = self.traces = 0
         self.latest, self.may_trace = "", True
         self.preferred: str | None = None
-        self._backend, self._needs_symbolic_batch = backend, needs_symbolic_batch
+        self._backend, self._needs = backend, needs
         self._variants: list[Callable] = []
         self._messages: dict[str, list[Message]] = {}  # by trace
         self._has_run, self._guards = False, ExtraGuards()
@@ -78,10 +75,10 @@ class Tracer:
         if self.preferred:
             vars(skipped).update(dict.fromkeys(self._messages.keys() - {self.preferred}))
         left_out = call.target_key if criterion is None else None
-        axes = [(tensor, axis) for path, tensor, axis in call.marks if path[0] != left_out]
+        axes: list[Any] = [(tensor, axis) for path, tensor, axis in call.marks if path[0] != left_out]
         batch = axes[:1] if call.open_axes else axes
         target = None if criterion is None else call.target
-        observer = TraceObserver(f"trace_{self.attempts}" if self.may_trace else None, self._needs_symbolic_batch)
+        observer = TraceObserver(f"trace_{self.attempts}" if self.may_trace else None, self._needs)
         token, restore = current_observer.set(observer), self._apply_settings()
         try:
             with _torch.dynamic_axes(axes), _torch.quiet_fake_tensors(), redirect or nullcontext():

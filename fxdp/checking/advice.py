@@ -11,6 +11,7 @@ from fxdp.checking.trial import Run, Trial
 from fxdp.runtime import tree
 
 _SYNCHRONISE = Advice("sync_batchnorm", True, "BatchNorm uses each shard's own statistics")
+_UNSHARD = Advice("capture", "auto", "an operation across samples sees only one shard in the replica form")
 
 
 def advise(
@@ -19,16 +20,16 @@ def advise(
     assert actual.report is not None
     if _is_batchnorm(trial, culprit, differing):
         return [_SYNCHRONISE]
-    if actual.report.form == "graph":
+    if actual.report.form != "replica":
         return list(_for_graph_form(trial, actual, min(found.call for found in differing)))
     outputs = [found for found in differing if found.part == "outputs"]
     joins = list(_for_joining(trial, actual, expected, outputs)) if culprit is None else []
-    return [*joins, *_for_sequence_first(trial, culprit), *_for_splitting(trial), *_for_mixing(trial, actual)]
+    return [*joins, *_for_sequence_first(trial, culprit), *_for_splitting(trial), _UNSHARD]
 
 
 def _is_batchnorm(trial: Trial, culprit: Culprit | None, differing: list[Comparison]) -> bool:
     norms = batch_norms(trial.model)
-    if trial.options.sync_batchnorm:
+    if trial.syncs_batchnorm:
         return False
     if culprit is not None and culprit.layer in norms and culprit.side != "input":
         return True
@@ -36,16 +37,17 @@ def _is_batchnorm(trial: Trial, culprit: Culprit | None, differing: list[Compari
 
 
 def _for_graph_form(trial: Trial, actual: Run, call: int) -> Iterator[Advice]:
-    """Apart from BatchNorm this form is meant to be exact."""
+    """Without ``sync_batchnorm=False``, the graph form and islands are meant to be exact."""
     assert actual.report is not None
-    if not trial.options.sync_batchnorm and any("BatchNorm" in row.found for row in actual.report.rows):
+    if not trial.syncs_batchnorm and any("BatchNorm" in row.found for row in actual.report.rows):
         yield _SYNCHRONISE
     if call > 1 and trial.options.compile:
         yield Advice("compile", False, "the first call agrees, and Inductor compiles the later ones")
     if call > 1 and actual.replays[call - 1]:
         yield Advice("cuda_graphs", False, "the first call agrees, and later ones replay CUDA graphs")
-    why = "the graph form should be exact, so this may be a fault in fxdp or in the machine; run `fxdp doctor`"
-    yield Advice("capture", "eager", why)
+    yield Advice(
+        "", None, "This form should be exact, so the fault may be in fxdp or in the machine. Run `fxdp doctor`"
+    )
 
 
 def _for_joining(trial: Trial, actual: Run, expected: Run, outputs: list[Comparison]) -> Iterator[Advice]:
@@ -90,12 +92,3 @@ def _for_splitting(trial: Trial) -> Iterator[Advice]:
 
 def _nested(path: tree.Path, role: int | str | None) -> object:
     return {path[0]: _nested(path[1:], role)} if path else role
-
-
-def _for_mixing(trial: Trial, actual: Run) -> Iterator[Advice]:
-    assert actual.report is not None
-    why = "an operation across samples sees only one shard in the replica form, and is exact in the graph form"
-    if trial.options.capture == "eager":
-        yield Advice("capture", "auto", why)
-    else:
-        yield Advice("", None, f"Make the model capturable: {why}. What stands in the way: {actual.report.reason}")

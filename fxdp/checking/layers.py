@@ -51,7 +51,7 @@ def first_difference(trial: Trial, actual: Run, differing: list[Comparison], tol
 
 def _searches(trial: Trial, places: list[Place]) -> Iterator[list[Place]]:
     """Each hook makes the trace slower, so the first search ends at the likeliest cause."""
-    norms = set() if trial.options.sync_batchnorm else batch_norms(trial.model)
+    norms = set() if trial.syncs_batchnorm else batch_norms(trial.model)
     ends = [end for end, (layer, side, _, _) in enumerate(places, 1) if layer in norms and side == "output"]
     if ends and ends[0] < len(places):
         yield places[: ends[0]]

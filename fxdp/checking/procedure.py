@@ -76,7 +76,16 @@ def _check(trial: Trial) -> CheckResult:
     notes += dict.fromkeys(f"fxdp warns: {warning.message}" for warning in caught or () if _is_news(warning, actual))
     trial.release()
     layer = culprit.layer if culprit else None
-    return CheckResult(tuple(comparisons), layer, finding, tuple(advice), tuple(notes), actual.report, actual.error)
+    return CheckResult(
+        tuple(comparisons),
+        layer,
+        finding,
+        tuple(advice),
+        tuple(notes),
+        actual.report,
+        actual.error,
+        trial.call.rows != 1,
+    )
 
 
 def _finding(trial: Trial, culprit: Culprit | None, differing: list[Comparison], expected: Run) -> str:
@@ -92,15 +101,18 @@ def _finding(trial: Trial, culprit: Culprit | None, differing: list[Comparison],
 
 def _notes(trial: Trial, actual: Run, expected: Run, precision: torch.dtype) -> Iterator[str]:
     devices, rows = trial.options.devices, trial.call.rows
-    if actual.report and rows > 1:
+    is_single = actual.report is not None and actual.report.form == "single"
+    if actual.report and not is_single:
         calls = f"{len(actual.steps)} call{'s' * (len(actual.steps) > 1)}"
         form = f"{actual.report.form} form" + (f" ({actual.report.reason})" if actual.report.form != "graph" else "")
         replays = f", with {actual.replays[-1]} CUDA graph replays" if actual.replays[-1] else ""
         where, dtype = ", ".join(map(str, devices)), str(precision).removeprefix("torch.")
-        yield f"Compared {calls} of {rows} rows in {dtype}: {form} on {where}{replays}."
-    if rows < 2 or len(devices) < 2:
-        yield "Nothing was split, so this says little. Check a batch of several rows on several devices."
-    elif rows < len(devices):
+        yield f"Compared {calls}{f' of {rows} rows' * (rows > 1)} in {dtype}: {form} on {where}{replays}."
+    if actual.report and is_single:
+        yield f"Nothing was split: {actual.report.reason}."
+    elif len(devices) < 2:
+        yield "Nothing was split, so this says little. Check on several devices."
+    elif 1 < rows < len(devices):
         yield f"With {rows} rows, not all of the {len(devices)} devices took part."
     if not any(value is not None for value in expected.steps[0].gradients.values()):
         yield "There were no gradients to compare."
@@ -116,6 +128,6 @@ def _notes(trial: Trial, actual: Run, expected: Run, precision: torch.dtype) -> 
 
 
 def _is_news(warning: warnings.WarningMessage, actual: Run) -> bool:
-    """The reason for a fallback is in the first note already."""
-    is_fallback = actual.report is not None and actual.report.reason in str(warning.message)
-    return warning.category is FxdpWarning and not is_fallback
+    """The reason for the form is in the first note already."""
+    is_known = actual.report is not None and actual.report.reason in str(warning.message)
+    return warning.category is FxdpWarning and not is_known

@@ -59,6 +59,7 @@ class CheckResult:
         notes: How the check was made, and what it did not cover.
         report: `fxdp.report` of the copy that ran; ``None`` if no call succeeded.
         error: What the parallel program raised, where one device did not.
+        is_splittable: False for a batch of a single row.
     """
 
     comparisons: tuple[Comparison, ...]
@@ -68,10 +69,20 @@ class CheckResult:
     notes: tuple[str, ...]
     report: Report | None
     error: Exception | None = None
+    is_splittable: bool = True
 
     @property
     def ok(self) -> bool:
-        """No difference was found."""
+        """No difference was found, and the call was spread if it could be."""
+        return self._agrees and not (self.is_splittable and not self.is_parallel)
+
+    @property
+    def is_parallel(self) -> bool:
+        """The call did not leave all devices but one idle."""
+        return self.report is None or self.report.form != "single" or len(self.report.devices) < 2
+
+    @property
+    def _agrees(self) -> bool:
         return self.error is None and not self.differences
 
     @property
@@ -101,8 +112,10 @@ class CheckResult:
         return "\n".join([headline, tabulate(cells, _HEADERS, "unsafehtml", disable_numparse=True), *blocks])
 
     def _paragraphs(self) -> list[list[str]]:
-        if not self.ok:
+        if not self._agrees:
             headline = "DIFFERS from one device."
+        elif not self.is_parallel:
+            headline = "NOT PARALLEL: the call ran on one device, so nothing was checked."
         elif self.not_compared:
             share = f"{len(self.not_compared)} of {len(self.comparisons)}"
             headline = f"No difference found, but {share} values could not be compared."

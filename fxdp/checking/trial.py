@@ -17,13 +17,13 @@ from fxdp.checking.noise import FixedNoise, RandomState, switch_dropout_off
 from fxdp.checking.precision import HalfPrecisionWatch, coarsest
 from fxdp.checking.steps import Step, Values, backpropagate, is_inexact, leaves, on_host
 from fxdp.checking.twins import preserved, twin_of
+from fxdp.forms.islands.interception import OneDevice
 from fxdp.module import ParallelModule
 from fxdp.options import Options
 from fxdp.reporting import Report
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call
 from fxdp.runtime.devices import CPU, Autocast, as_current
-from fxdp.runtime.redirect import EagerRedirect
 from fxdp.runtime.references import ReferenceGraph
 from fxdp.runtime.roles import Roles
 
@@ -99,6 +99,10 @@ class Trial:
         autocast = [dtype for kind, dtype in Autocast.current(self.home).dtypes if kind == self.home.type]
         tensors = list(self.model.parameters()) or tree.tensors(self._arguments)
         return coarsest([*autocast, *(tensor.dtype for tensor in tensors)])
+
+    @property
+    def syncs_batchnorm(self) -> bool:
+        return self.options.syncs_replica_form if self.options.capture == "eager" else self.options.sync_batchnorm
 
     def observed_precision(self) -> torch.dtype:
         with HalfPrecisionWatch() as watch:
@@ -182,7 +186,7 @@ class Trial:
 
     def _alone(self, model: nn.Module, criterion: Any, arguments: tuple[tuple, dict[str, Any]]) -> Any:
         call: Call = self._roles.read(*arguments).to(self.home)
-        redirect = EagerRedirect(self.home, self.options.moved_from_cpu) if self.redirects else nullcontext()
+        redirect = OneDevice(self.home, self.options.moved_from_cpu) if self.redirects else nullcontext()
         with as_current(self.home), redirect:
             output = _torch.uncompiled(model)(*call.args, **call.kwargs)
             if not call.target_key:

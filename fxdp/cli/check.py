@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 DESCRIPTION = """Compare a model's outputs, gradients and buffers under fxdp with those on one device, and trace a
 difference to its first layer. It uses the GPUs where there are some, else virtual devices, and exits with 1 on a
-difference. The file is executed, as by an import, so name only files that you trust."""
+difference or if only one device was used. The file is executed, as by an import, so name only files that you trust."""
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
         running.say(f"As flags of this command: {', '.join(dict.fromkeys(flags))}")
     if result.error and options.verbose:
         raise result.error
-    return int(not result.ok)
+    return int(not (result.ok and result.is_parallel))
 
 
 def _check(net: "ParallelModule", target: Target) -> "CheckResult":

@@ -23,7 +23,12 @@ _OPTIONS = ("sync_batchnorm", "capture", "dim", "in_dims", "out_dims", "cuda_gra
 def add_parallel_options(parser: argparse.ArgumentParser, on_gpus: bool = True) -> None:
     """Without ``on_gpus``, those that mean something on virtual devices."""
     group = parser.add_argument_group("options of fxdp.parallelize")
-    group.add_argument("--sync-batchnorm", action="store_true", help="BatchNorm uses the whole batch's statistics")
+    group.add_argument(
+        "--sync-batchnorm",
+        action=argparse.BooleanOptionalAction,
+        default=argparse.SUPPRESS,
+        help="whether BatchNorm uses the whole batch's statistics (default: yes, except with --capture eager)",
+    )
     group.add_argument("--capture", choices=["auto", "graph", "eager"], default="auto", help="the form (default: auto)")
     group.add_argument("--dim", type=int, default=0, metavar="AXIS", help="the inputs' batch axis (default: 0)")
     group.add_argument("--in-dims", type=_literal, metavar="SPEC", help="such as \"{'table': None}\"")

@@ -19,7 +19,6 @@ from fxdp.options import Options
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call, Slot
 from fxdp.runtime.devices import as_current
-from fxdp.runtime.graphs.cache import GraphCache
 from fxdp.runtime.links import send_all
 from fxdp.runtime.locks import ForkSafeLock
 from fxdp.runtime.replicas.joining import Joiner
@@ -84,7 +83,7 @@ class ShardedLoss:
         self._lock, self._warnings = ForkSafeLock(), Warnings()
         # One model's outputs often feed several losses before backward, which CUDA graphs would not serve.
         options = replace(Options.plain(devices, dim), criterion=loss, cuda_graphs=False)
-        self._planner = Planner(options, GraphCache(devices, None))
+        self._planner = Planner(options)
 
     def __call__(self, outputs: Sequence[Any], target: Any) -> Any:
         home = self._devices[0]

@@ -1,16 +1,75 @@
 """Guessing where a call has its batch. Every guess gives the same result, so only speed is at stake."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fxdp.capture.failures import Uncaptured
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import Call, Slot
 
 OpenAxes = tuple[tuple[tree.Path, int], ...]
 
 _MOST_GUESSES = 4
+_TOLERANCE = 0.05
+
+
+class PoorSplit(Exception):
+    """The program spreads so little that the batch may lie on another axis. Nothing has run."""
+
+    def __init__(self, spread: float) -> None:
+        self.spread = spread
+
+
+class BatchSearch:
+    """One call's search for the axis that spreads best.
+
+    Args:
+        usual: The spread of earlier calls of this kind. Only a program that falls short of it starts a search.
+
+    Attributes:
+        accepted: The spread of the program that was chosen.
+        tie: The first failure that was due to a tied batch size.
+    """
+
+    def __init__(self, guesses: Callable[[], list[OpenAxes]], usual: float | None) -> None:
+        self.accepted: float | None = None
+        self.tie: Uncaptured | None = None
+        self._make_guesses, self._usual = guesses, usual
+        self._best: tuple[float, OpenAxes] | None = None
+        self._is_over = False
+
+    @functools.cached_property
+    def _guesses(self) -> list[OpenAxes]:
+        return self._make_guesses()
+
+    def judge(self, spread: float, is_poor: bool) -> None:
+        """Raise `PoorSplit` if another guess is to be tried."""
+        if self._best is not None:
+            is_poor |= spread < self._best[0]
+        elif self._usual is not None:
+            is_poor &= spread < self._usual - _TOLERANCE
+        if is_poor and not self._is_over and (self._best or self._guesses):
+            raise PoorSplit(spread)
+        self.accepted = spread
+
+    def after_poor_split(self, tried: OpenAxes, spread: float) -> OpenAxes:
+        self._best = max(self._best or (spread, tried), (spread, tried), key=lambda found: found[0])
+        return self._next() or ()
+
+    def after_failure(self, error: Uncaptured) -> OpenAxes | None:
+        """The next guess; ``None`` if there is none, or another would fail alike."""
+        self.tie = self.tie or (error if error.ties_batch_size else None)
+        return None if self._is_over or not (self.tie or self._best) else self._next()
+
+    def _next(self) -> OpenAxes | None:
+        if self._guesses:
+            return self._guesses.pop(0)
+        self._is_over = True
+        return self._best[1] if self._best else None
 
 
 def island_call(args: tuple, kwargs: dict[str, Any], home: torch.device) -> Call:

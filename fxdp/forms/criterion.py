@@ -34,7 +34,7 @@ class StandIns:
         self._sharded[id(tensor)] = Sharded(moved, split, axis)
         return tensor
 
-    def apply_criterion(self, planner: Planner, graphs: GraphCache, output: Any, call: Call) -> Any:
+    def apply_criterion(self, planner: Planner, output: Any, call: Call, graphs: GraphCache | None = None) -> Any:
         """The loss for an ``output`` made of stand-ins and the target of ``call``, or `NotImplemented`."""
         assert call.target_key is not None
         if not self._sharded:

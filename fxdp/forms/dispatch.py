@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxdp import _torch
+from fxdp.capture.observer import NO_OPERATION
 from fxdp.errors import CaptureError, FxdpError
 from fxdp.forms import recomputation
 from fxdp.forms.generation import callbacks_in, generation_config, is_decoding_loop, what_couples_rows, whole_arguments
 from fxdp.forms.graph import CompiledOnly, Request, refuse_effects
+from fxdp.forms.islands.interception import OneDevice, OutsideScope
 from fxdp.forms.islands.record import Record, namer
 from fxdp.forms.islands.registry import Registry
 from fxdp.forms.islands.scope import Scope
@@ -31,7 +33,6 @@ from fxdp.runtime.blame import add_note
 from fxdp.runtime.devices import as_current
 from fxdp.runtime.links import send, send_all
 from fxdp.runtime.method import Method, follow, require_method
-from fxdp.runtime.redirect import EagerRedirect
 from fxdp.runtime.roles import Roles
 
 _ASKED_FOR = 'capture="eager"'
@@ -115,7 +116,7 @@ class Dispatcher:
         if not self._has_devices:
             self.options.require_devices()
             self._has_devices = True
-        with self._resources.lock, as_current(self._home), Scope.suspended():
+        with self._resources.lock, as_current(self._home), OutsideScope():
             known = self._roles.known
             try:
                 result = self._dispatch(self._roles.read(args, kwargs))
@@ -137,13 +138,15 @@ class Dispatcher:
             return self._run_single(call, reason)
         if self.options.capture == "eager":
             return self._run_replicas(call, _ASKED_FOR)
+        if call.rows == 1:
+            return self._run_islands(call, _ONE_ROW)
         if self._is_loop:
             return self._run_loop(call)
         request = Request(self._callee, call, self._resources.graphs)
         result, plan = self._try_graph(request)
         if plan.error is not None:
             return self._run_again(call, plan)
-        if plan.runs_once or (plan.failure and plan.blames_torch):
+        if plan.runs_once or plan.is_off:
             return self._run_single(call, f"{plan.failure}{f'. {plan.fix}' * plan.blames_torch}")
         if plan.failure:
             try:
@@ -154,7 +157,7 @@ class Dispatcher:
                 raise
         if call.target_key and plan.criterion_failure:
             return self._open_criterion(result, request, plan.criterion_failure)
-        self._conclude(request.outcome or self._islands_outcome(Record(), "the model runs no tensor operation"))
+        self._conclude(request.outcome or self._islands_outcome(Record(), NO_OPERATION))
         return result
 
     def _conclude(self, outcome: Outcome) -> None:
@@ -176,7 +179,7 @@ class Dispatcher:
 
     def _why_single(self, call: Call) -> str | None:
         is_eager = self.options.capture == "eager"
-        if call.rows == 1 and (is_eager or not call.has_several_samples):
+        if call.rows == 1 and (self.options.capture != "auto" or not call.has_several_samples):
             return _ONE_ROW
         if call.rows == 0 and self.options.capture != "auto":
             return "no argument holds a batch"
@@ -213,7 +216,7 @@ class Dispatcher:
             raise
 
     def _eager_redirect(self) -> AbstractContextManager:
-        return nullcontext() if self._home.type == "cpu" else EagerRedirect(self._home, self.options.moved_from_cpu)
+        return nullcontext() if self._home.type == "cpu" else OneDevice(self._home, self.options.moved_from_cpu)
 
     def _apply_criterion(self, output: Any, call: Call) -> Any:
         assert self.options.criterion is not None
@@ -235,7 +238,7 @@ class Dispatcher:
         finally:
             if request.outcome:
                 self._show(request.outcome)
-        recomputation.record(id(self), replace(plan, error=None, declined=None) if plan.failure else plan)
+        recomputation.record(id(self), replace(plan, error=None) if plan.error else plan)
         if plan.failure and not plan.runs_once and self.options.capture == "graph":
             self._planner.forget(request)
             raise CaptureError(
@@ -263,7 +266,7 @@ class Dispatcher:
     # --- Islands ---
 
     def _in_scope(self, scope: Scope) -> AbstractContextManager:
-        return scope.active() if len(self.options.devices) > 1 else self._eager_redirect()
+        return scope if len(self.options.devices) > 1 else self._eager_redirect()
 
     def _run_islands(self, call: Call, reason: str) -> Any:
         if len(self.options.devices) < 2:
@@ -272,7 +275,7 @@ class Dispatcher:
         scope = Scope(self._islands, root)
         scope.record.opened[id(root)] = root, reason
         try:
-            with scope.active():
+            with scope:
                 result = self._callee(*call.args, **call.kwargs)
                 if call.target_key:
                     result = self._result(scope.call_criterion(self.options.criterion, result, call.target), result)
@@ -288,7 +291,7 @@ class Dispatcher:
         program, rows = lambda: record.program(name_of()), lambda: record.rows(name_of())
         if record.islands:
             return Outcome("islands", reason, program, rows, record.work.share)
-        reason += ", and no part of it has enough work to spread" * bool(record.opened)
+        reason += ", and no part of it has enough work to spread" * (bool(record.opened) and reason != _ONE_ROW)
         return Outcome("single", reason, program, rows, 0.0)
 
     def _hint_at_target(self, error: TypeError, call: Call) -> None:
@@ -321,4 +324,4 @@ class Dispatcher:
 
 
 def _uninitialized(name: str) -> str:
-    return f"{name} is uninitialized until its layer's first call. If the model never calls that layer, remove it"
+    return f"{name} is still uninitialized as the call begins. If the model never calls that layer, remove it"

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from fxdp import _torch
 from fxdp.capture.inputs import program_for
-from fxdp.capture.observer import FixedBatchSize
+from fxdp.capture.observer import FixedBatchSize, Needs
 from fxdp.capture.tracer import Tracer
 from fxdp.errors import CaptureError
 from fxdp.forms.outcome import Outcome
@@ -48,13 +48,6 @@ class Declined(Exception):
     """A request's own check has turned the program down, before anything has run."""
 
 
-class PoorSplit(Exception):
-    """The program spreads so little that the batch may lie on another axis. Nothing has run."""
-
-    def __init__(self, spread: float) -> None:
-        self.spread = spread
-
-
 class OperatorFailed(Exception):
     """The program has raised its ``__cause__``, and all that it did has been undone."""
 
@@ -69,7 +62,7 @@ class Request:
         split: The split that those shards have.
         remote: For each blank among the inputs, by ``id``, the tensor on another device that it stands for.
         is_island: The arguments come from the user's own code, and stay where they are.
-        least_spread: While other batch axes remain to be tried, the share that a program has to beat.
+        judge: Sees the program's spread, and whether it is poorly split, and raises to have another axis tried.
         check: Sees the program and its work before it runs, and may raise `Declined`.
         outcome: Set once a program has been chosen, as is ``work``, which counts its multiply-adds.
     """
@@ -84,7 +77,7 @@ class Request:
     remote: dict[int, Tensor] = field(default_factory=dict)
     compile_only: bool = False
     is_island: bool = False
-    least_spread: float | None = None
+    judge: Callable[[float, bool], None] | None = None
     check: Callable[["Executable", Work], None] | None = None
     outcome: Outcome | None = None
     work: Callable[[], Work] = Work
@@ -133,9 +126,8 @@ class Executable:
         del program.references
 
     def run(self, request: Request, args: Sequence[Any]) -> Any:
-        least = request.least_spread
-        if least is not None and (self.workload.is_poorly_split or self._spread < least):
-            raise PoorSplit(self._spread)
+        if request.judge:
+            request.judge(self._spread, self.workload.is_poorly_split)
         split = request.split or self._split(args[self._batch_size])
         is_spread = self._has_parallel_work and len(split.devices) > 1
         sizes = tuple((symbol, args[position]) for symbol, position in self._symbols.items())
@@ -206,7 +198,8 @@ class GraphForm:
         self._request: Request | None = None
         # Through a proxy, so that dropping the net frees its device memory at once.
         self._proxy = weakref.proxy(self)
-        self.tracer = Tracer(functools.partial(type(self)._compile, self._proxy), self.needs_symbolic_batch)
+        needs = Needs(self.needs_symbolic_batch, operation=options.capture != "graph")
+        self.tracer = Tracer(functools.partial(type(self)._compile, self._proxy), needs)
 
     def call(self, request: Request, keep_output: bool) -> Any:
         given, self._request = request.call, request

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fxdp import _torch
 from fxdp.capture.failures import CHANGE_THE_CODE, SwitchedOff, Uncaptured
-from fxdp.forms.batch_axes import OpenAxes, other_guesses
-from fxdp.forms.graph import CompiledOnly, Declined, GraphForm, OperatorFailed, PoorSplit, Request
+from fxdp.forms.batch_axes import BatchSearch, OpenAxes, PoorSplit, other_guesses
+from fxdp.forms.graph import CompiledOnly, Declined, GraphForm, OperatorFailed, Request
 from fxdp.options import Options
 from fxdp.runtime import tree
 from fxdp.runtime.arguments import PACKED, Call
@@ -21,7 +21,7 @@ from fxdp.runtime.interrupts import deferred_interrupt
 from fxdp.runtime.locks import ForkSafeLock
 from fxdp.runtime.redirect import Redirect
 
-_TRACES_PER_KIND = 8
+_TRACES_PER_KIND = 10
 _TRACES_IN_ALL = 32  # the failed ones too
 _CALLS_PER_TRACE = 256  # so many calls earn one more, as for a setting that changes with each epoch
 _MOST_PLANS = 1024
@@ -44,8 +44,9 @@ class Plan:
         fix: What would remove that failure.
         runs_once: The failure may be peculiar to this call, which should run on the first device alone: the model
             sets itself up on first use, torch treats this one batch size specially, or an operator has raised.
-        declined: There is a graph, but the caller's own check turned it down.
+        declined: There is a graph, but the caller's own check turned it down with this kind of error.
         error: What an operator raised. The call was undone, and is to be made again as plain Python.
+        is_off: Nothing at all can be traced at present.
         trace: The name of the trace that ran.
     """
 
@@ -55,8 +56,9 @@ class Plan:
     failure: str | None = None
     fix: str = CHANGE_THE_CODE
     runs_once: bool = False
-    declined: Declined | None = None
+    declined: type[Declined] | None = None
     error: BaseException | None = None
+    is_off: bool = False
     trace: str | None = None
 
     @property
@@ -75,6 +77,7 @@ class Planner:
         self.allowance = 0
         self._options, self._form_class = options, form
         self._plans: dict[Hashable, Plan] = {}
+        self._spreads: dict[Hashable, float] = {}
         self._set_up: set[Hashable] = set()
         self._usual_rows: dict[Hashable, int] = {}
         self._odd_rows: set[Hashable] = set()
@@ -116,56 +119,52 @@ class Planner:
             del self._plans[kind]
 
     def _search(self, request: Request, kind: Hashable, plan: Plan) -> tuple[Any, Plan]:
-        """Try ``plan``, and give up a little more after each failure."""
-        call, is_new = request.call, kind not in self._plans
-        guesses = self._guesses(request) if is_new else None
-        best: tuple[float, Plan] | None = None
-        first_tie: Uncaptured | None = None
+        """Try ``plan``, then other places for the batch, and give up a little more after each failure."""
+        search = BatchSearch(lambda: self._guesses(request), self._spreads.get(kind))
         while plan.failure is None:
-            request.least_spread = None if not guesses and best is None else best[0] if best else 0.0
-            traces = self.traces
+            request.judge, traces = search.judge, self.traces
             try:
-                result = self._attempt(request, plan, self._may_trace(kind))
+                return self._settle(request, kind, plan, search)
             except PoorSplit as poor:
-                best = (poor.spread, plan) if best is None or poor.spread > best[0] else best
-            except Declined as declined:
-                self._plans[kind] = plan
-                return None, replace(plan, failure=str(declined), declined=declined)
-            except CompiledOnly:
-                self._plans[kind] = plan
-                raise
-            except OperatorFailed as failed:
-                self._errors[kind] += 1
-                undone = replace(plan, failure=str(failed))
-                self._plans[kind] = undone if self._errors[kind] >= _MOST_HANDLED_ERRORS and self._falls_back else plan
-                return None, replace(undone, runs_once=True, error=failed.__cause__)
+                plan = replace(plan, open_axes=search.after_poor_split(plan.open_axes, poor.spread))
             except SwitchedOff as error:
-                return None, replace(plan, failure=str(error), fix=error.fix)
+                return None, replace(plan, failure=str(error), fix=error.fix, is_off=True)
             except Uncaptured as error:
-                if self._is_peculiar(error, request, kind):
+                if error.sets_up and kind not in self._set_up and not request.sharded:
+                    self._set_up.update([] if request.compile_only else [kind])
                     return None, replace(plan, failure=str(error), runs_once=True)
                 if error.mixes_devices and not plan.redirects:
                     plan = replace(plan, redirects=True)
-                    continue
-                guesses = self._guesses(request) if guesses is None else guesses
-                first_tie = first_tie or (error if error.ties_batch_size else None)
-                if best is None and not (guesses and first_tie):
-                    plan = self._plans[kind] = self._retreat(plan, first_tie or error, request)
-                    guesses, first_tie = self._guesses(request), None
-                    continue
-            else:
-                self._plans[kind] = plan
-                self._errors.pop(kind, None)
-                if not request.sharded:
-                    self._usual_rows.setdefault(kind, call.rows)
-                return result, replace(plan, trace=self._form.tracer.latest)
+                elif (guess := search.after_failure(error)) is not None:
+                    plan = replace(plan, open_axes=guess)
+                elif search.tie and self._usual_rows.get(kind, request.call.rows) != request.call.rows:
+                    self._odd_rows.add((kind, request.call.rows))
+                    return None, replace(plan, failure=str(search.tie), runs_once=True)
+                else:
+                    plan = self._plans[kind] = self._retreat(plan, search.tie or error, request)
+                    search = BatchSearch(lambda: self._guesses(request), None)
             finally:
-                self._traces_by_kind[kind] += self.traces > traces and not is_new
-            if guesses:
-                plan = replace(plan, open_axes=guesses.pop(0))
-            elif best is not None:
-                plan, best, first_tie = best[1], None, None
+                self._traces_by_kind[kind] += self.traces - traces
         return None, plan
+
+    def _settle(self, request: Request, kind: Hashable, plan: Plan, search: BatchSearch) -> tuple[Any, Plan]:
+        """Attempt ``plan``, and keep it if it gives a program, whether or not that runs to its end."""
+        try:
+            result = self._attempt(request, plan, self._may_trace(kind))
+        except Declined as declined:
+            return None, replace(plan, failure=str(declined), declined=type(declined))
+        except OperatorFailed as failed:
+            self._errors[kind] += 1
+            undone = replace(plan, failure=str(failed))
+            plan = undone if self._errors[kind] >= _MOST_HANDLED_ERRORS and self._falls_back else plan
+            return None, replace(undone, runs_once=True, error=failed.__cause__)
+        finally:
+            if search.accepted is not None:
+                self._plans[kind], self._spreads[kind] = plan, search.accepted
+        self._errors.pop(kind, None)
+        if not request.sharded:
+            self._usual_rows.setdefault(kind, request.call.rows)
+        return result, replace(plan, trace=self._form.tracer.latest)
 
     def _attempt(self, request: Request, plan: Plan, may_trace: bool) -> Any:
         options, call, form = self._options, request.call, self._form
@@ -199,19 +198,10 @@ class Planner:
         is_stated = bool(options.dim or options.in_dims) or len(options.devices) < 2
         return [] if request.sharded else other_guesses(request.call, tries_other_sizes=not is_stated)
 
-    def _is_peculiar(self, error: Uncaptured, request: Request, kind: Hashable) -> bool:
-        if error.sets_up and kind not in self._set_up and not request.sharded:
-            self._set_up.update([] if request.compile_only else [kind])
-            return True
-        if error.ties_batch_size and self._usual_rows.get(kind, request.call.rows) != request.call.rows:
-            self._odd_rows.add((kind, request.call.rows))
-            return True
-        return False
-
     def _retreat(self, plan: Plan, error: Uncaptured, request: Request) -> Plan:
         if request.criterion is not None and not error.in_model and not request.sharded:
             return replace(plan, open_axes=(), criterion_failure=str(error))
-        return replace(plan, failure=str(error), fix=error.fix)
+        return replace(plan, failure=str(error), fix=error.fix, is_off="_form" not in vars(self))
 
 
 def _kind(request: Request) -> tuple:

@@ -100,7 +100,7 @@ class ReplicaStep:
         if not self._form.options.return_outputs:
             stand_ins = StandIns(self.split)
             loss = stand_ins.apply_criterion(
-                self._planner, self._graphs, self._join(outputs, stand_ins.add), self._call
+                self._planner, self._join(outputs, stand_ins.add), self._call, self._graphs
             )
             if loss is not NotImplemented:
                 return loss

@@ -69,7 +69,7 @@ class ShardForm(GraphForm):
         finally:
             chosen, self._request, self._chosen = self._chosen, None, None
         shards = {key: value.parts for key, value in request.sharded.items()}
-        if chosen is not None:  # else the model runs no operator
+        if chosen is not None:  # else Dynamo has found every operator unused
             executable, args = chosen
             _require_fit(executable, args, request.split.sizes, output)
             with _torch.without_torch_function():

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from torch import fx
 
+from fxdp.runtime.batchnorm import batch_norm_over_shards
 from fxdp.runtime.replicas.launch import ThreadedReplica
 from fxdp.runtime.stage import Broadcast, Replica
 
@@ -41,7 +42,7 @@ class Picture:
 
 def draw(net: fx.GraphModule, devices: Sequence[str], hidden: Sequence[str] = ()) -> Picture:
     """``hidden`` names the tensors that travel with the weights."""
-    drawing = _Drawing(net, hidden)
+    drawing = _Drawing(net, hidden, len(devices))
     for node in net.graph.nodes:
         drawing.add(node)
     return drawing.finish(tuple(devices))
@@ -50,7 +51,8 @@ def draw(net: fx.GraphModule, devices: Sequence[str], hidden: Sequence[str] = ()
 class _Drawing:
     """Between two stages, the first device's transfers of one kind share a box, and so do its operations."""
 
-    def __init__(self, net: fx.GraphModule, hidden: Sequence[str]) -> None:
+    def __init__(self, net: fx.GraphModule, hidden: Sequence[str], count: int) -> None:
+        self._count = count
         self._program: Any = net.graph.owning_module
         self._hidden, self._round = hidden, 0
         self._sources: dict[fx.Node, list[Box]] = {}
@@ -66,8 +68,12 @@ class _Drawing:
             self._sources[node] = [box for replica in args[1:] for box in self._sources[replica]]
         elif node.target is operator.getitem and args[0].target is operator.getitem and _is_join(args[0].args[0]):
             self._sources[node] = [sources[args[1]]]  # a shard that stays on its device for the next stage
+        elif node.target is operator.getitem and args[0].target is batch_norm_over_shards:
+            self._sources[node] = [sources[args[1]]]
         elif isinstance(part := self._part(node), Broadcast) and not part.stage.weights:
             self._sources[node] = []
+        elif replicas := self._replicas_within(node):
+            self._add_spread(node, replicas, sources)
         elif box := self._box(node):
             if node.op == "call_method" and node.target in ("scatter", "broadcast") and args[0].name == "step":
                 # In the replica form, these find their arguments by themselves.
@@ -76,6 +82,20 @@ class _Drawing:
             self._arrows |= {(source, box): None for source in sources if source is not box}
         else:
             self._sources[node] = list(dict.fromkeys(sources))
+
+    def _replicas_within(self, node: fx.Node) -> int:
+        """For an island, a collective or a block that spans the devices, their number; else zero."""
+        part = self._part(node)
+        if part is None or isinstance(part, Replica):
+            return self._count * (node.target is batch_norm_over_shards)
+        return len({inner.index for inner in part.modules() if isinstance(inner, Replica)})
+
+    def _add_spread(self, node: fx.Node, count: int, sources: list[Box]) -> None:
+        title = f"{node.target}:" if node.op == "call_module" else "batch_norm:"
+        note = "one shard" if node.op == "call_module" else "one shard, with all shards' statistics"
+        self._sources[node] = [Box(index, "work", title, [note]) for index in range(count)]
+        self._arrows |= {(source, box): None for source in sources for box in self._sources[node]}
+        self._round += 1
 
     def _part(self, node: fx.Node) -> Any:
         return self._program.get_submodule(node.target) if node.op == "call_module" else None

@@ -114,7 +114,11 @@ class _Layer:
     ) -> tuple[list[Tensor], list[Tensor], int | Tensor]:
         """The results, then `statistics`."""
         tables, count = self.statistics(kernels, shards, weight, bias, running)
-        return [kernels.normalize(x, *table, self.eps) for x, table in zip(shards, tables, strict=True)], tables, count
+        return (
+            [kernels.normalize(x, t[0], t[1], t[2], t[3], self.eps) for x, t in zip(shards, tables, strict=True)],
+            tables,
+            count,
+        )
 
     def statistics(
         self, kernels: type[Formula], shards: Shards, weight: Tensor | None, bias: Tensor | None, running: Running
@@ -140,7 +144,7 @@ class _Layer:
         self, kernels: type[Formula], grads: Shards, shards: Shards, tables: Shards, count: Any, reaches_input: bool
     ) -> tuple[Tensor, Tensor, Sequence[Tensor | None]]:
         """The gradients of the weight, the bias and the shards."""
-        own = [(grad, x, *table[:3]) for grad, x, table in zip(grads, shards, tables, strict=True)]
+        own = [(grad, x, table[0], table[1], table[2]) for grad, x, table in zip(grads, shards, tables, strict=True)]
         sums = self._collect([torch.stack(kernels.gradient_sums(*given)) for given in own]).sum(0)
         of_weight, of_bias = sums[1] * tables[0][1], sums[0]
         if not reaches_input:

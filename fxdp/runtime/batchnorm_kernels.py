@@ -76,8 +76,10 @@ class Fused(Formula):
         # The kernel takes a constant momentum, and would count in the buffers' own precision.
         if running is not None and (isinstance(running[2], Tensor) or running[0].dtype != means.dtype):
             return Formula.pool(means, scales, counts, eps, running)
-        buffers = running or (None, None, 0.0)
-        return torch.batch_norm_gather_stats_with_counts(means, means, scales, *buffers, eps, counts)  # type: ignore[arg-type]
+        mean, variance, momentum = running or (None, None, 0.0)
+        return torch.batch_norm_gather_stats_with_counts(
+            means, means, scales, mean, variance, float(momentum), eps, counts
+        )
 
     @staticmethod
     def normalize(x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

@@ -4,46 +4,63 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.links import copy_into
 
 # Gives the parts of a tensor that its copies were made from.
 Cut = Callable[[Tensor], Sequence[Tensor]]
 
 
+class _Source:
+    """A tensor that was copied. Its memory may outlive it, as that of a view does."""
+
+    def __init__(self, tensor: Tensor, on_free: Callable) -> None:
+        self._tensor, self._storage = weakref.ref(tensor), weakref.ref(tensor.untyped_storage(), on_free)
+        self._dtype, self._geometry = tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def now(self) -> Tensor | None:
+        tensor, storage = self._tensor(), self._storage()
+        if tensor is not None or storage is None:
+            return tensor
+        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._geometry)
+
+
 class DataEdits:
     """The copies that the islands of one call have made, and the tensors whose ``.data`` its plain code has used."""
 
     def __init__(self) -> None:
-        self._copies: dict[int, tuple[weakref.ref, Cut, Sequence[Tensor]]] = {}
+        self._copies: dict[int, tuple[_Source, Cut, Sequence[Tensor]]] = {}
         self._numbers = itertools.count()
-        self._touched: set[int] = set()
+        self._touched: list[Any] = []  # kept alive, with the memory that they had
 
     def touch(self, tensor: Tensor) -> None:
-        if self._copies and tensor.layout == torch.strided:
-            self._touched.add(_torch.storage_id(tensor))
+        """Call this before ``.data`` is read or assigned."""
+        if self._copies and is_plain(tensor):
+            self._touched.append((tensor, tensor.untyped_storage()))
 
     def add(self, source: Tensor, cut: Cut, copies: Sequence[Tensor]) -> None:
-        """The copies are let go with their source, which nobody can edit then."""
+        """The copies are let go with their source's memory, which nobody can edit then."""
         number, table = next(self._numbers), self._copies
-        table[number] = weakref.ref(source, lambda _: table.pop(number, None)), cut, copies
+        if is_plain(source):
+            table[number] = _Source(source, lambda _: table.pop(number, None)), cut, copies
 
     def finish(self) -> None:
         """Copy again whatever may have been edited."""
-        entries = list(self._copies.values()) if self._touched else []
+        touched = {_torch.storage_id(tensor) for tensor, _ in self._touched}
+        for original, cut, copies in list(self._copies.values()) if touched else ():
+            if (source := original.now()) is not None and _torch.storage_id(source) in touched:
+                for part, copy in zip(cut(source.data), copies, strict=True):
+                    if part.shape == copy.shape:
+                        copy_into(copy.data, part)
+                        touched.add(_torch.storage_id(copy))  # it may have been copied in turn
         self._copies.clear()
-        for reference, cut, copies in entries:
-            source = reference()
-            if source is None or source.layout != torch.strided or _torch.storage_id(source) not in self._touched:
-                continue
-            for part, copy in zip(cut(source.data), copies, strict=True):
-                if part.shape == copy.shape:
-                    copy_into(copy.data, part)
-                    self._touched.add(_torch.storage_id(copy))  # it may have been copied in turn
+        self._touched.clear()
 
 
 current_edits: ContextVar[DataEdits | None] = ContextVar("current_edits", default=None)

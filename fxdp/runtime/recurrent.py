@@ -17,20 +17,34 @@ from fxdp.runtime.links import send
 from fxdp.runtime.randomness import draw_seeds, seeded
 from fxdp.runtime.shards import Split
 
-_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 def is_layer_function(function: Any) -> bool:
-    return any(function is getattr(torch, kind) for kind in _GATES)
+    return any(function is layer for layer in _LAYERS)
 
 
-def result_dtypes(kind: str, dtype: torch.dtype, device: torch.device, weights: torch.dtype) -> tuple[torch.dtype, ...]:
-    """The types of a layer's output and states. Under autocast each backend has rules of its own, so it is asked."""
-    if not (torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)):
-        return (dtype,) * (2 + (kind == "lstm"))
-    x = torch.zeros(1, 1, 8, dtype=dtype, device=device)
-    pair = [torch.zeros(8 * _GATES[kind], 8, dtype=weights, device=device) for _ in range(2)]
-    return tuple(part.dtype for part in _one_layer(kind, x, [x] * (1 + (kind == "lstm")), pair, False, False, False))
+def result_dtypes(
+    kind: str,
+    x: Tensor,
+    states: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    has_bias: bool,
+    depth: int,
+    training: bool,
+    both: bool,
+) -> tuple[torch.dtype, ...]:
+    """The types of a layer's results, given fake arguments. Each backend autocasts in its own way, so it is asked."""
+    if not (torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)):
+        return (x.dtype,) * (1 + len(states))
+
+    def zeros(like: Tensor, *shape: int) -> Tensor:
+        return torch.zeros([int(size) for size in shape], dtype=like.dtype, device=like.device)
+
+    layer = functools.partial(_one_layer, kind, has_bias=has_bias, training=training, both=both)
+    initial = [zeros(part, len(part), 1, part.shape[2]) for part in states]
+    results = _stack(layer, zeros(x, 1, 1, x.shape[2]), initial, [zeros(w, *w.shape) for w in weights], depth, 0)
+    return tuple(part.dtype for part in results)
 
 
 def run_layer(
@@ -93,7 +107,12 @@ def spread_packed(
     autocast, results = Autocast.current(home), []
     for index, device in enumerate(split.devices):
         sizes = is_present[:, owners == index].sum(1)
-        options = {"has_bias": has_bias, "training": training, "both": bidirectional, "batch_sizes": sizes[sizes > 0]}
+        options: dict[str, Any] = {
+            "has_bias": has_bias,
+            "training": training,
+            "both": bidirectional,
+            "batch_sizes": sizes[sizes > 0],
+        }
         x, initial = send(parts[index], device), [send(own[index], device) for own in states]
         with as_replica((index, device)), as_current(device), autocast.on(device), seeded(device, seeds[index]):
             results.append(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.shards import unpacking_first
@@ -30,7 +30,7 @@ class Region(ProgramPart):
 class JointBlock(ProgramPart):
     """The body of a checkpointed block that all devices run together."""
 
-    def __init__(self, body: nn.Module) -> None:
+    def __init__(self, body: fx.GraphModule) -> None:
         super().__init__()
         self.body = body
 

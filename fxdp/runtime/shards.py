@@ -119,7 +119,7 @@ class Split:
             whole = self._join([part.permute(*order) for part in parts], order.index(dim), outer, None)
             return whole.permute(*(order.index(axis) for axis in range(len(order))))
         if outer == 1:
-            return unpacking_first(torch.cat(parts, dim))[0]
+            return unpacking_first(torch.cat(list(parts), dim))[0]
         blocks = [part.unflatten(dim, (outer, part.shape[dim] // outer)) for part in parts]
         return unpacking_first(torch.cat(blocks, dim + 1))[0].flatten(dim, dim + 1)
 

@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
         report, net, error = survey(target, devices, options)
     if options.code:
         report = replace(report, code=source(net) if report.form else "# There is no code to show yet.")
-    if graph_file and report.form:
+    if graph_file and report.form not in (None, "single"):
         write_graph_file(graph_file, draw(net, report.devices, hidden_tensors(report)))
     elif graph_file and not error:
         raise UsageError("--graph: there is no parallel program to draw.\nPass --input with two or more rows.")

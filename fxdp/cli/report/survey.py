@@ -6,9 +6,10 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 
 import fxdp
 from fxdp.checking.steps import backpropagate, leaves
@@ -22,6 +23,8 @@ from fxdp.passes.lower_bound_methods import NAME as BOUND_METHODS
 from fxdp.reporting import Report, Verdict
 from fxdp.reporting.rows import fold
 from fxdp.runtime.links import send_all
+from fxdp.runtime.modes import Checkpointed
+from fxdp.runtime.regions import JointBlock
 from fxdp.runtime.stage import Replica
 from fxdp.virtual import traffic
 
@@ -53,7 +56,7 @@ def survey(target: Target, devices: Sequence[torch.device], options: argparse.Na
             except Exception as raised:
                 ours, error = crash(raised), raised
     if (report := fxdp.report(net)).reason == unused.reason:
-        report = _without_form(report, _why_no_form(target, error))
+        report = _without_form(report, _why_no_form(target))
     return Survey(replace(report, model=target.label, inputs=target.inputs_note, stock=stock, fxdp=ours), net, error)
 
 
@@ -64,10 +67,10 @@ def _without_comparing(net: fxdp.ParallelModule, args: tuple, kwargs: dict, coun
     return Verdict("unknown", "runs", traffic.total() - before)
 
 
-def _why_no_form(target: Target, error: Exception | None) -> str:
+def _why_no_form(target: Target) -> str:
     if not target.has_inputs:
         return f"The form is not known yet: it is chosen when the model runs. For the rest, {HOW_TO_GIVE_INPUTS}."
-    return "none was made" if error else "none, as this call has no batch of two or more rows"
+    return "none was made"
 
 
 @contextlib.contextmanager
@@ -85,14 +88,20 @@ def _without_form(report: Report, reason: str) -> Report:
 
 
 def source(net: fxdp.ParallelModule) -> str:
-    """The program, then what one replica runs in each stage."""
-    parts = {
-        node.target: getattr(net.graph.owning_module, node.target) for node in net.graph.find_nodes(op="call_module")
-    }
-    replicas = {name: part for name, part in parts.items() if isinstance(part, Replica)}
-    last = max((replica.index for replica in replicas.values()), default=0)
-    bodies = [f"# net.{name}.body\n{part.body.code.strip()}" for name, part in replicas.items() if part.index == last]
-    return "\n\n\n".join([net.code.strip(), *bodies])
+    """The program, then each island's, and what one replica runs in each stage."""
+    return "\n\n\n".join([net.code.strip(), *_parts_source(net.graph.owning_module, "net")])
+
+
+def _parts_source(program: Any, prefix: str) -> Iterator[str]:
+    last = max((part.index for part in program.children() if isinstance(part, Replica)), default=0)
+    for name, part in program.named_children():
+        if isinstance(part, Replica):
+            yield from [f"# {prefix}.{name}.body\n{part.body.code.strip()}"] * (part.index == last)
+        elif isinstance(part, fx.GraphModule):
+            yield f"# {prefix}.{name}\n{part.code.strip()}"
+            yield from _parts_source(part, f"{prefix}.{name}")
+        elif isinstance(part, (Checkpointed, JointBlock)):
+            yield from _parts_source(part, f"{prefix}.{name}")
 
 
 def hidden_tensors(report: Report) -> list[str]:

@@ -36,7 +36,7 @@ class Judge:
         is_split = self._trial.call.rows > 1 and len(self._options.devices) > 1
         self._has_batchnorm = is_split and bool(batch_norms(net.module))
         # Then forward differs already, and to compare gradients would only take time.
-        self._must_differ = self._has_batchnorm and not self._options.sync_batchnorm
+        self._must_differ = self._has_batchnorm and not self._trial.syncs_batchnorm
         # A model may name devices, and one made for inference may have no backward.
         attempts = [(False, not self._must_differ), (True, not self._must_differ), (True, False)]
         for attempt in attempts:
@@ -66,7 +66,7 @@ class Judge:
 
     def fxdp(self) -> tuple[Verdict, ParallelModule, Exception | None]:
         """Also the module that ran, and what it raised."""
-        trial, unused = self._trial, report(self._net).reason
+        trial = self._trial
         trial.has_backward |= self._must_differ  # for the bytes that it moves
         # Tracing through the redirection takes half as long again, so it is on only for a model that needs it.
         with virtual_devices(len(self._options.devices), redirect_cuda=trial.redirects):
@@ -74,7 +74,7 @@ class Judge:
             if actual.error and self._must_differ and self._trial.run().error:
                 trial.has_backward = False  # one device has none either
                 actual, moved = self._run(self._under_fxdp)
-            if not actual.error and report(self._net).reason == unused and trial.call.rows > 1:
+            if not actual.error and report(self._net).form == "single" and trial.call.rows > 1:
                 trial.calls = 2  # a model that sets itself up is split from its second call on
                 self._expected = self._reference()
                 actual, moved = self._run(self._under_fxdp)

@@ -17,10 +17,12 @@ from fxdp.cli.memory import require_room
 from fxdp.cli.target.guessing import guess_inputs, guess_targets
 from fxdp.cli.target.inputs import TARGET, Inputs, Spec, filled, inputs_in
 from fxdp.cli.target.loading import ModelFile
+from fxdp.runtime.devices import CPU
 from fxdp.runtime.links import send_all
 from fxdp.runtime.redirect import EagerRedirect
 
 _ROWS_PER_DEVICE = 2
+_IGNORED = -100  # torch's own default
 _LIVE_STEPS = 2  # one device's, and the one that is compared with it
 _SMALL_INPUT = 2**16  # entries
 HOW_TO_GIVE_INPUTS = "pass --input [NAME=]SHAPE[:DTYPE] for each input, or define example_inputs in the file"
@@ -46,18 +48,21 @@ def choose_inputs(
     if any(spec.name != TARGET for spec in specs):
         if devices[0].type != "cuda":
             require_room(_LIVE_STEPS * _activation_bytes(model, specs), "with this --input, one step")
-        return trial.first_that_works(filled(specs))
+        inputs = trial.first_that_works(filled(specs))
+        return trial.with_ignored_labels(inputs, [name for name in inputs.kwargs if name == TARGET or "label" in name])
     target = filled(specs)[0].kwargs
     if examples := inputs_in(file):
+        is_own_target = TARGET in examples.kwargs and not target
         examples = replace(examples, kwargs=examples.kwargs | target)
         if _signature_fits(model, trial.with_criterion(examples)):
-            return trial.first_that_works([examples])
+            inputs = trial.first_that_works([examples])
+            return inputs if is_own_target else trial.with_ignored_labels(inputs, [TARGET])
         # In a file with several models, the examples may be meant for another.
         reasons.append("The file's example_inputs do not fit the arguments of this model's forward.")
     guesses = [replace(guess, kwargs=target) for guess in guess_inputs(model, _ROWS_PER_DEVICE * len(devices))]
     if guesses:
         try:
-            guess = trial.first_that_works(guesses)
+            guess = trial.with_ignored_labels(trial.first_that_works(guesses), [TARGET])
         except InputError as error:
             cause = error.__cause__ or error
             reasons.append(f"The model fails on {guesses[0]}: {describe(cause, file.path)}.")
@@ -128,6 +133,27 @@ class _Trial:
             f"the model fails even on one device, with inputs {candidates[0]}:\n"
             f"{describe(errors[0], self._file.path)}\nTo try others, {HOW_TO_GIVE_INPUTS}."
         ) from errors[0]
+
+    def with_ignored_labels(self, inputs: Inputs, names: list[str]) -> Inputs:
+        """Have the last of these made-up labels ignored, where the loss allows it. A mean of means then shows."""
+        ignored, kwargs = getattr(inputs.criterion, "ignore_index", _IGNORED), dict(inputs.kwargs)
+        names = [
+            name for name in names if name in kwargs and kwargs[name].dtype == torch.int64 and kwargs[name].numel() > 2
+        ]
+        if not names or not isinstance(ignored, int):
+            return inputs
+        for name in names:
+            kwargs[name] = kwargs[name].clone()
+            kwargs[name].view(-1)[-(kwargs[name].numel() // 3) :] = ignored
+        changed = replace(inputs, origin=f"{inputs.origin}, some labels ignored", kwargs=kwargs)
+        on_host = _Trial(self._model, self._file, None, CPU)  # a bad label would end all use of a GPU
+        try:
+            output = on_host._call(self._model, *changed.args, **changed.model_kwargs)
+            if changed.criterion is not None:
+                on_host._call(changed.criterion, output, kwargs[TARGET])
+        except Exception:
+            return inputs
+        return changed
 
     def _with_target(self, inputs: Inputs, criterion: Callable, output: Any) -> Inputs:
         is_given, errors = TARGET in inputs.kwargs, []

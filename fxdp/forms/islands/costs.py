@@ -34,9 +34,9 @@ def _product(left: int) -> Callable:
 
 
 def _einsum(result: Tensor, equation: str, *operands: Any) -> int:
-    operands = operands[0] if isinstance(operands[0], (list, tuple)) else operands
+    operands = tuple(operands[0]) if isinstance(operands[0], (list, tuple)) else operands
     inputs, arrow, output = equation.replace(" ", "").partition("->")
-    sizes = {}
+    sizes: dict[str, int] = {}
     for term, operand in zip(inputs.split(","), operands, strict=True):
         head, _, tail = term.partition("...")
         sizes |= dict(zip(head, operand.shape, strict=False)) | dict(zip(tail[::-1], operand.shape[::-1], strict=False))

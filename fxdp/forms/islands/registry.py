@@ -74,7 +74,7 @@ class Registry:
         self.options = replace(options, criterion=None, return_outputs=False, dim=0, in_dims={}, capture="auto")
         self.counted: dict[Hashable, int] = {}  # the multiply-adds of a function, by its arguments' shapes
         self._graphs, self._numbers = graphs, itertools.count()
-        self._modules: dict[int, tuple[weakref.ref, Site]] = {}
+        self._by_module: dict[int, tuple[weakref.ref, Site]] = {}
         self._functions: dict[Hashable, Site] = {}
         self._planners: dict[Hashable, Planner] = {}
         self._inference_graphs: dict[int, GraphCache] = {}
@@ -85,17 +85,17 @@ class Registry:
 
     def module_site(self, module: nn.Module, is_required: bool = False) -> Site:
         """``is_required`` asks for a planner even if the module has no weights."""
-        reference, site = self._modules.get(id(module), (None, None))
+        reference, site = self._by_module.get(id(module), (None, None))
         if site is not None and reference() is module and not site.is_lazy:  # type: ignore[misc]
             return site
-        self._modules = self._modules if next(self._numbers) % 256 else self._living()
-        site = Site(len(self._modules), None)
+        self._by_module = self._by_module if next(self._numbers) % 256 else self._living()
+        site = Site(len(self._by_module), None)
         site.is_lazy = any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers())))
         shapes = () if site.is_lazy else tuple(weight.shape for weight in module.parameters())
         is_required |= any(map(self._is_split_norm, module.modules()))
         if any(len(shape) > 1 for shape in shapes) or (is_required and not site.is_lazy):
             site.planner = self._planner((tuple(map(_kind_of, module.modules())), shapes))
-        self._modules[id(module)] = weakref.ref(module), site
+        self._by_module[id(module)] = weakref.ref(module), site
         return site
 
     def _is_split_norm(self, module: nn.Module) -> bool:
@@ -122,7 +122,7 @@ class Registry:
         return table[key]
 
     def _living(self) -> dict[int, tuple[weakref.ref, Site]]:
-        return {key: entry for key, entry in self._modules.items() if entry[0]() is not None}
+        return {key: entry for key, entry in self._by_module.items() if entry[0]() is not None}
 
     def _planner(self, key: Hashable) -> Planner:
         if key in self._planners:
@@ -133,6 +133,6 @@ class Registry:
         return planner
 
 
-def _kind_of(module: nn.Module) -> Hashable:
+def _kind_of(module: nn.Module) -> tuple:
     """A trace holds a process group by its name, which no guard watches."""
     return type(module), id(module.process_group) if isinstance(module, nn.SyncBatchNorm) else None

@@ -2,9 +2,8 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,36 +13,26 @@ from fxdp.forms import recomputation
 from fxdp.forms.batch_axes import island_call
 from fxdp.forms.graph import Declined, Executable, Request, refuse_effects
 from fxdp.forms.islands import costs
+from fxdp.forms.islands.interception import OneDevice, OutsideScope
 from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import GRAPHED_CALLS, FunctionCall, ModuleCall, Registry, Site
 from fxdp.forms.planner import Plan
 from fxdp.passes.work import Work
 from fxdp.runtime import recurrent
 from fxdp.runtime.data_edits import DataEdits, current_edits
-from fxdp.runtime.redirect import EagerRedirect
 from fxdp.runtime.shards import Split
 
 _NOT_RUN: Any = object()
 _DATA_ACCESS = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
 _WATCHED = frozenset([*costs.HEAVY_FUNCTIONS, *_DATA_ACCESS])
 
-_current: ContextVar["Scope | None"] = ContextVar("current_scope", default=None)
-
-
-def _handler_of(module: nn.Module) -> Callable | None:
-    scope = _current.get()
-    return None if scope is None else functools.partial(scope.call_module, module)
-
-
-_MODULE_CALLS = _torch.ModuleCalls(_handler_of)
-
 
 class TooSmall(Declined):
     """Spreading would cost more than it gains."""
 
 
-class Scope(EagerRedirect):
-    """Intercepts this thread's calls while it is `active`.
+class Scope(OneDevice):
+    """Intercepts this thread's calls within ``with``.
 
     Args:
         root: A module that is known not to be captured, if any.
@@ -54,44 +43,29 @@ class Scope(EagerRedirect):
         self.record = Record()
         self._registry, self._root, self._edits = registry, root, DataEdits()
         self._redirects = self.device.type != "cpu"
-        self._outer_hooks = 0
+        self._outer_hooks, self._spreads = 0, True
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token, self._outer_hooks = _current.set(self), len(_torch.saving_hooks())
-        try:
-            _MODULE_CALLS.add(self)
-            with self:
-                yield
-        finally:
-            _current.reset(token)
-            _MODULE_CALLS.discard(self)
-            with _torch.without_torch_function():
-                self._edits.finish()
+    def __enter__(self) -> Self:
+        self._outer_hooks = len(_torch.saving_hooks())
+        return super().__enter__()
 
-    @staticmethod
-    @contextmanager
-    def suspended() -> Iterator[None]:
-        """Leave the active scope, if there is one, for code that fxdp runs itself."""
-        scope, token = _current.get(), _current.set(None)
-        try:
-            with nullcontext() if scope is None else _torch.without_mode(scope):
-                yield
-        finally:
-            _current.reset(token)
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        with _torch.without_torch_function():
+            self._edits.finish()
 
     # --- Modules ---
+
+    def handler_of(self, module: nn.Module) -> Callable | None:
+        return super().handler_of(module) or (functools.partial(self.call_module, module) if self._spreads else None)
 
     def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         original = _torch.compiled_original(module)
         if original is not None and not _torch.call_hooks(module):
             return original(*args, **kwargs)
         plain = functools.partial(_torch.call_without_dispatch, module)
-        if module is self._root:
+        if module is self._root or not self._spreads:
             return plain(*args, **kwargs)
-        if _takes_nested_path(module, args, kwargs):
-            with self.suspended():
-                return plain(*args, **kwargs)
         site = self._registry.module_site(module)
         return self._call(module, site, plain, args, kwargs) if site.planner else plain(*args, **kwargs)
 
@@ -107,12 +81,12 @@ class Scope(EagerRedirect):
         result, request, plan = self._try_island(part, site, args, kwargs)
         if result is not _NOT_RUN:
             return result
-        if plan is None or isinstance(plan.declined, TooSmall):  # and so is each of its parts
-            token = _current.set(None)
+        if plan is None or plan.declined is TooSmall:  # and so is each of its parts
+            self._spreads = False
             try:
                 return plain(*args, **kwargs)
             finally:
-                _current.reset(token)
+                self._spreads = True
         self.record.opened[id(part)] = part, str(plan.failure)
         try:
             return plain(*args, **kwargs)
@@ -133,14 +107,13 @@ class Scope(EagerRedirect):
                 else func(*args, **(kwargs or {}))
             )
         if func in _DATA_ACCESS:
-            result = func(*args)
             self._edits.touch(args[0])
-            return result
+            return func(*args)
         return self._call_function(func, args, kwargs or {})
 
     def _call_function(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """On GPUs a function is spread only once its work has been counted at these shapes, and found to pay."""
-        registry, is_open = self._registry, _current.get() is self
+        registry, is_open = self._registry, self._spreads
         key = (function, *_shapes(args)) if is_open and costs.has_launch_cost(self.device) else None
         if is_open:
             site = self._function_site(function, args, key)
@@ -178,7 +151,7 @@ class Scope(EagerRedirect):
             return _NOT_RUN, None, None
         result, request, plan = _NOT_RUN, None, None
         if site is not None:
-            with self.suspended():
+            with OutsideScope():
                 token = current_edits.set(self._edits)
                 try:
                     result, request, plan = self._run(part, site, args, kwargs, recorded)
@@ -206,21 +179,17 @@ class Scope(EagerRedirect):
         if is_graphed and _torch.saved_tensor_hooks() is None:
             request.graphs = self._registry.graphs_of(site, occurrence, torch.is_grad_enabled())
         if is_repeat:
-            return site.planner.repeat(request, recorded), request, recorded
-        request.check = functools.partial(self._check, may_draw, is_graphed, self._is_half(args))
-        result, plan = site.planner.run(request)
-        if isinstance(plan.declined, TooSmall):
+            result, plan = site.planner.repeat(request, recorded), recorded
+        else:
+            request.check = functools.partial(self._check, may_draw, is_graphed, self._is_half(args))
+            result, plan = site.planner.run(request)
+        if plan.declined is TooSmall:
             site.remember_small(shapes, str(plan.failure))
             record.kept[id(part)] = part, str(plan.failure)
         if plan.failure:
-            return (
-                _NOT_RUN,
-                request,
-                Plan(False, failure=plan.failure, declined=plan.declined and type(plan.declined)()),
-            )
-        if request.outcome:
-            record.islands[id(part)] = part, request.outcome
-            record.work += request.work()
+            return _NOT_RUN, request, replace(plan, error=None)
+        record.islands[id(part)] = part, request.outcome
+        record.work += request.work()
         return result, request, plan
 
     def _check(self, may_draw: bool, is_graphed: bool, is_half: bool, program: Executable, work: Work) -> None:
@@ -247,7 +216,7 @@ class Scope(EagerRedirect):
     def _resumed(self) -> Callable:
         """Makes the scope of a block that runs again in backward. It must not keep this one's record alive."""
         registry, root = self._registry, self._root
-        return lambda: Scope(registry, root).active()
+        return lambda: Scope(registry, root)
 
     def _is_half(self, args: tuple) -> bool:
         kind = self.device.type
@@ -267,10 +236,3 @@ def _shapes(values: Any) -> Iterator[Hashable]:
             yield None if value.is_nested else value.shape
         elif isinstance(value, (list, tuple, dict)):
             yield from _shapes(value.values() if isinstance(value, dict) else value)
-
-
-def _takes_nested_path(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> bool:
-    """In inference ``nn.TransformerEncoder`` zeroes the padded positions, but only if no mode is active."""
-    if not isinstance(module, nn.TransformerEncoder) or module.training or not module.use_nested_tensor:
-        return False
-    return (args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")) is not None

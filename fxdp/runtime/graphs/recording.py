@@ -54,7 +54,9 @@ class Arena:
 
     def drain(self) -> None:
         """Have the caller's streams wait for whatever still runs, before its memory is freed."""
-        for lane in (*filter(None, self._joint_lanes.values()), *self.lanes.values()):
+        for joint in filter(None, self._joint_lanes.values()):
+            joint.claim()
+        for lane in self.lanes.values():
             lane.claim()
         for port in set(self.ports.values()):
             port.close()
