@@ -59,8 +59,16 @@ def _applies_to(names: str, table: dict = INDEPENDENT) -> Callable:
 def rule_for(op: _torch.OpOverload) -> Rule | None:
     rule = INDEPENDENT.get(operator_family(op))
     if rule is None and op.namespace == "aten":
-        return _anywhere if torch.Tag.pointwise in op.tags else _along_dim if torch.Tag.reduction in op.tags else None
+        return _anywhere if _is_pointwise(op) else _along_dim if torch.Tag.reduction in op.tags else None
     return rule
+
+
+def _is_pointwise(op: _torch.OpOverload) -> bool:
+    """Some releases tag an operator but not its in-place variant."""
+    functional = getattr(
+        getattr(torch.ops.aten, operator_family(op), None), op.name().partition(".")[2] or "default", op
+    )
+    return torch.Tag.pointwise in (*op.tags, *functional.tags)
 
 
 def dims_of(given: Any, rank: int) -> tuple[int, ...]:

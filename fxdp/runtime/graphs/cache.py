@@ -117,7 +117,8 @@ class GraphCache:
     def _can_replay(self) -> bool:
         """Dispatch modes and anomaly mode must see each operator, which a replay would hide."""
         observed = _torch.is_being_watched() or torch.is_anomaly_enabled()
-        return not observed and Lane.supports(self._devices[0])
+        # In a recomputation, a capture's own backward would also run the nodes that the outer one has ready.
+        return not observed and not _torch.is_in_backward() and Lane.supports(self._devices[0])
 
     def _look_up(self, key: Hashable) -> Recording:
         self._calls += 1
