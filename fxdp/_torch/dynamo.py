@@ -184,11 +184,11 @@ def traced_objects() -> list[tuple[Any, int | None, list[str]]]:
 
 
 def is_changed(value: Any) -> bool:
-    """Inside a backend: whether the traced code changes this existing object."""
+    """In a trace or a backend: whether the traced code has changed this existing object."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     effects: Any = InstructionTranslator.current_tx().output.side_effects
-    return effects.is_modified(effects.id_to_variable[id(value)])
+    return id(value) in effects.id_to_variable and effects.is_modified(effects.id_to_variable[id(value)])
 
 
 def traced_side_effects() -> list[str]:
@@ -225,7 +225,7 @@ def traced_side_effects() -> list[str]:
             and all(map(stands_for, item.items, original))
         ):
             changed.append(name)
-    return changed
+    return [name for name in changed if "L['copies']" not in name]  # each call has its own
 
 
 def conditions_with(fake_mode: Any, symbol: Any) -> list[Any]:

@@ -11,6 +11,7 @@ from fxdp._torch.names import Feature, declare
 
 declare(
     """
+    torch._dynamo.guards._get_closure_vars
     torch._dynamo.symbolic_convert.InstructionTranslatorBase.call_function
     torch._dynamo.symbolic_convert.InstructionTranslatorBase.step
     torch._dynamo.utils.proxy_args_kwargs
@@ -78,6 +79,23 @@ class TracedCall:
     def local(self, name: str) -> Variable:
         """A variable of the calling function."""
         return self._tx.symbolic_locals[name]
+
+    @property
+    def root_scope(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The real arguments and globals of the function whose trace this is."""
+        return self._tx.output.local_scope, self._tx.output.global_scope
+
+    def finder_of(self, variable: Variable) -> tuple[str, Callable] | None:
+        """The expression by which guards find an existing object, and a function of a `root_scope` that does so."""
+        if variable.source is None:
+            return None
+        name = variable.source.name
+        expression, helpers = name() if callable(name) else name, torch._dynamo.guards._get_closure_vars()
+        return expression, eval(f"lambda L, G: {expression}", dict(helpers))
+
+    def attribute_of_argument(self, argument: str, name: str) -> Variable:
+        owner = self._tx.output.root_tx.symbolic_locals[argument]
+        return self.constant(getattr).call_function(self._tx, [owner, self.constant(name)], {})
 
     def has_tensor_operations(self) -> bool:
         calls = (node for node in self._tx.output.graph.nodes if node.op.startswith("call"))

@@ -36,6 +36,7 @@ def call_model(
     batch: list,
     hooks: str,
     skipped: SkippedTraces,
+    copies: Any,
     model: Any,
     args: tuple,
     kwargs: dict,
@@ -46,7 +47,7 @@ def call_model(
     """Returns the result, the name of the trace, and the values of the messages that it deferred."""
     if not torch.compiler.is_dynamo_compiling():  # the arguments may be blanks, or one shard that stands for all
         raise NotTraced
-    trace = start_trace()
+    trace, _ = start_trace(), copies  # Dynamo drops an argument that the code never names
     # Dynamo does not guard global module hooks or the process group, so it is made to guard their description.
     if hooks != "unread" and not hasattr(skipped, trace):
         tie_batch_sizes(batch)

@@ -10,10 +10,11 @@ from torch import Tensor, fx, nn
 
 from fxdp import _torch
 from fxdp._torch import UNKNOWN, TracedCall, Variable
-from fxdp.capture import backward_code, messages, polyfills
+from fxdp.capture import backward_code, messages
 from fxdp.capture.batchnorm import rewrite_batch_norm
 from fxdp.capture.blind_spots import takes_nested_path
 from fxdp.capture.branches import known_outcome
+from fxdp.capture.copies import Finder, copy_ahead
 from fxdp.errors import CaptureError
 from fxdp.passes.criterion import CRITERION_FRAME
 from fxdp.passes.program import is_users
@@ -23,6 +24,7 @@ from fxdp.runtime.modes import as_leaf
 NO_OPERATION = "the code runs no tensor operation"
 
 _GRADIENT_STATE = ("is_grad_enabled", "requires_grad", "grad_fn")
+_DEPENDENT = type(torch.distributions.constraints.dependent)
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
 
 
@@ -53,6 +55,7 @@ class TraceObserver:
 
     Args:
         name: The name of that trace; ``None`` if no further trace is allowed.
+        finders: The objects to copy before each call, to which the trace adds its own.
 
     Attributes:
         has_started: Whether Dynamo began to trace.
@@ -64,7 +67,8 @@ class TraceObserver:
         messages: The log records and warnings, which are emitted once the graph has run.
     """
 
-    def __init__(self, name: str | None, needs: Needs) -> None:
+    def __init__(self, name: str | None, needs: Needs, finders: dict[str, Finder]) -> None:
+        self._finders = finders
         self.name, self._needs = name, needs
         self.has_started = False
         self.refusal: CaptureError | None = None
@@ -81,7 +85,7 @@ class TraceObserver:
         self._message_values: list[Variable] = []
         self._batch_size: Any = None
         self._line: str | None = None
-        self._reentrant_depth = self._stores = 0
+        self._reentrant_depth = self._stores = self._copies = 0
         _torch.start_observing(self)
         return self.name
 
@@ -134,10 +138,11 @@ class TraceObserver:
             if not isinstance(name, str):
                 self.refuse("os.getenv gets a name that varies")
             self.environment.add(name)
-        elif function is copy.deepcopy and len(call.args) == 1 and not call.kwargs:
-            return call.trace_instead(polyfills.deep_copy, *call.args)
+        elif function is copy.deepcopy:
+            self._copies += 1
+            return copy_ahead(call, self._finders, self._copies)
         elif function is torch.distributions.constraints.is_dependent:
-            return call.trace_instead(polyfills.is_dependent, *call.args)
+            return call.trace_instead(_is_dependent, *call.args)
         elif function is _torch.IS_ALL_TRUE:
             self.has_handlers = True  # so that plain Python raises the real error
             call.add_node(_torch.DEVICE_ASSERTION, call.trace(), call.constant("an argument is not valid"))
@@ -214,6 +219,11 @@ class TraceObserver:
             self.refuse("requires_grad_ changes a tensor that was made elsewhere")
         _torch.rebind(tensor, call.add_node(as_leaf, tensor))
         return tensor
+
+
+def _is_dependent(constraint: Any) -> bool:
+    """Is traced in place of the function of that name in ``torch.distributions``, which Dynamo skips."""
+    return isinstance(constraint, _DEPENDENT)
 
 
 current_observer: ContextVar[TraceObserver] = ContextVar("current_observer")

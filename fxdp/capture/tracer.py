@@ -14,6 +14,7 @@ from fxdp import _torch
 from fxdp.capture import entry
 from fxdp.capture.batchnorm import process_group_name
 from fxdp.capture.blind_spots import ExtraGuards, refuse_mistakes
+from fxdp.capture.copies import Copies, Finder
 from fxdp.capture.failures import Incompatible, SwitchedOff, explain, incompatible
 from fxdp.capture.messages import Message
 from fxdp.capture.observer import Needs, TraceObserver, current_observer
@@ -48,11 +49,13 @@ class Tracer:
         self._backend, self._needs = backend, needs
         self._variants: list[Callable] = []
         self._messages: dict[str, list[Message]] = {}  # by trace
+        self._finders: dict[str, Finder] = {}
         self._has_run, self._guards = False, ExtraGuards()
         # Dynamo keeps its cache, its limit and its memory of which sizes vary per code object.
         name = f"call_model_{next(_numbers)}"
         self._code = entry.call_model.__code__.replace(co_name=name)
-        function = types.FunctionType(self._code, dict(vars(entry)), name)
+        self._namespace = dict(vars(entry))
+        function = types.FunctionType(self._code, self._namespace, name)
         try:
             _torch.load_dynamo()
             if not (absent := _torch.missing(_torch.Feature.GRAPH_FORM)):
@@ -69,7 +72,7 @@ class Tracer:
             raise SwitchedOff
         if len(self._messages) >= _MOST_VARIANTS or not self._guards.hold():
             _torch.forget_compiled(self._code)
-            self._variants, self._messages, self._guards = [], {}, ExtraGuards()
+            self._variants, self._messages, self._finders, self._guards = [], {}, {}, ExtraGuards()
         self._has_run = False
         hooks, skipped = str((_torch.global_module_hooks(), process_group_name())), entry.SkippedTraces()
         if self.preferred:
@@ -78,11 +81,13 @@ class Tracer:
         axes: list[Any] = [(tensor, axis) for path, tensor, axis in call.marks if path[0] != left_out]
         batch = axes[:1] if call.open_axes else axes
         target = None if criterion is None else call.target
-        observer = TraceObserver(f"trace_{self.attempts}" if self.may_trace else None, self._needs)
+        observer = TraceObserver(f"trace_{self.attempts}" if self.may_trace else None, self._needs, self._finders)
+        given = batch, hooks, skipped, (copies := Copies()), model, call.args, call.kwargs, criterion, target, keep
+        if self._finders:
+            copies.fill(self._finders, dict(zip(self._code.co_varnames, given, strict=False)), self._namespace)
         token, restore = current_observer.set(observer), self._apply_settings()
         try:
             with _torch.dynamic_axes(axes), _torch.quiet_fake_tensors(), redirect or nullcontext():
-                given = batch, hooks, skipped, model, call.args, call.kwargs, criterion, target, keep
                 result, self.latest, values = self._compiled(*given)
         except entry.NotTraced:
             _torch.stop_skipping(self._code)

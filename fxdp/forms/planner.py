@@ -132,7 +132,9 @@ class Planner:
             except Uncaptured as error:
                 if error.sets_up and kind not in self._set_up and not request.sharded:
                     self._set_up.update([] if request.compile_only else [kind])
-                    return None, replace(plan, failure=str(error), runs_once=True)
+                    return None, replace(
+                        plan, failure=f"the model sets itself up in this call: {error}", runs_once=True
+                    )
                 if error.mixes_devices and not plan.redirects:
                     plan = replace(plan, redirects=True)
                 elif (guess := search.after_failure(error)) is not None:

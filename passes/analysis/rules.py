@@ -59,16 +59,8 @@ def _applies_to(names: str, table: dict = INDEPENDENT) -> Callable:
 def rule_for(op: _torch.OpOverload) -> Rule | None:
     rule = INDEPENDENT.get(operator_family(op))
     if rule is None and op.namespace == "aten":
-        return _anywhere if _is_pointwise(op) else _along_dim if torch.Tag.reduction in op.tags else None
+        return _anywhere if torch.Tag.pointwise in op.tags else _along_dim if torch.Tag.reduction in op.tags else None
     return rule
-
-
-def _is_pointwise(op: _torch.OpOverload) -> bool:
-    """Some releases tag an operator but not its in-place variant."""
-    functional = getattr(
-        getattr(torch.ops.aten, operator_family(op), None), op.name().partition(".")[2] or "default", op
-    )
-    return torch.Tag.pointwise in (*op.tags, *functional.tags)
 
 
 def dims_of(given: Any, rank: int) -> tuple[int, ...]:
@@ -85,7 +77,7 @@ MOVES = "alias clone detach _to_copy lift_fresh permute t transpose unsqueeze"
 @_applies_to("copy fill zero masked_fill floor_divide _prelu_kernel log_sigmoid_forward hardswish complex polar")
 @_applies_to("empty_like zeros_like ones_like full_like rand_like randn_like randint_like view_as_real view_as_complex")
 @_applies_to("native_dropout bernoulli normal uniform exponential random poisson gelu _conj __and__ __or__ __iand__")
-@_applies_to("mm bmm mv addmm baddbmm addmv __ior__")
+@_applies_to("mm bmm mv addmm baddbmm addmv __ior__ leaky_relu _conj_physical")
 def _anywhere(call: Call) -> bool:
     return True
 

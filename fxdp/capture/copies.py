@@ -1,0 +1,76 @@
+"""``copy.deepcopy`` of settings. The copy is made before each call, and the trace reads it as one more argument."""
+
+import copy
+import enum
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fxdp import _torch
+from fxdp._torch import TracedCall, Variable
+from fxdp.runtime.objects import ATOMS, CONTAINERS, LARGEST_CONTAINER
+
+ARGUMENT = "copies"  # its name in the traced function
+
+_UNCOPIED = (*ATOMS, type, enum.Enum, types.FunctionType, torch.device)
+_OWN_WAYS = ("__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__new__")
+
+# Finds the object to copy, given the traced function's arguments and globals.
+Finder = Callable[[dict[str, Any], dict[str, Any]], Any]
+
+
+class Copies:
+    """One call's copies, as attributes."""
+
+    def fill(self, finders: dict[str, Finder], arguments: dict[str, Any], namespace: dict[str, Any]) -> None:
+        """One that cannot be made is left out, and the guards of the trace that reads it fail."""
+        for position, find in enumerate(finders.values()):
+            try:
+                value = find(arguments, namespace)
+            except (AttributeError, LookupError, TypeError):
+                continue
+            if _settings_in(value) is not None:
+                vars(self)[f"copy_{position}"] = copy.deepcopy(value)
+
+
+def copy_ahead(call: TracedCall, finders: dict[str, Finder], number: int) -> Variable | None:
+    """The result of the trace's ``number``-th ``copy.deepcopy``, if its argument is as it was before the call."""
+    if len(call.args) != 1 or call.kwargs or (found := call.finder_of(call.args[0])) is None:
+        return None
+    expression, finder = found
+    arguments, namespace = call.root_scope
+    parts = _settings_in(value := finder(arguments, namespace))
+    if parts is None or any(map(_torch.is_changed, parts)):
+        return None
+    key = f"{number}: {expression}"
+    name = f"copy_{[*finders, key].index(key)}"
+    finders[key] = finder
+    vars(arguments[ARGUMENT]).setdefault(name, copy.deepcopy(value))
+    return call.attribute_of_argument(ARGUMENT, name)
+
+
+def _settings_in(value: Any) -> list[Any] | None:
+    """The containers and plain objects that ``value`` consists of; ``None`` if it holds anything else, or is large."""
+    found: dict[int, Any] = {}
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), _UNCOPIED) or id(value) in found:
+            continue
+        is_container = type(value) in (*CONTAINERS, tuple)
+        if len(found) + len(pending) > LARGEST_CONTAINER or not (is_container or _is_plain(type(value))):
+            return None
+        found[id(value)] = value
+        pending += _members(value) if is_container else [vars(value)]
+    return list(found.values())
+
+
+def _members(container: Any) -> Iterator[Any]:
+    yield from container
+    yield from container.values() if isinstance(container, dict) else ()
+
+
+def _is_plain(kind: type) -> bool:
+    """Whether its instances are nothing but their ``__dict__``, so that copying one runs no code."""
+    return kind is not object and not any(name in vars(base) for base in kind.__mro__[:-1] for name in _OWN_WAYS)
