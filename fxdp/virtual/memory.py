@@ -11,6 +11,7 @@ from fxdp.virtual.backend import CPU
 from fxdp.virtual.errors import UnsupportedTensorError
 
 _DLPACK_EXTENSION_DEVICE = 12  # kDLExtDev, which torch reads as PrivateUse1
+_DeviceFields = ctypes.c_int32 * 2  # a class that is made for each tensor would be garbage with a cycle
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -54,5 +55,5 @@ def _blank(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     capsule = dlpack.to_dlpack(torch.empty(0, dtype=dtype, device=CPU))
     # struct DLTensor { void *data; int32 device_type; int32 device_id; ... }
     address = _capsule_pointer(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
-    (ctypes.c_int32 * 2).from_address(address)[:] = [_DLPACK_EXTENSION_DEVICE, device.index]
+    _DeviceFields.from_address(address)[:] = [_DLPACK_EXTENSION_DEVICE, device.index]
     return dlpack.from_dlpack(capsule)
