@@ -4,11 +4,13 @@ Each is declared with what needs it (see `names`), so that a torch without it lo
 """
 
 # ruff: noqa: F403
+from fxdp._torch.attention import *
 from fxdp._torch.checking import *
 from fxdp._torch.cuda_graphs import *
 from fxdp._torch.dynamo import *
 from fxdp._torch.eager import *
 from fxdp._torch.graph import *
 from fxdp._torch.inductor import *
+from fxdp._torch.modules import *
 from fxdp._torch.names import *
 from fxdp._torch.virtual import *
