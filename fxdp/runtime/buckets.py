@@ -12,6 +12,7 @@ from fxdp import _torch
 from fxdp.runtime.collectives import fan_in, fan_out
 from fxdp.runtime.links import send
 from fxdp.runtime.streams import CallerStreams
+from fxdp.runtime.subclasses import dressed_like, stripped
 
 BUCKET_BYTES = 64 * 2**20
 _ALIGNMENT = 256  # bytes; cuBLAS and cuDNN pick slower kernels for unaligned operands
@@ -75,11 +76,17 @@ def broadcast(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> lis
     """
     if not tensors or not devices:
         return [[] for _ in devices]
-    copies = _Broadcast.apply(devices, *tensors)
-    return [list(copies[start : start + len(tensors)]) for start in range(0, len(copies), len(tensors))]
+    _, *copies = _Broadcast.apply(devices, *map(stripped, tensors))
+    starts = range(0, len(copies), len(tensors))
+    return [list(map(dressed_like, tensors, copies[start : start + len(tensors)])) for start in starts]
 
 
 class _Broadcast(torch.autograd.Function):
+    """Autograd runs a node on the stream of its first output, and warns unless that is also the weights' stream.
+
+    So an empty tensor on their device comes before the copies.
+    """
+
     @staticmethod
     def forward(ctx: Any, devices: Sequence[torch.device], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -98,10 +105,11 @@ class _Broadcast(torch.autograd.Function):
                     own[index] = view.data  # with its own version counter, so that neighbours may be written
         frozen = [index for index, tensor in enumerate(tensors) if not tensor.requires_grad]
         ctx.mark_non_differentiable(*(own[index] for own in copies for index in frozen))
-        return tuple(copy for own in copies for copy in own)
+        home = next((t.device for t in tensors if t.requires_grad and not t.is_cpu), ctx.homes[0])
+        return torch.empty(0, device=home), *(copy for own in copies for copy in own)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         with ctx.streams.fenced():
             return None, *_add_replicas(ctx.homes, grads)
 
