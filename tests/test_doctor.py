@@ -4,15 +4,17 @@ import os
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fxdp.cli import doctor, main
-from fxdp.cli.doctor import checks
+from fxdp.cli.doctor import checks, training
 from fxdp.cli.doctor.supervisor import FAILED, OK, SKIPPED
 from fxdp.cli.running import Placement
-from fxdp.runtime import collectives, peers, stage
+from fxdp.runtime import peers, stage, transport
+from fxdp.runtime.graphs import store
 from fxdp.runtime.shards import Split
 from tests.test_cli import python
 
@@ -55,7 +57,7 @@ def test_a_copy_that_is_corrupt_in_one_direction_and_when_large_is_caught(device
     ],
 )
 def test_the_nccl_checks_tell_a_sound_collective_from_a_faulty_one(devices, monkeypatch, name, function, faulty):
-    monkeypatch.setattr(collectives, "can_use_nccl", lambda buffers: True)
+    monkeypatch.setattr(transport, "choose", lambda devices, size: transport.Choice(True, "it is faster"))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda index: None)
     monkeypatch.setattr(torch.cuda.nccl, "broadcast", lambda buffers: [b.copy_(buffers[0]) for b in buffers[1:]])
     monkeypatch.setattr(torch.cuda.nccl, "reduce", lambda parts, total: total.copy_(sum(p.cpu() for p in parts)))
@@ -63,6 +65,39 @@ def test_the_nccl_checks_tell_a_sound_collective_from_a_faulty_one(devices, monk
     monkeypatch.setattr(torch.cuda.nccl, function, faulty)
     finding = checks.examine(name, Placement(devices, 3))
     assert finding.status == FAILED and "NCCL_P2P_DISABLE" in finding.detail
+
+
+def test_it_says_why_nccl_is_not_used(devices, monkeypatch):
+    monkeypatch.setattr(transport, "choose", lambda devices, size: transport.Choice(False, "FXDP_NCCL=0"))
+    finding = checks.examine("nccl-reduce", Placement(devices, 3))
+    assert finding.status == SKIPPED and "FXDP_NCCL=0" in finding.detail
+
+
+@pytest.mark.parametrize(
+    ("sizes", "hint"),
+    [
+        ([(40, 15), (40, 15)], None),
+        ([(82, 24), (28, 12)], "shares=[82, 28]"),
+        ([(108, 80), (108, 40)], "shares=[80, 40]"),
+    ],
+)
+def test_cards_of_unequal_size_get_a_hint_at_shares(devices, monkeypatch, sizes, hint):
+    cards = [
+        SimpleNamespace(name="card", major=7, minor=5, multi_processor_count=count, total_memory=memory * 2**30)
+        for count, memory in sizes
+    ]
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+    said = checks.devices(Placement(devices[:2], 2))
+    assert hint in said if hint else "shares" not in said
+
+
+def test_the_check_of_cuda_graphs_has_several_buckets_in_flight(devices, request, monkeypatch):
+    smallest, plan, counts = store._SMALLEST_BUCKET_BYTES, store.plan_buckets, []
+    request.getfixturevalue("simulated_graphs")
+    monkeypatch.setattr(store, "_SMALLEST_BUCKET_BYTES", smallest)
+    monkeypatch.setattr(store, "plan_buckets", lambda *args: counts.append(len(found := plan(*args))) or found)
+    assert "of one device" in training.cuda_graphs(Placement(devices[:2], 2))
+    assert max(counts) >= 3
 
 
 def test_missing_peer_access_is_listed(devices, monkeypatch):

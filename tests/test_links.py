@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fxdp
-from fxdp.runtime import collectives, links
+from fxdp.runtime import links, transport
 from fxdp.virtual import counters
 from tests.parity import assert_same, assert_trains_like_one_device, layers, model_of
 
@@ -63,13 +63,8 @@ def test_a_sound_link_is_tested_once_and_then_used(devices, tested):
     assert 0 < counters.traffic[1] < 2**12
 
 
-@pytest.mark.parametrize("fault", ["raises", "is wrong"])
-def test_nccl_is_not_used_where_it_fails(devices, monkeypatch, fault):
-    def reduce(parts, total):
-        if fault == "raises":
-            raise RuntimeError("NCCL Error 2: unhandled system error")
-
-    monkeypatch.setattr(torch.cuda.nccl, "reduce", reduce)
-    monkeypatch.setattr(torch.cuda.nccl, "broadcast", lambda parts: None)
-    with pytest.warns(fxdp.FxdpWarning, match="NCCL does not work here"):
-        assert not collectives.nccl_works.__wrapped__(tuple(devices))
+def test_nccl_is_not_tried_over_a_corrupt_link(devices, corrupt, monkeypatch):
+    monkeypatch.setattr(transport, "_choices", {})
+    monkeypatch.setenv("FXDP_NCCL", "1")
+    links.is_sound(*devices[:2])
+    assert not transport.choose(tuple(devices), 2**24).uses_nccl

@@ -1,17 +1,16 @@
 """Sending a buffer to all devices and summing one from all, so that none carries it more than once each way."""
 
-import functools
 import itertools
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fxdp import _torch
-from fxdp.errors import FxdpWarning
-from fxdp.runtime.links import copy_into, is_sound, send
+from fxdp.runtime import transport
+from fxdp.runtime.links import copy_into, send
 from fxdp.runtime.locks import ForkSafeLock
+
+DEVICE_TYPE = "cuda"
 
 _NCCL = ForkSafeLock()  # torch keeps one communicator per list of devices, and those are not thread-safe
 
@@ -29,33 +28,14 @@ def nccl_reduce(parts: Sequence[Tensor], total: Tensor) -> None:
 
 
 def can_use_nccl(buffers: Sequence[Tensor]) -> bool:
+    return _takes_nccl(buffers[0], tuple(buffer.device for buffer in buffers), may_set_up=True)
+
+
+def _takes_nccl(like: Tensor, devices: tuple[torch.device, ...], may_set_up: bool) -> bool:
     """NCCL needs distinct GPUs."""
-    devices = tuple(buffer.device for buffer in buffers)
-    on_own_gpus = len(set(devices)) == len(devices) > 1 and all(buffer.is_cuda for buffer in buffers)
-    is_supported = buffers[0].dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-    return on_own_gpus and is_supported and _torch.HAS_NCCL and buffers[0].numel() > 0 and nccl_works(devices)
-
-
-@functools.cache
-def nccl_works(devices: tuple[torch.device, ...]) -> bool:
-    """Where peer copies are corrupt NCCL tends to hang, so it is not even tried there."""
-    ring = list(itertools.pairwise((*devices, devices[0])))
-    if not all(is_sound(source, target) and is_sound(target, source) for source, target in ring):
-        return False
-    try:
-        parts = [torch.full((256,), index + 1.0, device=device) for index, device in enumerate(devices)]
-        nccl_reduce(parts, parts[0])
-        nccl_broadcast(parts)
-        total = len(devices) * (len(devices) + 1) / 2
-        fault = None if all(set(part.tolist()) == {total} for part in parts) else "a test sum came out wrong"
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        fault = str(error).partition("\n")[0]
-    if fault:
-        message = f"NCCL does not work here ({fault}), so fxdp uses plain copies. `fxdp doctor` tests the machine."
-        warnings.warn(message, FxdpWarning, stacklevel=2)
-    return not fault
+    on_own_gpus = len(set(devices)) == len(devices) > 1 and all(device.type == DEVICE_TYPE for device in devices)
+    is_supported = like.dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64) and like.numel() > 0
+    return on_own_gpus and is_supported and transport.choose(devices, like.nbytes, may_set_up).uses_nccl
 
 
 def fan_out(buffers: Sequence[Tensor]) -> None:
@@ -69,10 +49,16 @@ def fan_out(buffers: Sequence[Tensor]) -> None:
 
 def fan_in(parts: Sequence[Tensor], home: torch.device) -> Tensor:
     """The sum of ``parts`` on ``home``, added from the last to the first. Differentiable, for second derivatives."""
-    if not torch.is_grad_enabled() and all(part.is_contiguous() for part in parts) and can_use_nccl(parts):
-        total = torch.empty_like(parts[0])
-        nccl_reduce(parts, total)
-        return send(total, home)
+    if len(parts) > 1 and not torch.is_grad_enabled() and all(part.is_contiguous() for part in parts):
+        devices = tuple(part.device for part in parts)
+        if devices[0] == home and can_use_nccl(parts):
+            nccl_reduce(parts, total := torch.empty_like(parts[0]))
+            return total
+        # The first device has no part, but joins with zeros, so that the broadcast's communicator serves.
+        if _takes_nccl(parts[0], (home, *devices), may_set_up=False):
+            total = torch.zeros_like(parts[0], device=home)
+            nccl_reduce([total, *parts], total)
+            return total
     total = parts[-1]
     for part in reversed(parts[:-1]):
         total = part + send(total, part.device)

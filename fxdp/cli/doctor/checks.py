@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -15,10 +16,19 @@ from fxdp.cli.doctor.supervisor import FAILED, OK, READY, SKIPPED, Finding, anno
 from fxdp.cli.doctor.training import Fault, Untestable
 from fxdp.cli.errors import describe
 from fxdp.cli.running import Placement, best_devices
-from fxdp.runtime import collectives, peers
+from fxdp.runtime import collectives, peers, transport
 
 _SIZES = (2**10, 2**24)  # in bytes; small and large transfers take different routes
-_SETTINGS = ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_SETTINGS = (
+    transport.SWITCH,
+    "NCCL_P2P_DISABLE",
+    "NCCL_P2P_LEVEL",
+    "NCCL_SHM_DISABLE",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+)
+_NEARLY_EQUAL = 0.9
+_NCCL_FIX = f"Try NCCL_P2P_DISABLE=1, or {transport.SWITCH}=0 to do without NCCL."
 _IOMMU = (
     "The usual cause is the IOMMU or PCIe access control (ACS). Do not train on these GPUs together until it is fixed."
 )
@@ -37,10 +47,22 @@ def versions(placement: Placement) -> str:
 def devices(placement: Placement) -> str:
     if not placement.gpus:
         return "no GPU is visible, so virtual devices stand in: they test fxdp's logic, and no hardware"
-    cards = map(torch.cuda.get_device_properties, range(placement.gpus))
+    cards = list(map(torch.cuda.get_device_properties, range(placement.gpus)))
     kinds = Counter(f"{card.name}, {card.total_memory / 2**30:.0f} GiB, sm_{card.major}{card.minor}" for card in cards)
     listed = "; ".join(f"{count} x {kind}" for kind, count in kinds.items())
-    return listed + ("; two replicas share it" if placement.gpus == 1 else "")
+    return listed + ("; two replicas share it" if placement.gpus == 1 else _hint_at_shares(cards))
+
+
+def _hint_at_shares(cards: list[Any]) -> str:
+    """The count of multiprocessors is a first guess at a card's speed."""
+    sizes = [card.multi_processor_count for card in cards], [round(card.total_memory / 2**30) for card in cards]
+    for shares, what in zip(sizes, ("multiprocessors", "memory"), strict=True):
+        if min(shares) < _NEARLY_EQUAL * max(shares):
+            return (
+                f". They differ in {what}, so with equal shards the smallest holds the others back: try "
+                f"fxdp.parallelize(model, shares={shares})"
+            )
+    return ""
 
 
 def _need_two_gpus(placement: Placement) -> None:
@@ -70,30 +92,37 @@ def peer_copy(placement: Placement) -> str:
 
 def _patterns(placement: Placement, size: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Another for each GPU, on the host and on that GPU. They are small whole numbers, so their sum is exact."""
-    _need_two_gpus(placement)
     on_host = [(torch.arange(size // 4) % 1009 + 1009.0) * (index + 1) for index in range(placement.gpus)]
     placed = [pattern.to(device, copy=True) for pattern, device in zip(on_host, placement.devices, strict=True)]
-    if not collectives.can_use_nccl(placed):
-        raise Untestable("fxdp does not use NCCL here, and copies from device to device instead")
     return on_host, placed
 
 
+def _need_nccl(placement: Placement) -> str:
+    """Returns why fxdp uses it."""
+    _need_two_gpus(placement)
+    uses_nccl, reason = transport.choose(tuple(placement.devices), max(_SIZES))
+    if not uses_nccl:
+        raise Untestable(f"fxdp does not use NCCL here, and copies from device to device instead: {reason}")
+    return reason
+
+
 def nccl_broadcast(placement: Placement) -> str:
+    reason = _need_nccl(placement)
     for size in _SIZES:
         on_host, placed = _patterns(placement, size)
-        collectives.fan_out(placed)
+        collectives.nccl_broadcast(placed)
         if wrong := [str(buffer.device) for buffer in placed if not torch.equal(buffer.cpu(), on_host[0])]:
-            raise Fault(f"{size:,} bytes arrived changed on {', '.join(wrong)}. Try NCCL_P2P_DISABLE=1.")
-    return f"intact on {placement.gpus} GPUs"
+            raise Fault(f"{size:,} bytes arrived changed on {', '.join(wrong)}. {_NCCL_FIX}")
+    return f"intact on {placement.gpus} GPUs; {reason}"
 
 
 def nccl_reduce(placement: Placement) -> str:
+    _need_nccl(placement)
     for size in _SIZES:
         on_host, placed = _patterns(placement, size)
-        with torch.no_grad():  # as in backward; else it would not use NCCL
-            total = collectives.fan_in(placed, placement.devices[0])
+        collectives.nccl_reduce(placed, total := torch.empty_like(placed[0]))
         if not torch.equal(total.cpu(), torch.stack(on_host).sum(0)):
-            raise Fault(f"the sum of {size:,} bytes from each GPU is wrong. Try NCCL_P2P_DISABLE=1.")
+            raise Fault(f"the sum of {size:,} bytes from each GPU is wrong. {_NCCL_FIX}")
     return f"exact over {placement.gpus} GPUs"
 
 

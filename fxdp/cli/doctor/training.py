@@ -20,6 +20,7 @@ from fxdp.errors import FxdpWarning
 _STEPS = 5  # the second captures CUDA graphs
 _TOLERANCE = 2e-3  # rounding gives a hundredth of this, and a stale or missing shard a hundred times more
 _WIDTH = 512
+_WIDE = 2048  # a square layer then fills the smallest bucket
 
 
 class Fault(Exception):
@@ -40,7 +41,7 @@ def replica_form(placement: Placement) -> str:
 
 def cuda_graphs(placement: Placement) -> str:
     _need_a_gpu(placement)
-    return _train(placement.devices, capture="graph")
+    return _train(placement.devices, width=_WIDE, capture="graph") + " and several buckets in flight"
 
 
 def first_device(placement: Placement) -> str:
@@ -53,7 +54,7 @@ def first_device(placement: Placement) -> str:
 def side_stream(placement: Placement) -> str:
     _need_a_gpu(placement)
     _train(placement.devices, on_side_stream=True, capture="eager")
-    return "both forms; " + _train(placement.devices, on_side_stream=True, capture="graph")
+    return "both forms; " + _train(placement.devices, on_side_stream=True, width=_WIDE, capture="graph")
 
 
 def dropout(placement: Placement) -> str:
@@ -79,17 +80,17 @@ def _need_a_gpu(placement: Placement) -> None:
         raise Untestable("needs a GPU")
 
 
-def _model() -> nn.Module:
+def _model(width: int) -> nn.Module:
     """Smooth, so that rounding stays small, and with weights enough for real transfers."""
-    stem = nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.Tanh(), nn.Flatten(), nn.Linear(8 * 6 * 6, _WIDTH)
-    blocks = [layer for _ in range(3) for layer in (nn.LayerNorm(_WIDTH), nn.GELU(), nn.Linear(_WIDTH, _WIDTH))]
-    return nn.Sequential(*stem, *blocks, nn.Tanh(), nn.Linear(_WIDTH, 10))
+    stem = nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.Tanh(), nn.Flatten(), nn.Linear(8 * 6 * 6, width)
+    blocks = [layer for _ in range(3) for layer in (nn.LayerNorm(width), nn.GELU(), nn.Linear(width, width))]
+    return nn.Sequential(*stem, *blocks, nn.Tanh(), nn.Linear(width, 10))
 
 
-def _train(devices: Sequence[torch.device], on_side_stream: bool = False, **options: Any) -> str:
+def _train(devices: Sequence[torch.device], on_side_stream: bool = False, width: int = _WIDTH, **options: Any) -> str:
     """Each step has a new batch in uneven shards, and new weights, so that a stale copy of either would show."""
     torch.manual_seed(0)
-    home, rows, model = devices[0], 4 * len(devices) + 1, _model()
+    home, rows, model = devices[0], 4 * len(devices) + 1, _model(width)
     batches = [(torch.randn(rows, 3, 8, 8), torch.randint(10, (rows,))) for _ in range(_STEPS)]
     batches = [(x.to(home), target.to(home)) for x, target in batches]
     alone = copy.deepcopy(model).to(home)
