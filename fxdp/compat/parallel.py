@@ -49,9 +49,9 @@ class DataParallel(nn.DataParallel[Module]):
         if not shards and not named:
             shards, named = ((),), ({},)
         if len(self.device_ids) == 1:
-            require_on(self.src_device_obj, self.module)
+            require_on(self.src_device_obj, self.module, copied=False)
             return self.module(*shards[0], **named[0])
-        if self._overrides("replicate") or self._overrides("parallel_apply"):
+        if self._overrides("replicate") or self._overrides("parallel_apply") or self.dispatcher().has_scripts:
             require_on(self.src_device_obj, self.module)
             outputs = self.parallel_apply(self.replicate(self.module, self.device_ids[: len(shards)]), shards, named)
         else:
@@ -104,7 +104,7 @@ def data_parallel(
         raise WrongDevice("data_parallel found no accelerator. Call the module itself, or use fxdp.DataParallel.")
     devices = devices_of(accelerators() if device_ids is None else device_ids, "device_ids")
     output = devices[0] if output_device is None else device_of(output_device, "output_device")
-    require_on(devices[0], module)
+    require_on(devices[0], module, copied=len(devices) > 1)
     args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
     shards, named = scatter_kwargs(args, module_kwargs, devices, dim)
     shards, named = shards or ((),), named or ({},)

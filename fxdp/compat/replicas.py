@@ -16,8 +16,10 @@ from fxdp.runtime import tree
 from fxdp.runtime.blame import as_replica
 from fxdp.runtime.devices import CPU, DeviceLike, accelerators, as_current, require_on
 from fxdp.runtime.replicas.copies import ModelCopies
+from fxdp.runtime.replicas.launch import scripted_weights
 from fxdp.runtime.replicas.thread import redeem
 from fxdp.runtime.replicas.workers import Workers, results_of
+from fxdp.runtime.subclasses import has_own_class
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -27,14 +29,18 @@ _idle: dict[tuple[torch.device, ...], list[Workers]] = defaultdict(list)
 def replicate(network: Module, devices: Sequence[DeviceLike], detach: bool = False) -> list[Module]:
     """One copy of ``network`` for each device. Gradients flow back to it, unless ``detach`` is set.
 
-    The first copy shares its tensors. Whatever the network refers to is copied too: tensors in plain attributes,
-    bound methods, closures.
+    The first copy shares its tensors and attributes. The others also get their own of whatever leads to a tensor or a
+    layer: plain attributes, bound methods, closures.
     """
     if not devices:
         return []
     resolved = devices_of(devices, "devices")
     require_on(resolved[0], network)
-    return ModelCopies(network, resolved, like_stock=True).clone_all(detach)
+    if scripted_weights(network):  # which only torch itself can copy
+        return torch.nn.parallel.replicate(network, resolved, detach)
+    # Quantized layers, which stock cannot run, fill blank attributes of plain objects with their weights.
+    copies_blanks = any(map(has_own_class, network.parameters()))
+    return ModelCopies(network, resolved, like_stock=True, copies_blanks=copies_blanks).clone_all(detach)
 
 
 def parallel_apply(

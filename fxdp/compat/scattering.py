@@ -3,15 +3,16 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from operator import length_hint
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from fxdp.compat.devices import devices_of
 from fxdp.errors import FxdpWarning
-from fxdp.runtime import tree
+from fxdp.runtime import objects, tree
 from fxdp.runtime.devices import DeviceLike
 from fxdp.runtime.links import send
 from fxdp.runtime.packed import split_packed
@@ -33,7 +34,16 @@ def scatter_kwargs(
     """The positional and the keyword arguments of each replica."""
     if not inputs and not kwargs:
         return (), ()
-    shards = scatter((tuple(inputs), kwargs or {}), target_gpus, dim)
+    arguments = tuple(inputs), kwargs or {}
+    devices = devices_of(target_gpus, "target_gpus")
+    if len(devices) > 1 and (batch := _wrapped_batch(arguments, dim)) is not None:
+        message = (
+            f"The batch is inside a {type(batch).__name__}, which fxdp cannot split, so it goes whole to the first "
+            "device. To use all devices, pass its tensors in a tuple, dict or dataclass, or override scatter."
+        )
+        warnings.warn(message, FxdpWarning, stacklevel=2)
+        devices = devices[:1]
+    shards = scatter(arguments, devices, dim)
     return tuple(args for args, _ in shards), tuple(dict(named) for _, named in shards)
 
 
@@ -51,6 +61,44 @@ def _batches(value: Any, is_chunked: bool) -> Iterator[tuple[Tensor | PackedSequ
         yield value, is_chunked
     for part in (_parts(value) or {}).values():
         yield from _batches(part, is_chunked and isinstance(value, (list, tuple, dict)))
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    parts = _parts(value) if not isinstance(value, PackedSequence) else None
+    if parts is None:
+        yield value
+    for part in (parts or {}).values():
+        yield from _leaves(part)
+
+
+def _wrapped_batch(arguments: Any, dim: int) -> Any:
+    """The plain object that holds the batch, if one does. Every replica would get all of it.
+
+    That is one with tensors in it, if there is no other batch, or if it comes first and has as many rows as that.
+    """
+    wrappers = []
+    for leaf in _leaves(arguments):
+        if isinstance(leaf, PackedSequence):
+            return None
+        if not isinstance(leaf, Tensor):
+            wrappers += [(leaf, lengths)] if (lengths := set(_lengths_within(leaf, dim, set()))) else []
+        elif has_axis(leaf, dim):
+            rows = leaf.shape[dim]
+            fitting = (value for value, lengths in wrappers if rows in lengths or length_hint(value, -1) == rows)
+            return next(fitting, None)
+    return wrappers[0][0] if wrappers else None
+
+
+def _lengths_within(value: Any, dim: int, seen: set[int]) -> Iterator[int]:
+    if id(value) in seen or objects.is_opaque(value) or isinstance(value, (nn.Module, *objects.CALLABLES)):
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        yield from [value.shape[dim]] if has_axis(value, dim) else []
+        return
+    parts = list(value) if isinstance(value, tuple) else [objects.attributes(value)]
+    for part in parts + (list(objects.entries(value).values()) if objects.is_holder(value) else []):
+        yield from _lengths_within(part, dim, seen)
 
 
 def _chunk_sizes(length: int, count: int) -> list[int]:

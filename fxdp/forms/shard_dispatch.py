@@ -19,15 +19,20 @@ from fxdp.reporting import Report
 from fxdp.runtime import objects, tree
 from fxdp.runtime.arguments import Call, Slot
 from fxdp.runtime.devices import as_current, require_on
-from fxdp.runtime.replicas.launch import Settings, ThreadedLaunch
+from fxdp.runtime.replicas.launch import Settings, ThreadedLaunch, scripted_weights
 from fxdp.runtime.shards import Sharded, Split, has_axis
 
 
 class ShardDispatcher:
-    """Does what ``parallel_apply`` does with the replicas of a model. Both forms mean the same here."""
+    """Does what ``parallel_apply`` does with the replicas of a model. Both forms mean the same here.
+
+    Attributes:
+        has_scripts: Whether the model has TorchScript modules with weights, which neither form can serve.
+    """
 
     def __init__(self, model: nn.Module, devices: tuple[torch.device, ...], dim: int) -> None:
         require_on(devices[0], model)
+        self.has_scripts = bool(scripted_weights(model))
         self._model, self._options, self._warnings = model, Options.plain(devices, dim), Warnings()
         self._resources = Resources(model, devices, None, like_stock=True)
         self._planner = Planner(self._options, self._resources.graphs, ShardForm)

@@ -58,10 +58,17 @@ class WrongDevice(FxdpError, RuntimeError):
     """The class is also the one that ``nn.DataParallel`` raises."""
 
 
-def require_on(device: torch.device, module: torch.nn.Module) -> None:
+class Uninitialized(WrongDevice, ValueError):
+    """``nn.DataParallel`` raises a ``RuntimeError`` or a ``ValueError``, depending on the device."""
+
+
+def require_on(device: torch.device, module: torch.nn.Module, copied: bool = True) -> None:
     for name, tensor in chain(module.named_parameters(), module.named_buffers()):
-        if torch.nn.parameter.is_lazy(tensor):
-            raise WrongDevice(f"{name} is uninitialized, so it cannot be copied. Call the module on one batch first.")
+        if copied and torch.nn.parameter.is_lazy(tensor):
+            raise Uninitialized(
+                f"Attempted to use an uninitialized parameter: {name} cannot be copied to the other devices yet. "
+                "Call the module on one batch first."
+            )
         if tensor.device != device:
             raise WrongDevice(
                 f"The module must have its parameters and buffers on device {device} (device_ids[0]), but {name} is "

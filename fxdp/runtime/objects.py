@@ -17,9 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxdp.runtime.subclasses import is_wrapper
+
 ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size)
 CONTAINERS = (dict, list, deque, set)
 CALLABLES = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
+
+ABSENT: Any = object()  # the value of an entry that a holder lacks
 
 LARGEST_CONTAINER = 10_000  # anything longer is data, and is neither walked nor copied
 _DEEPEST_DATA = 8
@@ -110,8 +114,8 @@ def is_composite(value: Any) -> bool:
 
 
 def attributes(value: Any) -> dict[str, Any] | None:
-    """The ``__dict__`` of a shell, or of a subclass of a container."""
-    if is_composite(value) or isinstance(value, Tensor) or type(value) is OrderedDict:
+    """The ``__dict__`` of a shell, a tensor, or a subclass of a container."""
+    if is_composite(value) or (isinstance(value, Tensor) and is_wrapper(value)) or type(value) is OrderedDict:
         return None
     return getattr(value, "__dict__", None)
 
@@ -152,6 +156,15 @@ def fill(holder: Any, items: dict[Any, Any]) -> None:
         getattr(base, "update" if base is set else "extend")(holder, items.values())
 
 
+def put(holder: Any, key: Any, value: Any) -> None:
+    """Set one entry of a dict, list, cell or object with slots; `ABSENT` deletes it."""
+    base = _base(holder) if isinstance(holder, CONTAINERS) else None
+    if value is not ABSENT:
+        (base.__setitem__ if base else object.__setattr__)(holder, key, value)
+    elif key in entries(holder):
+        (base.__delitem__ if base else object.__delattr__)(holder, key)
+
+
 def shell(value: Any) -> Any:
     """An empty object of the type of ``value``, made without running its code."""
     if isinstance(value, (types.CellType, types.SimpleNamespace)):
@@ -175,8 +188,14 @@ def parts(composite: Any) -> dict[Any, Any]:
         return {"func": composite.func, "args": composite.args, "keywords": composite.keywords}
     if isinstance(composite, types.FunctionType):
         cells = dict(zip(composite.__code__.co_freevars, composite.__closure__ or (), strict=True))
-        return {"__defaults__": composite.__defaults__, "__kwdefaults__": composite.__kwdefaults__, **cells}
+        defaults = {"__defaults__": composite.__defaults__, "__kwdefaults__": composite.__kwdefaults__}
+        return defaults | cells | {f"__dict__[{name!r}]": method for name, method in _wrapped(composite).items()}
     return {"__func__": getattr(composite, "__func__", None), "__self__": composite.__self__}
+
+
+def _wrapped(function: types.FunctionType) -> dict[str, Any]:
+    """The bound methods that a decorator, such as ``torch.compile``, has noted on its wrapper."""
+    return {name: value for name, value in vars(function).items() if isinstance(value, types.MethodType)}
 
 
 def compose(like: Any, items: list[Any]) -> Any:
@@ -194,8 +213,10 @@ def compose(like: Any, items: list[Any]) -> Any:
     result: Any
     if isinstance(like, functools.partial):
         result = functools.partial(items[0], *items[1], **items[2])
-    else:
-        result = types.FunctionType(like.__code__, like.__globals__, like.__name__, items[0], tuple(items[2:]))
-        result.__kwdefaults__ = items[1]
-    vars(result).update(vars(like))
+        vars(result).update(vars(like))
+        return result
+    end = 2 + len(like.__code__.co_freevars)
+    result = types.FunctionType(like.__code__, like.__globals__, like.__name__, items[0], tuple(items[2:end]))
+    result.__kwdefaults__ = items[1]
+    vars(result).update(vars(like) | dict(zip(_wrapped(like), items[end:], strict=False)))
     return result

@@ -111,11 +111,18 @@ class ReferenceGraph:
         kept |= self.leading_to(tensors) - self.leading_to(results)
         kept.update(spared)
         holders = {key for key in self.outside - kept if objects.is_holder(self.objects[key])}
-        self.graph.remove_nodes_from(holders)
+        # An object is shared along with its attributes.
+        owners = (value for value in self.objects.values() if not isinstance(value, Tensor))
+        self.drop(holders | {id(value) for value in owners if id(objects.attributes(value)) in holders})
+
+    def drop(self, keys: Iterable[int]) -> None:
+        """Leave out these nodes, and whatever is reached only through them."""
+        outside = self.outside  # it is of the whole graph
+        self.graph.remove_nodes_from(keys)
         reached = nx.descendants(self.graph, id(self.model)) | {id(self.model)}
         self.graph.remove_nodes_from(self.objects.keys() - reached)
         self.objects = {key: value for key, value in self.objects.items() if key in reached}
-        self.outside &= reached
+        outside &= reached
 
     def leading_to(self, keys: Iterable[int]) -> set[int]:
         return {key for layer in nx.bfs_layers(self.graph.reverse(copy=False), list(keys)) for key in layer}
@@ -166,7 +173,7 @@ class ReferenceGraph:
         path = self._paths[id(value)]
         within_closure = self._holders[id(value)] == "a closure"
         if (namespace := objects.attributes(value)) is not None:
-            yield namespace, path, "a plain attribute" if isinstance(value, nn.Module) else "a plain object"
+            yield namespace, path, "a plain attribute" if isinstance(value, (nn.Module, Tensor)) else "a plain object"
         if isinstance(value, (tuple, *objects.CONTAINERS)):
             items = objects.parts(value) if isinstance(value, tuple) else objects.entries(value)
             holder = "a closure" if within_closure else owner or f"a {type(value).__name__}"

@@ -5,11 +5,13 @@ from typing import Any
 
 import networkx as nx
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fxdp import _torch
 from fxdp.runtime import objects
 from fxdp.runtime.references import ReferenceGraph
 from fxdp.runtime.replicas.watch import Watch
+from fxdp.runtime.subclasses import dressed_like, stripped
 
 
 class Blueprint:
@@ -20,6 +22,7 @@ class Blueprint:
         volatile: Ids of the tensors, and of the composites that must be made anew with them.
         plugs: Where a tensor lies directly in a dict, as a parameter does: the dict's id, the key and its number.
         sockets: The other holders that contain something volatile.
+        annotated: The numbers of the tensors that have Python attributes.
     """
 
     def __init__(self, references: ReferenceGraph, home: torch.device) -> None:
@@ -33,6 +36,7 @@ class Blueprint:
         numbers = {id(tensor): number for number, tensor in enumerate(self.tensors)}
         self.plugs: list[tuple[int, str, int]] = []
         self.sockets = []
+        self.annotated = [number for number, tensor in enumerate(self.tensors) if objects.attributes(tensor)]
         for key in parents - self.volatile:
             holder = references.objects[key]
             held = {name: id(value) for name, value in objects.entries(holder).items() if id(value) in self.volatile}
@@ -88,11 +92,17 @@ class Clone:
         self._stale = {}
         for copy, seen, name, number in self._plugs:
             copy[name] = seen[name] = tensors[number]
+        for number in self._blueprint.annotated:
+            namespace = vars(self._blueprint.tensors[number])
+            if id(namespace) in self._copies:
+                tensors[number].__dict__ = self._copies[id(namespace)]
 
     def put(self, holder: Any, key: Any, value: Any) -> None:
-        """Set an entry in the copy of a dict or list, which does not count as the replica's own write."""
+        """Set an entry in the copy of a holder, which does not count as the replica's own write."""
         copy, key = self._copies[id(holder)], self.key_of(key, holder)
-        copy[key] = self.watch.before(copy)[key] = value
+        if not isinstance(copy, list) or key < len(copy):
+            objects.put(copy, key, value)
+            objects.put(self.watch.before(copy), key, value)
 
     def of(self, value: Any) -> Any:
         """What stands for ``value`` in this replica."""
@@ -115,3 +125,20 @@ class Clone:
 
     def original(self, value: Any) -> Any:
         return self._originals.get(id(value), value)
+
+
+def shallow_copy(model: nn.Module, detach: bool) -> nn.Module:
+    """New modules around the same attributes, so that a callback which is bound to ``model`` still changes it."""
+    modules = {id(module): module for module in model.modules()}
+    copies = {key: objects.shell(module) for key, module in modules.items()}
+    for tensor in (*model.parameters(), *model.buffers()) if detach else ():
+        copies[id(tensor)] = dressed_like(tensor, stripped(tensor).detach())
+    for key, module in modules.items():
+        vars(copies[key]).update(vars(module))
+        for name in _torch.MODULE_TABLES:
+            table = vars(copies[key])[name] = vars(module)[name].copy()
+            if isinstance(table, dict):
+                table.update({label: copies.get(id(part), part) for label, part in table.items()})
+        if objects.is_holder(module):
+            objects.fill(copies[key], objects.entries(module))
+    return copies[id(model)]

@@ -8,13 +8,16 @@ from torch import Tensor, nn
 
 from fxdp import _torch
 from fxdp.runtime import objects, tree
-from fxdp.runtime.buckets import broadcast
+from fxdp.runtime.buckets import broadcast, is_plain
 from fxdp.runtime.links import send
 from fxdp.runtime.references import ReferenceGraph
 from fxdp.runtime.replicas.carried import CarriedState
-from fxdp.runtime.replicas.clone import Blueprint, Clone
+from fxdp.runtime.replicas.clone import Blueprint, Clone, shallow_copy
 from fxdp.runtime.replicas.joining import StoredJoiner
 from fxdp.runtime.replicas.lost_writes import BackwardHookWatch, TensorWatch, differs
+from fxdp.runtime.replicas.merging import MergeAfterForward, written_keys
+from fxdp.runtime.replicas.shared_writes import SharedWrites
+from fxdp.runtime.replicas.sharing import share_plain_objects
 from fxdp.runtime.replicas.unwalked import Unwalked, UnwalkedCall
 from fxdp.runtime.replicas.watch import Watch
 from fxdp.runtime.shards import Split
@@ -24,13 +27,21 @@ class ModelCopies:
     """The first replica is the user's model itself, so its side effects happen where they would on one device.
 
     Args:
-        like_stock: What replicas record stays in shards, as under ``nn.DataParallel``.
+        like_stock: The replicas share the model's plain objects, as under ``nn.DataParallel``.
+        copies_blanks: As in `share_plain_objects`.
+
+    Attributes:
+        has_new_settings: Whether the latest `update` found another number or flag in the model.
     """
 
     references: ReferenceGraph
 
-    def __init__(self, model: nn.Module, devices: Sequence[torch.device], like_stock: bool = False) -> None:
-        self._model, self._devices, self._like_stock = model, devices, like_stock
+    def __init__(
+        self, model: nn.Module, devices: Sequence[torch.device], like_stock: bool = False, copies_blanks: bool = True
+    ) -> None:
+        self._model, self._devices, self._like_stock, self._copies_blanks = model, devices, like_stock, copies_blanks
+        self.has_new_settings = False
+        self._records: dict[int, Any] = {}
         self._clones: list[Clone] = []
         self._masters: dict[int, Tensor] = {}
         self._carried, self._hook_watch = CarriedState(), BackwardHookWatch()
@@ -41,24 +52,27 @@ class ModelCopies:
         self._rebuild()
 
     def _rebuild(self) -> None:
-        walked = self.references.leading_to(self._growing) if self._growing else set()
+        walked = self.references.leading_to(self._growing & self.references.objects.keys()) if self._growing else set()
         references = ReferenceGraph(self._model, walked=walked)
-        self._hook_tables = []
+        self._hook_tables, self._plain = [], {}
+        self.has_host_tensors = any(tensor.device.type != self._devices[0].type for tensor in references.tensors())
         if self._like_stock:
-            references.drop_records(self._devices[0])
+            plain = share_plain_objects(references, self._devices[0], self._records, self._copies_blanks)
+            self._plain = {id(holder): holder for holder in plain}
+            self._records = {key: holder for key, holder in self._records.items() if key in self._plain}
         elif tables := references.backward_hooks():
             references.drop_backward_records(tables, self._devices[0])
             self._hook_tables = [table for table in tables if table in references]
         self.references, self._growing = references, self._growing & references.objects.keys()
         self._blueprint = Blueprint(self.references, self._devices[0])
-        self._watch = Watch(self._blueprint.holders)
+        self._watch = Watch([*self._blueprint.holders, *self._plain.values()])
         self._unwalked = Unwalked(references, self._watch)
         self._scan(self._blueprint.holders)
         self._norms = [value for value in self.references.objects.values() if isinstance(value, _torch.BatchNorm)]
         self._clones = []
+        self._namespaces = {id(vars(tensor)) for tensor in self._blueprint.tensors}
         self._lazy = [tensor for tensor in self.references.tensors() if nn.parameter.is_lazy(tensor)]
         self._carried.follow(self.references)
-        self.has_host_tensors = len(self._blueprint.tensors) < len(self.references.tensors())
 
     def _scan(self, holders: Sequence[Any]) -> None:
         if not self._like_stock:  # there such state is shared
@@ -67,13 +81,14 @@ class ModelCopies:
     def update(self) -> None:
         """Follow the edits made since the last call. Only a change of structure needs another walk."""
         changed = self._watch.changed()
-        for holder in changed:
-            before, now = self._watch.before(holder), objects.entries(holder)
-            if _structure(before) != _structure(now):
+        edits = [(holder, self._watch.before(holder), objects.entries(holder)) for holder in changed]
+        self.has_new_settings = any(_settings(before) != _settings(now) for _, before, now in edits)
+        for holder, before, now in edits:
+            if _structure(before) != _structure(now) or (not before and id(holder) in self._namespaces):
                 self._rebuild()
                 return
             self._watch.accept(holder)
-        if changed:
+        if changed := [holder for holder in changed if holder in self.references]:
             for clone in self._clones:
                 clone.invalidate([*changed, *(entry.holder for entry in self._unwalked.arrays)])
             self._scan(changed)
@@ -110,13 +125,25 @@ class ModelCopies:
             self._hook_watch.install(self.references, self._hook_tables, clones[-1], warn)
         return UnwalkedCall(self._unwalked, clones)
 
+    def shared_writes(self, split: Split) -> SharedWrites | None:
+        """After `replicate`: what follows this call's writes to the plain objects, if the replicas share any."""
+        clones = self._clones_for(split)
+        if not (self._like_stock and clones):
+            return None
+        hidden = (tensor for tensor in self._blueprint.tensors if not self.references.is_registered(tensor))
+        tensors = [tensor for tensor in hidden if is_plain(tensor) and not tensor.requires_grad]
+        return SharedWrites(list(self._plain.values()), tensors, clones, split) if self._plain or tensors else None
+
     def clone_all(self, detach: bool) -> list[Any]:
-        """A new clone for every device, the first included, which shares the model's tensors."""
-        tensors = [tensor.detach() if detach else tensor for tensor in self._blueprint.tensors]
-        clones = [Clone(self._blueprint, device) for device in self._devices]
-        for clone, copies in zip(clones, [tensors, *_copy(tensors, self._devices[1:])], strict=True):
+        """A new replica for every device. The first shares all but its modules with the model."""
+        clones = [Clone(self._blueprint, device) for device in self._devices[1:]]
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not detach):
+            tensors = _copy(self._blueprint.tensors, self._devices[1:])
+        for clone, copies in zip(clones, tensors, strict=True):
             clone.refresh(copies)
-        return [clone.model for clone in clones]
+            if pairs := [(holder, clone.of(holder)) for holder in self._plain.values() if holder in self.references]:
+                clone.model.register_forward_hook(MergeAfterForward(pairs), always_call=True)
+        return [shallow_copy(self._model, detach), *(clone.model for clone in clones)]
 
     def have_all_written(self, split: Split) -> bool:
         """After an error: whether the other replicas got as far as each of the first one's writes."""
@@ -125,7 +152,7 @@ class ModelCopies:
             now = objects.entries(holder)
             for clone in self._clones_for(split):
                 theirs = objects.entries(clone.of(holder))
-                written = _written(clone.watch.before(clone.of(holder)), theirs)
+                written = written_keys(clone.watch.before(clone.of(holder)), theirs)
                 for key in keys:
                     own = clone.key_of(key, now)
                     if own not in written or type(theirs.get(own)) is not type(now.get(key)):
@@ -144,7 +171,9 @@ class ModelCopies:
         """The holders and their keys. What a hook notes in the script's own containers counts only if it is tensors."""
         found = []
         for holder in self._watch.changed():
-            keys = _written(self._watch.before(holder), now := objects.entries(holder))
+            if id(holder) in self._plain:  # what is written to these stays, as under stock
+                continue
+            keys = written_keys(self._watch.before(holder), now := objects.entries(holder))
             if id(holder) not in self.references.outside or tree.tensors([now.get(key) for key in keys]):
                 found.append((holder, keys))
         return found
@@ -164,7 +193,7 @@ class ModelCopies:
         """The model's own tensor, if ``tensor`` is a replica's copy of one."""
         return self._masters.get(id(tensor), tensor)
 
-    def write_back(self, split: Split, dim: int) -> tuple[list[str], list[str], list[str]]:
+    def write_back(self, split: Split, dim: int, shared: SharedWrites | None) -> tuple[list[str], list[str], list[str]]:
         """Complete the first replica's writes: a per-sample tensor becomes that of the whole batch.
 
         Returns the names under which scalars were averaged, weights were made, and a batch reached each replica whole.
@@ -172,16 +201,19 @@ class ModelCopies:
         self._carried.settle()
         averaged, made, unsplit = [], [], []
         clones = self._clones_for(split)
+        assigned = {(id(holder), key): values[1:] for holder, key, values in shared.finish()} if shared else {}
         for holder in self._watch.changed() if clones else ():
             before, now = self._watch.before(holder), objects.entries(holder)
             theirs = [objects.entries(clone.of(holder)) for clone in clones]
+            is_plain_holder = id(holder) in self._plain
             is_own = id(holder) not in self.references.outside
             if is_own:
                 self._growing.add(id(holder))
             for key, value in now.items():
-                if before.get(key) is not value and not objects.is_opaque(value):
+                is_new = before.get(key) is not value and not objects.is_opaque(value)
+                if (id(holder), key) in assigned if is_plain_holder else is_new:
                     keys = [key if self._like_stock else clone.key_of(key, now) for clone in clones]
-                    others = list(map(dict.get, theirs, keys))
+                    others = assigned.get((id(holder), key)) or list(map(dict.get, theirs, keys))
                     joiner = StoredJoiner(split, dim, self.references, self._carried.axes(holder, key))
                     now[key] = joiner.join([value, *others])
                     if before.get(key) is None and self._has_new_weights(value):
@@ -193,7 +225,9 @@ class ModelCopies:
                         if self._carried.learn(holder, key, before, now, joiner.axes, split.rows) and is_own:
                             unsplit.append(self.references.entry_name(holder, key))
             objects.fill(holder, now)
-        if self.references.outside or self._like_stock:
+        if shared:
+            self._records.update((id(holder), holder) for holder in shared.grown)
+        elif self.references.outside:
             self._merge_notes(clones)
         return averaged, made, unsplit
 
@@ -202,8 +236,6 @@ class ModelCopies:
             for copy in clone.watch.changed():
                 if id(clone.original(copy)) in self.references.outside:
                     _merge_records(clone, copy)
-                if self._like_stock and isinstance(copy, dict):
-                    _merge_own_entries(clone, copy)
 
     def _has_new_weights(self, value: Any) -> bool:
         weights = value.parameters() if isinstance(value, nn.Module) else [value]
@@ -219,20 +251,12 @@ def _copy(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[li
     ]
 
 
-def _written(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
-    return [key for key in before | now if key not in before or key not in now or before[key] is not now[key]]
-
-
 def _structure(entries: dict[Any, Any]) -> dict[Any, int]:
     return {key: id(value) for key, value in entries.items() if not objects.is_opaque(value)}
 
 
-def _merge_own_entries(clone: Clone, copy: dict) -> None:
-    """What a replica has stored under its device, or under that device's index or name."""
-    before = clone.watch.before(copy)
-    for key in (clone.device, clone.device.index, str(clone.device)):
-        if key is not None and key in copy and before.get(key) is not copy[key] and clone.device != clone.home:
-            clone.original(copy)[key] = copy[key]
+def _settings(entries: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in entries.items() if isinstance(value, objects.ATOMS)}
 
 
 def _merge_records(clone: Clone, copy: Any) -> None:

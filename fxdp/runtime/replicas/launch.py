@@ -41,11 +41,16 @@ class Settings:
 
 
 class Replicas:
-    """The model's copies and their threads, made when the replica form first needs them."""
+    """The model's copies and their threads, made when the replica form first needs them.
+
+    Attributes:
+        writes: For each kind of call to a drop-in, whether it was seen to write to objects that the replicas share.
+    """
 
     def __init__(self, model: nn.Module, devices: Sequence[torch.device], like_stock: bool) -> None:
         self.model, self._devices, self.like_stock = model, devices, like_stock
         self.workers, self.backward_blame = Workers(devices), BackwardBlame()
+        self.writes: dict[tuple, bool] = {}
 
     @functools.cached_property
     def copies(self) -> ModelCopies:
@@ -68,14 +73,18 @@ class ThreadedLaunch:
             _refuse_scripts(copies.references.model)
         if len(split.devices) > 1 and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             _refuse_collectives(copies.references.model)
-        self._turns = Turns([generator_of(device) for device in split.devices])
         separate_generators(split.devices)
         try:
             self._models = copies.replicate(split)
             self._unwalked = copies.prepare_unwalked(split, settings.warn_once)
+            self._shared = copies.shared_writes(split)
         except BaseException:
             self.close()
             raise
+        self._kind = _kind_of(replicas.model, shards[0]) if self._shared else ()
+        self._takes_turns = bool(self._shared) and (copies.has_new_settings or replicas.writes.get(self._kind, True))
+        generators = [None if self._takes_turns else generator_of(device) for device in split.devices]
+        self._turns = Turns(generators, may_wait=replicas.like_stock)
 
     def start(self, index: int, shard: Call) -> Ticket:
         self._is_running = True
@@ -95,6 +104,7 @@ class ThreadedLaunch:
             self._turns.begin(index)
             self._unwalked.enter(index)
             with ExitStack() as stack:
+                self._share_writes(index, stack)
                 if device != home or (self._may_meet_host and home.type != "cpu"):
                     stack.enter_context(EagerRedirect(device, self._settings.moved_from_cpu or home.type == "cpu"))
                 if self._settings.sync_batchnorm and len(self._models) > 1:
@@ -105,6 +115,14 @@ class ThreadedLaunch:
                 return self._replicas.backward_blame.call(replica, given, index, self._split.devices)
         finally:
             self._turns.end(index)
+
+    def _share_writes(self, index: int, stack: ExitStack) -> None:
+        shared = self._shared
+        if shared and self._takes_turns and not self._turns.are_given_up:
+            shared.begin_turn(index)
+            stack.callback(lambda: None if self._turns.are_given_up else shared.end_turn(index))
+            if index == 0 and self._kind not in self._replicas.writes:
+                stack.enter_context(shared.probe())
 
     def join(self, *tickets: Ticket) -> Sequence[Any]:
         outcomes = list(map(redeem, tickets))
@@ -123,15 +141,17 @@ class ThreadedLaunch:
         """Writes that came before the error in every replica stay, as on one device."""
         with suppress(RuntimeError):  # joining them may run out of memory too
             if self._copies.have_all_written(self._split):
-                self._copies.write_back(self._split, self._settings.dim)
+                self._copies.write_back(self._split, self._settings.dim, self._shared)
                 self._is_settled = True
         if not self._is_settled and (names := list(dict.fromkeys(self._copies.undo()))):
             add_note(error, f"Not all replicas got as far, so fxdp undid this call's writes to {', '.join(names[:3])}.")
 
     def _return_writes(self) -> None:
         warn = self._settings.warn_once
-        averaged, made, unsplit = self._copies.write_back(self._split, self._settings.dim)
+        averaged, made, unsplit = self._copies.write_back(self._split, self._settings.dim, self._shared)
         self._is_settled = True
+        if self._shared:
+            self._replicas.writes[self._kind] = self._replicas.writes.get(self._kind) or self._shared.has_written
         if unsplit:
             warn(
                 "unsplit state",
@@ -176,13 +196,24 @@ class ThreadedLaunch:
             )
 
 
+def _kind_of(model: nn.Module, shard: Call) -> tuple:
+    """Calls of one kind are expected to write alike."""
+    flags = tuple((path, value if type(value) is bool else type(value)) for path, value, _ in shard.slots)
+    return model.training, torch.is_grad_enabled(), flags
+
+
+def scripted_weights(model: nn.Module) -> list[str]:
+    """The paths of the TorchScript modules that have weights."""
+    scripts = ((path, module) for path, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule))
+    return [path for path, module in scripts if module.state_dict()]
+
+
 def _refuse_scripts(model: nn.Module) -> None:
-    for path, module in model.named_modules():
-        if isinstance(module, torch.jit.ScriptModule) and module.state_dict():
-            raise FxdpError(
-                f"{path or 'The model'} is a TorchScript module with weights, which fxdp can neither trace nor copy "
-                "to another device. Pass the module as it was before torch.jit.script or torch.jit.trace."
-            )
+    if paths := scripted_weights(model):
+        raise FxdpError(
+            f"{paths[0] or 'The model'} is a TorchScript module with weights, which fxdp can neither trace nor copy "
+            "to another device. Pass the module as it was before torch.jit.script or torch.jit.trace."
+        )
 
 
 def _refuse_collectives(model: nn.Module) -> None:

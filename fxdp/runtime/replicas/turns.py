@@ -1,8 +1,13 @@
 """How the replicas of one call take turns and meet."""
 
+import sys
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
+
+_POLL_SECONDS = 0.01
+_LONGEST_TURN_SECONDS = 30  # a replica that waits on a bare lock, or in a loop, does not look blocked
 
 
 class Abandoned(Exception):
@@ -10,9 +15,18 @@ class Abandoned(Exception):
 
 
 class Turns:
-    """Replicas that share a random generator run one after another, so that a seed always gives the same run."""
+    """Replicas that share a random generator run one after another, so that a seed always gives the same run.
 
-    def __init__(self, generators: Sequence[Hashable]) -> None:
+    Args:
+        may_wait: Whether the model's own code may wait for another replica. Turns are then given up when it does.
+
+    Attributes:
+        are_given_up: Whether that has happened.
+    """
+
+    def __init__(self, generators: Sequence[Hashable], may_wait: bool = False) -> None:
+        self.are_given_up, self._may_wait = False, may_wait
+        self._running: dict[int, tuple[int, float]] = {}
         self._rivals = [[j for j in range(i) if generators[j] is own] for i, own in enumerate(generators)]
         self._posts: list[list[Any]] = [[] for _ in generators]
         self._done: set[int] = set()
@@ -21,11 +35,17 @@ class Turns:
 
     def _may_run(self, index: int) -> bool:
         met = len(self._posts[index])
-        return all(rival in self._done or len(self._posts[rival]) > met for rival in self._rivals[index])
+        rivals = () if self.are_given_up else self._rivals[index]
+        return all(rival in self._done or len(self._posts[rival]) > met for rival in rivals)
 
     def begin(self, index: int) -> None:
         with self._changed:
+            while self._may_wait and not (self._is_abandoned or self._may_run(index)):
+                self._changed.wait(_POLL_SECONDS)
+                if any(_is_blocked(*self._running[rival]) for rival in self._running.keys() - self._done):
+                    self.are_given_up = True
             self._wait(lambda: self._may_run(index))
+            self._running[index] = threading.get_ident(), time.monotonic()
 
     def end(self, index: int) -> None:
         with self._changed:
@@ -57,3 +77,10 @@ class Turns:
             if absent():
                 raise Abandoned
             return [posts[met - 1] for posts in self._posts]
+
+
+def _is_blocked(thread: int, since: float) -> bool:
+    """Queues, barriers, events and semaphores all wait on a condition."""
+    frame = sys._current_frames().get(thread)
+    is_waiting = frame is not None and frame.f_code is threading.Condition.wait.__code__
+    return is_waiting or time.monotonic() - since > _LONGEST_TURN_SECONDS
