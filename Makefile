@@ -6,9 +6,13 @@ VENV = .venv$(if $(TORCH),-torch-$(TORCH))
 # `make test TESTS=tests/test_api.py` passes these arguments to pytest.
 TESTS =
 
-GPU_TESTS = $(patsubst %,tests/test_%.py,gpu cuda_graphs stream_races gpu_commands inductor faults neighbours awkward_models)
+GPU_TESTS = $(patsubst %,tests/test_%.py,gpu cuda_graphs stream_races gpu_commands inductor faults neighbours awkward_models \
+	attention cuda_devices tensor_subclasses transport)
+# `make test-split SPLIT=4` shows the card as four devices.
+SPLIT = 2
+SPLIT_TESTS = $(VENV)/bin/python -m pytest -q $(or $(TESTS),tests/test_split_card.py $(GPU_TESTS))
 
-.PHONY: demo test lint
+.PHONY: demo test test-split lint
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m fxdp report examples/mesh_autoencoder.py
@@ -19,6 +23,11 @@ test: $(VENV)/installed
 	CUDA_VISIBLE_DEVICES= $(VENV)/bin/python -m pytest -q -n 2 $(TESTS)
 	@if $(VENV)/bin/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
 		$(VENV)/bin/python -m pytest -q $(GPU_TESTS); fi
+
+# The tests for several GPUs on one card. Their models are too small for NCCL, so the second run asks for its stand-in.
+test-split: $(VENV)/installed
+	tests/support/split_card/split-card $(SPLIT) contexts $(SPLIT_TESTS)
+	FXDP_NCCL=1 tests/support/split_card/split-card $(SPLIT) partitions $(SPLIT_TESTS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

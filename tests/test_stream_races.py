@@ -31,7 +31,7 @@ def as_on_distinct_cards(monkeypatch):
 
     def with_own_ports(arena, devices):
         make(arena, devices)
-        if len(set(CARDS)) < len(CARDS):
+        if len(set(devices)) < len(devices):
             arena.ports = {index: Port(port.device) for index, port in arena.ports.items()}
         for index, lane in arena.lanes.items():
             lane.name = "other replicas" if index else "first replica"
@@ -117,12 +117,14 @@ def test_without_graphs_on_a_late_side_stream(options):
     ],
 )
 def test_the_delays_expose_a_missing_wait(monkeypatch, owner, wait, late):
+    """On one card, since a copy between two without peer access may do the waiting itself."""
+
     def remove_the_wait():
         monkeypatch.setattr(owner, wait, lambda self: None)
         hold_up(monkeypatch, late)
 
     with pytest.raises(AssertionError, match="not close"):
-        compare(lambda model: fxdp.parallelize(model, CARDS), late, None, remove_the_wait)
+        compare(lambda model: fxdp.parallelize(model, [0] * len(CARDS)), late, None, remove_the_wait)
 
 
 def test_graphs_survive_the_freeing_of_cublas_workspaces():
