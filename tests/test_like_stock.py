@@ -376,7 +376,8 @@ def test_a_warm_call_leaves_no_reference_cycles(devices, wrap, form):
     net, x = wrap(build(devices[0])), torch.randn(6, 4)
     for _ in range(3):
         net(x).sum().backward()
-    gc.collect()
+    while gc.collect():  # the nets of earlier tests go in stages
+        pass
     gc.disable()
     try:
         net(x).sum().backward()
