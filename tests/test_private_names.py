@@ -18,7 +18,7 @@ INSIDE = [path for path in SOURCES if path.parent.name == "_torch"]
 OUTSIDE = [path for path in SOURCES if path not in INSIDE]
 
 DECLARED = {part.removesuffix("()") for paths in _torch.DECLARED.values() for p in paths for part in p.split(".")}
-OF_PYTHON = {*dir(namedtuple("Any", "")), "_getframe", "_exit"}
+OF_PYTHON = {*dir(namedtuple("Any", "")), "_getframe", "_current_frames", "_exit"}
 OF_MODULES = {*dir(nn.Module()), *dir(fx.GraphModule), _torch.COMPILED_MODULE}
 OF_TORCH = {*OF_MODULES, *dir(torch.Tensor), _torch.STATE_VERSIONS}
 # An override must be spelt out in its class.
