@@ -55,6 +55,18 @@ def test_tokens_are_those_of_one_device(devices, build, rows, settings):
     assert (fxdp.report(net).form, fxdp.report(net).traces) == ("replica", 0)
 
 
+def test_a_static_cache_compiles_nothing_in_the_replicas(devices):
+    model, graphs = gpt2().eval(), []
+    net, ids = fxdp.parallelize(model, devices), torch.randint(7, 16, (6, 3)).to(devices[0])
+    config = transformers.CompileConfig(backend=lambda graph, inputs: graphs.append(graph) or graph, mode=None)
+    config._compile_all_devices = True
+    settings = {"max_new_tokens": 3, "min_new_tokens": 3}
+    for _ in range(2):
+        actual = net.run("generate", ids, cache_implementation="static", compile_config=config, **settings)
+        assert_same(actual, model.generate(ids, **settings))
+    assert not graphs
+
+
 def test_the_pad_token_of_a_generation_config(devices):
     model = gpt2().eval()
     net = fxdp.parallelize(model, devices)

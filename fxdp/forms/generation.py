@@ -4,7 +4,7 @@ import dis
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -44,6 +44,14 @@ def is_decoding_loop(model: nn.Module, path: str) -> bool:
     code = getattr(inspect.unwrap(follow(model, path)), "__code__", None)
     loops = code is not None and any("JUMP_BACKWARD" in step.opname for step in dis.get_instructions(code))
     return loops or generation_config(model, path) is not None
+
+
+def without_compilation(call: Call, config: Any) -> Call:
+    """With a static cache transformers compiles a call that is bound to one model, and needs the main thread."""
+    configs = [vars(own) for own in (config, call.values.get("generation_config")) if own is not None]
+    if not any(settings.get("cache_implementation") for settings in (call.values, *configs)):
+        return call
+    return replace(call, values=call.values | {"disable_compile": True})
 
 
 def whole_arguments(config: Any) -> dict[str, None]:

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 
 from fxdp import _torch
 from fxdp.forms.criterion import StandIns
-from fxdp.forms.generation import GeneratedJoiner, first_token, generation_config
+from fxdp.forms.generation import GeneratedJoiner, first_token, generation_config, without_compilation
 from fxdp.forms.outcome import Outcome, Warnings
 from fxdp.forms.planner import Planner
 from fxdp.options import Options
@@ -82,7 +82,8 @@ class ReplicaStep:
                 self._launch.close()
 
     def scatter(self) -> list[Call]:
-        return self._call.scatter(self.split)
+        config = generation_config(self._form.replicas.model, self._form.method)
+        return (self._call if config is None else without_compilation(self._call, config)).scatter(self.split)
 
     def broadcast(self, shards: Sequence[Call]) -> ThreadedLaunch:
         form, options = self._form, self._form.options
