@@ -139,6 +139,13 @@ def test_inputs_on_the_cpu_get_gradients(devices):
     assert_same(*grads)
 
 
+def test_an_input_with_a_history_is_traced_when_warnings_are_errors(devices):
+    net, x = fxdp.DataParallel(model_of(layers)(devices[0])), torch.randn(6, 4, requires_grad=True)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        net(x * 2)
+    assert fxdp.report(net).form == "graph"
+
+
 def test_calls_without_tensors(devices):
     build = model_of(lambda self, scale=1: layers(self, self.a.weight) * scale)
     assert_like_stock(build, devices, lambda _: (), rows=(1,), form="replica")

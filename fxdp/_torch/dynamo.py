@@ -100,6 +100,8 @@ def dynamo_settings() -> Callable[[], Callable[[], None]]:
 
 def load_dynamo() -> None:
     import_module("torch._dynamo")
+    # Dynamo reads each input's ``grad`` and hides the warning, which does not stop ``-W error`` from raising it.
+    warnings.filterwarnings("ignore", r"The \.grad attribute of a Tensor that is not a leaf", module=r"torch\._")
 
 
 def stance_is_safe() -> bool:
