@@ -60,6 +60,12 @@ def test_training_gives_no_warning(wrap):
     assert (run_cleanly(wrap) > 0) == ("eager" not in wrap)
 
 
+@pytest.mark.skipif("SPLIT_CARD" in os.environ, reason="the split card has one memory pool for all its devices")
+def test_the_cuda_malloc_async_allocator_does_without_graphs():
+    settings = dict.fromkeys(("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"), "backend:cudaMallocAsync")
+    assert run_cleanly("fxdp.parallelize(model, cards)", **settings) == 0
+
+
 @pytest.mark.parametrize("is_pinned", [False, True])
 def test_a_batch_on_the_host_does_not_wait_for_queued_kernels(is_pinned):
     device = torch.device("cuda", CARDS[1])

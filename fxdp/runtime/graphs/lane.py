@@ -41,7 +41,9 @@ class Lane:
 
     @staticmethod
     def supports(device: torch.device) -> bool:
-        return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+        """Graphs borrow memory from a pool and measure it, and the cudaMallocAsync allocator has neither."""
+        is_native = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
+        return is_native and not torch.cuda.is_current_stream_capturing()
 
     def claim(self) -> None:
         """Order the caller's stream after whichever last used the lane's memory."""

@@ -25,8 +25,6 @@ def pin_workspace() -> None:
     A graph bakes in its address, and ``torch.compile(mode="reduce-overhead")`` frees every workspace of the process.
     """
     stream = torch.cuda.current_stream()
-    if torch.cuda.get_allocator_backend() != "native":  # which alone has such pools
-        return
     if stream not in POOLS:
         POOLS[stream] = torch.cuda.MemPool()
     square = torch.ones(16, 16, device=stream.device, dtype=torch.float32)
