@@ -369,9 +369,9 @@ PLACES = {
     "a forward capture": ({"ArrivingWeights.__getitem__"}, 6),
     "a backward capture": ({"GradientPacker._take"}, 6),
     "between two replays": ({"Segment.forward"}, 4),
-    "a transfer": ({"_pass_along"}, 3),
+    "a transfer": ({"_pass_along", "_broadcast_with_nccl"}, 3),
     "the gather": ({"Split.gather"}, 3),
-    "backward": ({"_add_along"}, 2),
+    "backward": ({"_add_along", "_reduce_with_nccl"}, 2),
 }
 
 

@@ -65,7 +65,8 @@ def test_the_copy_probe_passes():
     assert peers.copy_fault(*(torch.device("cuda", index) for index in TWO)) is None
 
 
-def test_doctor(capsys):
+def test_doctor(capsys, monkeypatch):
+    monkeypatch.setenv("FXDP_NCCL", "1")  # or its checks are skipped where copies are faster
     status, out = main(["doctor", "--verbose"]), capsys.readouterr().out
     print(out)
     paired = ("peer-access", "peer-copy", "nccl-broadcast", "nccl-reduce", "first-device")
