@@ -13,4 +13,5 @@ from fxdp._torch.graph import *
 from fxdp._torch.inductor import *
 from fxdp._torch.modules import *
 from fxdp._torch.names import *
+from fxdp._torch.older_graphs import *
 from fxdp._torch.virtual import *

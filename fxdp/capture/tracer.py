@@ -85,6 +85,7 @@ class Tracer:
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> int:
         refuse_mistakes()
+        _torch.modernize_graph(module)
         # Dynamo has inlined every override, and the hooks of a checkpoint around the net must not see fake tensors.
         with _torch.without_torch_function(), _hiding_saved_tensors():
             self._variants.append(self._backend(module, inputs))

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from fxdp import _torch
 from fxdp.capture.inputs import fixed_batch_size, program_for
 from fxdp.capture.tracer import Tracer
 from fxdp.errors import CaptureError
@@ -131,7 +132,8 @@ class GraphForm:
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
         request, options = self._request, self._options
         assert request is not None
-        if any(result is None for result in module.graph.output_node().args[0]):  # type: ignore[union-attr]
+        results: Any = module.graph.output_node().args[0]
+        if any(result is None or (request.redirect and _torch.is_boxed_float(result)) for result in results):
             raise CaptureError("a float is returned or stored under a TorchFunctionMode, and Dynamo would lose it")
         references = ReferenceGraph(request.model, request.criterion)
         program = program_for(module, inputs, request.call, references, options.devices)
