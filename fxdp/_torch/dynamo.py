@@ -44,6 +44,7 @@ declare("torch._subclasses.fake_tensor.log", Feature.OPTIONAL)
 _install_fake_cuda = find("torch._C._ensureCUDADeviceGuardSet", Feature.OPTIONAL, instead=lambda: None)
 
 _FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
+_IGNORED_LOGGING = "ignore_logger_methods" if torch.__version__ < "2.11" else "ignore_logging_functions"
 _SAFE_STANCES = ("default", "eager_on_recompile", "fail_on_recompile")
 
 
@@ -77,7 +78,7 @@ _FOR_MORE_MODELS = {
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # they happen once, in forward
     "recompile_limit": 128,  # twice as many traces as a `Tracer` keeps
     "reorderable_logging_functions": {warnings.warn},
-    "ignore_logging_functions": _LoggerMethods("debug info warning warning_once info_once warning_advice"),
+    _IGNORED_LOGGING: _LoggerMethods("debug info warning warning_once info_once warning_advice"),
 }
 for _settings, _feature in ((_FOR_RIGHT_RESULTS, Feature.GRAPH_FORM), (_FOR_MORE_MODELS, Feature.OPTIONAL)):
     declare(" ".join(f"torch._dynamo.config.{name}" for name in _settings), _feature)
