@@ -4,6 +4,7 @@ Each is declared with what needs it (see `names`), so that a torch without it lo
 """
 
 # ruff: noqa: F403
+from fxdp._torch.attention import *
 from fxdp._torch.checking import *
 from fxdp._torch.cuda_graphs import *
 from fxdp._torch.dynamo import *
@@ -12,5 +13,7 @@ from fxdp._torch.graph import *
 from fxdp._torch.inductor import *
 from fxdp._torch.interpreter import *
 from fxdp._torch.islands import *
+from fxdp._torch.modules import *
 from fxdp._torch.names import *
+from fxdp._torch.older_graphs import *
 from fxdp._torch.virtual import *

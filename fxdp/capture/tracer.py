@@ -113,6 +113,7 @@ class Tracer:
         _torch.stop_observing()
         observer = current_observer.get()
         refuse_mistakes(bool(observer.messages))
+        _torch.modernize_graph(module)
         # Dynamo has inlined every override, and the hooks of a checkpoint around the net must not see fake tensors.
         with _torch.without_torch_function(), _hiding_saved_tensors():
             self._variants.append(self._backend(module, inputs))
