@@ -220,6 +220,26 @@ def test_where_no_graph_can_span_the_devices_the_result_is_the_same(lanes, monke
     assert_trains_like_one_device(residual(norm), lanes, images, rows=(7, 7, 7), tolerance=1e-3)
 
 
+@pytest.mark.parametrize("failing_call", [1, 2])
+def test_a_joint_capture_that_fails_falls_back_and_updates_buffers_once(lanes, monkeypatch, failing_call):
+    assert recording.can_span(tuple(dict.fromkeys(lanes)))
+    capture, calls = recording.JointLane.capture, []
+
+    def failing_capture(lane, work):
+        def fail_at_the_end():
+            calls.append(result := work())
+            if len(calls) == failing_call:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return result
+
+        return capture(lane, fail_at_the_end)
+
+    monkeypatch.setattr(recording.JointLane, "capture", failing_capture)
+    with pytest.warns(fxdp.FxdpWarning, match="could not capture CUDA graphs.*out of memory"):
+        net = assert_trains_like_one_device(residual(), lanes, images, rows=(7, 7, 7, 5, 5, 5), tolerance=1e-3)
+    assert fxdp.report(net).graph_replays == 2 * 2
+
+
 def test_twenty_optimizer_steps_follow_one_device(lanes):
     model = Residual(depth=3).to(lanes[0], torch.float64)
     twin, net = copy.deepcopy(model), fxdp.parallelize(model, lanes)

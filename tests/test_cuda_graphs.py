@@ -273,7 +273,8 @@ def test_running_out_of_memory_in_capture_falls_back(lanes, monkeypatch, failing
 
     monkeypatch.setattr(recording.Lane, "capture", failing_capture)
     with pytest.warns(fxdp.FxdpWarning, match="could not capture CUDA graphs.*out of memory"):
-        follows_with_replays(normalised(), lanes, rows=(7, 7, 7, 5, 5, 5), sync_batchnorm=True, tolerance=1e-3)
+        build = model_of(lambda self, x: self.b((hidden := self.a(x)) - hidden.mean(0)))
+        follows_with_replays(build, lanes, rows=(7, 7, 7, 5, 5, 5), tolerance=1e-3)
 
 
 def waits_for_the_device(x):

@@ -26,6 +26,7 @@ CHECKS = (
     "graph-form",
     "replica-form",
     "cuda-graphs",
+    "joint-graph",
     "dropout",
     "first-device",
     "side-stream",

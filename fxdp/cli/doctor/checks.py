@@ -136,6 +136,7 @@ CHECKS: dict[str, Callable[[Placement], str]] = {
     "graph-form": training.graph_form,
     "replica-form": training.replica_form,
     "cuda-graphs": training.cuda_graphs,
+    "joint-graph": training.joint_graph,
     "dropout": training.dropout,
     "first-device": training.first_device,
     "side-stream": training.side_stream,

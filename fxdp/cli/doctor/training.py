@@ -16,6 +16,7 @@ from fxdp.checking.precision import without_tf32
 from fxdp.checking.steps import Step, largest_differences, train_step
 from fxdp.cli.running import Placement
 from fxdp.errors import FxdpWarning
+from fxdp.runtime.graphs.joint_lane import can_span, spanning_fault
 
 _STEPS = 5  # the second captures CUDA graphs
 _TOLERANCE = 2e-3  # rounding gives a hundredth of this, and a stale or missing shard a hundred times more
@@ -41,19 +42,29 @@ def replica_form(placement: Placement) -> str:
 
 def cuda_graphs(placement: Placement) -> str:
     _need_a_gpu(placement)
-    return _train(placement.devices, width=_WIDE, capture="graph") + " and several buckets in flight"
+    return _train(placement.devices, width=_WIDE, has_norm=False, capture="graph") + " and several buckets in flight"
+
+
+def joint_graph(placement: Placement) -> str:
+    """BatchNorm's exchanges make the whole model one graph across the devices."""
+    _need_a_gpu(placement)
+    if fault := spanning_fault(tuple(dict.fromkeys(placement.devices))):
+        raise Fault(f"{fault}. fxdp gives the same results without such a graph, but BatchNorm is much slower")
+    return _train(placement.devices, width=_WIDE, capture="graph")
 
 
 def first_device(placement: Placement) -> str:
     if placement.gpus == 1:
         raise Untestable("needs two GPUs")
     _train(placement.devices[::-1], capture="eager")
+    _train(placement.devices[::-1], has_norm=False, capture="graph")
     return "both forms; " + _train(placement.devices[::-1], capture="graph")
 
 
 def side_stream(placement: Placement) -> str:
     _need_a_gpu(placement)
     _train(placement.devices, on_side_stream=True, capture="eager")
+    _train(placement.devices, on_side_stream=True, width=_WIDE, has_norm=False, capture="graph")
     return "both forms; " + _train(placement.devices, on_side_stream=True, width=_WIDE, capture="graph")
 
 
@@ -80,17 +91,24 @@ def _need_a_gpu(placement: Placement) -> None:
         raise Untestable("needs a GPU")
 
 
-def _model(width: int) -> nn.Module:
+def _model(width: int, has_norm: bool) -> nn.Module:
     """Smooth, so that rounding stays small, and with weights enough for real transfers."""
-    stem = nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.Tanh(), nn.Flatten(), nn.Linear(8 * 6 * 6, width)
+    norm = nn.BatchNorm2d(8) if has_norm else nn.Identity()
+    stem = nn.Conv2d(3, 8, 3, bias=False), norm, nn.Tanh(), nn.Flatten(), nn.Linear(8 * 6 * 6, width)
     blocks = [layer for _ in range(3) for layer in (nn.LayerNorm(width), nn.GELU(), nn.Linear(width, width))]
     return nn.Sequential(*stem, *blocks, nn.Tanh(), nn.Linear(width, 10))
 
 
-def _train(devices: Sequence[torch.device], on_side_stream: bool = False, width: int = _WIDTH, **options: Any) -> str:
+def _train(
+    devices: Sequence[torch.device],
+    on_side_stream: bool = False,
+    width: int = _WIDTH,
+    has_norm: bool = True,
+    **options: Any,
+) -> str:
     """Each step has a new batch in uneven shards, and new weights, so that a stale copy of either would show."""
     torch.manual_seed(0)
-    home, rows, model = devices[0], 4 * len(devices) + 1, _model(width)
+    home, rows, model = devices[0], 4 * len(devices) + 1, _model(width, has_norm)
     batches = [(torch.randn(rows, 3, 8, 8), torch.randint(10, (rows,))) for _ in range(_STEPS)]
     batches = [(x.to(home), target.to(home)) for x, target in batches]
     alone = copy.deepcopy(model).to(home)
@@ -107,7 +125,8 @@ def _train(devices: Sequence[torch.device], on_side_stream: bool = False, width:
         raise Fault(f"the {made.form} form differs from one device by {error:.1e} in its {part}, at {where}{said}")
     replays = ""
     if home.type == "cuda" and made.form == "graph" and options.get("cuda_graphs", True):
-        needed = 2 * len(devices) * (_STEPS - 1)  # forward and backward
+        launches = can_span(tuple(dict.fromkeys(devices))) if has_norm else len(devices)
+        needed = 2 * launches * (_STEPS - 1)  # forward and backward
         if made.graph_replays < needed:
             raise Fault(f"CUDA graphs were replayed {made.graph_replays} times, not {needed} or more{said}")
         replays = f", with {made.graph_replays} graph replays"

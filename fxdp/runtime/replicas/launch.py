@@ -221,8 +221,8 @@ def _refuse_collectives(model: nn.Module) -> None:
         if isinstance(module, nn.SyncBatchNorm) and module.training:
             raise FxdpError(
                 f"{path or 'The model'} is an nn.SyncBatchNorm, whose messages to other processes would mingle if "
-                "several replicas sent them. Use plain BatchNorm with sync_batchnorm=True, which takes the statistics "
-                "of this process's batch, or run one process per device."
+                "several replicas sent them. Use fxdp.parallelize with capture='auto', where it covers the batches of "
+                "all devices and processes."
             )
 
 
