@@ -87,7 +87,7 @@ class _Memory:
             for storage in trace.written:
                 self._writers[storage].add(node)
         state = (self._traces[node].result for node in program.state)
-        self._buffers = {value.storage for value in state if value.storage in self._writers and not value.requires_grad}
+        self._updated = {value.storage for value in state if value.storage in self._writers and not value.requires_grad}
 
     def is_users(self, unit: Unit) -> bool:
         """Whether the user gets this very tensor of the first device, and it has other uses or aliases."""
@@ -96,13 +96,13 @@ class _Memory:
         return len(unit.users) > 1 or any(len(self._holders[v.storage]) > 1 for v in self._traces[unit].results)
 
     def touches_buffer(self, unit: Unit) -> bool:
-        return any(not self._buffers.isdisjoint(self._traces[node].read) for node in nodes_of(unit))
+        return any(not self._updated.isdisjoint(self._traces[node].read) for node in nodes_of(unit))
 
     def can_be_copied(self, run: list[Unit]) -> bool:
         inside = {node for unit in run for node in nodes_of(unit)}
         for storage, writers in self._writers.items():
             root, *aliases = self._holders[storage] or writers
-            if storage in self._buffers:  # these are used in place
+            if storage in self._updated:  # these are used in place
                 if any((node in inside) != (user in inside) for node in aliases for user in node.users):
                     return False
             elif root not in inside:

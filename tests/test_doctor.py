@@ -27,7 +27,7 @@ def test_without_a_gpu_it_passes_and_says_what_it_could_not_test(tmp_path, monke
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     done = python("-m", "fxdp", "doctor", "--time-limit", "900", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    untested = {"peer-access", "nccl-broadcast", "nccl-reduce", "cuda-graphs", "side-stream"}
+    untested = {"peer-access", "nccl-broadcast", "nccl-reduce", "cuda-graphs", "joint-graph", "side-stream"}
     assert statuses(done.stdout) == {name: SKIPPED if name in untested else OK for name in doctor.CHECKS}
     assert torch.__version__ in done.stdout and "no GPU is visible" in done.stdout
 

@@ -146,6 +146,7 @@ class Planner:
                     plan = self._plans[kind] = self._retreat(plan, search.tie or error, request)
                     search = BatchSearch(lambda: self._guesses(request), None)
             finally:
+                request.judge = None  # which refers to the request, and would keep the batch until a collection
                 self._traces_by_kind[kind] += self.traces - traces
         return None, plan
 
