@@ -464,7 +464,7 @@ def test_a_capture_that_fails_half_way_updates_buffers_once(lanes, monkeypatch, 
     monkeypatch.setattr(owner, name, second_fails)
     model = model_of(lambda self, x: self.b(self.norm(self.a(x))), norm=lambda _: nn.BatchNorm1d(4))(lanes[0])
     twin, x = copy.deepcopy(model), torch.randn(8, 4, device=lanes[0])
-    net = fxdp.parallelize(model, lanes)
+    net = fxdp.parallelize(model, lanes, sync_batchnorm=False)
     with pytest.warns(fxdp.FxdpWarning, match="capture failed"):
         for _ in range(3):
             net(x).sum().backward()

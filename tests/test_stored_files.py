@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxdp
-from tests.fixtures.make import OPTIONS, new_model, new_optimizer
+from tests.fixtures.make import OPTIONS, lowered_results, new_model, new_optimizer
 
 RELEASES = sorted(path.parent for path in (Path(__file__).parent / "fixtures").glob("*/checkpoint.pt"))
 
@@ -59,6 +59,11 @@ def test_pickled_data_parallel(folder):
     assert type(net) is fxdp.DataParallel
     assert_close(net.state_dict(), torch.load(folder / "checkpoint.pt")["data_parallel"])
     assert_close(net(step["x"]), step["output"])
+
+
+def test_pickled_lowered_module(folder):
+    module, stored = torch.load(folder / "lowered.pt", weights_only=False), torch.load(folder / "lowered_results.pt")
+    assert_close(lowered_results(module, stored["x"]), stored["results"])
 
 
 def test_json_report(folder):

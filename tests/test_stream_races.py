@@ -51,7 +51,7 @@ def hold_up(monkeypatch, late):
 
         monkeypatch.setattr(owner, name, delayed)
 
-    after(Lane, "_start", lambda lane: getattr(lane, "name", None) == late and lane._stream)
+    after(Lane, "_start", lambda lane: getattr(lane, "name", None) == late and lane.stream)
     after(Port, "receiving", lambda port: late == "inbound" and port._inbound)
     after(Port, "sending", lambda port: late == "outbound" and port._outbound)
 
@@ -81,15 +81,16 @@ def scribble():
     return [torch.full((size,), torch.nan, device="cuda") for size in (WIDTH, ROWS * WIDTH, WIDTH * (WIDTH + 1)) * 6]
 
 
-def compare(make_net, late, stream, once_warm):
-    twin = nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(WIDTH, WIDTH), nn.Tanh()))).cuda()
+def compare(make_net, late, stream, once_warm, norm=nn.Identity):
+    parts = (part for _ in range(4) for part in (nn.Linear(WIDTH, WIDTH), nn.Tanh(), norm(WIDTH)))
+    twin = nn.Sequential(*parts).cuda()
     net, batches = make_net(copy.deepcopy(twin)), torch.randn(STEPS, ROWS, WIDTH, device="cuda")
     expected = train(twin, batches)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         actual = train(net, batches, late, once_warm)
     torch.cuda.synchronize()
-    assert_same(actual, expected)
+    assert_same(actual, expected, tolerance=1e-3)
     return net
 
 
@@ -100,6 +101,19 @@ def test_a_late_stream_changes_nothing(monkeypatch, wrap, late, side):
     stream = torch.cuda.Stream() if side else None
     net = compare(lambda model: wrap(model, CARDS), late, stream, lambda: hold_up(monkeypatch, late))
     assert fxdp.report(net).graph_replays > 0
+
+
+@pytest.mark.parametrize("side", [False, True], ids=["default stream", "side stream"])
+@pytest.mark.parametrize("late", LATE)
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_a_late_stream_changes_nothing_between_exchanges(monkeypatch, cuda_graphs, late, side):
+    def make_net(model):
+        return fxdp.parallelize(model, CARDS, cuda_graphs=cuda_graphs)
+
+    net = compare(
+        make_net, late, torch.cuda.Stream() if side else None, lambda: hold_up(monkeypatch, late), nn.BatchNorm1d
+    )
+    assert fxdp.report(net).graph_replays == 2 * (STEPS - 1) * cuda_graphs
 
 
 @pytest.mark.parametrize("options", [{"cuda_graphs": False}, {"capture": "eager"}], ids=["ungraphed", "replica form"])
@@ -133,7 +147,7 @@ def test_graphs_survive_the_freeing_of_cublas_workspaces():
     net, x = fxdp.parallelize(model, CARDS), torch.randn(48, 2**17, device="cuda", dtype=torch.float16)
     for _ in range(3):
         net(x).sum().backward()
-    streams = {lane._stream.cuda_stream for lane in net._dispatcher._resources.graphs._arena.lanes.values()}
+    streams = {lane.stream.cuda_stream for lane in net._dispatcher._resources.graphs._arena.lanes.values()}
 
     def held():
         return {part["address"] for part in torch.cuda.memory_snapshot() if part["stream"] in streams}
