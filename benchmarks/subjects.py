@@ -68,7 +68,8 @@ def training_step(cell: Cell, compute_loss: Callable[[], Tensor]) -> Step:
 def parallelize(cell: Cell, row: str) -> nn.Module:
     if row == "fxdp-dropin":
         return fxdp.DataParallel(cell.model, cell.devices)
-    return fxdp.parallelize(cell.model, devices=cell.devices, **{"criterion": criterion, **FXDP_OPTIONS[row]})
+    options = {"criterion": criterion, "sync_batchnorm": False}  # as in the rows that it is compared with
+    return fxdp.parallelize(cell.model, devices=cell.devices, **options | FXDP_OPTIONS[row])
 
 
 def fxdp_step(cell: Cell, net: nn.Module) -> Step:
