@@ -6,11 +6,9 @@ VENV = .venv$(if $(TORCH),-torch-$(TORCH))
 # `make test TESTS=tests/test_api.py` passes these arguments to pytest.
 TESTS =
 
-GPU_TESTS = $(patsubst %,tests/test_%.py,gpu cuda_graphs stream_races gpu_commands inductor faults neighbours awkward_models \
-	attention cuda_devices tensor_subclasses transport batchnorm islands traced_python)
 # `make test-split SPLIT=4` shows the card as four devices.
 SPLIT = 2
-SPLIT_TESTS = $(VENV)/bin/python -m pytest -q $(or $(TESTS),tests/test_split_card.py $(GPU_TESTS))
+SPLIT_TESTS = $(VENV)/bin/python -m pytest -q -m gpu $(TESTS)
 
 .PHONY: demo test test-split lint
 
@@ -22,7 +20,7 @@ demo: .venv-demo/installed
 test: $(VENV)/installed
 	CUDA_VISIBLE_DEVICES= $(VENV)/bin/python -m pytest -q -n 2 $(TESTS)
 	@if $(VENV)/bin/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
-		$(VENV)/bin/python -m pytest -q $(GPU_TESTS); fi
+		$(VENV)/bin/python -m pytest -q -m gpu $(TESTS); fi
 
 # The tests for several GPUs on one card. Their models are too small for NCCL, so the second run asks for its stand-in.
 test-split: $(VENV)/installed

@@ -19,7 +19,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import fxdp
-from fxdp.runtime.graphs import workspace
+from fxdp.runtime.cuda_graphs import workspace
 
 WORDS, WIDTH = 200, 32
 ROWS, LENGTHS = (16, 16, 16, 9, 5), range(4, 40)

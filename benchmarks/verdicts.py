@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 import fxdp
 from benchmarks.architectures import ROWS, Architecture, Inputs
-from fxdp.checking.steps import TOLERANCES, Step, largest_differences, train_step, with_mean_losses
+from fxdp.checking.steps import TOLERANCES, StepResult, largest_differences, train_step, with_mean_losses
 from fxdp.virtual import products
 
 SAME, WARNS, SILENT, RAISES = VERDICTS = ("same", "differs with a warning", "differs silently", "raises")
@@ -116,11 +116,11 @@ class Trial:
         traced = fx.symbolic_trace(_GivenArgumentsOnly(model, *_arguments(self.batches[0])))
         return lambda *args, **kwargs: traced(args, kwargs)
 
-    def _train(self, wrap: Callable[[nn.Module], Callable[..., Any]]) -> list[Step]:
+    def _train(self, wrap: Callable[[nn.Module], Callable[..., Any]]) -> list[StepResult]:
         model = copy.deepcopy(self.model).to(self.devices[0])
         net = wrap(model)
 
-        def step(batch: Inputs) -> Step:
+        def step(batch: Inputs) -> StepResult:
             args, kwargs = _arguments(tree_map_only(Tensor, lambda x: x.to(self.devices[0]), batch))
 
             def forward() -> Any:

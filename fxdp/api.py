@@ -10,13 +10,13 @@ from typing import Any, Literal, TypeVar, cast
 from torch import nn
 
 from fxdp.compat.parallel import DataParallel
+from fxdp.devices.naming import DeviceLike, resolve_device, resolve_devices
 from fxdp.errors import FxdpError
+from fxdp.model.references import References
+from fxdp.model.wrappers import refuse_inner_data_parallel, unwrap
 from fxdp.module import ParallelModule
 from fxdp.options import Options
 from fxdp.reporting import Report
-from fxdp.runtime.devices import DeviceLike, resolve_device, resolve_devices
-from fxdp.runtime.references import ReferenceGraph
-from fxdp.wrappers import refuse_inner_data_parallel, unwrap
 
 _Function = TypeVar("_Function", bound=Callable)
 _STATED_TRUE: Any = object()
@@ -154,7 +154,7 @@ def require_module(model: Any, function: str) -> None:
 
 
 def _thinks_it_is_on_the_cpu(model: nn.Module) -> bool:
-    stored = {str(device) for _, device in ReferenceGraph(model).stored_devices()}
+    stored = {str(device) for _, device in References(model).stored_devices()}
     return stored == {"cpu"} and all(parameter.is_cpu for parameter in model.parameters())
 
 

@@ -8,24 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxdp import _torch
+from fxdp import _torch, tree
 from fxdp.api import require_module
+from fxdp.arguments.call import Call
+from fxdp.arguments.roles import Roles
 from fxdp.capture.failures import Uncaptured
 from fxdp.capture.inputs import program_for
 from fxdp.capture.observer import Needs
 from fxdp.capture.tracer import Tracer
+from fxdp.devices.naming import CPU
+from fxdp.devices.redirect import Redirect
 from fxdp.errors import CaptureError
+from fxdp.model.references import References
 from fxdp.passes import LOWERING, run_passes
-from fxdp.passes.emit_plain import BLANK_ROWS, blanks_for, emit_plain
-from fxdp.passes.lower_attributes import side_effect
+from fxdp.passes.codegen.emit_plain import BLANK_ROWS, blanks_for, emit_plain
+from fxdp.passes.normalize.lower_attributes import side_effect
 from fxdp.passes.program import Program
-from fxdp.runtime import tree
-from fxdp.runtime.arguments import Call
-from fxdp.runtime.devices import CPU
 from fxdp.runtime.lowered import LoweredModule
-from fxdp.runtime.redirect import Redirect
-from fxdp.runtime.references import ReferenceGraph
-from fxdp.runtime.roles import Roles
 
 
 def lower(model: nn.Module, /, *args: Any, **kwargs: Any) -> fx.GraphModule:
@@ -119,7 +118,7 @@ def _trace(model: nn.Module, call: Call, root: nn.Module) -> fx.Graph:
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
         if path := side_effect():
             raise CaptureError(f"forward changes {path}, and a graph would drop that")
-        program = program_for(module, inputs, call, ReferenceGraph(model), (home,))
+        program = program_for(module, inputs, call, References(model), (home,))
         blanks = blanks_for(module.graph)
         run_passes(program, LOWERING)
         traced.append((program, blanks))

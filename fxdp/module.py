@@ -10,11 +10,11 @@ import torch
 from torch import fx, nn
 
 from fxdp import _torch
+from fxdp.devices.naming import as_current
+from fxdp.dispatch import Dispatcher
 from fxdp.errors import FxdpError
-from fxdp.forms.dispatch import Dispatcher
+from fxdp.model.wrappers import without_wrapper_prefix
 from fxdp.options import Options
-from fxdp.runtime.devices import as_current
-from fxdp.wrappers import without_wrapper_prefix
 
 PICKLE_VERSION = 1
 

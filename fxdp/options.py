@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxdp import tree
+from fxdp.arguments.roles import forward_parameters
+from fxdp.devices.naming import accelerators
 from fxdp.errors import FxdpError
-from fxdp.runtime import tree
-from fxdp.runtime.devices import accelerators
-from fxdp.runtime.method import Method, require_method
-from fxdp.runtime.roles import forward_parameters
+from fxdp.model.method import Method, require_method
 
 _METHOD_OPTIONS = ("dim", "in_dims", "out_dims", "pad_value", "capture")
 

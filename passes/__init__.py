@@ -1,20 +1,20 @@
 """The pipeline: from the graph of one device to the data-parallel program."""
 
-from fxdp.passes.assertions import find_assertions, raise_on_the_host
-from fxdp.passes.attention import choose_attention
-from fxdp.passes.batch_analysis import analyse_batch
-from fxdp.passes.criterion import split_criterion
-from fxdp.passes.dead_numbers import drop_dead_numbers
-from fxdp.passes.emit import emit
-from fxdp.passes.large_losses import cut_large_losses
-from fxdp.passes.lower_attributes import lower_attributes
-from fxdp.passes.lower_bound_methods import lower_bound_methods
-from fxdp.passes.open_blocks import open_blocks
-from fxdp.passes.pin_devices import pin_devices
+from fxdp.passes.analysis.batch_analysis import analyse_batch
+from fxdp.passes.codegen.emit import emit
+from fxdp.passes.codegen.pin_devices import pin_devices
+from fxdp.passes.codegen.stages import schedule_stages
+from fxdp.passes.normalize.dead_numbers import drop_dead_numbers
+from fxdp.passes.normalize.lower_attributes import lower_attributes
+from fxdp.passes.normalize.lower_bound_methods import lower_bound_methods
+from fxdp.passes.normalize.open_blocks import open_blocks
+from fxdp.passes.normalize.record_modes import record_modes
 from fxdp.passes.program import Pass, Program
-from fxdp.passes.record_modes import record_modes
-from fxdp.passes.stages import schedule_stages
-from fxdp.passes.sync_batchnorm import sync_batchnorm
+from fxdp.passes.rewrite.assertions import find_assertions, raise_on_the_host
+from fxdp.passes.rewrite.attention import choose_attention
+from fxdp.passes.rewrite.criterion import split_criterion
+from fxdp.passes.rewrite.large_losses import cut_large_losses
+from fxdp.passes.rewrite.sync_batchnorm import sync_batchnorm
 from fxdp.reporting import Row
 
 LOWERING: list[Pass] = [lower_attributes, lower_bound_methods, open_blocks, drop_dead_numbers, record_modes]

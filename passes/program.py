@@ -10,12 +10,12 @@ import torch
 from torch import fx
 
 import fxdp
+from fxdp.model.references import References
 from fxdp.reporting import Row
-from fxdp.runtime.references import ReferenceGraph
 
 if TYPE_CHECKING:
     from fxdp.passes.analysis import Analysis
-    from fxdp.passes.stages import Schedule
+    from fxdp.passes.codegen.stages import Schedule
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 _OUR_CODE = tuple(
@@ -52,7 +52,7 @@ class Program:
     module: fx.GraphModule
     examples: dict[fx.Node, Any]
     arguments: dict[fx.Node, Argument]
-    references: ReferenceGraph
+    references: References
     devices: tuple[torch.device, ...]
     batch: Any = None
     sync_batchnorm: bool = False

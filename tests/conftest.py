@@ -2,9 +2,16 @@ import pytest
 import torch
 
 import fxdp
-from tests.simulated_lane import simulate_graphs
+from tests.support.simulated_graphs import simulate_graphs
 
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)  # before ``-m`` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "graph_devices" in item.fixturenames or item.path.parent.name == "gpu":
+            item.add_marker(pytest.mark.gpu)
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +34,7 @@ def simulated_graphs(monkeypatch):
 
 
 @pytest.fixture
-def lanes(request):
+def graph_devices(request):
     """Two devices that capture graphs: two cards where there are two."""
     if torch.cuda.is_available():
         return [torch.device("cuda", 0), torch.device("cuda", min(1, torch.cuda.device_count() - 1))]

@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 
 import fxdp
-from tests.parity import assert_same, assert_trains_like_one_device, layers, model_of, saved_and_loaded
+from tests.support.parity import assert_same, assert_trains_like_one_device, layers, model_of, saved_and_loaded
 
 CPUS = ["cpu", "cpu"]
 

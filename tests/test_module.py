@@ -13,7 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import fxdp
 from fxdp import module as module_file
 from fxdp import virtual
-from tests.parity import assert_same, gradients, saved_and_loaded
+from tests.support.parity import assert_same, gradients, saved_and_loaded
 
 
 def network(device="cpu"):

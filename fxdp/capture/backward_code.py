@@ -11,8 +11,8 @@ import torch
 
 from fxdp import _torch
 from fxdp._torch import TracedCall, Variable
+from fxdp.model.objects import ATOMS
 from fxdp.passes.program import is_users
-from fxdp.runtime.objects import ATOMS
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"}
 

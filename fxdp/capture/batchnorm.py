@@ -10,7 +10,7 @@ from torch import fx, nn
 from fxdp import _torch
 from fxdp._torch import TracedCall, Variable
 from fxdp.passes.program import operator_name
-from fxdp.runtime.batchnorm import batch_norm, named_arguments
+from fxdp.runtime.ops.batchnorm import batch_norm, named_arguments
 
 _ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
 _CONVERSIONS = ("item", "float", "sym_float")

@@ -10,7 +10,7 @@ import torch
 
 from fxdp import _torch
 from fxdp._torch import TracedCall, Variable
-from fxdp.runtime.objects import ATOMS, CONTAINERS, LARGEST_CONTAINER
+from fxdp.model.objects import ATOMS, CONTAINERS, LARGEST_CONTAINER
 
 ARGUMENT = "copies"  # its name in the traced function
 

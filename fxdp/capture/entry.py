@@ -67,7 +67,7 @@ class ReplicaOutput(nn.Module):
 
 
 def _copy_tensors(value: Any) -> Any:
-    """Plainer than `fxdp.runtime.tree`, which Dynamo cannot trace."""
+    """Plainer than `fxdp.tree`, which Dynamo cannot trace."""
     if isinstance(value, Tensor):
         return value.clone()
     if isinstance(value, (list, tuple)):

@@ -7,20 +7,19 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from fxdp import _torch
+from fxdp import _torch, tree
+from fxdp.arguments.call import Call
 from fxdp.capture.observer import current_observer
+from fxdp.model.references import References
 from fxdp.passes.analysis.facts import quotient, symbols_in
 from fxdp.passes.program import Argument, Program
-from fxdp.runtime import tree
-from fxdp.runtime.arguments import Call
-from fxdp.runtime.references import ReferenceGraph
 
 
 def program_for(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     call: Call,
-    references: ReferenceGraph,
+    references: References,
     devices: tuple[torch.device, ...],
 ) -> Program:
     """``batch`` stays ``None`` if the graph does not depend on the batch size, or is fixed to one."""

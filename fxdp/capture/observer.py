@@ -16,10 +16,10 @@ from fxdp.capture.blind_spots import takes_nested_path
 from fxdp.capture.branches import known_outcome
 from fxdp.capture.copies import Finder, copy_ahead
 from fxdp.errors import CaptureError
-from fxdp.passes.criterion import CRITERION_FRAME
 from fxdp.passes.program import is_users
-from fxdp.runtime import recurrent
+from fxdp.passes.rewrite.criterion import CRITERION_FRAME
 from fxdp.runtime.modes import as_leaf
+from fxdp.runtime.ops import recurrent
 
 NO_OPERATION = "the code runs no tensor operation"
 

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fxdp import _torch
+from fxdp.arguments.call import Call
 from fxdp.capture import entry
 from fxdp.capture.batchnorm import process_group_name
 from fxdp.capture.blind_spots import ExtraGuards, refuse_mistakes
@@ -18,8 +19,7 @@ from fxdp.capture.copies import Copies, Finder
 from fxdp.capture.failures import Incompatible, SwitchedOff, explain, incompatible
 from fxdp.capture.messages import Message
 from fxdp.capture.observer import Needs, TraceObserver, current_observer
-from fxdp.runtime.arguments import Call
-from fxdp.runtime.redirect import Redirect
+from fxdp.devices.redirect import Redirect
 
 # Turns a captured graph and its example inputs into the function that runs in its place.
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable]

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from fxdp import tree
 from fxdp.checking.layers import Culprit, batch_norms
 from fxdp.checking.result import Advice, Comparison
 from fxdp.checking.trial import Run, Trial
-from fxdp.runtime import tree
 
 _SYNCHRONISE = Advice("sync_batchnorm", True, "BatchNorm uses each shard's own statistics")
 _UNSHARD = Advice("capture", "auto", "an operation across samples sees only one shard in the replica form")

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from fxdp.checking.result import DIFFERS, NOT_COMPARED, SAME, Comparison
-from fxdp.checking.steps import TOLERANCES, Step, Values, is_inexact, magnitude, mismatch, relative_error
+from fxdp.checking.steps import TOLERANCES, StepResult, Values, is_inexact, magnitude, mismatch, relative_error
 from fxdp.checking.trial import Run, Trial
-from fxdp.runtime.devices import CPU
+from fxdp.devices.naming import CPU
 
 _NUDGES = {torch.float64: 1e-7, torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 _MARGIN = 3  # between what a nudge does and a fault
@@ -87,11 +87,11 @@ class _Absent:
 _ABSENT = _Absent()
 
 
-def _errors(actual: list[Step], expected: list[Step], own_scale: bool = False) -> dict[Key, float]:
+def _errors(actual: list[StepResult], expected: list[StepResult], own_scale: bool = False) -> dict[Key, float]:
     return {
         (call, part, name): error
         for call, steps in enumerate(zip(actual, expected, strict=False))
-        for part, ours, theirs in zip(Step._fields, *steps, strict=True)
+        for part, ours, theirs in zip(StepResult._fields, *steps, strict=True)
         for name, error in _part_errors(part, ours, theirs, own_scale)
     }
 

@@ -13,7 +13,7 @@ from fxdp import _torch
 from fxdp.checking.result import Comparison
 from fxdp.checking.steps import relative_error
 from fxdp.checking.trial import Run, Trial
-from fxdp.runtime.devices import CPU
+from fxdp.devices.naming import CPU
 
 _SHARE_OF_LARGEST_ERROR = 0.01  # below it, an error in an earlier layer is taken for rounding
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from fxdp import _torch
-from fxdp.runtime.randomness import generator_of
+from fxdp.devices.randomness import generator_of
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from fxdp.checking.steps import Step
+from fxdp.checking.steps import StepResult
 from fxdp.reporting import Report
 from fxdp.reporting.escaping import for_html
 from fxdp.reporting.terminal import paragraph, terminal_width
@@ -126,7 +126,7 @@ class CheckResult:
 
     def _cells(self) -> list[list[str]]:
         cells = []
-        for part in Step._fields:
+        for part in StepResult._fields:
             own = [found for found in self.comparisons if found.part == part]
             for verdict, words in ((DIFFERS, "differ"), (NOT_COMPARED, NOT_COMPARED), (SAME, "same")):
                 if group := [found for found in own if found.verdict == verdict]:

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fxdp import _torch
-from fxdp.runtime import tree
-from fxdp.runtime.devices import CPU
+from fxdp import _torch, tree
+from fxdp.devices.naming import CPU
 
 # The relative error that needs no explanation. Many float64 models take a softmax, a norm or the loss in float32.
 TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -21,7 +20,7 @@ _SMALLEST_SENTINEL = 1e4  # as in masked_fill(mask, -1e4)
 Values = dict[str, Any]
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     """Values by name, on the host."""
 
     outputs: Values
@@ -34,12 +33,12 @@ class Difference(NamedTuple):
     where: str
 
 
-def train_step(model: nn.Module, forward: Callable[[], Any]) -> Step:
+def train_step(model: nn.Module, forward: Callable[[], Any]) -> StepResult:
     model.zero_grad()
     outputs = dict(leaves(forward()))
     backpropagate(outputs)
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-    return Step(on_host(outputs), on_host(gradients), on_host(dict(model.named_buffers())))
+    return StepResult(on_host(outputs), on_host(gradients), on_host(dict(model.named_buffers())))
 
 
 def backpropagate(outputs: Values) -> None:
@@ -144,11 +143,11 @@ def relative_error(actual: Any, expected: Any, floor: float = 0.0, norm: float =
     return error / scale if scale else math.inf if error else 0.0
 
 
-def largest_differences(actual: Sequence[Step], expected: Sequence[Step]) -> dict[str, Difference]:
+def largest_differences(actual: Sequence[StepResult], expected: Sequence[StepResult]) -> dict[str, Difference]:
     """By part of a step, the largest relative error in any one tensor."""
     return {
         part: max(_largest(getattr(a, part), getattr(e, part)) for a, e in zip(actual, expected, strict=True))
-        for part in Step._fields
+        for part in StepResult._fields
     }
 
 

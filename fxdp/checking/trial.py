@@ -11,21 +11,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fxdp import _torch
+from fxdp import _torch, tree
 from fxdp.api import report
+from fxdp.arguments.call import Call
+from fxdp.arguments.roles import Roles
 from fxdp.checking.noise import FixedNoise, RandomState, switch_dropout_off
 from fxdp.checking.precision import HalfPrecisionWatch, coarsest
-from fxdp.checking.steps import Step, Values, backpropagate, is_inexact, leaves, on_host
+from fxdp.checking.steps import StepResult, Values, backpropagate, is_inexact, leaves, on_host
 from fxdp.checking.twins import preserved, twin_of
-from fxdp.forms.islands.interception import OneDevice
+from fxdp.devices.naming import CPU, Autocast, as_current
+from fxdp.islands.interception import OneDevice
+from fxdp.model.references import References
 from fxdp.module import ParallelModule
 from fxdp.options import Options
 from fxdp.reporting import Report
-from fxdp.runtime import tree
-from fxdp.runtime.arguments import Call
-from fxdp.runtime.devices import CPU, Autocast, as_current
-from fxdp.runtime.references import ReferenceGraph
-from fxdp.runtime.roles import Roles
 
 _SHRINKAGE = 0.9  # of the weights between calls, or replicas with stale ones would pass
 _LARGE_BYTES = 2**28  # of weights
@@ -48,7 +47,7 @@ class Run:
     """
 
     noise: FixedNoise
-    steps: list[Step] = field(default_factory=list)
+    steps: list[StepResult] = field(default_factory=list)
     error: Exception | None = None
     draws: bool = False
     report: Report | None = None
@@ -76,7 +75,7 @@ class Trial:
         self._roles = self._copy_of(net._dispatcher._roles)  # with what earlier calls have taught it
         self._arguments, self.call = (args, kwargs), self._roles.read(args, kwargs)
         self._source = net.module, self.options.criterion
-        self._originals = ReferenceGraph(*self._source)
+        self._originals = References(*self._source)
         # The second call meets what the first cached, or captures and compiles; the third replays.
         self.calls = 3 if self.home.type == "cuda" or self.options.compile else 2
         self.rates, self.is_noisy, self.flat_noise, self.plain_attention = 0, True, False, False
@@ -142,7 +141,7 @@ class Trial:
             self.rates = sum(switch_dropout_off(part) for part in (model, criterion) if isinstance(part, nn.Module))
         before_call = prepare(model) if prepare else None
         net = wrap(model, criterion) if wrap else None
-        held = ReferenceGraph(model, criterion)
+        held = References(model, criterion)
         kept = {held.path(tensor) for tensor in held.tensors() if id(tensor) not in held.outside}
         run = Run(FixedNoise(self.flat_noise))
         RandomState(self.options.devices).seed(seed)
@@ -205,7 +204,7 @@ class Trial:
             run.paths |= {tree.describe(path): path for path, _ in tree.leaves(result, ("output",))}
             if self.has_backward:
                 backpropagate(outputs)
-            held = ReferenceGraph(model, criterion)
+            held = References(model, criterion)
             state = {
                 held.path(tensor): tensor
                 for tensor in held.tensors()
@@ -216,7 +215,9 @@ class Trial:
             gradients = _gradients(state | inputs) | {k: v for k, v in _gradients(stray).items() if v is not None}
             buffers = {name: tensor for name, tensor in state.items() if not isinstance(tensor, nn.Parameter)}
             buffers |= self._counted(model)
-            run.steps.append(Step(on_host(outputs), on_host(gradients if self.has_backward else {}), on_host(buffers)))
+            run.steps.append(
+                StepResult(on_host(outputs), on_host(gradients if self.has_backward else {}), on_host(buffers))
+            )
         _age(state)
 
     def _counted(self, model: nn.Module) -> Values:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from fxdp import _torch
-from fxdp.runtime import objects
-from fxdp.runtime.devices import CPU
-from fxdp.runtime.references import ReferenceGraph
-from fxdp.runtime.replicas.clone import Blueprint, Clone
-from fxdp.runtime.replicas.watch import Watch
+from fxdp.devices.naming import CPU
+from fxdp.model import objects
+from fxdp.model.references import References
+from fxdp.threaded.clone import Blueprint, Clone
+from fxdp.threaded.watch import Watch
 
 # Replicas share these, but they change with use.
 _STATEFUL = (torch.Generator, random.Random, torch.jit.ScriptModule, itertools.count, bytearray)
@@ -27,7 +27,7 @@ def twin_of(value: Any) -> Any:
     """Like ``copy.deepcopy``, but closures and bound methods follow, and resources such as locks are shared."""
     root = nn.Module()
     root.held = [value]  # type: ignore[assignment]
-    return _Twin(Blueprint(ReferenceGraph(root), CPU)).model.held[0]
+    return _Twin(Blueprint(References(root), CPU)).model.held[0]
 
 
 class _Twin(Clone):
@@ -73,7 +73,7 @@ def _is_numpy_state(value: Any) -> bool:
 
 
 @contextmanager
-def preserved(references: ReferenceGraph) -> Iterator[None]:
+def preserved(references: References) -> Iterator[None]:
     """Undo what a twin does to its original, which it can reach through a global. Meanwhile it has no gradients."""
     modules = [value for value in references.objects.values() if isinstance(value, nn.Module)]
     tensors = [tensor for tensor in references.tensors() if tensor.is_leaf and not nn.parameter.is_lazy(tensor)]

@@ -58,7 +58,7 @@ def flag_for(option: str, value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Placement:
+class DeviceChoice:
     """A device for each replica. ``gpus`` is the number of distinct real ones among them."""
 
     devices: list["torch.device"]
@@ -77,20 +77,20 @@ class Placement:
 
 
 @contextlib.contextmanager
-def best_devices(count: int | None) -> Iterator[Placement]:
+def best_devices(count: int | None) -> Iterator[DeviceChoice]:
     """The GPUs, repeated if there are too few; without any, virtual devices."""
     import torch
 
     if not torch.cuda.is_available() and torch.accelerator.is_available() and not _has_virtual_backend():
-        yield Placement([torch.device("cpu")] * (count or DEFAULT_DEVICES), 0)  # Apple's GPU rules virtual ones out
+        yield DeviceChoice([torch.device("cpu")] * (count or DEFAULT_DEVICES), 0)  # Apple's GPU rules virtual ones out
         return
     if not torch.cuda.is_available():
         with without_gpus(count) as devices:
-            yield Placement(devices, 0)
+            yield DeviceChoice(devices, 0)
         return
     gpus = torch.cuda.device_count()
     count = count or max(gpus, DEFAULT_DEVICES)
-    yield Placement([torch.device("cuda", index % gpus) for index in range(count)], min(gpus, count))
+    yield DeviceChoice([torch.device("cuda", index % gpus) for index in range(count)], min(gpus, count))
 
 
 def _has_virtual_backend() -> bool:
@@ -101,7 +101,7 @@ def _has_virtual_backend() -> bool:
     return getattr(torch.accelerator.current_accelerator(), "type", None) == NAME
 
 
-def autocast(options: argparse.Namespace, placement: Placement) -> contextlib.AbstractContextManager:
+def autocast(options: argparse.Namespace, placement: DeviceChoice) -> contextlib.AbstractContextManager:
     import torch
 
     if options.autocast is None:
@@ -111,7 +111,7 @@ def autocast(options: argparse.Namespace, placement: Placement) -> contextlib.Ab
     return torch.autocast("cuda", getattr(torch, options.autocast))
 
 
-def parallelize_target(target: Target, placement: Placement, options: argparse.Namespace) -> "ParallelModule":
+def parallelize_target(target: Target, placement: DeviceChoice, options: argparse.Namespace) -> "ParallelModule":
     from fxdp.api import parallelize
 
     chosen = {name: value for name, value in vars(options).items() if name in _OPTIONS}
@@ -123,7 +123,7 @@ def parallelize_target(target: Target, placement: Placement, options: argparse.N
         raise UsageError(str(error)) from error
 
 
-def heading(target: Target, placement: Placement) -> list[str]:
+def heading(target: Target, placement: DeviceChoice) -> list[str]:
     return [f"Model: {target.label}", f"Devices: {placement}", f"Inputs: {target.inputs_note}"]
 
 

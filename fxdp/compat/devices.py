@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from fxdp.devices.naming import CPU, DeviceLike, resolve_device
 from fxdp.errors import FxdpError
-from fxdp.runtime.devices import CPU, DeviceLike, resolve_device
 
 
 def device_of(name: Any, option: str) -> torch.device:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxdp import tree
 from fxdp.compat.devices import device_of, devices_of
 from fxdp.compat.losses import Loss, ShardedLoss, spread_keys
 from fxdp.compat.parallel import DataParallel, Module
+from fxdp.devices.collectives import fan_in
+from fxdp.devices.links import send, send_all
 from fxdp.errors import FxdpError
-from fxdp.runtime import tree
-from fxdp.runtime.collectives import fan_in
-from fxdp.runtime.links import send, send_all
 
 
 class PerDevice(list):

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from fxdp import tree
+from fxdp.arguments.packed import join_packed
 from fxdp.compat.devices import device_of
+from fxdp.devices.links import send
+from fxdp.devices.naming import DeviceLike
 from fxdp.errors import FxdpError, FxdpWarning
-from fxdp.runtime import tree
-from fxdp.runtime.devices import DeviceLike
-from fxdp.runtime.links import send
-from fxdp.runtime.packed import join_packed
 
 
 class CannotGather(FxdpError, TypeError, ValueError):

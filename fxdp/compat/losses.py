@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxdp import tree
+from fxdp.arguments.call import Call, Slot
+from fxdp.arguments.roles import forward_parameters
 from fxdp.compat.gathering import Gather
+from fxdp.concurrency.locks import ForkSafeLock
+from fxdp.devices.links import send_all
+from fxdp.devices.naming import as_current
 from fxdp.errors import FxdpError
-from fxdp.forms.criterion import StandIns
-from fxdp.forms.outcome import Warnings
-from fxdp.forms.planner import Planner
+from fxdp.graph_form.planner import Planner
 from fxdp.options import Options
-from fxdp.runtime import tree
-from fxdp.runtime.arguments import Call, Slot
-from fxdp.runtime.devices import as_current
-from fxdp.runtime.links import send_all
-from fxdp.runtime.locks import ForkSafeLock
-from fxdp.runtime.replicas.joining import Joiner
-from fxdp.runtime.roles import forward_parameters
+from fxdp.reporting.outcome import Warnings
 from fxdp.runtime.shards import Split, has_axis
+from fxdp.threaded.criterion import StandIns
+from fxdp.threaded.joining import Joiner
 
 _TARGET_NAME = re.compile(r"target|label|truth|^(y|gt)(_|$)")
 

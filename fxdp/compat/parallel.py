@@ -10,9 +10,9 @@ from fxdp.compat.devices import device_of, devices_of
 from fxdp.compat.gathering import gather
 from fxdp.compat.replicas import parallel_apply, replicate
 from fxdp.compat.scattering import scatter_kwargs
+from fxdp.compat.shard_dispatch import ShardDispatcher
+from fxdp.devices.naming import DeviceLike, WrongDevice, accelerators, require_on
 from fxdp.errors import FxdpError
-from fxdp.forms.shard_dispatch import ShardDispatcher
-from fxdp.runtime.devices import DeviceLike, WrongDevice, accelerators, require_on
 
 Module = TypeVar("Module", bound=nn.Module)
 

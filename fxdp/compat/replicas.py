@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from fxdp import tree
 from fxdp.compat.devices import device_of, devices_of
+from fxdp.devices.naming import CPU, DeviceLike, accelerators, as_current, require_on
+from fxdp.devices.subclasses import has_own_class
 from fxdp.errors import FxdpError
-from fxdp.runtime import tree
 from fxdp.runtime.blame import as_replica
-from fxdp.runtime.devices import CPU, DeviceLike, accelerators, as_current, require_on
-from fxdp.runtime.replicas.copies import ModelCopies
-from fxdp.runtime.replicas.launch import scripted_weights
-from fxdp.runtime.replicas.thread import redeem
-from fxdp.runtime.replicas.workers import Workers, results_of
-from fxdp.runtime.subclasses import has_own_class
+from fxdp.threaded.copies import ModelCopies
+from fxdp.threaded.launch import scripted_weights
+from fxdp.threaded.thread import redeem
+from fxdp.threaded.workers import Workers, results_of
 
 Module = TypeVar("Module", bound=nn.Module)
 

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from fxdp import tree
+from fxdp.arguments.packed import split_packed
 from fxdp.compat.devices import devices_of
+from fxdp.devices.links import send
+from fxdp.devices.naming import DeviceLike
 from fxdp.errors import FxdpWarning
-from fxdp.runtime import objects, tree
-from fxdp.runtime.devices import DeviceLike
-from fxdp.runtime.links import send
-from fxdp.runtime.packed import split_packed
+from fxdp.model import objects
 from fxdp.runtime.shards import has_axis
 
 

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from fxdp import _torch
-from fxdp.runtime import tree
+from fxdp import _torch, tree
 from fxdp.runtime.history import nodes_behind
 
 Place = tuple[int, torch.device]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fxdp import _torch
-from fxdp.runtime.collectives import fan_in, fan_out
-from fxdp.runtime.links import send
-from fxdp.runtime.streams import CallerStreams
-from fxdp.runtime.subclasses import dressed_like, stripped
+from fxdp.devices.collectives import fan_in, fan_out
+from fxdp.devices.links import send
+from fxdp.devices.streams import CallerStreams
+from fxdp.devices.subclasses import dressed_like, stripped
 
 BUCKET_BYTES = 64 * 2**20
 _ALIGNMENT = 256  # bytes; cuBLAS and cuDNN pick slower kernels for unaligned operands

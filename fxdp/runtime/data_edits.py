@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.devices.links import copy_into
 from fxdp.runtime.buckets import is_plain
-from fxdp.runtime.links import copy_into
 
 # Gives the parts of a tensor that its copies were made from.
 Cut = Callable[[Tensor], Sequence[Tensor]]

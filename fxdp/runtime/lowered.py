@@ -6,9 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx, nn
 
+from fxdp import tree
 from fxdp._torch import MODULE_TABLES, mark_as_replica
 from fxdp.errors import FxdpError
-from fxdp.runtime import tree
 
 _LOWER_AGAIN = "Lower the model again with such arguments, or use fxdp.parallelize, which traces as needed."
 _Modes = dict[bool, dict[str, bool]]  # for each graph, the ``training`` flag of each part when it was traced

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fxdp.runtime.randomness import generator_of
+from fxdp.devices.randomness import generator_of
 
 
 class Snapshot:

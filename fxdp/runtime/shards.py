@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
-from fxdp.runtime import links
+from fxdp.devices import links
 from fxdp.runtime.data_edits import current_edits, follow_edits
 
 Shards = Sequence[Tensor]

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxdp.devices.naming import Autocast, as_current
+from fxdp.devices.randomness import draw_seeds, seeded
 from fxdp.runtime.blame import as_replica
 from fxdp.runtime.buckets import broadcast
 from fxdp.runtime.data_edits import current_edits, follow_edits
-from fxdp.runtime.devices import Autocast, as_current
 from fxdp.runtime.modes import ProgramPart
-from fxdp.runtime.randomness import draw_seeds, seeded
 from fxdp.runtime.shards import Shards, Split
 
 

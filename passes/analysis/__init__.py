@@ -14,13 +14,13 @@ from fxdp.passes.analysis.facts import Batch, Trace
 from fxdp.passes.analysis.per_shard import ShardPlacer
 from fxdp.passes.analysis.placement import Placement, Placer, Where
 from fxdp.passes.analysis.selections import find_selections
-from fxdp.passes.analysis.tracing import Tracer
+from fxdp.passes.analysis.tracing import FakeRun
 from fxdp.passes.program import Program
 
 
 @dataclass(frozen=True)
 class Analysis:
-    """The findings of `Tracer` and `Placer`, whose attributes of the same names these are."""
+    """The findings of `FakeRun` and `Placer`, whose attributes of the same names these are."""
 
     batch: Batch
     traces: dict[fx.Node, Trace]
@@ -33,7 +33,7 @@ class Analysis:
 
     @classmethod
     def of(cls, program: Program) -> "Analysis":
-        tracer = Tracer(program)
+        tracer = FakeRun(program)
         tracer.run()
         known = frozenset(tracer.symbols)
         batch = Batch(program.batch, known, find_selections(program.graph, tracer.traces, known))

@@ -6,7 +6,7 @@ from typing import Any
 
 from fxdp import _torch
 from fxdp.passes.analysis.facts import Batch, Layout, Op, Trace, Value, quotient
-from fxdp.passes.analysis.rules import MOVES, RESIZING, Call, row_index, rule_for
+from fxdp.passes.analysis.rules import MOVES, RESIZING, OpCall, row_index, rule_for
 
 _KEEPS_VALUES = {*MOVES.split(), "view", "_unsafe_view", "expand", "repeat", "slice", "squeeze"}
 _LINEAR = {*_KEEPS_VALUES, "sum", "neg", "select"}
@@ -24,7 +24,7 @@ State = Layout | Blend | None
 
 
 @dataclass
-class Verdict:
+class ShardRule:
     """How a node can run on each shard.
 
     Attributes:
@@ -40,7 +40,7 @@ class Verdict:
     sizes: set[Any] = field(default_factory=set)
 
 
-def follow(trace: Trace, given: dict[int, Layout], batch: Batch) -> Verdict | None:
+def follow(trace: Trace, given: dict[int, Layout], batch: Batch) -> ShardRule | None:
     """The verdict on a node whose inputs have the ``given`` layouts, or ``None`` if it mixes samples."""
     flow = _Flow(trace, given, batch)
     if trace.reshaped or not all(map(flow.step, trace.ops)):
@@ -55,7 +55,7 @@ def follow(trace: Trace, given: dict[int, Layout], batch: Batch) -> Verdict | No
             return None
         verdict.layouts.append(state)
     has_other_use = any(
-        value.key in verdict.row_indices and value is not row_index(Call(op, given, batch))
+        value.key in verdict.row_indices and value is not row_index(OpCall(op, given, batch))
         for op in trace.ops
         for _, value in op.operands
     )
@@ -64,7 +64,7 @@ def follow(trace: Trace, given: dict[int, Layout], batch: Batch) -> Verdict | No
 
 class _Flow:
     def __init__(self, trace: Trace, given: dict[int, Layout], batch: Batch) -> None:
-        self.batch, self.verdict = batch, Verdict()
+        self.batch, self.verdict = batch, ShardRule()
         self._states: dict[int, State] = {value.key: given.get(value.key) for value in trace.inputs.values()}
 
     def state(self, value: Value) -> State:
@@ -96,7 +96,7 @@ class _Flow:
             return mixed if op.draws or numbers else [None] * len(op.results)
         self.verdict.numbers.update(numbers)
         self.verdict.sizes.update(sizes)
-        call = Call(op, layouts, self.batch)
+        call = OpCall(op, layouts, self.batch)
         if op.selecting_mask:
             is_in_order = call.all_split() and {(layout.dim, layout.outer) for layout in layouts.values()} == {(0, 1)}
             return [Layout(0)] if is_in_order and op.results[0].shape[0] in self.batch.selections else mixed
@@ -130,13 +130,13 @@ class _Flow:
                     (sizes if is_size else numbers).append(item)
         return sizes, numbers
 
-    def _placed(self, call: Call, value: Value, length: Any, outer: Any) -> State:
+    def _placed(self, call: OpCall, value: Value, length: Any, outer: Any) -> State:
         axis = self.batch.axis(value)
         if axis is None or value.shape[axis] != length:
             return Blend.MIXED
         return Layout(axis, outer, _counts_rows(call, value))
 
-    def _resized(self, call: Call, value: Value) -> State:
+    def _resized(self, call: OpCall, value: Value) -> State:
         axis = self.batch.axis(value)
         outer = None if axis is None else RESIZING[call.op.name](call, value, axis)
         if self.batch.is_selection(value) and (axis != 0 or outer != 1 or call.op.name not in _KEEPS_VALUES):
@@ -145,7 +145,7 @@ class _Flow:
             return Blend.MIXED
         return Layout(axis, outer, _counts_rows(call, value))
 
-    def _sums_over_batch(self, call: Call) -> bool:
+    def _sums_over_batch(self, call: OpCall) -> bool:
         """As the gradient of a weight does."""
         is_sum = call.op.name in ("sum", "mm", "bmm") and not self.batch.affects(call.op.results)
         return is_sum and call.all_split()
@@ -161,7 +161,7 @@ class _Flow:
         return op.name in _LINEAR and op.results[0].dtype.is_floating_point
 
 
-def _counts_rows(call: Call, result: Value) -> bool:
+def _counts_rows(call: OpCall, result: Value) -> bool:
     source = call.layout(call["self"])
     is_exact = result.dtype.itemsize >= 4
     return call.op.name in _KEEPS_VALUES and source is not None and source.counts_rows and is_exact

@@ -9,7 +9,7 @@ import torch
 
 from fxdp.passes.analysis.facts import Layout, Op, Trace, symbols_in
 from fxdp.passes.analysis.rules import dims_of
-from fxdp.runtime import reductions as r
+from fxdp.runtime.ops import reductions as r
 
 
 @dataclass(frozen=True)

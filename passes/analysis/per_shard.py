@@ -7,7 +7,7 @@ from fxdp.passes.analysis.facts import Layout
 from fxdp.passes.analysis.placement import Placement, Placer, Where
 from fxdp.passes.analysis.tracing import is_projection, size
 from fxdp.passes.program import location, operator_name
-from fxdp.runtime.batchnorm import training_arguments
+from fxdp.runtime.ops.batchnorm import training_arguments
 
 _AS_GIVEN = Layout(0)  # the arguments arrive in shards, so their axis does not matter
 

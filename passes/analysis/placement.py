@@ -11,12 +11,12 @@ from torch import fx
 from fxdp import _torch
 from fxdp.errors import CaptureError
 from fxdp.passes.analysis.facts import Batch, Layout, Trace, Value
-from fxdp.passes.analysis.flow import Verdict, follow, row_numbers
+from fxdp.passes.analysis.flow import ShardRule, follow, row_numbers
 from fxdp.passes.analysis.partials import Reduction, recognise
 from fxdp.passes.analysis.tracing import is_projection, size
 from fxdp.passes.program import Program, location
-from fxdp.runtime.batchnorm import training_arguments
 from fxdp.runtime.modes import apply_function, as_leaf
+from fxdp.runtime.ops.batchnorm import training_arguments
 
 
 class Where(enum.Enum):
@@ -73,7 +73,7 @@ class Placer:
         self.gathered = {node for node in program.graph.output_node().all_input_nodes if self._escapes(node)}
         self.shard_statistics: set[fx.Node] = set()
         self._forced: set[fx.Node] = set()
-        self._verdicts: dict[tuple, Verdict | None] = {}
+        self._verdicts: dict[tuple, ShardRule | None] = {}
         self._saving_edited: set[fx.Node] = set()
         self._keep_aliases()
         self._keep_edited_memory()
@@ -220,7 +220,7 @@ class Placer:
         indices = frozenset(source for source in given if trace.inputs[source].key in verdict.row_indices)
         return Placement(Where.SPREAD, tuple(verdict.layouts), given, indices, whole_sizes)
 
-    def _all_are_sizes(self, node: fx.Node, numbers: list[fx.Node], verdict: Verdict) -> bool:
+    def _all_are_sizes(self, node: fx.Node, numbers: list[fx.Node], verdict: ShardRule) -> bool:
         """A number may act before any operator runs: torch skips a slice whose bound lies past the axis's end."""
         if node.target not in (operator.getitem, operator.setitem):
             return {self._traces[number].result for number in numbers} <= verdict.sizes

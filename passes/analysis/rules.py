@@ -17,7 +17,7 @@ from fxdp.passes.analysis.facts import Batch, Layout, Op, Size, Value, operator_
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     """An operator, with the layout of each operand that is split."""
 
     op: Op
@@ -41,8 +41,8 @@ class Call:
         return len(self.split) == len(self.op.operands)
 
 
-Rule = Callable[[Call], bool]
-Resize = Callable[[Call, Value, int], Size | None]  # (call, result, its batch axis) -> its number of blocks
+Rule = Callable[[OpCall], bool]
+Resize = Callable[[OpCall, Value, int], Size | None]  # (call, result, its batch axis) -> its number of blocks
 
 INDEPENDENT: dict[str, Rule] = {}
 RESIZING: dict[str, Resize] = {}
@@ -78,30 +78,30 @@ MOVES = "alias clone detach _to_copy lift_fresh permute t transpose unsqueeze"
 @_applies_to("empty_like zeros_like ones_like full_like rand_like randn_like randint_like view_as_real view_as_complex")
 @_applies_to("native_dropout bernoulli normal uniform exponential random poisson gelu _conj __and__ __or__ __iand__")
 @_applies_to("mm bmm mv addmm baddbmm addmv __ior__ leaky_relu _conj_physical")
-def _anywhere(call: Call) -> bool:
+def _anywhere(call: OpCall) -> bool:
     return True
 
 
 @_applies_to("_softmax _log_softmax _safe_softmax cumsum cumprod cummax cummin logcumsumexp sort topk kthvalue")
 @_applies_to("median nanmedian mode glu select unbind linalg_cross _fft_r2c _fft_c2r _fft_c2c flip roll unfold")
-def _along_dim(call: Call) -> bool:
+def _along_dim(call: OpCall) -> bool:
     given = next((call[name] for name in ("dim", "dims", "dimension") if name in call.op.args), None)
     return all(layout.dim not in dims_of(given, value.rank) for _, value, layout in call.split)
 
 
 @_applies_to("squeeze")
-def _squeeze(call: Call) -> bool:
+def _squeeze(call: OpCall) -> bool:
     """On a shard of one row, the batch axis would go too."""
     return call["dim"] == [] or _along_dim(call)
 
 
 @_applies_to("stack")
-def _all_split_alike(call: Call) -> bool:
+def _all_split_alike(call: OpCall) -> bool:
     return call.all_split() and len({layout.dim for _, _, layout in call.split}) == 1
 
 
 @_applies_to("diagonal")
-def _diagonal(call: Call) -> bool:
+def _diagonal(call: OpCall) -> bool:
     ((_, value, layout),) = call.split
     return layout.dim not in dims_of([call["dim1"], call["dim2"]], value.rank)
 
@@ -110,7 +110,7 @@ def _leading(names: str, trailing: int) -> None:
     """Operators that work on the last ``trailing`` axes of their first operand."""
 
     @_applies_to(names)
-    def rule(call: Call) -> bool:
+    def rule(call: OpCall) -> bool:
         first = call.op.operands[0][0]
         return call.only(first) and all(layout.dim < value.rank - trailing for _, value, layout in call.split)
 
@@ -131,7 +131,7 @@ _leading("upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d", 3)
 
 @_applies_to("_linalg_solve_ex linalg_solve_triangular triangular_solve cholesky_solve _cholesky_solve_helper")
 @_applies_to("linalg_lu_solve linalg_ldl_solve lu_unpack linalg_householder_product linalg_lstsq")
-def _matrices(call: Call) -> bool:
+def _matrices(call: OpCall) -> bool:
     """Each operand is a stack of matrices or, with one axis less than the first, of vectors."""
     (_, first), *others = call.op.operands
     own = call.layout(first)
@@ -147,28 +147,28 @@ def _matrices(call: Call) -> bool:
 
 
 @_applies_to("convolution native_group_norm channel_shuffle")
-def _first_axis(call: Call) -> bool:
+def _first_axis(call: OpCall) -> bool:
     return call.only("input", "self") and all(layout.dim == 0 for _, _, layout in call.split)
 
 
 @_applies_to("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler max_unpool2d max_unpool3d")
-def _first_axis_of_all(call: Call) -> bool:
+def _first_axis_of_all(call: OpCall) -> bool:
     return call.all_split() and all(layout.dim == 0 and value.rank > 3 for _, value, layout in call.split)
 
 
 @_applies_to("_cdist_forward _euclidean_dist")
-def _rows_of_both(call: Call) -> bool:
+def _rows_of_both(call: OpCall) -> bool:
     return all(layout.dim < value.rank - 1 for _, value, layout in call.split)
 
 
 @_applies_to("native_layer_norm _fused_rms_norm")
-def _layer_norm(call: Call) -> bool:
+def _layer_norm(call: OpCall) -> bool:
     free = call["input"].rank - len(call["normalized_shape"])
     return call.only("input") and all(layout.dim < free for _, _, layout in call.split)
 
 
 @_applies_to("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm")
-def _batch_norm(call: Call) -> bool:
+def _batch_norm(call: OpCall) -> bool:
     """Channels are always independent, which is how instance norm is computed; samples only in eval mode."""
     layout = call.layout(call["input"])
     return layout is not None and (layout.dim == 1 or not call["training"])
@@ -176,7 +176,7 @@ def _batch_norm(call: Call) -> bool:
 
 @_applies_to("_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu")
 @_applies_to("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
-def _attention(call: Call) -> bool:
+def _attention(call: OpCall) -> bool:
     layout = call.layout(call["query"])
     if layout is None or any(lay.dim >= value.rank - 2 for _, value, lay in call.split):
         return False
@@ -185,65 +185,65 @@ def _attention(call: Call) -> bool:
 
 
 @_applies_to("constant_pad_nd")
-def _pad(call: Call) -> bool:
+def _pad(call: OpCall) -> bool:
     ((_, value, layout),) = call.split
     start = 2 * (value.rank - 1 - layout.dim)
     return all(amount == 0 for amount in call["pad"][start : start + 2])
 
 
 @_applies_to("embedding")
-def _embedding(call: Call) -> bool:
+def _embedding(call: OpCall) -> bool:
     return call.only("indices") and not call["scale_grad_by_freq"]
 
 
 @_applies_to("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy")
 @_applies_to("binary_cross_entropy_with_logits")
-def _unreduced(call: Call) -> bool:
+def _unreduced(call: OpCall) -> bool:
     return call["reduction"] == 0
 
 
 @_applies_to("nll_loss_forward nll_loss2d_forward multi_margin_loss multilabel_margin_loss_forward")
-def _unreduced_over_classes(call: Call) -> bool:
+def _unreduced_over_classes(call: OpCall) -> bool:
     layout = call.layout(call["self"])
     is_class_axis = layout is None or layout.dim == min(1, call["self"].rank - 1)
     return _unreduced(call) and call.only("self", "target") and not is_class_axis
 
 
 @_applies_to("bucketize")
-def _bucketize(call: Call) -> bool:
+def _bucketize(call: OpCall) -> bool:
     return call.only("self")
 
 
 @_applies_to("index_select")
-def _index_select(call: Call) -> bool:
+def _index_select(call: OpCall) -> bool:
     return call.only("index") or (call.only("self") and _along_dim(call))
 
 
 @_applies_to("index_add index_copy index_fill index_reduce")
-def _index_update(call: Call) -> bool:
+def _index_update(call: OpCall) -> bool:
     return call.layout(call["self"]) is not None and call.layout(call["index"]) is None and _along_dim(call)
 
 
 @_applies_to("gather")
-def _gather(call: Call) -> bool:
+def _gather(call: OpCall) -> bool:
     if call.only("index"):
         return not _along_dim(call)  # a look-up in a table; along another axis, row i would read the table's row i
     return _scatter(call)
 
 
 @_applies_to("scatter scatter_add scatter_reduce")
-def _scatter(call: Call) -> bool:
+def _scatter(call: OpCall) -> bool:
     return _all_split_alike(call) and _along_dim(call)
 
 
-def row_index(call: Call) -> Value | None:
+def row_index(call: OpCall) -> Value | None:
     """The index tensor that an indexing operator applies to the batch axis."""
     layout = call.layout(call["self"]) if call["indices"] and isinstance(call["indices"], list) else None
     return call["indices"][layout.dim] if layout and layout.dim < len(call["indices"]) else None
 
 
 @_applies_to("index _unsafe_index")
-def _index(call: Call) -> bool:
+def _index(call: OpCall) -> bool:
     indices = list(values_in(call["indices"]))
     if any(index.dtype in (torch.bool, torch.uint8) for index in indices):
         return False
@@ -258,7 +258,7 @@ def _index(call: Call) -> bool:
 
 
 @_applies_to("index_put _index_put_impl")
-def _index_put(call: Call) -> bool:
+def _index_put(call: OpCall) -> bool:
     own, (mask, *others) = call.layout(call["self"]), call["indices"]
     if own and mask and mask.dtype == torch.bool and not others:
         fills_one_value = all(size == 1 for size in call["values"].shape)
@@ -270,17 +270,17 @@ def _index_put(call: Call) -> bool:
 # --- Operators that take sizes, and may change the length of the batch axis ---
 
 
-def _source(call: Call) -> tuple[Value, Layout | None]:
+def _source(call: OpCall) -> tuple[Value, Layout | None]:
     return call["self"], call.layout(call["self"])
 
 
 @_applies_to("empty zeros ones full rand randn randint new_empty new_zeros new_ones new_full", RESIZING)
-def _factory(call: Call, result: Value, axis: int) -> Size | None:
+def _factory(call: OpCall, result: Value, axis: int) -> Size | None:
     return 1
 
 
 @_applies_to("view _unsafe_view _reshape_alias", RESIZING)
-def _view(call: Call, result: Value, axis: int) -> Size | None:
+def _view(call: OpCall, result: Value, axis: int) -> Size | None:
     """As many blocks precede the batch in row-major order as before."""
     source, layout = _source(call)
     if layout is None:
@@ -289,20 +289,20 @@ def _view(call: Call, result: Value, axis: int) -> Size | None:
 
 
 @_applies_to("expand", RESIZING)
-def _expand(call: Call, result: Value, axis: int) -> Size | None:
+def _expand(call: OpCall, result: Value, axis: int) -> Size | None:
     _, layout = _source(call)
     return layout.outer if layout else 1
 
 
 @_applies_to("repeat", RESIZING)
-def _repeat(call: Call, result: Value, axis: int) -> Size | None:
+def _repeat(call: OpCall, result: Value, axis: int) -> Size | None:
     _, layout = _source(call)
     times = call["repeats"][axis]
     return 1 if layout is None else None if call.batch.affects(times) else layout.outer * times
 
 
 @_applies_to("cat", RESIZING)
-def _cat(call: Call, result: Value, axis: int) -> Size | None:
+def _cat(call: OpCall, result: Value, axis: int) -> Size | None:
     parts = [(value, call.layout(value)) for value in call["tensors"] if value.shape != (0,)]
     blocks = {layout and (layout.dim, quotient(value.shape[layout.dim], layout.outer)) for value, layout in parts}
     if len(blocks) > 1 or None in blocks:
@@ -311,7 +311,7 @@ def _cat(call: Call, result: Value, axis: int) -> Size | None:
 
 
 @_applies_to("slice split split_with_sizes unsafe_split", RESIZING)
-def _slice(call: Call, result: Value, axis: int) -> Size | None:
+def _slice(call: OpCall, result: Value, axis: int) -> Size | None:
     """Along the batch axis, only whole blocks may be cut out."""
     source, layout = _source(call)
     if layout is None:

@@ -15,7 +15,7 @@ from fxdp import _torch
 from fxdp.errors import CaptureError
 from fxdp.passes.analysis.facts import Trace, Value, symbols_in, values_in
 from fxdp.passes.analysis.recorder import Recorder
-from fxdp.passes.open_blocks import substitute
+from fxdp.passes.normalize.open_blocks import substitute
 from fxdp.passes.program import Program, add_call, location, operator_name
 from fxdp.runtime.modes import InMode, Mode, apply_function
 
@@ -35,7 +35,7 @@ def is_projection(node: fx.Node, traces: dict[fx.Node, Trace]) -> bool:
     return isinstance(source, fx.Node) and isinstance(traces[source].result, list)
 
 
-class Tracer:
+class FakeRun:
     """Attributes:
     traces: What each node of the tidied graph did.
     symbols: The placeholder that gives each symbol its value.

@@ -71,7 +71,7 @@ def _table(timings: dict[str, "Timing"]) -> str:
     return tabulate(rows, headers, disable_numparse=True, colalign=["left", *["right"] * 4]) + "\n"
 
 
-def _remarks(timings: dict[str, "Timing"], placement: running.Placement) -> list[str]:
+def _remarks(timings: dict[str, "Timing"], placement: running.DeviceChoice) -> list[str]:
     from fxdp.cli.bench.steps import ONE_DEVICE
     from fxdp.cli.report.verdicts import crash
 

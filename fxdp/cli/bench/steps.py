@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxdp import tree
 from fxdp.api import report
 from fxdp.checking.twins import twin_of
 from fxdp.cli import running
 from fxdp.cli.errors import UsageError
 from fxdp.cli.target import Target
 from fxdp.cli.target.inputs import with_criterion
-from fxdp.runtime import tree
-from fxdp.runtime.links import send_all
-from fxdp.runtime.redirect import EagerRedirect
+from fxdp.devices.links import send_all
+from fxdp.devices.redirect import EagerRedirect
 
 # Stock comes last, since some of its failures leave CUDA unusable.
 FXDP, ONE_DEVICE, STOCK = CONTENDERS = ("fxdp", "one device", "nn.DataParallel")
@@ -47,7 +47,7 @@ class Timing:
 class Bench:
     """Each contender gets its own copy of the model, on the first device, and the batch lies there too."""
 
-    def __init__(self, target: Target, placement: running.Placement, options: argparse.Namespace) -> None:
+    def __init__(self, target: Target, placement: running.DeviceChoice, options: argparse.Namespace) -> None:
         self._target, self._placement, self._options = target, placement, options
         self._home = placement.devices[0]
         self._arguments = send_all((target.args, target.kwargs), self._home)

@@ -15,8 +15,8 @@ from fxdp.cli.doctor import training
 from fxdp.cli.doctor.supervisor import FAILED, OK, READY, SKIPPED, Finding, announce
 from fxdp.cli.doctor.training import Fault, Untestable
 from fxdp.cli.errors import describe
-from fxdp.cli.running import Placement, best_devices
-from fxdp.runtime import collectives, peers, transport
+from fxdp.cli.running import DeviceChoice, best_devices
+from fxdp.devices import collectives, peers, transport
 
 _SIZES = (2**10, 2**24)  # in bytes; small and large transfers take different routes
 _SETTINGS = (
@@ -34,7 +34,7 @@ _IOMMU = (
 )
 
 
-def versions(placement: Placement) -> str:
+def versions(placement: DeviceChoice) -> str:
     found = [f"torch {torch.__version__}"]
     if torch.version.cuda or torch.version.hip:
         found.append(f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}")
@@ -44,7 +44,7 @@ def versions(placement: Placement) -> str:
     return ", ".join([*found, *(f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ)])
 
 
-def devices(placement: Placement) -> str:
+def devices(placement: DeviceChoice) -> str:
     if not placement.gpus:
         return "no GPU is visible, so virtual devices stand in: they test fxdp's logic, and no hardware"
     cards = list(map(torch.cuda.get_device_properties, range(placement.gpus)))
@@ -65,12 +65,12 @@ def _hint_at_shares(cards: list[Any]) -> str:
     return ""
 
 
-def _need_two_gpus(placement: Placement) -> None:
+def _need_two_gpus(placement: DeviceChoice) -> None:
     if placement.gpus < 2:
         raise Untestable("needs two GPUs")
 
 
-def peer_access(placement: Placement) -> str:
+def peer_access(placement: DeviceChoice) -> str:
     _need_two_gpus(placement)
     pairs = list(itertools.permutations(range(placement.gpus), 2))
     without = [f"{a}>{b}" for a, b in pairs if not torch.cuda.can_device_access_peer(a, b)]
@@ -80,7 +80,7 @@ def peer_access(placement: Placement) -> str:
     return f"none for {which}; those copies pass through the host, which is slower"
 
 
-def peer_copy(placement: Placement) -> str:
+def peer_copy(placement: DeviceChoice) -> str:
     if placement.gpus == 1:
         raise Untestable("needs two GPUs")
     pairs = list(itertools.permutations(placement.devices, 2))
@@ -90,14 +90,14 @@ def peer_copy(placement: Placement) -> str:
     return f"intact for all {len(pairs)} ordered pairs{'' if placement.gpus else ' of virtual devices'}"
 
 
-def _patterns(placement: Placement, size: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+def _patterns(placement: DeviceChoice, size: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Another for each GPU, on the host and on that GPU. They are small whole numbers, so their sum is exact."""
     on_host = [(torch.arange(size // 4) % 1009 + 1009.0) * (index + 1) for index in range(placement.gpus)]
     placed = [pattern.to(device, copy=True) for pattern, device in zip(on_host, placement.devices, strict=True)]
     return on_host, placed
 
 
-def _need_nccl(placement: Placement) -> str:
+def _need_nccl(placement: DeviceChoice) -> str:
     """Returns why fxdp uses it."""
     _need_two_gpus(placement)
     uses_nccl, reason = transport.choose(tuple(placement.devices), max(_SIZES))
@@ -106,7 +106,7 @@ def _need_nccl(placement: Placement) -> str:
     return reason
 
 
-def nccl_broadcast(placement: Placement) -> str:
+def nccl_broadcast(placement: DeviceChoice) -> str:
     reason = _need_nccl(placement)
     for size in _SIZES:
         on_host, placed = _patterns(placement, size)
@@ -116,7 +116,7 @@ def nccl_broadcast(placement: Placement) -> str:
     return f"intact on {placement.gpus} GPUs; {reason}"
 
 
-def nccl_reduce(placement: Placement) -> str:
+def nccl_reduce(placement: DeviceChoice) -> str:
     _need_nccl(placement)
     for size in _SIZES:
         on_host, placed = _patterns(placement, size)
@@ -126,7 +126,7 @@ def nccl_reduce(placement: Placement) -> str:
     return f"exact over {placement.gpus} GPUs"
 
 
-CHECKS: dict[str, Callable[[Placement], str]] = {
+CHECKS: dict[str, Callable[[DeviceChoice], str]] = {
     "versions": versions,
     "devices": devices,
     "peer-access": peer_access,
@@ -143,7 +143,7 @@ CHECKS: dict[str, Callable[[Placement], str]] = {
 }
 
 
-def examine(name: str, placement: Placement) -> Finding:
+def examine(name: str, placement: DeviceChoice) -> Finding:
     try:
         detail = CHECKS[name](placement)
         for index in range(placement.gpus):  # so that a late error or a hang is laid at this check's door

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from fxdp.api import parallelize, report
 from fxdp.checking.precision import without_tf32
-from fxdp.checking.steps import Step, largest_differences, train_step
-from fxdp.cli.running import Placement
+from fxdp.checking.steps import StepResult, largest_differences, train_step
+from fxdp.cli.running import DeviceChoice
 from fxdp.errors import FxdpWarning
-from fxdp.runtime.graphs.joint_lane import can_span, spanning_fault
+from fxdp.runtime.cuda_graphs.joint_stream import can_span, spanning_fault
 
 _STEPS = 5  # the second captures CUDA graphs
 _TOLERANCE = 2e-3  # rounding gives a hundredth of this, and a stale or missing shard a hundred times more
@@ -32,20 +32,20 @@ class Untestable(Exception):
     """A check cannot be made on this machine."""
 
 
-def graph_form(placement: Placement) -> str:
+def graph_form(placement: DeviceChoice) -> str:
     return _train(placement.devices, capture="graph", cuda_graphs=False)
 
 
-def replica_form(placement: Placement) -> str:
+def replica_form(placement: DeviceChoice) -> str:
     return _train(placement.devices, capture="eager")
 
 
-def cuda_graphs(placement: Placement) -> str:
+def cuda_graphs(placement: DeviceChoice) -> str:
     _need_a_gpu(placement)
     return _train(placement.devices, width=_WIDE, has_norm=False, capture="graph") + " and several buckets in flight"
 
 
-def joint_graph(placement: Placement) -> str:
+def joint_graph(placement: DeviceChoice) -> str:
     """BatchNorm's exchanges make the whole model one graph across the devices."""
     _need_a_gpu(placement)
     if fault := spanning_fault(tuple(dict.fromkeys(placement.devices))):
@@ -53,7 +53,7 @@ def joint_graph(placement: Placement) -> str:
     return _train(placement.devices, width=_WIDE, capture="graph")
 
 
-def first_device(placement: Placement) -> str:
+def first_device(placement: DeviceChoice) -> str:
     if placement.gpus == 1:
         raise Untestable("needs two GPUs")
     _train(placement.devices[::-1], capture="eager")
@@ -61,14 +61,14 @@ def first_device(placement: Placement) -> str:
     return "both forms; " + _train(placement.devices[::-1], capture="graph")
 
 
-def side_stream(placement: Placement) -> str:
+def side_stream(placement: DeviceChoice) -> str:
     _need_a_gpu(placement)
     _train(placement.devices, on_side_stream=True, capture="eager")
     _train(placement.devices, on_side_stream=True, width=_WIDE, has_norm=False, capture="graph")
     return "both forms; " + _train(placement.devices, on_side_stream=True, width=_WIDE, capture="graph")
 
 
-def dropout(placement: Placement) -> str:
+def dropout(placement: DeviceChoice) -> str:
     devices = placement.devices
     for capture in ("graph", "eager"):
         torch.manual_seed(0)  # which gives every GPU the same seed
@@ -86,7 +86,7 @@ def dropout(placement: Placement) -> str:
     return f"masks differ between {len(devices)} replicas and between steps, in both forms"
 
 
-def _need_a_gpu(placement: Placement) -> None:
+def _need_a_gpu(placement: DeviceChoice) -> None:
     if not placement.gpus:
         raise Untestable("needs a GPU")
 
@@ -139,7 +139,7 @@ def _side_stream(device: torch.device) -> Any:
     return torch.cuda.stream(stream)
 
 
-def _step(model: nn.Module, loss: Any, x: Tensor, target: Tensor, is_late: bool = False) -> Step:
+def _step(model: nn.Module, loss: Any, x: Tensor, target: Tensor, is_late: bool = False) -> StepResult:
     if is_late:
         x = _late(x)
     step = train_step(model, lambda: loss(x, target=target))

@@ -35,8 +35,8 @@ def run(options: argparse.Namespace) -> int:
     with without_gpus(options.devices) as devices:
         target = load_target(options, devices, needs_inputs=graph_file is not None)
 
+    from fxdp.cli.report.picture import draw
     from fxdp.cli.report.survey import hidden_tensors, source, survey
-    from fxdp.reporting.picture import draw
 
     with without_gpus(options.devices, redirect_cuda=False) as devices, target.running(len(devices)):
         report, net, error = survey(target, devices, options)

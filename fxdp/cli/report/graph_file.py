@@ -9,7 +9,7 @@ from fxdp.cli.errors import UsageError
 from fxdp.errors import FxdpError
 
 if TYPE_CHECKING:
-    from fxdp.reporting.picture import Picture
+    from fxdp.cli.report.picture import Picture
 
 _MERMAID, _DOT, _RENDERED = (".mmd", ".mermaid", ".md"), (".dot", ".gv"), (".svg", ".png", ".pdf")
 _RENDER_SECONDS = 60
@@ -36,7 +36,7 @@ def check_graph_file(name: str) -> Path:
 
 
 def write_graph_file(path: Path, picture: "Picture") -> None:
-    from fxdp.reporting.diagrams import dot, mermaid
+    from fxdp.cli.report.diagrams import dot, mermaid
 
     suffix = path.suffix.lower()
     text = mermaid(picture) if suffix in _MERMAID else dot(picture)

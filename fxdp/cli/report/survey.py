@@ -15,14 +15,14 @@ import fxdp
 from fxdp.checking.steps import backpropagate, leaves
 from fxdp.cli.memory import host_memory
 from fxdp.cli.report.verdicts import Judge, crash
-from fxdp.cli.running import Placement, parallelize_target
+from fxdp.cli.running import DeviceChoice, parallelize_target
 from fxdp.cli.target import Target
 from fxdp.cli.target.choosing import HOW_TO_GIVE_INPUTS
-from fxdp.passes.lower_attributes import NAME as ATTRIBUTES
-from fxdp.passes.lower_bound_methods import NAME as BOUND_METHODS
+from fxdp.devices.links import send_all
+from fxdp.passes.normalize.lower_attributes import NAME as ATTRIBUTES
+from fxdp.passes.normalize.lower_bound_methods import NAME as BOUND_METHODS
 from fxdp.reporting import Report, Verdict
 from fxdp.reporting.rows import fold
-from fxdp.runtime.links import send_all
 from fxdp.runtime.modes import Checkpointed
 from fxdp.runtime.regions import JointBlock
 from fxdp.runtime.stage import Replica
@@ -39,7 +39,7 @@ class Survey(NamedTuple):
 
 
 def survey(target: Target, devices: Sequence[torch.device], options: argparse.Namespace) -> Survey:
-    net = parallelize_target(target, Placement(list(devices), 0), options)
+    net = parallelize_target(target, DeviceChoice(list(devices), 0), options)
     unused, stock, ours, error = fxdp.report(net), None, None, None
     if target.has_inputs:
         args, kwargs = send_all((target.args, target.kwargs), devices[0])

@@ -47,7 +47,7 @@ class Target:
     @contextlib.contextmanager
     def running(self, count: int) -> Iterator[None]:
         """The context in which to call the model on ``count`` devices."""
-        from fxdp.cli.pretence import while_running
+        from fxdp.cli.virtual_gpus import while_running
 
         with chatter_to_stderr(), while_running(self.asks_for_gpus, count):
             yield
@@ -121,12 +121,12 @@ def load_target(options: argparse.Namespace, devices: Sequence["torch.device"], 
     """
     import torch
 
-    from fxdp.cli.pretence import pretending
     from fxdp.cli.target.choosing import NoInputsError, choose_inputs
     from fxdp.cli.target.criteria import find_criterion
     from fxdp.cli.target.discovery import find_model, parse_arguments
     from fxdp.cli.target.inputs import parse_inputs
     from fxdp.cli.target.loading import load
+    from fxdp.cli.virtual_gpus import with_fake_gpus
 
     torch.manual_seed(0)
     arguments, specs = parse_arguments(options.arguments), parse_inputs(options.inputs)
@@ -136,13 +136,13 @@ def load_target(options: argparse.Namespace, devices: Sequence["torch.device"], 
         return file, *find_model(file, name, arguments)
 
     with chatter_to_stderr():
-        (file, name, model), _ = pretending(devices, build)
+        (file, name, model), _ = with_fake_gpus(devices, build)
         label = f"{file.label}:{name}"
         if options.eval:
             model.eval()
         criterion = None if options.criterion is None else find_criterion(options.criterion, file)
         try:
-            inputs, asks = pretending(devices, lambda: choose_inputs(model, file, specs, criterion, devices))
+            inputs, asks = with_fake_gpus(devices, lambda: choose_inputs(model, file, specs, criterion, devices))
         except NoInputsError as error:
             if needs_inputs:
                 raise

@@ -17,9 +17,9 @@ from fxdp.cli.memory import require_room
 from fxdp.cli.target.guessing import guess_inputs, guess_targets
 from fxdp.cli.target.inputs import TARGET, Inputs, Spec, filled, inputs_in
 from fxdp.cli.target.loading import ModelFile
-from fxdp.runtime.devices import CPU
-from fxdp.runtime.links import send_all
-from fxdp.runtime.redirect import EagerRedirect
+from fxdp.devices.links import send_all
+from fxdp.devices.naming import CPU
+from fxdp.devices.redirect import EagerRedirect
 
 _ROWS_PER_DEVICE = 2
 _IGNORED = -100  # torch's own default

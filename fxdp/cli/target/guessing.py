@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxdp import tree
 from fxdp.cli.target.inputs import Inputs, sample
-from fxdp.runtime import tree
 
 _SPATIAL_SIZES: dict[Any, list[tuple[int, ...]]] = {
     nn.Conv1d: [(64,), (16000,)],

@@ -1,0 +1,1 @@
+"""A call's arguments, and which of them hold the batch."""

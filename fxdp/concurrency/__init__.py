@@ -1,0 +1,1 @@
+"""Locks that survive a fork, and holding Ctrl-C back."""

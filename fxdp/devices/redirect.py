@@ -1,0 +1,100 @@
+"""Making the user's code run on one device, whichever devices it names or keeps its tensors on."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fxdp import _torch
+from fxdp.devices.links import send
+
+_ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__")
+# Compared by identity, since Dynamo cannot read a function's name.
+_WRITES_FIRST = tuple(
+    getattr(Tensor, name) for name in dir(Tensor) if name in _ASSIGNMENTS or (name[-1] == "_" and name[0] != "_")
+)
+_CROSSES_DEVICES = (Tensor.copy_, Tensor.to, Tensor.type_as)
+
+
+class Redirect(TorchFunctionMode):
+    """A named accelerator means ``device``, and an operand that lies elsewhere is brought over.
+
+    Dynamo traces through this class, so it must stay simple.
+
+    Args:
+        device: Where the code is to run.
+        moved_from_cpu: The model stores the CPU as its device, but has since been moved; then that means
+            ``device`` too.
+    """
+
+    def __init__(self, device: torch.device, moved_from_cpu: bool) -> None:
+        super().__init__()
+        self.device, self.moved_from_cpu = device, moved_from_cpu
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is Tensor.cuda:
+            return self.move(args[0], self.device)
+        if func is Tensor.to:
+            args = [args[0], *[self._rename(arg) for arg in args[1:]]]
+        if "device" in kwargs:
+            kwargs["device"] = self._rename(kwargs["device"])
+        return self.call(func, args, kwargs)
+
+    def call(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _spans_devices(args, kwargs) and not any(func is other for other in _CROSSES_DEVICES):
+            args, kwargs = self._bring_together(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _rename(self, value: Any) -> Any:
+        if not isinstance(value, (str, torch.device)) and type(value) is not int:
+            return value
+        kind = value.type if isinstance(value, torch.device) else value
+        return value if kind == "meta" or (kind == "cpu" and not self.moved_from_cpu) else self.device
+
+    def _bring_together(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        device = args[0].device if any(func is writer for writer in _WRITES_FIRST) else self.device
+        return self._moved(list(args), device), {key: self._moved(value, device) for key, value in kwargs.items()}
+
+    def _moved(self, value: Any, device: torch.device) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)([self._moved(item, device) for item in value])
+        return self.move(value, device) if isinstance(value, Tensor) else value
+
+    def move(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.to(device)
+
+
+class EagerRedirect(Redirect):
+    """Moves operands only after the operator has refused them, since some must stay on the CPU."""
+
+    def move(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return send(tensor, device)
+
+    def call(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is _torch.pack_padded_sequence:  # the lengths were moved with the rest of a batch on the CPU
+            return func(args[0], args[1].cpu(), *args[2:], **kwargs)
+        if func is Tensor.numpy:
+            return func(args[0].cpu(), *args[1:], **kwargs)
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:
+            if not _spans_devices(args, kwargs):
+                raise
+        args, kwargs = self._bring_together(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _operands(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif type(value) in (list, tuple):
+            yield from _operands(value)
+
+
+def _spans_devices(args: Any, kwargs: dict[str, Any]) -> bool:
+    devices = [tensor.device for tensor in _operands([*args, *kwargs.values()])]
+    return any(device != devices[0] for device in devices)

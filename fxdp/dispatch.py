@@ -1,0 +1,332 @@
+"""Choosing the form of each call, before any of the user's code has run."""
+
+import functools
+import re
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxdp import _torch, tree
+from fxdp.arguments.call import Call
+from fxdp.arguments.roles import Roles
+from fxdp.capture.observer import NO_OPERATION
+from fxdp.devices.links import send, send_all
+from fxdp.devices.naming import as_current
+from fxdp.errors import CaptureError, FxdpError
+from fxdp.graph_form import recomputation
+from fxdp.graph_form.executable import CompiledOnly, Request, refuse_effects
+from fxdp.graph_form.planner import Plan, Planner
+from fxdp.islands.interception import OneDevice, OutsideScope
+from fxdp.islands.record import Record, namer
+from fxdp.islands.registry import Registry
+from fxdp.islands.scope import Scope
+from fxdp.model.method import Method, follow, require_method
+from fxdp.options import Options
+from fxdp.passes.analysis.work import LITTLE_SPREAD
+from fxdp.reporting import Report, Row
+from fxdp.reporting.outcome import Outcome, Warnings
+from fxdp.resources import Resources
+from fxdp.runtime.blame import add_note
+from fxdp.threaded.form import ReplicaForm
+from fxdp.threaded.generation import (
+    callbacks_in,
+    generation_config,
+    is_decoding_loop,
+    what_couples_rows,
+    whole_arguments,
+)
+
+_ASKED_FOR = 'capture="eager"'
+_ONE_ROW = "the batch has a single row"
+
+
+class Dispatcher:
+    """Serves the calls of one parallel module, one at a time. Each further method gets a dispatcher of its own."""
+
+    def __init__(
+        self, model: nn.Module, options: Options, method: str = "", resources: Resources | None = None
+    ) -> None:
+        self.model, self.options, self._method = model, options, method
+        self._callee = Method(model, method) if method else model
+        self._home = options.devices[0]
+        self._resources = resources or Resources(model, options.devices, options.max_graph_bytes)
+        config = generation_config(model, method)
+        in_dims = options.in_dims if config is None else {**whole_arguments(config), **options.in_dims}
+        target_key = None if options.criterion is None else options.target_key
+        self._roles = Roles(self._callee, options.dim, in_dims, target_key, is_strict=options.capture == "eager")
+        self._warnings = Warnings(f" {self._where_options_go}" if method and options.capture == "eager" else "")
+        self._planner = Planner(options)
+        self._islands = Registry(options, self._resources.graphs)
+        self._replica_form = ReplicaForm(self._resources.replicas, options, self._warnings, method)
+        self._is_transformers_generate = config is not None
+        self._is_loop = options.capture == "auto" and is_decoding_loop(model, method)
+        self._may_be_lazy = True
+        self._methods: dict[str, Dispatcher] = {}
+        self._has_devices = False
+
+    def of_method(self, path: str) -> "Dispatcher":
+        require_method(self.model, path)
+        if path == "forward":
+            return self
+        with self._resources.lock:
+            if path not in self._methods:
+                self._methods[path] = Dispatcher(self.model, self.options.of_method(path), path, self._resources)
+            return self._methods[path]
+
+    @property
+    def _where_options_go(self) -> str:
+        return f"The options of net.run({self._method!r}) go in parallelize(methods={{{self._method!r}: {{...}}}})."
+
+    def _show(self, outcome: Outcome) -> None:
+        """Make this the program that ``net.code`` and the report describe."""
+        if self._method:
+            row, rows = Row("run", self._method, "method named in net.run", "takes forward's place"), outcome.rows
+            outcome = replace(outcome, rows=lambda: [row, *rows()])
+        self._resources.outcome = outcome
+
+    def _unused_replica_form(self, reason: str) -> Outcome:
+        return self._replica_form.outcome(reason, len(self.options.devices), self.options.criterion is not None)
+
+    @property
+    def _latest(self) -> Outcome:
+        return self._resources.outcome or self._unused_replica_form("no batch has been split yet")
+
+    @property
+    def program(self) -> fx.GraphModule:
+        return self._latest.program
+
+    def report(self) -> Report:
+        with self._resources.lock:
+            traces = sum(own._planner.traces + own._islands.traces for own in (self, *self._methods.values()))
+            return self._resources.report(self._latest, traces)
+
+    def prepare(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        """Compile for a call without running it. Islands are found only by running the model."""
+        call = self._roles.read(args, kwargs)
+        with self._resources.lock, as_current(self._home), suppress(CompiledOnly):
+            if self._why_single(call):
+                return
+            if self.options.capture == "eager":
+                self._show(self._unused_replica_form(_ASKED_FOR))
+            elif failure := self._try_graph(Request(self._callee, call, compile_only=True))[1].failure:
+                self._show(replace(self._islands_outcome(Record(), failure), form="islands", spread=None))
+
+    def call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile must not trace fxdp
+            return torch.compiler.disable(self.call)(args, kwargs)
+        if not self._has_devices:
+            self.options.require_devices()
+            self._has_devices = True
+        with self._resources.lock, as_current(self._home), OutsideScope():
+            known = self._roles.known
+            try:
+                result = self._dispatch(self._roles.read(args, kwargs))
+            except BaseException as error:
+                self._roles.forget_since(known)
+                if self._method and isinstance(error, FxdpError):
+                    error.add_note(self._where_options_go)
+                raise
+        if self.options.output_device == self._home:
+            return result
+        return tree.map_leaves(self._to_output_device, result)
+
+    def _to_output_device(self, leaf: Any) -> Any:
+        is_movable = isinstance(leaf, (Tensor, nn.utils.rnn.PackedSequence))
+        return send(leaf, self.options.output_device) if is_movable and leaf.data.device == self._home else leaf
+
+    def _dispatch(self, call: Call) -> Any:
+        if reason := self._why_single(call):
+            return self._run_single(call, reason)
+        if self.options.capture == "eager":
+            return self._run_replicas(call, _ASKED_FOR)
+        if call.rows == 1:
+            return self._run_islands(call, _ONE_ROW)
+        if self._is_loop:
+            return self._run_loop(call)
+        request = Request(self._callee, call, self._resources.graphs)
+        result, plan = self._try_graph(request)
+        if plan.error is not None:
+            return self._run_again(call, plan)
+        if plan.runs_once or plan.is_off:
+            return self._run_single(call, f"{plan.failure}{f'. {plan.fix}' * plan.blames_torch}")
+        if plan.failure:
+            try:
+                return self._run_islands(call, plan.failure)
+            except Exception as error:
+                if not isinstance(error, _torch.StopRecomputation):
+                    self._planner.forget(request)
+                raise
+        if call.target_key and plan.criterion_failure:
+            return self._open_criterion(result, request, plan.criterion_failure)
+        self._conclude(request.outcome or self._islands_outcome(Record(), NO_OPERATION))
+        return result
+
+    def _conclude(self, outcome: Outcome) -> None:
+        """Show ``outcome``, and warn if it leaves the other devices idle."""
+        self._show(outcome)
+        if len(self.options.devices) < 2 or outcome.reason == _ONE_ROW:
+            return
+        if outcome.form == "single":
+            message = f"This call runs on the first device alone: {outcome.reason}. The result is exact."
+            self._warnings.once(re.sub(r"\d+", "", outcome.reason), message)
+        elif outcome.spread is not None and outcome.spread < LITTLE_SPREAD:
+            self._warnings.once(
+                "little spread",
+                f"fxdp can spread only {outcome.spread:.0%} of this model's multiply-adds, and the rest runs on the "
+                "first device. The result is exact; fxdp.report(net) says what runs there, and why.",
+            )
+
+    # --- On the first device alone ---
+
+    def _why_single(self, call: Call) -> str | None:
+        is_eager = self.options.capture == "eager"
+        if call.rows == 1 and (self.options.capture != "auto" or not call.has_several_samples):
+            return _ONE_ROW
+        if call.rows == 0 and self.options.capture != "auto":
+            return "no argument holds a batch"
+        if self._may_be_lazy:
+            tensors = chain(self.model.named_parameters(), self.model.named_buffers())
+            if name := next((name for name, tensor in tensors if nn.parameter.is_lazy(tensor)), None):
+                return _uninitialized(name)
+            self._may_be_lazy = False
+        if _torch.is_transforming():
+            return "a torch.func transform cannot follow fxdp's copies. Take gradients with torch.autograd instead"
+        if is_eager and (name := self._callback(call)):
+            return f"{name} may keep state. If all shards can share it, pass in_dims={{{name!r}: None}}"
+        return None
+
+    def _callback(self, call: Call) -> str | None:
+        given = callbacks_in(call) if self._is_transformers_generate else []
+        return next((name for name in given if name not in self.options.in_dims), None)
+
+    def _run_single(self, call: Call, reason: str) -> Any:
+        call = call.to(self._home)
+        with self._eager_redirect():
+            output = _torch.uncompiled(self._callee)(*call.args, **call.kwargs)
+        result = self._result(self._apply_criterion(output, call), output) if call.target_key else output
+        self._conclude(self._islands_outcome(Record(), reason))
+        return result
+
+    def _run_again(self, call: Call, plan: Plan) -> Any:
+        """Plain Python stops at the line that fails, and runs the handlers that the graph does not hold."""
+        try:
+            return self._run_single(call, str(plan.failure))
+        except Exception as error:
+            for note in getattr(plan.error, "__notes__", ()) if type(error) is type(plan.error) else ():
+                add_note(error, note)
+            raise
+
+    def _eager_redirect(self) -> AbstractContextManager:
+        return nullcontext() if self._home.type == "cpu" else OneDevice(self._home, self.options.moved_from_cpu)
+
+    def _apply_criterion(self, output: Any, call: Call) -> Any:
+        assert self.options.criterion is not None
+        target = send_all(call.target, self._home)
+        with self._eager_redirect():
+            return self.options.criterion(output, target)
+
+    def _result(self, loss: Any, output: Any) -> Any:
+        return (loss, output) if self.options.return_outputs else loss
+
+    # --- The graph form ---
+
+    def _try_graph(self, request: Request) -> tuple[Any, Plan]:
+        if (plan := recomputation.recall(id(self))) is not recomputation.UNRECORDED:
+            return None if plan.failure else self._planner.repeat(request, plan), plan
+        request.check = None if self.options.capture == "graph" else refuse_effects
+        try:
+            result, plan = self._planner.run(request)
+        finally:
+            if request.outcome:
+                self._show(request.outcome)
+        recomputation.record(id(self), replace(plan, error=None) if plan.error else plan)
+        if plan.failure and not plan.runs_once and self.options.capture == "graph":
+            self._planner.forget(request)
+            raise CaptureError(
+                f"fxdp could not capture the model as one graph: {plan.failure}. {plan.fix}, or pass "
+                'capture="auto" to run what cannot be captured as plain Python.'
+            )
+        return result, plan
+
+    def _open_criterion(self, output: Any, request: Request, reason: str) -> Any:
+        """The model has run as a graph, and the criterion runs as plain Python on its output."""
+        criterion, whole = self.options.criterion, request.outcome
+        assert criterion is not None
+        target, scope = send_all(request.call.target, self._home), Scope(self._islands, criterion)
+        with self._in_scope(scope):
+            loss = criterion(output, target)
+        record = scope.record
+        record.work += request.work()
+        outcome = self._islands_outcome(record, reason)
+        if whole and whole.form == "graph":
+            row, rows = Row("criterion", "criterion", reason, "runs once, on the gathered output"), outcome.rows
+            outcome = replace(whole, rows=lambda: [*whole.rows(), row, *rows()], spread=record.work.share)
+        self._conclude(outcome)
+        return self._result(loss, output)
+
+    # --- Islands ---
+
+    def _in_scope(self, scope: Scope) -> AbstractContextManager:
+        return scope if len(self.options.devices) > 1 else self._eager_redirect()
+
+    def _run_islands(self, call: Call, reason: str) -> Any:
+        if len(self.options.devices) < 2:
+            return self._run_single(call, reason)
+        call, root = call.to(self._home), follow(self.model, self._method)
+        scope = Scope(self._islands, root)
+        scope.record.opened[id(root)] = root, reason
+        try:
+            with scope:
+                result = self._callee(*call.args, **call.kwargs)
+                if call.target_key:
+                    result = self._result(scope.call_criterion(self.options.criterion, result, call.target), result)
+        except TypeError as error:
+            self._hint_at_target(error, call)
+            raise
+        self._conclude(self._islands_outcome(scope.record, reason))
+        return result
+
+    def _islands_outcome(self, record: Record, reason: str) -> Outcome:
+        """Also that of a call without any island, which has used one device."""
+        name_of = functools.cache(functools.partial(namer, self.model, self.options.criterion))
+        program, rows = lambda: record.program(name_of()), lambda: record.rows(name_of())
+        if record.islands:
+            return Outcome("islands", reason, program, rows, record.work.share)
+        reason += ", and no part of it has enough work to spread" * (bool(record.opened) and reason != _ONE_ROW)
+        return Outcome("single", reason, program, rows, 0.0)
+
+    def _hint_at_target(self, error: TypeError, call: Call) -> None:
+        if self.options.criterion is not None and not call.target_key:
+            add_note(error, f"To get the loss, pass the target by keyword: net(x, {self.options.target_key}=y).")
+
+    # --- The replica form ---
+
+    def _run_loop(self, call: Call) -> Any:
+        """A decoding loop is not traced, which would unroll it. It runs per shard only if that changes nothing."""
+        reason = f"{self._method} is a loop, which a trace would have to unroll"
+        if self._is_transformers_generate and call.rows > 1:
+            coupling = self._callback(call) or what_couples_rows(self.model, self._method, call)
+            if coupling is None:
+                return self._run_replicas(call, reason)
+            reason += f", and with {coupling} its rows may not be independent"
+        return self._run_islands(call, reason)
+
+    def _run_replicas(self, call: Call, reason: str) -> Any:
+        step = self._replica_form.step(call, self._apply_criterion, self._planner, self._resources.graphs)
+        if names := self._replica_form.copies.lazy_names():  # a layer that was put in later
+            return self._run_single(call, _uninitialized(names[0]))
+        outcome = self._replica_form.outcome(reason, len(step.split.devices), bool(call.target_key))
+        self._show(outcome)
+        try:
+            return step.run(outcome.program)
+        except TypeError as error:
+            self._hint_at_target(error, call)
+            raise
+
+
+def _uninitialized(name: str) -> str:
+    return f"{name} is still uninitialized as the call begins. If the model never calls that layer, remove it"

@@ -1,1 +1,0 @@
-"""The two forms of a parallel program, and the choice between them."""

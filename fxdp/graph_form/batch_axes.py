@@ -1,0 +1,130 @@
+"""Guessing where a call has its batch. Every guess gives the same result, so only speed is at stake."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxdp import tree
+from fxdp.arguments.call import Call, Slot
+from fxdp.capture.failures import Uncaptured
+
+OpenAxes = tuple[tuple[tree.Path, int], ...]
+
+_MOST_GUESSES = 4
+_TOLERANCE = 0.05
+
+
+class PoorSplit(Exception):
+    """The program spreads so little that the batch may lie on another axis. Nothing has run."""
+
+    def __init__(self, spread: float) -> None:
+        self.spread = spread
+
+
+class BatchSearch:
+    """One call's search for the axis that spreads best.
+
+    Args:
+        usual: The spread of earlier calls of this kind. Only a program that falls short of it starts a search.
+
+    Attributes:
+        accepted: The spread of the program that was chosen.
+        tie: The first failure that was due to a tied batch size.
+    """
+
+    def __init__(self, guesses: Callable[[], list[OpenAxes]], usual: float | None) -> None:
+        self.accepted: float | None = None
+        self.tie: Uncaptured | None = None
+        self._make_guesses, self._usual = guesses, usual
+        self._best: tuple[float, OpenAxes] | None = None
+        self._is_over = False
+
+    @functools.cached_property
+    def _guesses(self) -> list[OpenAxes]:
+        return self._make_guesses()
+
+    def judge(self, spread: float, is_poor: bool) -> None:
+        """Raise `PoorSplit` if another guess is to be tried."""
+        if self._best is not None:
+            is_poor |= spread < self._best[0]
+        elif self._usual is not None:
+            is_poor &= spread < self._usual - _TOLERANCE
+        if is_poor and not self._is_over and (self._best or self._guesses):
+            raise PoorSplit(spread)
+        self.accepted = spread
+
+    def after_poor_split(self, tried: OpenAxes, spread: float) -> OpenAxes:
+        self._best = max(self._best or (spread, tried), (spread, tried), key=lambda found: found[0])
+        return self._next() or ()
+
+    def after_failure(self, error: Uncaptured) -> OpenAxes | None:
+        """The next guess; ``None`` if there is none, or another would fail alike."""
+        self.tie = self.tie or (error if error.ties_batch_size else None)
+        return None if self._is_over or not (self.tie or self._best) else self._next()
+
+    def _next(self) -> OpenAxes | None:
+        if self._guesses:
+            return self._guesses.pop(0)
+        self._is_over = True
+        return self._best[1] if self._best else None
+
+
+def island_call(args: tuple, kwargs: dict[str, Any], home: torch.device) -> Call:
+    """An island's arguments. Its batch is taken to be the first axis of any length, and its like in the others."""
+    values = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
+    slots = [Slot(path, leaf, None) for name, value in values.items() for path, leaf in tree.leaves(value, (name,))]
+    splittable = [_may_hold_batch(slot.value) and slot.value.device == home for slot in slots]
+    tensors = [slot.value for slot, flag in zip(slots, splittable, strict=True) if flag]
+    leading = ((axis, tensor.shape[axis]) for tensor in tensors for axis in _leading_axes(tensor))
+    axis, rows = next(leading, (0, 0))
+    for index, slot in enumerate(slots):
+        if splittable[index] and rows:
+            found = (own for own in (axis, 0) if slot.value.shape[own : own + 1] == (rows,))
+            slots[index] = slot._replace(role=next(found, None))
+    return Call(values, len(args), slots, rows, None)
+
+
+def other_guesses(call: Call, tries_other_sizes: bool) -> list[OpenAxes]:
+    """What to try if the roles of ``call`` fail or spread little. In each guess the trace finds the other axes."""
+    marks = call.marks
+    if not marks:
+        return []
+    first = marks[0].value
+    slots = [slot for slot in call.slots if _may_hold_batch(slot.value) and slot.value.device == first.device]
+    primaries = {call.rows: marks[0]}
+    for slot in slots if tries_other_sizes else ():
+        for axis in _leading_axes(slot.value) if slot.path[0] != call.target_key else ():
+            key = slot.value.shape[axis]
+            primaries.setdefault(
+                -key if slot.value is first and axis != marks[0].role else key, slot._replace(role=axis)
+            )
+    guesses = [_open_axes(primary, slots) for primary in primaries.values()]
+    return guesses[len(guesses[0]) == 1 :][:_MOST_GUESSES]
+
+
+def _open_axes(primary: Slot, slots: list[Slot]) -> OpenAxes:
+    """The batch's axis, every other of its length, and first axes that may hold it several times, as for heads."""
+    assert isinstance(primary.role, int)
+    rows = primary.value.shape[primary.role]
+    alike = [
+        (slot.path, axis)
+        for slot in slots
+        for axis, size in enumerate(slot.value.shape)
+        if slot.value is not primary.value and (size == rows or (axis == 0 and size and size % rows == 0))
+    ]
+    own = [(primary.path, axis) for axis, size in enumerate(primary.value.shape) if size == rows] if alike else []
+    return tuple(dict.fromkeys([(primary.path, primary.role), *own, *alike]))
+
+
+def _may_hold_batch(value: Any) -> bool:
+    is_data = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+    return is_data and value.layout == torch.strided and not value.is_nested
+
+
+def _leading_axes(tensor: Tensor) -> list[int]:
+    """Of the first two axes, those with several entries. The last axis of a float tensor holds features."""
+    count = min(2, max(1, tensor.dim() - tensor.is_floating_point()), tensor.dim())
+    return [axis for axis in range(count) if tensor.shape[axis] > 1]

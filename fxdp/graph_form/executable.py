@@ -1,0 +1,235 @@
+"""The graph form: trace the whole batch once, and run the split graph."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxdp import _torch
+from fxdp.arguments.call import Call
+from fxdp.capture.inputs import program_for
+from fxdp.capture.observer import FixedBatchSize, Needs
+from fxdp.capture.tracer import Tracer
+from fxdp.devices.links import copy_into
+from fxdp.devices.redirect import Redirect
+from fxdp.errors import CaptureError
+from fxdp.graph_form.recomputation import is_checkpointed
+from fxdp.model.references import References
+from fxdp.options import Options
+from fxdp.passes import PIPELINE, run_passes
+from fxdp.passes.analysis.effects import find_effects
+from fxdp.passes.analysis.work import Work, Workload
+from fxdp.passes.codegen.emit import emit_for, program_inputs
+from fxdp.passes.codegen.regions import Regions, find_regions
+from fxdp.passes.codegen.replay_key import replay_key
+from fxdp.passes.program import Program
+from fxdp.reporting import Row
+from fxdp.reporting.outcome import Outcome
+from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
+from fxdp.runtime.cuda_graphs.joint_launch import JointStep
+from fxdp.runtime.rollback import Snapshot
+from fxdp.runtime.shards import Sharded, Split
+from fxdp.runtime.stage import Step
+
+_TOO_FEW_ROWS = "the batch has too few rows to give each shard's BatchNorm two"
+_NOTHING_PER_SAMPLE = "no operation treats the samples apart"
+
+
+class CompiledOnly(Exception):
+    """Ends a call that was made only to compile, before anything has run."""
+
+
+class Declined(Exception):
+    """A request's own check has turned the program down, before anything has run."""
+
+
+class OperatorFailed(Exception):
+    """The program has raised its ``__cause__``, and all that it did has been undone."""
+
+
+@dataclass
+class Request:
+    """One call on its way through Dynamo, which passes on nothing but the graph's inputs.
+
+    Attributes:
+        graphs: Where its CUDA graphs are kept; ``None`` to do without.
+        sharded: For each stand-in among the inputs, by ``id``, the shards that it stands for.
+        split: The split that those shards have.
+        remote: For each blank among the inputs, by ``id``, the tensor on another device that it stands for.
+        is_island: The arguments come from the user's own code, and stay where they are.
+        judge: Sees the program's spread, and whether it is poorly split, and raises to have another axis tried.
+        check: Sees the program and its work before it runs, and may raise `Declined`.
+        outcome: Set once a program has been chosen, as is ``work``, which counts its multiply-adds.
+    """
+
+    model: Any
+    call: Call
+    graphs: CudaGraphCache | None = None
+    criterion: Any = None
+    redirect: Redirect | None = None
+    sharded: Mapping[int, Sharded] = field(default_factory=dict)
+    split: Split | None = None
+    remote: dict[int, Tensor] = field(default_factory=dict)
+    compile_only: bool = False
+    is_island: bool = False
+    judge: Callable[[float, bool], None] | None = None
+    check: Callable[["Executable", Work], None] | None = None
+    outcome: Outcome | None = None
+    work: Callable[[], Work] = Work
+
+
+class Executable:
+    """A compiled program, called with the inputs of Dynamo's graph."""
+
+    def __init__(self, program: Program, rows: list[Row], options: Options) -> None:
+        self._program, self._rows, self._options = program, rows, options
+        self._identity = object()
+        positions = {node: position for position, node in enumerate(program.examples)}
+        self._inputs = [positions[node] for node in program_inputs(program)]
+        self._state = [positions[node] for node in program.state]
+        self._symbols = {symbol: positions[node] for symbol, node in program.analysis.symbols.items()}
+        self._batch_size = self._symbols.get(program.batch, -1)
+        _, *placeholders, _ = emit_for(program, len(options.devices)).graph.find_nodes(op="placeholder")
+        self._only_scattered = [all(user.target == "scatter" for user in node.users) for node in placeholders]
+        key = replay_key(program)
+        regions = (
+            find_regions(program)
+            if options.cuda_graphs and not _torch.missing(_torch.Feature.CUDA_GRAPHS)
+            else Regions()
+        )
+        self._numbers = sorted(positions[node] for node in key.numbers | regions.key.numbers)
+        self._addresses = sorted(positions[node] for node in key.addresses | regions.key.addresses)
+        self._has_obstacle, self._regions = key.obstacle is not None, regions.numbers
+        self._graphed_stages = key.stages if options.cuda_graphs else 0
+        if options.cuda_graphs and options.devices[0].type == "cuda":
+            if self._regions:
+                found = f"{sum(stage in self._regions for stage in program.schedule.stages)} stages"
+                done = f"launched as {len(set(self._regions.values()))} CUDA graph(s) across the devices"
+                rows.append(Row("emit", "model", found, done))
+            elif key.obstacle:
+                rows.append(Row("emit", *key.obstacle, "no CUDA graphs from its stage on"))
+        self._has_parallel_work = bool(program.schedule.stages) or any(
+            map(program.analysis.is_collective, program.graph.nodes)
+        )
+        self._spread, least = program.analysis.spread_share, program.analysis.least_rows
+        self._split = functools.lru_cache(64)(lambda rows: Split.of(rows, options.devices, options.shares, least))
+        workload = self.workload = Workload(program.analysis)
+        self._work = functools.lru_cache(256)(lambda sizes: workload.at(dict(sizes)))
+        self.effects = find_effects(program)
+        self._written = [positions[node] for node in self.effects.written]
+        program.examples = dict.fromkeys(program.examples)  # the traced batch must not stay alive
+        del program.references
+
+    def run(self, request: Request, args: Sequence[Any]) -> Any:
+        if request.judge:
+            request.judge(self._spread, self.workload.is_poorly_split)
+        split = request.split or self._split(args[self._batch_size])
+        is_spread = self._has_parallel_work and len(split.devices) > 1
+        sizes = tuple((symbol, args[position]) for symbol, position in self._symbols.items())
+        request.work = lambda: self._work(sizes) if is_spread else Work(self._work(sizes).total)
+        if request.check:
+            request.check(self, request.work())
+        module = emit_for(self._program, len(split.devices))
+        request.outcome = Outcome("graph", "captured as one graph", module, lambda: self._rows, self._spread)
+        if not is_spread and len(self._options.devices) > 1 and not request.sharded:
+            reason = _TOO_FEW_ROWS if self._has_parallel_work else _NOTHING_PER_SAMPLE
+            request.outcome = replace(request.outcome, form="single", reason=reason, spread=0.0)
+        if request.compile_only:
+            raise CompiledOnly
+        inputs, state = self._inputs_of(request, args), [args[i] for i in self._state]
+        snapshot = self._snapshot(args)
+        step = self._step(split, request, args)
+        if isinstance(step, JointStep):
+            module = emit_for(self._program, len(split.devices), self._regions)
+        try:
+            with request.graphs.running(step) if request.graphs else nullcontext():
+                return module.forward(step, *inputs, state)
+        except Exception as error:
+            if snapshot is None or not snapshot.is_complete or isinstance(error, (Warning, _torch.StopRecomputation)):
+                raise
+            snapshot.restore()
+            if isinstance(error, torch.OutOfMemoryError):  # of which one device would have even less
+                raise
+            raise OperatorFailed(f"an operation raised {type(error).__name__} in the graph") from error
+
+    def _snapshot(self, args: Sequence[Any]) -> Snapshot | None:
+        """What it takes to make the call again as plain Python, where an error must stop it at the right line."""
+        if not self.effects.needs_rollback:
+            return None
+        return Snapshot([args[i] for i in self._written], self._options.devices[0] if self.effects.draws else None)
+
+    def _step(self, split: Split, request: Request, args: Sequence[Any]) -> Step:
+        if request.graphs is None or not (self._graphed_stages or self._regions or self._options.compile):
+            return Step(split)
+        numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
+        addresses = [args[i].data_ptr() for i in self._addresses]
+        key = self._identity, split.sizes, *numbers, *addresses
+        lends = not (self._has_obstacle or request.is_island)
+        return request.graphs.step(split, key, self._graphed_stages, lends, bool(self._regions))
+
+    def _inputs_of(self, request: Request, args: Sequence[Any]) -> list[Any]:
+        inputs: list[Any] = [request.sharded.get(id(args[i]), args[i]) for i in self._inputs]
+        for position, value in enumerate(inputs):
+            if id(value) in request.remote and self._only_scattered[position]:
+                inputs[position] = request.remote[id(value)]
+            elif id(value) in request.remote:
+                copy_into(value, request.remote.pop(id(value)))
+        return inputs
+
+
+def refuse_effects(program: Executable, *_: Any) -> None:
+    """A check for a request. A checkpoint repeats a block's effects up to its last saved tensor, and a graph cannot."""
+    if program.effects.are_late and is_checkpointed():
+        raise Declined("it has side effects, and a checkpoint runs it again in part")
+
+
+class GraphForm:
+    """Compiles what Dynamo captures, and runs it. One call at a time."""
+
+    needs_symbolic_batch = True
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._request: Request | None = None
+        # Through a proxy, so that dropping the net frees its device memory at once.
+        self._proxy = weakref.proxy(self)
+        needs = Needs(self.needs_symbolic_batch, operation=options.capture != "graph")
+        self.tracer = Tracer(functools.partial(type(self)._compile, self._proxy), needs)
+
+    def call(self, request: Request, keep_output: bool) -> Any:
+        given, self._request = request.call, request
+        request.call, blanks = (given, []) if request.is_island else given.with_blanks(self._options.devices[0])
+        request.remote = {id(blank()): remote for blank, remote in blanks}
+        try:
+            return self.tracer(request.model, request.call, request.criterion, keep_output, request.redirect)
+        finally:
+            self._request, request.call = None, given
+            for reference, remote in blanks:
+                # Dynamo hands an input that the model stores or returns to the user, past the graph.
+                if (blank := reference()) is not None and id(blank) in request.remote:
+                    copy_into(blank, remote)
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
+        request, options = self._request, self._options
+        assert request is not None
+        results: Any = module.graph.output_node().args[0]
+        if any(result is None or (request.redirect and _torch.is_boxed_float(result)) for result in results):
+            raise CaptureError("a float is returned or stored under a TorchFunctionMode, and Dynamo would lose it")
+        references = References(request.model, request.criterion)
+        program = program_for(module, inputs, request.call, references, options.devices)
+        if program.batch is None:
+            raise FixedBatchSize(request.call.rows, None)
+        program.sync_batchnorm = options.sync_batchnorm
+        # Inductor has no kernels for virtual devices.
+        program.inductor = options.compile and all(device.type != "vdev" for device in options.devices)
+        executable = Executable(program, run_passes(program, PIPELINE), options)
+        return functools.partial(GraphForm._run, self._proxy, executable)
+
+    def _run(self, executable: Executable, *args: Any) -> Any:
+        assert self._request is not None
+        return executable.run(self._request, args)

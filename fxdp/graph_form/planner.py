@@ -1,0 +1,229 @@
+"""Trying the graph form, and remembering how far each kind of call gets."""
+
+import functools
+import random
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp import _torch, tree
+from fxdp.arguments.call import PACKED, Call
+from fxdp.capture.failures import CHANGE_THE_CODE, SwitchedOff, Uncaptured
+from fxdp.concurrency.interrupts import deferred_interrupt
+from fxdp.concurrency.locks import ForkSafeLock
+from fxdp.devices.redirect import Redirect
+from fxdp.graph_form.batch_axes import BatchSearch, OpenAxes, PoorSplit, other_guesses
+from fxdp.graph_form.executable import CompiledOnly, Declined, GraphForm, OperatorFailed, Request
+from fxdp.options import Options
+
+_TRACES_PER_KIND = 10
+_TRACES_IN_ALL = 32  # the failed ones too
+_CALLS_PER_TRACE = 256  # so many calls earn one more, as for a setting that changes with each epoch
+_MOST_PLANS = 1024
+_MOST_HANDLED_ERRORS = 4
+
+# One graph at a time in the process. Programs borrow their devices' random generators, CUDA graphs are captured one by
+# one, and torch 2.11 sets and restores a global around each of Dynamo's calls, which the user's torch.compile reads.
+_RUNNING = ForkSafeLock()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How calls of one kind are traced, as learnt from earlier failures.
+
+    Attributes:
+        redirects: Whether operands on other devices are brought over.
+        open_axes: Where to look for the batch, if not where the arguments' roles say.
+        criterion_failure: Why the criterion is left out of the graph.
+        failure: Why no graph has run.
+        fix: What would remove that failure.
+        runs_once: The failure may be peculiar to this call, which should run on the first device alone: the model
+            sets itself up on first use, torch treats this one batch size specially, or an operator has raised.
+        declined: There is a graph, but the caller's own check turned it down with this kind of error.
+        error: What an operator raised. The call was undone, and is to be made again as plain Python.
+        is_off: Nothing at all can be traced at present.
+        trace: The name of the trace that ran.
+    """
+
+    redirects: bool
+    open_axes: OpenAxes = ()
+    criterion_failure: str | None = None
+    failure: str | None = None
+    fix: str = CHANGE_THE_CODE
+    runs_once: bool = False
+    declined: type[Declined] | None = None
+    error: BaseException | None = None
+    is_off: bool = False
+    trace: str | None = None
+
+    @property
+    def blames_torch(self) -> bool:
+        return self.fix != CHANGE_THE_CODE
+
+
+class Planner:
+    """Runs calls of one model, or of like layers, in the graph form.
+
+    Attributes:
+        allowance: How many traces it may make beyond the usual number, as each further layer may need its own.
+    """
+
+    def __init__(self, options: Options, form: type[GraphForm] = GraphForm) -> None:
+        self.allowance = 0
+        self._options, self._form_class = options, form
+        self._plans: dict[Hashable, Plan] = {}
+        self._spreads: dict[Hashable, float] = {}
+        self._set_up: set[Hashable] = set()
+        self._usual_rows: dict[Hashable, int] = {}
+        self._odd_rows: set[Hashable] = set()
+        self._traces_by_kind: Counter[Hashable] = Counter()
+        self._errors: Counter[Hashable] = Counter()
+        self._calls = self._attempts = 0
+        _torch.pin_fake_cuda()
+
+    @functools.cached_property
+    def _form(self) -> GraphForm:
+        return self._form_class(self._options)
+
+    @property
+    def traces(self) -> int:
+        return self._form.tracer.traces if "_form" in vars(self) else 0
+
+    def run(self, request: Request) -> tuple[Any, Plan]:
+        """Run ``request`` in the graph form. If the plan that comes back has a ``failure``, nothing has run."""
+        with _RUNNING.current:
+            self._calls += 1
+            kind = _kind(request)
+            plan = self._plans.get(kind) or Plan(self._options.moved_from_cpu, failure=_obstacle(request.call))
+            if plan.failure:
+                return None, plan
+            if (kind, request.call.rows) in self._odd_rows:
+                return None, replace(plan, failure="this batch size needs a graph of its own", runs_once=True)
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            return self._search(request, kind, plan)
+
+    def repeat(self, request: Request, plan: Plan) -> Any:
+        """Run ``request`` by the very trace of an earlier call."""
+        with _RUNNING.current:
+            return self._attempt(request, plan, may_trace=True)
+
+    def forget(self, request: Request) -> None:
+        """Try calls of this kind again: the failure may lie in one batch alone."""
+        if (plan := self._plans.get(kind := _kind(request))) and plan.failure:
+            del self._plans[kind]
+
+    def _search(self, request: Request, kind: Hashable, plan: Plan) -> tuple[Any, Plan]:
+        """Try ``plan``, then other places for the batch, and give up a little more after each failure."""
+        search = BatchSearch(lambda: self._guesses(request), self._spreads.get(kind))
+        while plan.failure is None:
+            request.judge, traces = search.judge, self.traces
+            try:
+                return self._settle(request, kind, plan, search)
+            except PoorSplit as poor:
+                plan = replace(plan, open_axes=search.after_poor_split(plan.open_axes, poor.spread))
+            except SwitchedOff as error:
+                return None, replace(plan, failure=str(error), fix=error.fix, is_off=True)
+            except Uncaptured as error:
+                if error.sets_up and kind not in self._set_up and not request.sharded:
+                    self._set_up.update([] if request.compile_only else [kind])
+                    return None, replace(
+                        plan, failure=f"the model sets itself up in this call: {error}", runs_once=True
+                    )
+                if error.mixes_devices and not plan.redirects:
+                    plan = replace(plan, redirects=True)
+                elif (guess := search.after_failure(error)) is not None:
+                    plan = replace(plan, open_axes=guess)
+                elif search.tie and self._usual_rows.get(kind, request.call.rows) != request.call.rows:
+                    self._odd_rows.add((kind, request.call.rows))
+                    return None, replace(plan, failure=str(search.tie), runs_once=True)
+                else:
+                    plan = self._plans[kind] = self._retreat(plan, search.tie or error, request)
+                    search = BatchSearch(lambda: self._guesses(request), None)
+            finally:
+                request.judge = None  # which refers to the request, and would keep the batch until a collection
+                self._traces_by_kind[kind] += self.traces - traces
+        return None, plan
+
+    def _settle(self, request: Request, kind: Hashable, plan: Plan, search: BatchSearch) -> tuple[Any, Plan]:
+        """Attempt ``plan``, and keep it if it gives a program, whether or not that runs to its end."""
+        try:
+            result = self._attempt(request, plan, self._may_trace(kind))
+        except Declined as declined:
+            return None, replace(plan, failure=str(declined), declined=type(declined))
+        except OperatorFailed as failed:
+            self._errors[kind] += 1
+            undone = replace(plan, failure=str(failed))
+            plan = undone if self._errors[kind] >= _MOST_HANDLED_ERRORS and self._falls_back else plan
+            return None, replace(undone, runs_once=True, error=failed.__cause__)
+        finally:
+            if search.accepted is not None:
+                self._plans[kind], self._spreads[kind] = plan, search.accepted
+        self._errors.pop(kind, None)
+        if not request.sharded:
+            self._usual_rows.setdefault(kind, request.call.rows)
+        return result, replace(plan, trace=self._form.tracer.latest)
+
+    def _attempt(self, request: Request, plan: Plan, may_trace: bool) -> Any:
+        options, call, form = self._options, request.call, self._form
+        request.call = replace(call, open_axes=plan.open_axes) if plan.open_axes else call
+        request.criterion = options.criterion if call.target_key and not plan.criterion_failure else None
+        request.redirect = Redirect(options.devices[0], options.moved_from_cpu) if plan.redirects else None
+        form.tracer.may_trace, form.tracer.preferred = may_trace, plan.trace
+        draws = random.getstate()  # Dynamo draws Python's random numbers before it runs the graph
+        try:
+            with deferred_interrupt():
+                return form.call(request, options.return_outputs)
+        except (PoorSplit, Declined, OperatorFailed, CompiledOnly):
+            random.setstate(draws)
+            request.outcome = request.outcome if request.compile_only else None
+            raise
+        finally:
+            request.call, self._attempts = call, form.tracer.attempts
+
+    @property
+    def _falls_back(self) -> bool:
+        return self._options.capture != "graph"
+
+    def _may_trace(self, kind: Hashable) -> bool:
+        earned = self.allowance + self._calls // _CALLS_PER_TRACE
+        is_within = self._traces_by_kind[kind] < _TRACES_PER_KIND + earned and self._attempts < _TRACES_IN_ALL + earned
+        return is_within or not self._falls_back
+
+    def _guesses(self, request: Request) -> list[OpenAxes]:
+        """A user who has named the batch's axis is not doubted."""
+        options = self._options
+        is_stated = bool(options.dim or options.in_dims) or len(options.devices) < 2
+        return [] if request.sharded else other_guesses(request.call, tries_other_sizes=not is_stated)
+
+    def _retreat(self, plan: Plan, error: Uncaptured, request: Request) -> Plan:
+        if request.criterion is not None and not error.in_model and not request.sharded:
+            return replace(plan, open_axes=(), criterion_failure=str(error))
+        return replace(plan, failure=str(error), fix=error.fix, is_off="_form" not in vars(self))
+
+
+def _kind(request: Request) -> tuple:
+    """Calls of one kind are expected to fail alike, and to have their batch in the same place."""
+    slots = tuple((path, type(value), _outline(value)) for path, value, _ in request.call.slots)
+    return type(request.model), request.model.training, torch.is_grad_enabled(), slots
+
+
+def _outline(value: Any) -> Hashable:
+    if isinstance(value, Tensor) and not value.is_nested:
+        return value.dim(), *(size > 1 for size in value.shape[:2])
+    return value if type(value) is bool else None
+
+
+def _obstacle(call: Call) -> str | None:
+    for path, value, role in call.slots:
+        if role == PACKED or isinstance(value, torch.nn.utils.rnn.PackedSequence):
+            return f"{tree.describe(path)} is a PackedSequence"
+        if callable(role):
+            return f"{tree.describe(path)} is split by a function"
+    if any(isinstance(slot.role, int) and slot.path[0] != call.target_key for slot in call.slots):
+        return None
+    return "the batch is a list of samples rather than a tensor" if call.rows else "no argument holds a batch"

@@ -1,0 +1,66 @@
+"""Seeing the calls that the user's plain code makes, on this thread alone and for the length of one call."""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Self
+
+from torch import nn
+
+from fxdp import _torch
+from fxdp.capture.blind_spots import takes_nested_path
+from fxdp.devices.redirect import EagerRedirect
+
+_current: ContextVar["OneDevice | None"] = ContextVar("current_scope", default=None)
+
+
+def _handler_of(module: nn.Module) -> Callable | None:
+    scope = _current.get()
+    return None if scope is None else scope.handler_of(module)
+
+
+_MODULE_CALLS = _torch.ModuleCalls(_handler_of)
+
+
+class OneDevice(EagerRedirect):
+    """Within ``with``, plain code runs on one device as it would without fxdp. `Scope` adds the islands."""
+
+    def __enter__(self) -> Self:
+        self._token = _current.set(self)
+        _MODULE_CALLS.add(self)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        _current.reset(self._token)
+        _torch.remove_mode(self)
+        _MODULE_CALLS.discard(self)
+
+    def handler_of(self, module: nn.Module) -> Callable | None:
+        """What to call in place of ``module``, if anything."""
+        return functools.partial(self._call_encoder, module) if isinstance(module, nn.TransformerEncoder) else None
+
+    def _call_encoder(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not takes_nested_path(module, args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")):
+            return self.call_module(module, *args, **kwargs)
+        with OutsideScope():
+            return _torch.call_without_dispatch(module, *args, **kwargs)
+
+    def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _torch.call_without_dispatch(module, *args, **kwargs)
+
+
+class OutsideScope:
+    """Leaves the active scope, if there is one, for code that fxdp runs itself.
+
+    Not a ``contextmanager``, which assigns to an error on its way out. A frozen dataclass refuses that.
+    """
+
+    def __enter__(self) -> None:
+        scope = _current.get()
+        self._modes = None if scope is None else _torch.remove_mode(scope)
+        self._token = _current.set(None)
+
+    def __exit__(self, *error: Any) -> None:
+        _current.reset(self._token)
+        if self._modes is not None:
+            _torch.restore_modes(self._modes)

@@ -1,0 +1,80 @@
+"""What happened to each part of an opened model in one call, and the report of it."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx, nn
+
+from fxdp.passes.analysis.work import Work
+from fxdp.passes.program import identifier
+from fxdp.reporting import Row
+from fxdp.reporting.outcome import Outcome
+
+NAME = "islands"
+
+
+@dataclass
+class Record:
+    """Its keys are the modules and the functions that plain code called.
+
+    Attributes:
+        islands: The program that ran for each part that was spread.
+        opened: Why a part ran as plain Python.
+        kept: Why a part that could be captured ran on the first device.
+    """
+
+    work: Work = field(default_factory=Work)
+    islands: dict[int, tuple[Any, Outcome | None]] = field(default_factory=dict)
+    opened: dict[int, tuple[Any, str]] = field(default_factory=dict)
+    kept: dict[int, tuple[Any, str]] = field(default_factory=dict)
+    calls: Counter[int] = field(default_factory=Counter)
+
+    def rows(self, name_of: Callable[[Any], str]) -> list[Row]:
+        done = "opened: runs once as plain Python, on the whole batch"
+        rows = [Row(NAME, name_of(part), reason, done) for part, reason in self.opened.values()]
+        details: dict[int, list[Row]] = {}  # like layers share a program, whose rows are given once
+        for key, (part, outcome) in self.islands.items():
+            kind = type(part).__name__ if isinstance(part, nn.Module) else "function"
+            times = f", called {self.calls[key]} times" if self.calls[key] > 1 else ""
+            rows.append(Row(NAME, name_of(part), f"{kind}{times}", "an island: spread over the devices"))
+            if outcome and id(outcome.program) not in details and isinstance(part, nn.Module):
+                own = outcome.rows()
+                details[id(outcome.program)] = [
+                    row._replace(location=f"{name_of(part)}: {row.location}") for row in own
+                ]
+        rows += [Row(NAME, name_of(part), reason, "runs on the first device") for part, reason in self.kept.values()]
+        return rows + [row for own in details.values() for row in own]
+
+    def program(self, name_of: Callable[[Any], str]) -> fx.GraphModule:
+        """An outline: the islands' programs, in the order of their first call. The user's own code joins them."""
+        graph, root = fx.Graph(), nn.Module()
+        value = graph.placeholder("inputs")
+        for number, (part, outcome) in enumerate(self.islands.values()):
+            value = graph.call_function(plain_python, (value,))
+            if outcome:
+                name = f"island_{number}_{identifier(name_of(part))}"
+                root.add_module(name, outcome.program)
+                value = graph.call_module(name, (value,))
+        graph.output(graph.call_function(plain_python, (value,)))
+        return fx.GraphModule(root, graph, "DataParallelProgram")
+
+
+def plain_python(values: Any) -> Any:
+    """Stands for the user's code between two islands."""
+    raise NotImplementedError("This program is an outline of a call in islands. Call the net itself.")
+
+
+def namer(model: nn.Module, criterion: Any) -> Callable[[Any], str]:
+    """A function that gives a part's path in the model, or else its type or name."""
+    paths = {id(criterion): "criterion"}
+    for root, prefix in ((criterion, "criterion"), (model, "")):
+        if isinstance(root, nn.Module):
+            paths |= {id(module): path or "model" for path, module in root.named_modules(prefix=prefix)}
+
+    def name_of(part: Any) -> str:
+        own = type(part).__name__ if isinstance(part, nn.Module) else getattr(part, "__name__", "function")
+        return paths.get(id(part), own)
+
+    return name_of

@@ -1,0 +1,138 @@
+"""What one parallel module has learnt about its parts, from call to call."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from fxdp import _torch
+from fxdp.capture.batchnorm import process_group_name
+from fxdp.graph_form.planner import Planner
+from fxdp.options import Options
+from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
+
+GRAPHED_CALLS = 8  # of one module within a call. More are a loop, and each would need a memory pool of its own
+
+_TRACES_PER_LAYER = 3
+_MOST_ALLOWANCE = 256
+_SITES_PER_POOL = 8
+_REMEMBERED_SHAPES = 1024
+
+
+class ModuleCall(nn.Module):
+    """Plays a module whose own ``__call__`` has run already."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.inner, self.training = module, module.training
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _torch.call_without_dispatch(self.inner, *args, **kwargs)
+
+
+class FunctionCall(nn.Module):
+    """Plays a module that calls one function."""
+
+    def __init__(self, function: Callable) -> None:
+        super().__init__()
+        vars(self)["function"] = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)  # type: ignore[operator]
+
+
+@dataclass(eq=False)
+class Site:
+    """A module or a function that plain code calls.
+
+    Attributes:
+        planner: Shared by like layers; ``None`` for a module without a weight matrix, which is not worth a trace.
+        is_lazy: Whether it may still hold an uninitialized weight.
+        small: For each shape of the arguments at which spreading does not pay, the reason.
+        graphs: The CUDA graphs of its first, second and later calls within one call of the net.
+    """
+
+    number: int
+    planner: Planner | None
+    is_lazy: bool = False
+    small: dict[Hashable, str] = field(default_factory=dict)
+    graphs: dict[int, CudaGraphCache] = field(default_factory=dict)
+
+    def remember_small(self, shapes: Hashable, reason: str) -> None:
+        if len(self.small) >= _REMEMBERED_SHAPES:
+            self.small.clear()
+        self.small[shapes] = reason
+
+
+class Registry:
+    """The sites of one parallel module. It keeps no module alive."""
+
+    def __init__(self, options: Options, graphs: CudaGraphCache) -> None:
+        self.options = replace(options, criterion=None, return_outputs=False, dim=0, in_dims={}, capture="auto")
+        self.counted: dict[Hashable, int] = {}  # the multiply-adds of a function, by its arguments' shapes
+        self._graphs, self._numbers = graphs, itertools.count()
+        self._by_module: dict[int, tuple[weakref.ref, Site]] = {}
+        self._functions: dict[Hashable, Site] = {}
+        self._planners: dict[Hashable, Planner] = {}
+        self._inference_graphs: dict[int, CudaGraphCache] = {}
+
+    @property
+    def traces(self) -> int:
+        return sum(planner.traces for planner in self._planners.values())
+
+    def module_site(self, module: nn.Module, is_required: bool = False) -> Site:
+        """``is_required`` asks for a planner even if the module has no weights."""
+        reference, site = self._by_module.get(id(module), (None, None))
+        if site is not None and reference() is module and not site.is_lazy:  # type: ignore[misc]
+            return site
+        self._by_module = self._by_module if next(self._numbers) % 256 else self._living()
+        site = Site(len(self._by_module), None)
+        site.is_lazy = any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers())))
+        shapes = () if site.is_lazy else tuple(weight.shape for weight in module.parameters())
+        is_required |= any(map(self._is_split_norm, module.modules()))
+        if any(len(shape) > 1 for shape in shapes) or (is_required and not site.is_lazy):
+            site.planner = self._planner((tuple(map(_kind_of, module.modules())), shapes))
+        self._by_module[id(module)] = weakref.ref(module), site
+        return site
+
+    def _is_split_norm(self, module: nn.Module) -> bool:
+        """Whether plain Python would give this BatchNorm other statistics than were asked for."""
+        is_per_shard = isinstance(module, _torch.BatchNorm) and not self.options.sync_batchnorm
+        return is_per_shard or (isinstance(module, nn.SyncBatchNorm) and process_group_name() is not None)
+
+    def function_site(self, key: Hashable) -> Site:
+        if key not in self._functions:
+            self._functions[key] = Site(0, self._planner(key))
+        return self._functions[key]
+
+    def remember_count(self, key: Hashable, multiply_adds: int) -> None:
+        if len(self.counted) >= _REMEMBERED_SHAPES:
+            self.counted.clear()
+        self.counted[key] = multiply_adds
+
+    def graphs_of(self, site: Site, occurrence: int, keeps_activations: bool) -> CudaGraphCache:
+        """A graph's pool holds its activations until backward. Without any, neighbours can share a pool."""
+        table, key = (site.graphs, occurrence) if keeps_activations else (self._inference_graphs, site.number)
+        key = key if keeps_activations else key // _SITES_PER_POOL
+        if key not in table:
+            table[key] = self._graphs.sibling()
+        return table[key]
+
+    def _living(self) -> dict[int, tuple[weakref.ref, Site]]:
+        return {key: entry for key, entry in self._by_module.items() if entry[0]() is not None}
+
+    def _planner(self, key: Hashable) -> Planner:
+        if key in self._planners:
+            planner = self._planners[key]
+            planner.allowance = min(planner.allowance + _TRACES_PER_LAYER, _MOST_ALLOWANCE)
+        else:
+            planner = self._planners[key] = Planner(self.options)
+        return planner
+
+
+def _kind_of(module: nn.Module) -> tuple:
+    """A trace holds a process group by its name, which no guard watches."""
+    return type(module), id(module.process_group) if isinstance(module, nn.SyncBatchNorm) else None

@@ -1,0 +1,238 @@
+"""One call of an opened model: its own code runs, and its calls of modules and heavy functions are spread."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fxdp import _torch
+from fxdp.graph_form import recomputation
+from fxdp.graph_form.batch_axes import island_call
+from fxdp.graph_form.executable import Declined, Executable, Request, refuse_effects
+from fxdp.graph_form.planner import Plan
+from fxdp.islands import costs
+from fxdp.islands.interception import OneDevice, OutsideScope
+from fxdp.islands.record import Record
+from fxdp.islands.registry import GRAPHED_CALLS, FunctionCall, ModuleCall, Registry, Site
+from fxdp.passes.analysis.work import Work
+from fxdp.runtime.data_edits import DataEdits, current_edits
+from fxdp.runtime.ops import recurrent
+from fxdp.runtime.shards import Split
+
+_NOT_RUN: Any = object()
+_DATA_ACCESS = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
+_WATCHED = frozenset([*costs.HEAVY_FUNCTIONS, *_DATA_ACCESS])
+
+
+class TooSmall(Declined):
+    """Spreading would cost more than it gains."""
+
+
+class Scope(OneDevice):
+    """Intercepts this thread's calls within ``with``.
+
+    Args:
+        root: A module that is known not to be captured, if any.
+    """
+
+    def __init__(self, registry: Registry, root: Any = None) -> None:
+        super().__init__(registry.options.devices[0], registry.options.moved_from_cpu)
+        self.record = Record()
+        self._registry, self._root, self._edits = registry, root, DataEdits()
+        self._redirects = self.device.type != "cpu"
+        self._outer_hooks, self._spreads = 0, True
+
+    def __enter__(self) -> Self:
+        self._outer_hooks = len(_torch.saving_hooks())
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        with _torch.without_torch_function():
+            self._edits.finish()
+
+    # --- Modules ---
+
+    def handler_of(self, module: nn.Module) -> Callable | None:
+        return super().handler_of(module) or (functools.partial(self.call_module, module) if self._spreads else None)
+
+    def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        original = _torch.compiled_original(module)
+        if original is not None and not _torch.call_hooks(module):
+            return original(*args, **kwargs)
+        plain = functools.partial(_torch.call_without_dispatch, module)
+        if module is self._root or not self._spreads:
+            return plain(*args, **kwargs)
+        site = self._registry.module_site(module)
+        return self._call(module, site, plain, args, kwargs) if site.planner else plain(*args, **kwargs)
+
+    def call_criterion(self, criterion: Any, *args: Any) -> Any:
+        """Unlike other modules, it is tried as an island even if it has no weights."""
+        if isinstance(criterion, nn.Module):
+            self._registry.module_site(criterion, is_required=True)
+            return criterion(*args)
+        return self._call(criterion, self._registry.function_site(id(criterion)), criterion, args, {})
+
+    def _call(self, part: Any, site: Site, plain: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Run ``part`` as an island, or else open it."""
+        result, request, plan = self._try_island(part, site, args, kwargs)
+        if result is not _NOT_RUN:
+            return result
+        if plan is None or plan.declined is TooSmall:  # and so is each of its parts
+            self._spreads = False
+            try:
+                return plain(*args, **kwargs)
+            finally:
+                self._spreads = True
+        self.record.opened[id(part)] = part, str(plan.failure)
+        try:
+            return plain(*args, **kwargs)
+        except Exception as error:
+            if request and site.planner and not isinstance(error, _torch.StopRecomputation):
+                site.planner.forget(request)
+            raise
+
+    # --- Functions ---
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile is tracing
+            return func(*args, **(kwargs or {}))
+        if func not in _WATCHED:
+            return (
+                super().__torch_function__(func, types, args, kwargs)
+                if self._redirects
+                else func(*args, **(kwargs or {}))
+            )
+        if func in _DATA_ACCESS:
+            self._edits.touch(args[0])
+            return func(*args)
+        return self._call_function(func, args, kwargs or {})
+
+    def _call_function(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """On GPUs a function is spread only once its work has been counted at these shapes, and found to pay."""
+        registry, is_open = self._registry, self._spreads
+        key = (function, *_shapes(args)) if is_open and costs.has_launch_cost(self.device) else None
+        if is_open:
+            site = self._function_site(function, args, key)
+            result = self._try_island(function, site, args, kwargs)[0]
+            if result is not _NOT_RUN:
+                return result
+        result = self.call(function, args, kwargs)
+        count = costs.multiply_adds(function, result, args)
+        self.record.work += Work(count)
+        if key is not None and key not in registry.counted:
+            registry.remember_count(key, count)
+        return result
+
+    def _function_site(self, function: Callable, args: tuple, key: Hashable) -> Site | None:
+        if key is not None and not costs.pays(
+            self._registry.counted.get(key, 0), 0, self.device, self._is_half(args), False
+        ):
+            return None
+        weights = tuple(value.shape for value in args if isinstance(value, nn.Parameter))
+        return self._registry.function_site((function, weights, *(arg for arg in args[:1] if isinstance(arg, str))))
+
+    # --- Both ---
+
+    def _try_island(
+        self, part: Any, site: Site | None, args: tuple, kwargs: dict[str, Any]
+    ) -> tuple[Any, Request | None, Plan | None]:
+        """The result or `_NOT_RUN`, what was asked of the planner, and its answer; no plan means too small."""
+        self.record.calls[id(part)] += 1
+        recorded = recomputation.recall(id(part))
+        if recorded is not recomputation.UNRECORDED:
+            if recorded is None or recorded.failure:
+                return _NOT_RUN, None, recorded
+            site = site or self._function_site(part, args, None)
+        elif not recomputation.resume_in_backward(self._resumed, self._outer_hooks):
+            return _NOT_RUN, None, None
+        result, request, plan = _NOT_RUN, None, None
+        if site is not None:
+            with OutsideScope():
+                token = current_edits.set(self._edits)
+                try:
+                    result, request, plan = self._run(part, site, args, kwargs, recorded)
+                finally:
+                    current_edits.reset(token)
+        recomputation.record(id(part), plan)
+        return result, request, plan
+
+    def _run(
+        self, part: Any, site: Site, args: tuple, kwargs: dict[str, Any], recorded: Any
+    ) -> tuple[Any, Request | None, Plan | None]:
+        record, is_repeat = self.record, recorded is not recomputation.UNRECORDED
+        occurrence, is_module = record.calls[id(part)] - 1, isinstance(part, nn.Module)
+        is_graphed = is_module and occurrence < GRAPHED_CALLS
+        shapes = is_graphed, *_shapes((*args, *kwargs.values()))
+        if not is_repeat and (reason := site.small.get(shapes)):
+            record.kept[id(part)] = part, reason
+            return _NOT_RUN, None, None
+        may_draw = not recomputation.resume_in_functions(self._resumed)
+        if recurrent.is_packed_call(part, args):
+            return self._run_packed(part, args, may_draw or is_repeat)
+        assert site.planner is not None
+        call = island_call(args, kwargs, self.device)
+        request = Request(_callee(part), call, is_island=True)
+        if is_graphed and _torch.saved_tensor_hooks() is None:
+            request.graphs = self._registry.graphs_of(site, occurrence, torch.is_grad_enabled())
+        if is_repeat:
+            result, plan = site.planner.repeat(request, recorded), recorded
+        else:
+            request.check = functools.partial(self._check, may_draw, is_graphed, self._is_half(args))
+            result, plan = site.planner.run(request)
+        if plan.declined is TooSmall:
+            site.remember_small(shapes, str(plan.failure))
+            record.kept[id(part)] = part, str(plan.failure)
+        if plan.failure:
+            return _NOT_RUN, request, replace(plan, error=None)
+        record.islands[id(part)] = part, request.outcome
+        record.work += request.work()
+        return result, request, plan
+
+    def _check(self, may_draw: bool, is_graphed: bool, is_half: bool, program: Executable, work: Work) -> None:
+        pays = costs.pays(work.spread, program.workload.operations, self.device, is_half, is_graphed)
+        if not (pays or program.effects.depends_on_split):
+            if work.total > work.spread and not work.spread:
+                raise Declined("its work mixes the rows of its arguments, or does not depend on them")
+            raise TooSmall("too little work to pay for spreading")
+        if program.effects.draws and not may_draw:
+            raise Declined("it draws random numbers in a block that a custom autograd function runs twice")
+        refuse_effects(program)
+
+    def _run_packed(self, function: Any, args: tuple, may_draw: bool) -> tuple[Any, None, Plan | None]:
+        options, rows = self._registry.options, int(args[1][0])
+        if rows < 2 or args[0].device != self.device or (recurrent.draws(args) and not may_draw):
+            return _NOT_RUN, None, None
+        result = recurrent.spread_packed(function.__name__, Split.of(rows, options.devices, options.shares), *args)
+        count = costs.multiply_adds(function, result, args)
+        self.record.islands[id(function)] = function, None
+        self.record.work += Work(count, count)
+        return result, None, Plan(False)
+
+    @functools.cached_property
+    def _resumed(self) -> Callable:
+        """Makes the scope of a block that runs again in backward. It must not keep this one's record alive."""
+        registry, root = self._registry, self._root
+        return lambda: Scope(registry, root)
+
+    def _is_half(self, args: tuple) -> bool:
+        kind = self.device.type
+        is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        return is_autocast or any(isinstance(arg, Tensor) and arg.element_size() == 2 for arg in args[:1])
+
+
+def _callee(part: Any) -> nn.Module:
+    if not isinstance(part, nn.Module):
+        return FunctionCall(part)
+    return part if type(part).__call__ is nn.Module.__call__ else ModuleCall(part)
+
+
+def _shapes(values: Any) -> Iterator[Hashable]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield None if value.is_nested else value.shape
+        elif isinstance(value, (list, tuple, dict)):
+            yield from _shapes(value.values() if isinstance(value, dict) else value)

@@ -1,0 +1,48 @@
+"""What all the methods of one parallel module have in common."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import nn
+
+from fxdp import _torch
+from fxdp.concurrency.locks import ForkSafeLock
+from fxdp.errors import FxdpError
+from fxdp.reporting import Report
+from fxdp.reporting.outcome import Outcome
+from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
+from fxdp.threaded.launch import Replicas
+
+
+class Resources:
+    """A further method costs no further copy of the weights, and finds the state that another one stored.
+
+    Attributes:
+        outcome: The program that served the latest call of any method.
+    """
+
+    def __init__(
+        self, model: nn.Module, devices: Sequence[torch.device], max_graph_bytes: int | None, like_stock: bool = False
+    ) -> None:
+        _torch.require(_torch.Feature.EVERY_FORM)
+        self.replicas = Replicas(model, devices, like_stock)
+        self.graphs = CudaGraphCache(devices, max_graph_bytes)
+        self._lock = ForkSafeLock()
+        self.outcome: Outcome | None = None
+        self._names = tuple(map(str, devices))
+
+    @property
+    def lock(self) -> AbstractContextManager:
+        """Calls take turns."""
+        if self.replicas.workers.include_caller():  # it would wait for itself
+            raise FxdpError(
+                "The model, or a hook on it, calls the parallel module that is running it. Within forward, call the "
+                "model itself, as in self(x)."
+            )
+        return self._lock.current
+
+    def report(self, outcome: Outcome, traces: int) -> Report:
+        with self.lock:
+            counts = traces, self.graphs.replays, self.graphs.bytes
+            return Report(tuple(outcome.rows()), outcome.form, outcome.reason, self._names, outcome.spread, *counts)

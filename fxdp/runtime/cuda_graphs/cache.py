@@ -1,0 +1,171 @@
+"""Deciding, call by call, whether to replay, capture or do without CUDA graphs."""
+
+import warnings
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from fxdp import _torch
+from fxdp.errors import FxdpWarning
+from fxdp.runtime.cuda_graphs.joint_launch import JointStep
+from fxdp.runtime.cuda_graphs.launch import ReplayStep, describe_failure
+from fxdp.runtime.cuda_graphs.recording import GraphPool, Recording
+from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
+from fxdp.runtime.cuda_graphs.segment import capturable
+from fxdp.runtime.shards import Split
+from fxdp.runtime.stage import Step
+
+MOST_RECORDINGS = 32
+_REMEMBERED_SHAPES = 1024
+_IDLE_CALLS = 256  # a recording unused for this long gives way to a new shape
+_PATIENCE = 16  # calls in a row that may find the pool taken before it is left to its tenant
+
+
+class CudaGraphCache:
+    """The recordings of one parallel module.
+
+    Args:
+        most_bytes: The cap on the memory that graphs hold on any one device; by default half of the device's.
+    """
+
+    def __init__(self, devices: Sequence[torch.device], most_bytes: int | None) -> None:
+        self._bytes = 0
+        self._devices, self._most_bytes = devices, most_bytes
+        self._pool: GraphPool | None = None
+        self._recordings: dict[Hashable, Recording] = {}
+        self._calls = self._blocked = self._past_replays = 0
+        self._most_recordings, self._has_warned = MOST_RECORDINGS, False
+        self._family = weakref.WeakSet([self])
+
+    def sibling(self) -> "CudaGraphCache":
+        """A cache with memory pools of its own, under the same cap as this one."""
+        other = CudaGraphCache(self._devices, self._most_bytes)
+        other._family = self._family
+        self._family.add(other)
+        return other
+
+    @property
+    def bytes(self) -> int:
+        """What it and its siblings held after their latest captures."""
+        return sum(cache._bytes for cache in self._family)
+
+    @property
+    def replays(self) -> int:
+        """Its siblings' too."""
+        return sum(cache._own_replays for cache in self._family)
+
+    @property
+    def _own_replays(self) -> int:
+        streams = self._pool.streams.values() if self._pool else ()
+        return self._past_replays + sum(stream.replays for stream in streams)
+
+    def step(self, split: Split, key: Hashable, stages: int, lends: bool, has_regions: bool) -> Step:
+        """``key`` holds everything that a graph bakes in. The first ``stages`` are captured when it repeats.
+
+        ``lends`` says that the program has no others, and that its inputs need no copies of their own.
+        A program that ``has_regions`` has these captured in place of its stages, if one graph can span the devices.
+        """
+        recording = self._look_up(key)
+        # Saved-tensor hooks must see each operator, and a checkpoint's second run must save what its first did.
+        ungraphed = Step(split, repeats=recording.calls > 1 and _torch.saved_tensor_hooks() is None)
+        is_wanted = (stages or has_regions) and ungraphed.repeats and recording.pays_off
+        if not (is_wanted and self._can_replay() and self._is_vacant()):
+            return ungraphed
+        if not recording.stages and not self._make_room():
+            return ungraphed
+        if self._pool is None:
+            try:
+                with capturable():
+                    self._pool = GraphPool(self._devices)
+            except torch.OutOfMemoryError as error:
+                recording.failure = describe_failure(error)
+                self._after_capture(recording)
+                return ungraphed
+        with capturable() if has_regions and not recording.stages else nullcontext():
+            if has_regions and self._pool.joint_stream(len(split.devices)):
+                return JointStep(split, self._pool, recording, stages, self._after_capture)
+        if not stages:
+            return ungraphed
+        if lends and recording.stages and len(self._pool.streams) == len(self._devices):
+            split = Split(split.devices, split.sizes, lends=True)
+        return ReplayStep(split, self._pool, recording, stages, self._after_capture)
+
+    @contextmanager
+    def running(self, step: Step) -> Iterator[None]:
+        """Around the program's run."""
+        try:
+            yield
+            step.finish()
+        except BaseException as error:
+            self._recover(step, error)
+            raise
+
+    def _recover(self, step: Step, error: BaseException) -> None:
+        is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
+        if is_out_of_memory and self.bytes:
+            error.add_note(
+                f"fxdp has now released the {self.bytes:,} bytes that its CUDA graphs held, so the step may fit if "
+                "you repeat it. If this recurs, lower max_graph_bytes or pass cuda_graphs=False."
+            )
+        for cache in self._family if is_out_of_memory else ():
+            cache.release()
+        if isinstance(step, ReplayStep):  # pools, streams and transfers may be half way
+            self.release()
+
+    def _can_replay(self) -> bool:
+        """Dispatch modes and anomaly mode must see each operator, which a replay would hide."""
+        observed = _torch.is_being_watched() or torch.is_anomaly_enabled()
+        # In a recomputation, a capture's own backward would also run the nodes that the outer one has ready.
+        return not observed and not _torch.is_in_backward() and ReplicaStream.supports(self._devices[0])
+
+    def _look_up(self, key: Hashable) -> Recording:
+        self._calls += 1
+        recording = self._recordings[key] = self._recordings.pop(key, Recording())
+        recording.calls += 1
+        recording.last_call = self._calls
+        if len(self._recordings) > _REMEMBERED_SHAPES:
+            del self._recordings[next(iter(self._recordings))]
+        return recording
+
+    def _is_vacant(self) -> bool:
+        """An earlier forward may still be waiting for its backward, perhaps for ever."""
+        self._blocked = self._blocked + 1 if self._pool and self._pool.pending_backwards else 0
+        if self._blocked > _PATIENCE:
+            self.release()
+        return not self._blocked
+
+    def _make_room(self) -> bool:
+        for recording in self._recordings.values():
+            if self._calls - recording.last_call > _IDLE_CALLS or not recording.pays_off:
+                recording.stages = []
+        return sum(bool(recording.stages) for recording in self._recordings.values()) < self._most_recordings
+
+    def _after_capture(self, recording: Recording) -> None:
+        if recording.failure is None and self._pool:
+            self._bytes = self._pool.bytes_held(self._recordings.values())
+            cap = self._most_bytes or min(stream.capacity() for stream in self._pool.streams.values()) // 2
+            if self.bytes <= cap:
+                return
+            # A pool cannot shrink, so the shapes that did fit are captured again, and no more than those.
+            fitted = sum(bool(other.stages) for other in self._recordings.values()) - 1
+            self._most_recordings = fitted or self._most_recordings
+            recording.failure = f"they would hold {self.bytes:,} bytes, and max_graph_bytes allows {cap:,}"
+        self.release()  # after an error its pools and generators may be half way through a capture
+        if not any(cache._has_warned for cache in self._family):
+            self._has_warned = True
+            message = (
+                f"fxdp could not capture CUDA graphs for this input shape ({recording.failure}), so it runs without "
+                "them: the same result, more slowly. Pass cuda_graphs=False to skip the attempt."
+            )
+            warnings.warn(message, FxdpWarning, stacklevel=2)
+
+    def release(self) -> None:
+        """Drop every graph and its memory. Shapes that repeat are captured again."""
+        if self._pool:
+            self._pool.drain()
+        self._past_replays, self._pool = self._own_replays, None
+        self._bytes = self._blocked = 0
+        for recording in self._recordings.values():
+            recording.stages = []

@@ -1,0 +1,133 @@
+"""Running a program's regions by replay: one forward and one backward graph each, for all devices."""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+
+from fxdp import _torch
+from fxdp.devices.randomness import seeded
+from fxdp.runtime.cuda_graphs.launch import ReplayLaunch, ReplayStep
+from fxdp.runtime.cuda_graphs.recording import RecordedStage
+from fxdp.runtime.cuda_graphs.segment import Segment, WeightGroup
+from fxdp.runtime.regions import Region
+from fxdp.runtime.shards import Shards, Split
+from fxdp.runtime.stage import Launch, Stage, Step
+
+
+class JointStep(ReplayStep):
+    """A call that replays its regions. Whatever lies outside them runs as ordinary operators."""
+
+    def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:
+        return Step.launch(self, stage, state)
+
+    def run_region(self, region: Region, state: Sequence[Tensor], inputs: Sequence[Any]) -> Sequence[Any]:
+        if self.is_capturing:
+            self.attempt(lambda: self._begin_region(region, state))
+        if self.recording.failure is None and (results := JointLaunch(region, self, state).replay(inputs)) is not None:
+            return results
+        return region.body.forward(self, self.split, state, *inputs)
+
+    def _begin_region(self, region: Region, state: Sequence[Tensor]) -> None:
+        shared, local = ([state[position] for position in own] for own in (region.stage.weights, region.local))
+        store = self.pool.store(region.stage, shared, len(self.split.devices))
+        self.stages.append(RecordedStage(store, local=self.pool.store(region.stage, local, 1)))
+
+
+class JointLaunch(ReplayLaunch):
+    """One run of a region. Its ``weights`` are those of its stages, then those of the first device's own work."""
+
+    def __init__(self, region: Region, step: JointStep, state: Sequence[Tensor]) -> None:
+        super().__init__(region.stage, step, state)
+        self.weights += [state[position] for position in region.local]
+        self._region, self._state_size = region, len(state)
+        self._stream = step.pool.joint_stream(len(self.split.devices))
+        self._seeds = dict(zip(self.split.devices, self.seeds, strict=True)) if region.stage.draws else None
+        self._layout: Any = None
+
+    def replay(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
+        """The region's results; ``None`` if it could not be captured, in which case nothing has run."""
+        recorded, (leaves, self._layout) = self._recorded, _torch.tree_flatten(inputs)
+        recorded.store.send_weights()
+        if self._step.is_capturing and not self._step.attempt(lambda: self._capture_region(leaves)):
+            return None
+        self._bodies[0], segment = self._region.body.forward, recorded.segments[0]
+        self._inputs[0] = segment.forward(leaves, self._seeds)
+        tensors = iter(shards[0] for shards in self.join(segment.outputs))
+        constants, layout = recorded.results
+        results = _torch.tree_unflatten([next(tensors) if value is Tensor else value for value in constants], layout)
+        return [
+            _torch.tree_map_only(Tensor, Tensor.clone, value) if is_copied else value
+            for value, is_copied in zip(results, self._region.copied, strict=True)
+        ]
+
+    def _capture_region(self, leaves: list[Any]) -> None:
+        recorded, count = self._recorded, len(self.stage.weights)
+        assert recorded.local is not None
+        recorded.store.close()  # the warm-up reads the weights, and waits for none
+        trainable = [weight.requires_grad for weight in self.weights]
+        first, *others = (WeightGroup.of(recorded.store, index, trainable[:count]) for index in self._step.streams)
+        split = dataclasses.replace(self.split, send=self._stream.send)
+        segment = Segment(self._stream, leaves, [False] * len(leaves), self.owned)
+        segment.capture_forward(
+            lambda groups, owned, values: self._run_body(split, [groups[0], *groups[2:]], groups[1], owned, values),
+            [first, WeightGroup.of(recorded.local, 0, trainable[count:]), *others],
+        )
+        recorded.segments[0] = segment
+
+    def _run_body(self, split: Split, copies: Sequence[Shards], local: Shards, owned: Shards, leaves: Any) -> Shards:
+        """The tensors among the body's results. ``copies`` has each replica's weights."""
+        state: list[Any] = [None] * self._state_size
+        for position, tensor in zip((*self._region.local, *self.stage.owned), (*local, *owned), strict=True):
+            state[position] = tensor
+        step = _StepInRegion(split, self.stage.weights, copies)
+        results = self._region.body.forward(step, split, state, *_torch.tree_unflatten(list(leaves), self._layout))
+        values, layout = _torch.tree_flatten(results)
+        self._recorded.results = [Tensor if isinstance(value, Tensor) else value for value in values], layout
+        return [value for value in values if isinstance(value, Tensor)]
+
+    def _sum_gradients(self, segments: dict[int, Segment]) -> dict[int, Tensor]:
+        recorded, count, grads = self._recorded, len(self.stage.weights), segments[0].weight_grads
+        assert recorded.local is not None
+        totals = recorded.store.sum_gradients(list(self._step.streams), {i: g for i, g in grads.items() if i < count})
+        local = recorded.local.sum_gradients([0], {i - count: g for i, g in grads.items() if i >= count})
+        return totals | {count + position: total for position, total in local.items()}
+
+    def _rerun(self, weights: list[Tensor], inputs: Sequence[Any]) -> list[Tensor]:
+        count, devices = len(self.stage.weights), self.split.devices
+        copies = self.copy_weights(weights[:count], range(len(devices)))
+        with ExitStack() as stack:
+            stack.enter_context(dataclasses.replace(self.autocast, cached=False).on(devices[0]))
+            for device, seed in (self._seeds or {}).items():
+                stack.enter_context(seeded(device, seed))
+            scratch = [buffer.clone() for buffer in self.owned]
+            return list(self._run_body(self.split, list(copies.values()), weights[count:], scratch, inputs))
+
+
+class _StepInRegion(Step):
+    """Its stages find their weights on the devices already, and draw from the generators as the region has set them."""
+
+    def __init__(self, split: Split, positions: Sequence[int], copies: Sequence[Shards]) -> None:
+        super().__init__(split, repeats=True)
+        self._numbers, self._copies = {position: number for number, position in enumerate(positions)}, copies
+
+    def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:
+        launch = Launch(dataclasses.replace(stage, draws=False), self, state)
+        numbers = [self._numbers[position] for position in stage.weights]
+        launch.use_weights({index: _Selection(own, numbers) for index, own in enumerate(self._copies)})
+        return launch
+
+
+class _Selection(Sequence):
+    """Some of a replica's weights, each fetched only when it is asked for, as that is where a graph waits for it."""
+
+    def __init__(self, weights: Shards, numbers: Sequence[int]) -> None:
+        self._weights, self._numbers = weights, numbers
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._weights[self._numbers[position]]

@@ -1,0 +1,104 @@
+"""What a capture adds to a graph so that transfers can run beside it: waits for weights, and signals for gradients."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp import _torch
+from fxdp.devices.naming import as_current
+from fxdp.runtime.cuda_graphs.store import ReplicaBucket
+from fxdp.runtime.history import nodes_behind
+
+_PENDING_BYTES = 16 * 2**20  # gradients are packed this many at a time, and their memory is then free again
+
+
+class ArrivingWeights(Sequence):
+    """A stage fetches each weight just before its first use. The first from a bucket waits for that bucket."""
+
+    def __init__(self, weights: Sequence[Tensor], replica_buckets: Sequence[ReplicaBucket]) -> None:
+        self._weights = weights
+        self._numbers = {position: number for number, p in enumerate(replica_buckets) for position in p.bucket.members}
+        self._awaited = dict(enumerate(replica_buckets))
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def __getitem__(self, position: Any) -> Any:
+        if replica_bucket := self._awaited.pop(self._numbers.get(position, -1), None):
+            replica_bucket.arrived.wait()
+        return self._weights[position]
+
+
+class GradientPacker:
+    """Moves each weight's gradient into its bucket during backward, and signals each bucket that is complete.
+
+    Args:
+        reached: The ids of the leaves that get a gradient.
+
+    Attributes:
+        loose: On the first replica, which has no flat buffer, the gradients by weight.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], replica_buckets: Sequence[ReplicaBucket], reached: set[int]) -> None:
+        self.loose: dict[int, Tensor] = {}
+        self._pending: list[tuple[Tensor, Tensor]] = []
+        self._missing: dict[int, set[int]] = {}
+        self._replica_buckets = replica_buckets
+        for number, replica_bucket in enumerate(replica_buckets):
+            if not replica_bucket.bucket.trainable:
+                continue
+            self._missing[number] = set()
+            slots: list[Any] = (
+                [] if replica_bucket.gradients is None else replica_bucket.bucket.views(replica_bucket.gradients)
+            )
+            for position, slot in itertools.zip_longest(replica_bucket.bucket.members, slots):
+                if id(weights[position]) in reached:
+                    self._missing[number].add(position)
+                    weights[position].register_hook(
+                        functools.partial(self._take, number, position, slot, weights[position].stride())
+                    )
+
+    def _take(self, number: int, position: int, slot: Tensor | None, strides: tuple, grad: Tensor | None) -> Any:
+        if grad is not None and slot is not None:
+            self._pending.append((slot, grad))
+        elif grad is not None:
+            is_laid_out = grad.stride() == strides
+            slot = self.loose[position] = (
+                grad if is_laid_out else grad.new_empty_strided(grad.shape, strides).copy_(grad)
+            )
+        self._missing[number].discard(position)
+        if not self._missing[number]:
+            self._complete(number)
+        elif sum(grad.nbytes for _, grad in self._pending) >= _PENDING_BYTES:
+            self._pack()
+        return None if grad is None else slot  # autograd would hold on to the original until the end
+
+    def _pack(self) -> None:
+        # One call is one kernel only for tensors of one type and layout.
+        groups = defaultdict(list)
+        for slot, grad in self._pending:
+            groups[slot.dtype, slot.stride() == grad.stride()].append((slot, grad))
+        with torch.no_grad():
+            for pairs in groups.values():
+                _torch.copy_all([slot for slot, _ in pairs], [grad for _, grad in pairs])
+        self._pending = []
+
+    def _complete(self, number: int) -> None:
+        self._pack()
+        del self._missing[number]
+        with as_current(self._replica_buckets[number].transfers.device):
+            self._replica_buckets[number].computed.record()
+
+    def finish(self) -> None:
+        for number in list(self._missing):
+            self._complete(number)
+
+
+def leaves_behind(roots: Sequence[Tensor]) -> set[int]:
+    """The ids of the leaves that backward from ``roots`` reaches."""
+    return {*map(id, roots), *(id(getattr(node, "variable", None)) for node in nodes_behind(roots))}

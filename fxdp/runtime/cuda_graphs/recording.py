@@ -1,0 +1,122 @@
+"""The CUDA graphs of one program at one input shape, and the memory that all recordings share."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp.runtime.cuda_graphs.joint_stream import JointStream, can_span
+from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
+from fxdp.runtime.cuda_graphs.segment import Segment
+from fxdp.runtime.cuda_graphs.store import WeightStore
+from fxdp.runtime.cuda_graphs.transfer_streams import TransferStreams
+from fxdp.runtime.stage import Stage
+
+_TOLERATED_RECOMPUTES = 3
+
+
+class GraphPool:
+    """One stream per CUDA replica. Recordings share its pools, so only one call at a time may use it.
+
+    Attributes:
+        pending_backwards: The launches whose backward has yet to read the static memory.
+    """
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self.streams = {
+            index: ReplicaStream(device) for index, device in enumerate(devices) if ReplicaStream.supports(device)
+        }
+        all_transfers = {
+            device: TransferStreams(device) for device in {stream.device for stream in self.streams.values()}
+        }
+        self.all_transfers = {index: all_transfers[stream.device] for index, stream in self.streams.items()}
+        self._devices, self._joint_streams = devices, dict[int, JointStream | None]()
+        self.pending_backwards: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._stores: weakref.WeakValueDictionary[tuple, WeightStore] = weakref.WeakValueDictionary()
+
+    def joint_stream(self, count: int) -> Any:
+        """The stream that spans the first ``count`` replicas' devices; ``None`` if there can be none."""
+        if count not in self._joint_streams:
+            streams = {stream.device: stream for index, stream in reversed(self.streams.items()) if index < count}
+            devices = tuple(dict.fromkeys(self._devices[:count]))
+            is_possible = streams.keys() == set(devices) and can_span(devices)
+            self._joint_streams[count] = JointStream([streams[device] for device in devices]) if is_possible else None
+        return self._joint_streams[count]
+
+    def store(self, stage: Stage, masters: Sequence[Tensor], count: int) -> WeightStore:
+        weights = ((w.data_ptr(), w.shape, w.stride(), w.dtype, w.requires_grad) for w in masters)
+        key = stage.index, stage.frees_weights, count, *weights
+        store = self._stores.get(key)
+        if store is None:
+            all_transfers = {index: transfers for index, transfers in self.all_transfers.items() if index < count}
+            store = self._stores[key] = WeightStore(masters, all_transfers, stage.frees_weights)
+        return store
+
+    def drain(self) -> None:
+        """Have the caller's streams wait for whatever still runs, before its memory is freed."""
+        for joint in filter(None, self._joint_streams.values()):
+            joint.claim()
+        for stream in self.streams.values():
+            stream.claim()
+        for transfers in set(self.all_transfers.values()):
+            transfers.close()
+
+    def bytes_held(self, recordings: Iterable["Recording"]) -> int:
+        """On the device that holds the most: the pools, the replicas' weights and the static inputs."""
+        held: Counter[torch.device] = Counter()
+        for stream in self.streams.values():
+            held[stream.device] += stream.pool_bytes()
+        stages = [stage for recording in recordings for stage in recording.stages]
+        holders: list[Any] = [
+            *(stage.store for stage in stages),
+            *(s for stage in stages for s in stage.segments.values()),
+        ]
+        for buffer in {id(buffer): buffer for holder in holders for buffer in holder.buffers()}.values():
+            held[buffer.device] += buffer.nbytes
+        return max(held.values())
+
+
+@dataclass
+class RecordedStage:
+    """The graphs of a stage by replica, or the one segment of a region.
+
+    Attributes:
+        local: For a region, the weights that only the first device reads.
+        results: For a region, its flattened results with the class ``Tensor`` for each tensor, and their structure.
+    """
+
+    store: WeightStore
+    segments: dict[int, Segment] = field(default_factory=dict)
+    local: WeightStore | None = None
+    results: Any = None
+
+    def close(self) -> None:
+        for store in filter(None, (self.store, self.local)):
+            store.close()
+
+
+@dataclass
+class Recording:
+    """What is known about one shape. It outlives its graphs, which are dropped when they stop fitting.
+
+    Attributes:
+        stages: The graphs, once they are all captured.
+        reached: Per stage, the outputs that backward was seen to reach, where that is not all of them.
+        failure: Why the shape could not be captured.
+    """
+
+    stages: list[RecordedStage] = field(default_factory=list)
+    reached: dict[int, list[bool]] = field(default_factory=dict)
+    failure: str | None = None
+    calls: int = 0
+    last_call: int = 0
+    recomputes: int = 0
+
+    @property
+    def pays_off(self) -> bool:
+        """A recomputed backward costs more than never having replayed the forward."""
+        return self.failure is None and self.recomputes <= _TOLERATED_RECOMPUTES + self.calls // 8

@@ -1,0 +1,191 @@
+"""One replica's part of a stage, or all replicas' part of a region, as a forward and a backward CUDA graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxdp import _torch
+from fxdp.devices.links import copy_into
+from fxdp.errors import FxdpError
+from fxdp.runtime.buckets import is_plain
+from fxdp.runtime.cuda_graphs.overlap import ArrivingWeights, GradientPacker, leaves_behind
+from fxdp.runtime.cuda_graphs.store import ReplicaBucket, WeightStore
+from fxdp.runtime.data_edits import follow_edits
+from fxdp.runtime.shards import Shards
+
+# Runs the stage on (each group's weights, owned buffers, inputs).
+Body = Callable[[Sequence[Shards], Shards, Sequence[Any]], Shards]
+
+
+class WeightGroup(NamedTuple):
+    """One replica's weights from one store. ``awaited`` are the buckets in which they have yet to arrive."""
+
+    weights: Shards
+    trainable: Sequence[bool]
+    replica_buckets: Sequence[ReplicaBucket]
+    awaited: Sequence[ReplicaBucket]
+
+    @classmethod
+    def of(cls, store: WeightStore, replica: int, trainable: Sequence[bool]) -> "WeightGroup":
+        replica_buckets = store.replica_buckets[replica]
+        return cls(store.weights(replica), trainable, replica_buckets, replica_buckets if replica else ())
+
+
+def is_differentiable(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def differentiate(outputs: Shards, grads: Sequence[Tensor | None], sources: Sequence[Any], **options: bool) -> list:
+    """For each source its gradient, or ``None``. Outputs whose entry in ``grads`` is ``None`` take no part."""
+    pairs = [(out, grad) for out, grad in zip(outputs, grads, strict=True) if grad is not None and out.requires_grad]
+    wanted = [source for source in sources if is_differentiable(source)]
+    if not pairs or not wanted:
+        return [None] * len(sources)
+    roots, seeds = zip(*pairs, strict=True)
+    # In this thread, since cuBLAS would make a second workspace for another.
+    with _torch.without_autocast(), torch.autograd.set_multithreading_enabled(False):
+        found = iter(torch.autograd.grad(roots, wanted, seeds, allow_unused=True, **options))
+    return [next(found) if is_differentiable(source) else None for source in sources]
+
+
+@contextmanager
+def capturable() -> Iterator[None]:
+    """Make tensors that any later call may write, and keep autocast from caching a cast across graphs."""
+    grad, cached = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.inference_mode(False), torch.set_grad_enabled(grad):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+class Segment:
+    """The graphs and their static tensors. Capturing computes nothing and changes no buffer.
+
+    Attributes:
+        outputs: Static memory that `forward` fills.
+        differentiable: For each output, whether it has a gradient.
+        saved: Positions of the weights that backward reads.
+        weight_grads: On the first replica, the static gradients by weight.
+    """
+
+    def __init__(self, stream: Any, inputs: Sequence[Any], carried: Sequence[bool], owned: Shards) -> None:
+        self.stream, self._owned = stream, owned
+        # A carried input is an earlier segment's static output, and is read in place.
+        self._copied = [i for i, value in enumerate(inputs) if isinstance(value, Tensor) and not carried[i]]
+        self._inputs = [v.detach().clone() if i in self._copied else _leaf(v, False) for i, v in enumerate(inputs)]
+        self._wanted = list(map(is_differentiable, inputs))
+        self.outputs: list[Any] = []
+        self.differentiable: list[bool] = []
+        self.saved: set[int] = set()
+        self.weight_grads: dict[int, Tensor] = {}
+        self._forward: Any = None
+        self._backward: Any = None
+        self._output_grads: list[Any] = []
+        self._input_grads: list[Any] = []
+        self._history: tuple[list[list[Tensor]], list[Any], Shards] = [], [], ()  # weights, inputs and outputs
+        self._replica_buckets: list[Sequence[ReplicaBucket]] = []
+
+    def capture_forward(self, body: Body, groups: Sequence[WeightGroup]) -> None:
+        def leaves() -> tuple[list[list[Tensor]], list[Any]]:
+            weights = [list(map(_leaf, group.weights, group.trainable)) for group in groups]
+            return weights, list(map(_leaf, self._inputs, self._wanted))
+
+        self.stream.warm_up(lambda: self._rehearse(body, *leaves()))
+        weights, inputs = leaves()
+        arriving = [ArrivingWeights(own, group.awaited) for own, group in zip(weights, groups, strict=True)]
+        self._forward, roots = self.stream.capture(lambda: body(arriving, self._owned, inputs))
+        self._history, self._replica_buckets = (weights, inputs, roots), [group.replica_buckets for group in groups]
+        self.outputs = [root.detach() for root in roots]
+        self.differentiable = [root.requires_grad for root in roots]
+
+    def _rehearse(self, body: Body, groups: list[list[Tensor]], inputs: list[Any]) -> None:
+        storages: dict[int, tuple[torch.device, int]] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.device, tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            outputs = body(groups, [buffer.clone() for buffer in self._owned], inputs)
+        weights = list(chain.from_iterable(groups))
+        grads = differentiate(outputs, [torch.zeros_like(output) for output in outputs], [*weights, *inputs])
+        if not all(grad is None or is_plain(grad) for grad in grads):
+            raise FxdpError("a gradient is sparse")
+        self.saved = {i for i, weight in enumerate(weights) if weight.untyped_storage().data_ptr() in storages}
+        for given in (value for value in (*weights, *inputs) if isinstance(value, Tensor)):
+            storages.pop(given.untyped_storage().data_ptr(), None)
+        self.stream.expect(storages.values())
+
+    def capture_backward(self, reached: Sequence[bool]) -> None:
+        """Capture backward from the ``reached`` outputs. It reuses the activations' memory, so it runs only once."""
+        groups, inputs, roots = self._history
+        weights = list(chain.from_iterable(groups))
+        leaves = leaves_behind([root for root, flag in zip(roots, reached, strict=True) if flag])
+        packers = [
+            GradientPacker(own, replica_buckets, leaves)
+            for own, replica_buckets in zip(groups, self._replica_buckets, strict=True)
+        ]
+
+        def work() -> tuple[list[Any], list[Any]]:
+            grads = [torch.empty_like(root) if flag else None for root, flag in zip(roots, reached, strict=True)]
+            found = differentiate(roots, grads, [*weights, *inputs])
+            for packer in packers:
+                packer.finish()
+            return grads, found[len(weights) :]
+
+        self._backward, (self._output_grads, self._input_grads) = self.stream.capture(work)
+        starts = accumulate(map(len, groups), initial=0)
+        self.weight_grads = {
+            start + position: grad
+            for start, packer in zip(starts, packers, strict=False)
+            for position, grad in packer.loose.items()
+        }
+
+    def lend_memory(self) -> None:
+        """Once all is captured, let other recordings use the same memory of the pool. They never run meanwhile."""
+        self._history = [], [], ()
+        self.weight_grads = {position: self.stream.borrow(grad) for position, grad in self.weight_grads.items()}
+        self._inputs = [value if i in self._copied else None for i, value in enumerate(self._inputs)]
+        for tensors in (self.outputs, self._output_grads, self._input_grads):
+            tensors[:] = [None if tensor is None else self.stream.borrow(tensor) for tensor in tensors]
+
+    def buffers(self) -> list[Tensor]:
+        """What it holds outside the pool."""
+        return [self._inputs[position] for position in self._copied]
+
+    def forward(self, inputs: Sequence[Any], seed: Any) -> list[Any]:
+        """Returns the inputs for backward to keep, in which none is the caller's own memory."""
+        kept = list(inputs)
+        for position in self._copied:
+            value, static = inputs[position], self._inputs[position]
+            copy_into(static, value.detach() if value.requires_grad else value)
+            follow_edits(value, [static])
+            kept[position] = value if value.requires_grad else static
+        self.stream.replay(self._forward, seed)
+        return kept
+
+    def can_replay(self, grads: Sequence[Tensor | None]) -> bool:
+        arrived = [grad is not None for grad in grads]
+        return self._backward is not None and arrived == [grad is not None for grad in self._output_grads]
+
+    def backward(self, grads: Sequence[Tensor | None]) -> None:
+        for static, grad in zip(self._output_grads, grads, strict=True):
+            if grad is not None:
+                static.copy_(grad)
+        self.stream.replay(self._backward)
+
+    def input_grads(self) -> list[Tensor | None]:
+        """Only an earlier segment may be handed static memory: other gradients can reach the user."""
+        grads = enumerate(self._input_grads)
+        return [grad.clone() if grad is not None and i in self._copied else grad for i, grad in grads]
+
+
+def _leaf(value: Any, requires_grad: bool) -> Any:
+    """An alias without history or hooks, whose version later copies into the same memory do not touch."""
+    return value.data.requires_grad_(requires_grad) if isinstance(value, Tensor) else value

@@ -1,1 +1,0 @@
-"""The replica form: copies of the model, run by persistent threads."""

@@ -1,0 +1,161 @@
+"""The replica form: for models that cannot be captured, each replica runs the user's code on one shard."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxdp import _torch, tree
+from fxdp.arguments.call import ITEMS, Call
+from fxdp.graph_form.planner import Planner
+from fxdp.options import Options
+from fxdp.passes.normalize.lower_attributes import attribute_rows
+from fxdp.passes.normalize.lower_bound_methods import method_rows
+from fxdp.reporting import Row
+from fxdp.reporting.outcome import Outcome, Warnings
+from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
+from fxdp.runtime.shards import Split
+from fxdp.threaded.copies import ModelCopies
+from fxdp.threaded.criterion import StandIns
+from fxdp.threaded.generation import GeneratedJoiner, first_token, generation_config, without_compilation
+from fxdp.threaded.joining import AUTO, Joiner
+from fxdp.threaded.launch import Replicas, Settings, ThreadedLaunch, ThreadedReplica
+
+_TOKEN_TYPES = (torch.int32, torch.int64)
+
+
+class ReplicaForm:
+    """Runs the model itself, or its ``method`` if that is not empty."""
+
+    def __init__(self, replicas: Replicas, options: Options, warnings: Warnings, method: str) -> None:
+        self.replicas, self.options, self.warnings, self.method = replicas, options, warnings, method
+        self.output_axes: dict[tree.Path, int] = {}
+        self._programs: dict[tuple[int, bool], fx.GraphModule] = {}
+
+    @property
+    def copies(self) -> ModelCopies:
+        return self.replicas.copies
+
+    def step(
+        self, call: Call, whole: Callable[[Any, Any], Any], planner: Planner, graphs: CudaGraphCache
+    ) -> "ReplicaStep":
+        self.copies.update()
+        least = 1 if self.options.syncs_replica_form else self.copies.least_rows
+        split = Split.of(call.rows, self.options.devices, self.options.shares, least)
+        return ReplicaStep(self, call, split, whole, planner, graphs)
+
+    def outcome(self, reason: str, count: int, has_criterion: bool) -> Outcome:
+        key = count, has_criterion
+        if key not in self._programs:
+            self._programs[key] = _emit(self.options, count, has_criterion)
+        return Outcome("replica", reason, self._programs[key], lambda: self._rows(count, has_criterion))
+
+    def _rows(self, count: int, has_criterion: bool) -> list[Row]:
+        self.copies.update()
+        references = self.copies.references
+        rows = attribute_rows(references) + method_rows(references)
+        rows.append(Row("batch analysis", "model", "no graph to analyse", "each replica sees one shard"))
+        if has_criterion:
+            done = "split where it can be traced, else applied to the gathered output"
+            rows.append(Row("criterion", "criterion", "applied to the model's output", done))
+        devices = ", ".join(map(str, self.options.devices[:count]))
+        rows.append(Row("pin devices", "model", "all that it refers to", f"a copy each on {devices}"))
+        hooked = [path for path, module in references.model.named_modules() if _torch.has_forward_hooks(module)]
+        rows += [Row("pin devices", path or "model", "forward hook", "runs once per replica") for path in hooked]
+        return [*rows, Row("emit", "net.code", "the user's forward", f"a GraphModule with {count} threaded replicas")]
+
+
+class ReplicaStep:
+    """What the emitted program calls, for one batch."""
+
+    def __init__(
+        self, form: ReplicaForm, call: Call, split: Split, whole: Callable, planner: Planner, graphs: CudaGraphCache
+    ) -> None:
+        self.split, self._graphs = split, graphs
+        self._form, self._call, self._whole, self._planner = form, call, whole, planner
+        self._output: list[Any] = []
+        self._launch: ThreadedLaunch | None = None
+
+    def run(self, program: fx.GraphModule) -> Any:
+        try:
+            return program.forward(self)
+        finally:
+            if self._launch:
+                self._launch.close()
+
+    def scatter(self) -> list[Call]:
+        config = generation_config(self._form.replicas.model, self._form.method)
+        return (self._call if config is None else without_compilation(self._call, config)).scatter(self.split)
+
+    def broadcast(self, shards: Sequence[Call]) -> ThreadedLaunch:
+        form, options = self._form, self._form.options
+        settings = Settings(
+            options.dim, options.syncs_replica_form, options.moved_from_cpu, form.warnings.once, form.method
+        )
+        self._launch = ThreadedLaunch(form.replicas, settings, self.split, self._call, shards)
+        return self._launch
+
+    def criterion(self, outputs: Sequence[Any]) -> Any:
+        # An output that is returned must be the one that the loss depends on.
+        if not self._form.options.return_outputs:
+            stand_ins = StandIns(self.split)
+            loss = stand_ins.apply_criterion(
+                self._planner, self._join(outputs, stand_ins.add), self._call, self._graphs
+            )
+            if loss is not NotImplemented:
+                return loss
+        return self._whole(self.gather(outputs), self._call)
+
+    def gather(self, outputs: Sequence[Any]) -> Any:
+        if not self._output:
+            self._output.append(self._join(outputs))
+        return self._output[0]
+
+    def _join(self, outputs: Sequence[Any], defer: Callable | None = None) -> Any:
+        form, has_items = self._form, any(slot.role == ITEMS for slot in self._call.slots)
+        options, config = form.options, generation_config(form.replicas.model, form.method)
+        if config is not None and options.out_dims == AUTO and GeneratedJoiner.knows(outputs[0]):
+            return GeneratedJoiner(config, self._call, self.split, options.pad_value, form.warnings.once).join(outputs)
+        pad_value = self._pad_value(outputs[0])
+        joiner = Joiner(self.split, options.dim, has_items, form.copies.references, form.output_axes, defer, pad_value)
+        joined = joiner.join(outputs, options.out_dims)
+        if joiner.guessed:
+            form.warnings.once(
+                "axes",
+                f"The shapes of {', '.join(joiner.guessed[:3])} on shards of {list(self.split.sizes)} rows do not show "
+                "for certain where the batch is, so fxdp has guessed. Pass out_dims with its axis, such as out_dims=0.",
+            )
+        if joiner.averaged:
+            form.warnings.once(
+                "scalars",
+                f"fxdp cannot see how the model computes {', '.join(joiner.averaged)}, and takes it for a mean over "
+                "the rows of each shard, or for their number. That differs from one device for a sum, or a mean that "
+                'skips labels. Pass out_dims="mean" or "sum" to say which, or move the loss to criterion=.',
+            )
+        return joined
+
+    def _pad_value(self, output: Any) -> Any:
+        """A method's ``pad_token_id`` counts only where there is no doubt about which output holds the tokens."""
+        named, are_tokens = self._form.options.pad_value, isinstance(output, Tensor) and output.dtype in _TOKEN_TYPES
+        if named is None and are_tokens and self._form.method:
+            return first_token(self._call.values.get("pad_token_id"))
+        return named
+
+
+def _emit(options: Options, count: int, has_criterion: bool) -> fx.GraphModule:
+    graph, root = fx.Graph(), nn.Module()
+    step = graph.placeholder("step")
+    shards = graph.call_method("scatter", (step,))
+    launch = graph.call_method("broadcast", (step, shards))
+    running = []
+    for index, device in enumerate(options.devices[:count]):
+        root.add_module(f"replica_{index}", ThreadedReplica(index, device))
+        shard = graph.create_node("call_function", operator.getitem, (shards, index), name=f"shard_{index}")
+        running.append(graph.call_module(f"replica_{index}", (launch, shard)))
+    outputs = graph.call_method("join", (launch, *running))
+    methods = ["criterion"] * has_criterion + ["gather"] * (options.return_outputs or not has_criterion)
+    results = tuple(graph.call_method(method, (step, outputs)) for method in methods)
+    graph.output(results if len(results) > 1 else results[0])
+    return fx.GraphModule(root, graph, "DataParallelProgram")

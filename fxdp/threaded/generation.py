@@ -1,0 +1,209 @@
+"""``generate``: telling a decoding loop from other methods, and the conventions of transformers' own."""
+
+import dis
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxdp import _torch, tree
+from fxdp.arguments.call import Call
+from fxdp.errors import FxdpError
+from fxdp.model.method import follow
+from fxdp.runtime.shards import Split
+from fxdp.threaded.joining import are_equal
+from fxdp.threaded.padding import follows_rows, lengths_differ, pad_to_longest
+
+# These get the batch at each step, and may tell its rows by their number or keep state.
+_CALLBACKS = (
+    "logits_processor",
+    "stopping_criteria",
+    "prefix_allowed_tokens_fn",
+    "streamer",
+    "assistant_model",
+    "custom_generate",
+)
+# With these, a shard that ends early lacks values, or the caller's own object is written.
+_WHOLE_BATCH_SETTINGS = ("return_dict_in_generate", "past_key_values", "negative_prompt_ids")
+_KNOWN_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
+_ENDED: Any = object()  # stands for a step that a shard did not take
+
+
+def generation_config(model: nn.Module, path: str) -> Any:
+    """The settings of the method at ``path``, if it is the ``generate`` of a transformers model."""
+    owner, _, name = path.rpartition(".")
+    config = getattr(follow(model, owner), "generation_config", None) if name == "generate" else None
+    return config if hasattr(config, "eos_token_id") else None
+
+
+def is_decoding_loop(model: nn.Module, path: str) -> bool:
+    """A trace would unroll it, one copy of the model for each token, or fail after a long wait."""
+    if path.rpartition(".")[2] != "generate":
+        return False
+    code = getattr(inspect.unwrap(follow(model, path)), "__code__", None)
+    loops = code is not None and any("JUMP_BACKWARD" in step.opname for step in dis.get_instructions(code))
+    return loops or generation_config(model, path) is not None
+
+
+def without_compilation(call: Call, config: Any) -> Call:
+    """With a static cache transformers compiles a call that is bound to one model, and needs the main thread."""
+    configs = [vars(own) for own in (config, call.values.get("generation_config")) if own is not None]
+    if not any(settings.get("cache_implementation") for settings in (call.values, *configs)):
+        return call
+    return replace(call, values=call.values | {"disable_compile": True})
+
+
+def whole_arguments(config: Any) -> dict[str, None]:
+    """Lists of stop words or token ids are settings, even when they are as long as the batch."""
+    names = {*vars(config), "generation_config", "tokenizer"} - {"decoder_start_token_id"}
+    return dict.fromkeys(names)
+
+
+def callbacks_in(call: Call) -> list[str]:
+    return [name for name in _CALLBACKS if call.values.get(name)]
+
+
+def what_couples_rows(model: nn.Module, path: str, call: Call) -> str | None:
+    """What may make transformers' ``generate`` give a shard other results than the whole batch; ``None`` if nothing."""
+    config = generation_config(model, path)
+    for name in _WHOLE_BATCH_SETTINGS:
+        value = _setting(name, call, config)
+        if value is not None and value is not False:
+            return name
+    if _torch.global_module_hooks() != ((), (), (), ()):
+        return "a global module hook"
+    for name, module in follow(model, path.rpartition(".")[0]).named_modules():
+        hooks = [hook for table in _torch.forward_hook_tables(module) for hook in table.values()]
+        code = [module.forward, *hooks, *([module.generate] if hasattr(module, "generate") else [])]
+        if not all(map(_is_from_known_library, code)):
+            return f"the code of {name or 'the model'}"
+        if isinstance(module, _torch.BatchNorm) and (module.training or module.running_mean is None):
+            return f"the batch statistics of {name}"
+    return None
+
+
+def _is_from_known_library(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).partition(".")[0] in _KNOWN_LIBRARIES
+
+
+def _setting(name: str, call: Call, config: Any) -> Any:
+    if name in call.values:
+        return call.values[name]
+    values = (getattr(own, name, None) for own in (call.values.get("generation_config"), config))
+    return next((value for value in values if value is not None), None)
+
+
+class _Unequal(Exception):
+    """The shards hold this value for different numbers of tokens."""
+
+
+@dataclass(frozen=True)
+class GeneratedJoiner:
+    """Joins what transformers' ``generate`` returns, where axis 0 always holds some rows for each sample."""
+
+    config: Any
+    call: Call
+    split: Split
+    pad_value: Any
+    warn_once: Callable[[str, str], None]
+
+    @staticmethod
+    def knows(output: Any) -> bool:
+        return isinstance(output, Tensor) or (isinstance(output, Mapping) and "sequences" in output)
+
+    def join(self, outputs: Sequence[Any]) -> Any:
+        first = outputs[0]
+        if isinstance(first, Tensor):
+            return self._join_sequences(outputs)
+        joined, filled, dropped = {}, [], []
+        for key in first:
+            values = [output[key] for output in outputs]
+            try:
+                joined[key] = self._join_field(key, values)
+            except _Unequal:
+                dropped.append(key)
+            else:
+                filled += [key] * (isinstance(values[0], tuple) and len(set(map(len, values))) > 1)
+        if filled or dropped:
+            losses = [f"{key} holds zeros for the steps that a shard did not take" for key in filled]
+            losses += [f"{key} is left out" for key in dropped]
+            self.warn_once(
+                "steps",
+                f"Some shards finished generating before the others. The sequences are exact, but {', '.join(losses)}. "
+                "If you need the values past a sequence's end, call net.generate, which uses one device.",
+            )
+        return type(first)(**joined)
+
+    def _join_field(self, key: str, values: Sequence[Any]) -> Any:
+        if key == "sequences":
+            return self._join_sequences(values)
+        if key != "beam_indices":
+            return self._join_rows(values)
+        # They number the rows of the scores, which each shard counts from zero.
+        firsts = [start * self._beams for start in self.split.starts]
+        shifted = [torch.where(rows < 0, rows, rows + first) for rows, first in zip(values, firsts, strict=True)]
+        return self.split.gather(pad_to_longest(shifted, 0, -1, key))
+
+    def _join_sequences(self, parts: Sequence[Tensor]) -> Tensor:
+        if lengths_differ(parts, 0):
+            parts = pad_to_longest(parts, 0, self._pad_token(), "the sequences")
+        return self.split.gather(parts)
+
+    def _join_rows(self, values: Sequence[Any]) -> Any:
+        present = [value for value in values if value is not _ENDED]
+        first = present[0]
+        if isinstance(first, Tensor):
+            return self._join_tensors(values)
+        if isinstance(first, tuple):
+            steps = itertools.zip_longest(*(() if value is _ENDED else value for value in values), fillvalue=_ENDED)
+            return tuple(self._join_rows(step) for step in steps)
+        if (keys := tree.children(first)) is not None:
+            parts = [tree.children(value) or {} for value in values]
+            return tree.rebuild(
+                first, {key: self._join_rows([part.get(key, _ENDED) for part in parts]) for key in keys}
+            )
+        if isinstance(first, int) and any(value != first for value in present):
+            raise _Unequal
+        return first
+
+    def _join_tensors(self, values: Sequence[Any]) -> Tensor:
+        sized = list(zip(values, self.split.sizes, strict=True))
+        like, rows = next((value, size) for value, size in sized if value is not _ENDED)
+        parts = [
+            like.new_zeros(len(like) * size // rows, *like.shape[1:]) if value is _ENDED else value
+            for value, size in sized
+        ]
+        if follows_rows(parts, self.split, 0) and not lengths_differ(parts, 0):
+            return self.split.gather(parts)
+        if are_equal(parts):
+            return parts[0]
+        raise _Unequal
+
+    def _setting(self, name: str) -> Any:
+        return _setting(name, self.call, self.config)
+
+    @property
+    def _beams(self) -> int:
+        return self._setting("num_beams") or 1
+
+    def _pad_token(self) -> float:
+        if (named := tree.subtree(self.pad_value, "sequences", None)) is not None:
+            return named
+        pad, end = (first_token(self._setting(name)) for name in ("pad_token_id", "eos_token_id"))
+        # Beam search takes a pad token of zero for none.
+        token = end if pad is None or (pad == 0 and self._beams > 1 and end is not None) else pad
+        if token is None:
+            raise FxdpError(
+                "generate gave sequences of different lengths on different devices, and has neither a pad token nor "
+                "an end token to fill them with. Pass pad_token_id=..."
+            )
+        return token
+
+
+def first_token(tokens: Any) -> int | None:
+    """Token ids come as a number, a list or a tensor."""
+    return None if tokens is None else next(iter(torch.as_tensor(tokens).flatten().tolist()), None)

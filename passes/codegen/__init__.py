@@ -1,0 +1,1 @@
+"""Passes that cut the analysed graph into stages and write the parallel program."""

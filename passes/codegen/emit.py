@@ -1,0 +1,224 @@
+"""Emit the data-parallel ``GraphModule``: scatter, replicas, criterion, gather."""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import fx, nn
+
+from fxdp.passes.analysis.placement import Where
+from fxdp.passes.analysis.tracing import size
+from fxdp.passes.codegen.join_rounds import join_rounds
+from fxdp.passes.codegen.rebuild import Sizes, add_placeholder, copy_node
+from fxdp.passes.codegen.stage_body import variable_name
+from fxdp.passes.codegen.stages import Feed, StagePlan, Unit, nodes_of
+from fxdp.passes.normalize.record_modes import apply_modes
+from fxdp.passes.program import Program, needs_grad
+from fxdp.reporting import Row
+from fxdp.runtime.ops.batchnorm import batch_norm_over_shards, training_arguments
+from fxdp.runtime.ops.reductions import finish
+from fxdp.runtime.stage import Broadcast, Replica, Stage
+
+NAME = "emit"
+
+_BATCH_NORM_ARGUMENTS = ("running_mean", "running_var", "weight", "bias", "momentum", "eps", "group")
+
+
+def emit(program: Program) -> list[Row]:
+    stages = len(program.schedule.stages)
+    count = len(program.devices)
+    done = f"a GraphModule with {count} replica{'s' * (count != 1)} of {stages} stage{'s' * (stages != 1)}"
+    module = emit_for(program, len(program.devices))
+    return [Row(NAME, "net.code", f"{len(module.graph.nodes)} steps on the first device", done)]
+
+
+def emit_for(program: Program, count: int, regions: Mapping[Unit, int] | None = None) -> fx.GraphModule:
+    """The program for the first ``count`` devices. It takes a `Step`, the `program_inputs` and the state.
+
+    With ``regions``, the units of each become one call, which the step replays as a CUDA graph.
+    """
+    key = count, bool(regions)
+    if key not in program.emitted:
+        program.emitted[key] = _Emitter(program, count).emit(regions or {})
+    return program.emitted[key]
+
+
+def program_inputs(program: Program) -> list[fx.Node]:
+    """The caller's tensors and the numbers that vary between calls."""
+    symbols = program.analysis.symbols.values()
+    return [node for node in program.examples if node not in program.state and (node.users or node in symbols)]
+
+
+class _Emitter:
+    def __init__(self, program: Program, count: int) -> None:
+        self._program, self._analysis, self._count = program, program.analysis, count
+        self._graph, self._root = fx.Graph(), nn.Module()
+        self._step = self._graph.placeholder("step")
+        inputs = program_inputs(program)
+        self._whole: dict[Any, fx.Node] = {n: add_placeholder(self._graph, variable_name(program, n)) for n in inputs}
+        self._state = add_placeholder(self._graph, "state")
+        self._split = self._call(getattr, self._step, "split", name="split")
+        self._positions = {node: position for position, node in enumerate(program.state)}
+        self._shards: dict[fx.Node, fx.Node] = {}
+        self._fed: dict[Feed, list[fx.Node]] = {}
+        self._outside: set[fx.Node] = set()  # nodes that go before the block or the region that needs them
+        self._stage_counts: Counter[str] = Counter()
+        self._sizes = Sizes(self._graph, lambda symbol: self._whole[self._analysis.symbols[symbol]])
+
+    def emit(self, regions: Mapping[Unit, int]) -> fx.GraphModule:
+        stages = {plan: number for number, plan in enumerate(self._program.schedule.stages)}
+        for unit in self._program.schedule.units:
+            last = next(iter(reversed(self._graph.nodes)))
+            if isinstance(unit, StagePlan):
+                self._emit_stage(unit, stages[unit])
+            else:
+                self._emit_node(unit)
+            marks = {"joint_block": nodes_of(unit)[0].meta.get("joint_block"), "region": regions.get(unit)}
+            marks["draws"] = any(self._analysis.traces[node].draws for node in nodes_of(unit))
+            while (last := last.next).op != "root":
+                last.meta |= {} if last in self._outside else marks
+            for node in nodes_of(unit) if regions else ():
+                if node in self._analysis.gathered and not marks["joint_block"]:  # the region has ended
+                    self._whole_value(node)
+        apply_modes(self._graph, {})
+        join_rounds(self._root, self._graph, [self._step, self._split, self._state], self._written_state())
+        return fx.GraphModule(self._root, self._graph, "DataParallelProgram")
+
+    def _written_state(self) -> set[int]:
+        traces, written = self._analysis.traces, self._analysis.written
+        return {position for node, position in self._positions.items() if traces[node].result.storage in written}
+
+    def _emit_node(self, node: fx.Node) -> None:
+        lookup = functools.partial(self._whole_value, user=node)
+        if node.op == "output" and self._program.per_shard:
+            self._graph.output(fx.map_arg(node.args[0], lambda n: self._transfer("keep", self._shards[n])))
+        elif node.op == "output":
+            self._graph.output(fx.map_arg(node.args[0], lookup))
+        elif self._analysis.is_collective(node):
+            self._emit_batch_norm(node, lookup)
+        else:
+            self._whole[node] = self._copy(node, lookup)
+
+    def _emit_batch_norm(self, node: fx.Node, lookup: Callable) -> None:
+        given = training_arguments(node.target, node.args, node.kwargs) or {}
+        x = given["input"]
+        is_split = self._analysis.is_split(x)
+        shards = self._shards[x] if is_split else self._transfer("scatter", lookup(x), **self._layout(x))
+        self._outside.update([shards] if self._is_given(x) else [])
+        others = [given.get(name) for name in _BATCH_NORM_ARGUMENTS]
+        call = self._call(batch_norm_over_shards, self._split, shards, *fx.map_arg(others, lookup), name=node.name)
+        call.meta = {key: node.meta[key] for key in ("mode", "stack_trace") if key in node.meta}
+        self._shards[node] = call
+
+    def _call(self, target: Callable, *args: Any, name: str | None = None, **kwargs: Any) -> fx.Node:
+        return self._graph.create_node("call_function", target, args, kwargs, name)
+
+    def _transfer(self, method: str, value: fx.Node, **options: Any) -> fx.Node:
+        return self._graph.call_method(method, (self._split, value), options)
+
+    def _call_module(self, name: str, module: nn.Module, *args: Any) -> fx.Node:
+        self._root.add_module(name, module)
+        return self._graph.call_module(name, args)
+
+    def _copy(self, node: fx.Node, lookup: Callable) -> fx.Node:
+        if node.op == "get_attr":
+            setattr(self._root, str(node.target), getattr(self._program.module, str(node.target)))
+        return copy_node(self._graph, node, lookup)
+
+    def _emit_stage(self, plan: StagePlan, number: int) -> None:
+        feeds = [self._feed(feed) for feed in plan.feeds]
+        stage = Stage(
+            number,
+            tuple(self._positions[node] for node in plan.weights),
+            tuple(self._positions[node] for node in plan.owned),
+            tuple(feed.how == "carried" for feed in plan.feeds),
+            any(self._analysis.traces[node].draws for node in plan.nodes),
+            self._unfreed.isdisjoint(
+                self._analysis.traces[node].result.storage for node in plan.weights if needs_grad(node)
+            ),
+            plan.compiled,
+        )
+        kind = "criterion" if plan.is_criterion else "replica"
+        earlier = self._stage_counts[kind]
+        self._stage_counts[kind] += 1
+        suffix = f"_stage_{earlier}" if earlier else ""
+        name = f"broadcast{'_loss' * plan.is_criterion}{suffix}"
+        launch = self._call_module(name, Broadcast(stage), self._step, self._state)
+        results = []
+        for index, body in enumerate(self._program.bodies[number][: self._count]):
+            replica = Replica(index, self._program.devices[index], *body)
+            inputs = (feed[index] for feed in feeds)
+            results.append(self._call_module(f"{kind}_{index}{suffix}", replica, launch, *inputs))
+        joined = self._graph.call_method("join", (launch, *results))
+        for position, node in enumerate(plan.results):
+            name = f"criterion_{node.name}" if node.meta.get("criterion") else f"{node.name}_shards"
+            self._shards[node] = self._call(operator.getitem, joined, position, name=name)
+
+    @functools.cached_property
+    def _unfreed(self) -> set[int]:
+        """The storages with a use that autograd does not follow. It may come after a weight's gradient is known."""
+        traces = self._analysis.traces.values()
+        return set().union(*(trace.read for trace in traces if not all(value.requires_grad for value in trace.results)))
+
+    def _feed(self, feed: Feed) -> list[fx.Node]:
+        """The value that each replica gets."""
+        if feed.how == "as_is":
+            return [self._whole_value(feed.node)] * self._count
+        if feed not in self._fed:
+            name = variable_name(self._program, feed.node)
+            if feed.how == "carried":
+                parts = self._shards[feed.node]
+            elif feed.how == "replicate":
+                parts = self._transfer("replicate", self._whole_value(feed.node))
+            else:
+                parts = self._transfer(feed.how, self._whole_value(feed.node), **self._layout(feed.node))
+            self._fed[feed] = [
+                self._call(operator.getitem, parts, i, name=f"{name}_shard_{i}") for i in range(self._count)
+            ]
+            if self._is_given(feed.node):
+                self._outside |= {parts, *self._fed[feed]}
+        # A block or a region hands on whole lists of shards.
+        return self._fed.pop(feed) if feed.how == "carried" else self._fed[feed]
+
+    def _is_given(self, node: fx.Node) -> bool:
+        """Whether it is an argument that can go to the replicas at any time, straight from where it lies."""
+        return (
+            node in self._program.arguments and self._analysis.traces[node].result.storage not in self._analysis.written
+        )
+
+    def _layout(self, node: fx.Node) -> dict[str, Any]:
+        (layout,) = self._analysis.placements[node].layouts
+        assert layout is not None
+        return {"dim": layout.dim} | ({} if layout.outer == 1 else {"outer": self._sizes[layout.outer]})
+
+    def _whole_value(self, node: fx.Node, user: fx.Node | None = None) -> Any:
+        if node.target is size:
+            return self._sizes[self._analysis.traces[node].result]
+        if node in self._positions:  # anew for each use, as a region has a state of its own
+            name = variable_name(self._program, node)
+            value = self._call(operator.getitem, self._state, self._positions[node], name=name)
+            self._outside.update([] if node in self._program.held_in_place else [value])
+            return value
+        # The shards of a split value may be written again, and a later user then needs a later copy.
+        key = (node, self._program.schedule.versions[user, node]) if user and self._analysis.is_split(node) else node
+        if key not in self._whole:
+            self._whole[key] = self._make_whole(node)
+        return self._whole[key]
+
+    def _make_whole(self, node: fx.Node) -> fx.Node:
+        placement, trace = self._analysis.placements[node], self._analysis.traces[node]
+        if placement.where is Where.SHARED:
+            return self._copy(node, self._whole_value)
+        if reduction := placement.reduction:
+            partials = self._transfer("gather_partials", self._shards[node])
+            combined = self._call(reduction.combine, partials, *reduction.combine_options)
+            dtypes = tuple(value.dtype for value in trace.results)
+            return self._call(finish, combined, reduction.dropped, dtypes, name=node.name)
+        options, value = self._layout(node), trace.result
+        if value.order != tuple(range(value.rank)):
+            options["order"] = value.order
+        if len({device.type for device in self._program.devices}) > 1:
+            options["dtype"] = value.dtype  # autocast has other rules on each type of device
+        return self._transfer("gather", self._shards[node], **options)

@@ -1,0 +1,93 @@
+"""Pin devices: one copy of each stage per device, in which every device that the code names is that one."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxdp import _torch
+from fxdp.errors import FxdpWarning
+from fxdp.passes.codegen.stage_body import StageBody
+from fxdp.passes.normalize.open_blocks import close_blocks
+from fxdp.passes.normalize.record_modes import apply_modes
+from fxdp.passes.program import Program, location, operator_name
+from fxdp.reporting import Row
+from fxdp.runtime.inductor import CompiledBody
+
+NAME = "pin devices"
+
+
+def pin_devices(program: Program) -> list[Row]:
+    home, rows = program.devices[0], []
+    if program.inductor and (absent := _torch.missing(_torch.Feature.INDUCTOR)):
+        program.inductor = False
+        message = f"{_torch.lack(absent)}, so compile=True has no effect. {_torch.OTHER_VERSIONS}."
+        warnings.warn(message, FxdpWarning, stacklevel=2)
+    for plan in program.schedule.stages:
+        graph = StageBody(program, plan).graph
+        # Inductor would not repeat the random numbers of a checkpointed block.
+        redraws = any("block" in node.meta and program.analysis.traces[node].draws for node in plan.nodes)
+        plan.compiled = program.inductor and not redraws and bool(plan.results)
+        variants = [(device, index == 0 or plan.compiled) for index, device in enumerate(program.devices)]
+        pinned = {variant: _pin(program.module, graph, home, *variant) for variant in set(variants)}
+        bodies = {key: (body, CompiledBody(body) if plan.compiled else None) for key, body in pinned.items()}
+        program.bodies.append([bodies[variant] for variant in variants])
+        for node in graph.nodes:
+            if names_device(node, home):
+                rows.append(Row(NAME, location(node), f"{operator_name(node)} on {home}", "on each replica's device"))
+    has_criterion = any(node.meta.get("criterion") for plan in program.schedule.stages for node in plan.nodes)
+    copies = f"a copy each on {', '.join(map(str, program.devices))}"
+    return [*rows, Row(NAME, "model and criterion" if has_criterion else "model", "per-sample work", copies)]
+
+
+def _pin(root: nn.Module, graph: fx.Graph, home: torch.device, device: torch.device, is_first: bool) -> fx.GraphModule:
+    pinned = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    pinned.output(pinned.graph_copy(graph, copies))
+    for node, copy in copies.items():
+        copy.meta["writes"] = [copies.get(origin) for origin in node.meta.get("writes", ())]
+        if node.meta.get("first_only") and not is_first:
+            pinned.erase_node(copy)
+        elif device != home:
+            retarget(copy, home, device)
+    apply_modes(pinned, {home.type: device.type})
+    module = fx.GraphModule(root, pinned)
+    for node in pinned.find_nodes(op="get_attr"):
+        inner = getattr(module, str(node.target))
+        setattr(module, str(node.target), _pin(inner, inner.graph, home, device, is_first))
+    close_blocks(module, pinned)
+    module.recompile()
+    return module
+
+
+def _is_like(value: Any, home: torch.device, may_be_text: bool) -> bool:
+    if may_be_text and isinstance(value, str):
+        return value.partition(":")[0] == home.type
+    if may_be_text and type(value) is int:
+        return home.type != "cpu"
+    return isinstance(value, torch.device) and value.type == home.type
+
+
+def names_device(node: fx.Node, home: torch.device) -> bool:
+    if node.op == "call_method" and node.target == home.type:
+        return True
+    in_args = any(_is_like(arg, home, node.target == "to") for arg in node.args)
+    return in_args or _is_like(node.kwargs.get("device"), home, True)
+
+
+def retarget(node: fx.Node, home: torch.device, device: torch.device | fx.Node) -> fx.Node:
+    """Make ``node`` use ``device`` in place of any of the type of ``home``. Returns the node that now has its value."""
+    if node.op == "call_method" and node.target == home.type:
+        node.target, node.args, node.kwargs = "to", (node.args[0], device), {}
+    elif names_device(node, home):
+        node.args = tuple(device if _is_like(arg, home, node.target == "to") else arg for arg in node.args)
+        if "device" in node.kwargs:
+            node.update_kwarg("device", device)
+    elif node.meta.get("makes_tensor") and home.type == "cpu":
+        with node.graph.inserting_after(node):  # made on the default device
+            moved = node.graph.call_method("to", (node, device))
+        moved.meta["block"] = node.meta.get("block")
+        node.replace_all_uses_with(moved, lambda user: user is not moved)
+        return moved
+    return node

@@ -1,0 +1,113 @@
+"""Regions: runs of stages, with the exchanges between them, that one CUDA graph across all devices can hold.
+
+A graph for each stage and replica would cost the host more with every exchange.
+"""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from fxdp.passes.analysis.facts import Value
+from fxdp.passes.codegen.replay_key import ReplayKey
+from fxdp.passes.codegen.stages import StagePlan, Unit, nodes_of
+from fxdp.passes.program import Program
+
+_FEWEST_STAGES = 3  # with a single exchange, a graph for each stage costs little
+
+
+@dataclass
+class Regions:
+    """Attributes:
+    numbers: For each stage or other node of a region, that region's number.
+    key: What their graphs bake in.
+    """
+
+    numbers: dict[Unit, int] = field(default_factory=dict)
+    key: ReplayKey = field(default_factory=ReplayKey)
+
+
+def find_regions(program: Program) -> Regions:
+    """None for a program with few exchanges, or with messages to other processes."""
+    regions, units = Regions(), program.schedule.units
+    is_worthwhile = len(program.schedule.stages) >= _FEWEST_STAGES or any(map(program.analysis.is_collective, units))
+    if not is_worthwhile or any("across_processes" in node.meta for node in program.graph.nodes):
+        return regions
+    memory = _Memory(program)
+    for run in _capturable_runs(program, memory):
+        if run and memory.can_be_copied(run):
+            regions.numbers |= dict.fromkeys(run, len(set(regions.numbers.values())))
+            for unit in run:
+                regions.key.add(program, unit)
+    return regions
+
+
+def _capturable_runs(program: Program, memory: "_Memory") -> list[list[Unit]]:
+    """A run ends at what needs the host, and where the user gets a tensor that is used further."""
+    runs: list[list[Unit]] = [[]]
+    by_block = itertools.groupby(
+        program.schedule.units, lambda unit: nodes_of(unit)[0].meta.get("joint_block") or id(unit)
+    )
+    for _, group in by_block:
+        units = list(group)
+        is_gathered = [not program.analysis.gathered.isdisjoint(nodes_of(unit)) for unit in units]
+        fits = all(ReplayKey().add(program, unit) is None and not memory.is_users(unit) for unit in units)
+        if fits and not any(is_gathered[:-1]):
+            runs[-1] += units
+        if not fits or any(is_gathered):
+            runs.append([])
+    return [_trimmed(program, memory, run) for run in runs]
+
+
+def _trimmed(program: Program, memory: "_Memory", run: list[Unit]) -> list[Unit]:
+    """Work on the first device before or after all others needs no graph."""
+
+    def is_parallel(unit: Unit) -> bool:
+        return isinstance(unit, StagePlan) or program.analysis.is_collective(unit) or "joint_block" in unit.meta
+
+    if not (parallel := [index for index, unit in enumerate(run) if is_parallel(unit)]):
+        return []
+    first = next((index for index, unit in enumerate(run[: parallel[0]]) if memory.touches_buffer(unit)), parallel[0])
+    return run[first : parallel[-1] + 1]
+
+
+class _Memory:
+    """A region works on copies of its inputs and hands out copies of its results. That must not part two aliases."""
+
+    def __init__(self, program: Program) -> None:
+        self._analysis, self._traces = program.analysis, program.analysis.traces
+        self._outputs = set(program.graph.output_node().all_input_nodes)
+        self._holders: dict[int, list[fx.Node]] = defaultdict(list)
+        self._writers: dict[int, set[fx.Node]] = defaultdict(set)
+        for node in program.graph.nodes:
+            trace = self._traces[node]
+            if isinstance(trace.result, Value) and (node.users or not trace.written):
+                self._holders[trace.result.storage].append(node)
+            for storage in trace.written:
+                self._writers[storage].add(node)
+        state = (self._traces[node].result for node in program.state)
+        self._updated = {value.storage for value in state if value.storage in self._writers and not value.requires_grad}
+
+    def is_users(self, unit: Unit) -> bool:
+        """Whether the user gets this very tensor of the first device, and it has other uses or aliases."""
+        if isinstance(unit, StagePlan) or unit not in self._outputs or self._analysis.is_collective(unit):
+            return False
+        return len(unit.users) > 1 or any(len(self._holders[v.storage]) > 1 for v in self._traces[unit].results)
+
+    def touches_buffer(self, unit: Unit) -> bool:
+        return any(not self._updated.isdisjoint(self._traces[node].read) for node in nodes_of(unit))
+
+    def can_be_copied(self, run: list[Unit]) -> bool:
+        inside = {node for unit in run for node in nodes_of(unit)}
+        for storage, writers in self._writers.items():
+            root, *aliases = self._holders[storage] or writers
+            if storage in self._updated:  # these are used in place
+                if any((node in inside) != (user in inside) for node in aliases for user in node.users):
+                    return False
+            elif root not in inside:
+                if not writers.isdisjoint(inside):
+                    return False
+            elif not writers <= inside and root not in self._analysis.gathered:
+                return False
+        return True

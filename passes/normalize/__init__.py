@@ -1,0 +1,1 @@
+"""Passes that turn Dynamo's graph into one flat graph of plain calls."""

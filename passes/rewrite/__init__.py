@@ -1,0 +1,1 @@
+"""Passes that replace single operations by forms that spread better."""

@@ -1,0 +1,122 @@
+"""The commands ``check`` and ``bench``, on virtual devices."""
+
+import shlex
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from fxdp.cli import main
+from tests.cli.test_cli import python
+from tests.support import ROOT
+
+EXAMPLES = ROOT / "examples"
+NORMED = "model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.BatchNorm1d(4))"
+SUMMING = """
+    class Net(nn.Linear):
+        def forward(self, x):
+            print("chatter")
+            return {"total": super().forward(x).exp().sum()}
+
+    model = Net(4, 3)
+"""
+
+
+@pytest.fixture
+def command(devices, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+
+    def run(name, source, *arguments):
+        path = source if isinstance(source, Path) else tmp_path / "model.py"
+        if path is not source:
+            path.write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(source))
+        return main([name, str(path), *arguments]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["check", "doctor", "bench"])
+def test_help_does_not_import_torch(name):
+    done = python("-X", "importtime", "-m", "fxdp", name, "--help")
+    assert done.returncode == 0 and f"fxdp {name}" in done.stdout
+    assert "torch" not in [line.rpartition("|")[2].strip() for line in done.stderr.splitlines()]
+
+
+@pytest.mark.parametrize("name", ["bound_methods", "mesh_autoencoder", "segmentation", "several_inputs"])
+def test_check_passes_the_examples(command, name):
+    status, out, _ = command("check", EXAMPLES / f"{name}.py")
+    assert status == 0 and "OK: the same as on one device" in out and "Devices: 2, virtual" in out
+
+
+@pytest.mark.parametrize(("source", "flag"), [(NORMED, "--sync-batchnorm"), (SUMMING, "--out-dims")])
+def test_check_fails_on_a_difference_and_passes_with_the_flag_that_it_suggests(command, source, flag):
+    arguments = "--input", "8x4", "--capture", "eager"
+    status, out, _ = command("check", source, *arguments)
+    assert status == 1 and "DIFFERS" in out and "chatter" not in out
+    suggested = shlex.split(out.partition("As flags of this command: ")[2].partition(", --")[0])
+    assert suggested[0] == flag
+    assert command("check", source, *arguments, *suggested)[0] == 0
+
+
+def test_a_model_without_backward_is_checked_in_forward_and_benched_with_eval(command):
+    source = "model = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.ReLU(inplace=True))"
+    status, out, _ = command("check", source, "--capture", "eager")
+    assert status == 0 and "OK: the same" in out and "only forward was compared" in out
+    status, out, _ = command("bench", source, "--capture", "eager", "--steps", "1")
+    assert status == 1 and "Even on one device" in out and "--eval" in out
+
+
+def test_check_uses_the_cpu_beside_an_accelerator_that_is_not_cuda(command, monkeypatch):
+    monkeypatch.setattr("fxdp.cli.running._has_virtual_backend", lambda: False)
+    monkeypatch.setattr("torch.accelerator.is_available", lambda: True)
+    status, out, _ = command("check", NORMED, "--eval", "--capture", "eager")
+    assert status == 0 and "Devices: 2, on the CPU" in out and "on cpu, cpu" in out
+
+
+@pytest.mark.parametrize("name", ["check", "bench"])
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--input", "8x5"], "even on one device"),
+        (["--in-dims", "{'mask': None}"], "in_dims names 'mask'"),
+        (["--autocast", "float16"], "needs a GPU"),
+        (["--compile"], "needs a GPU"),
+    ],
+)
+def test_bad_usage_exits_with_2(command, name, arguments, cause):
+    status, _, err = command(name, NORMED, *arguments)
+    assert status == 2 and cause in err and "Traceback" not in err
+
+
+def row(out, name):
+    return next(line for line in out.splitlines() if line.startswith(name)).removeprefix(name).split()
+
+
+def test_bench_times_all_three_and_says_what_the_times_are_worth(command):
+    status, out, err = command("bench", NORMED, "--criterion", "MSELoss", "--steps", "2")
+    assert status == 0 and "say nothing about GPUs" in out and "graph form" in out
+    assert all(float(row(out, name)[0]) > 0 for name in ("fxdp", "one device", "nn.DataParallel"))
+    assert "[3/3] nn.DataParallel" in err and "[3/3]" not in out
+
+
+def test_bench_takes_a_crash_of_stock_for_a_result(command):
+    source = """
+        class Net(nn.Linear):
+            def forward(self, x):
+                return super().forward(x) * self.scales[0]
+
+        model = Net(4, 3)
+        model.scales = [torch.ones(3)]
+    """
+    status, out, _ = command("bench", source, "--input", "8x4", "--steps", "1", "--eval")
+    assert status == 0 and row(out, "nn.DataParallel") == ["fails"] and "to be on the same device" in out
+    assert float(row(out, "one device")[0]) > 0 and "were brought over" in out
+
+
+def test_bench_fails_if_fxdp_does(command):
+    status, out, _ = command("bench", SUMMING, "--input", "8x4", "--steps", "1", "--capture", "graph")
+    assert status == 1 and "fxdp crashes with CaptureError" in out and float(row(out, "one device")[0]) > 0

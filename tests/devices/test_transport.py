@@ -1,0 +1,120 @@
+"""NCCL is used where it works and is not slower than copies, and its test cannot hang the program."""
+
+import os
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import fxdp
+from fxdp import _torch
+from fxdp.devices import collectives, nccl_trial, transport
+from tests.support.parity import assert_trains_like_one_device, layers, model_of
+
+LARGE = 2**24
+
+
+@pytest.fixture(autouse=True)
+def undecided(monkeypatch):
+    monkeypatch.setattr(transport, "_choices", {})
+    monkeypatch.setattr(_torch, "HAS_NCCL", True)
+    monkeypatch.delenv("FXDP_NCCL", raising=False)
+
+
+@pytest.fixture
+def trial(monkeypatch):
+    """Puts a script in the place of the trial."""
+    return lambda script: monkeypatch.setattr(transport, "TRIAL", [sys.executable, "-c", script])
+
+
+def reporting(nccl, copies):
+    return f"print('noise'); print({nccl_trial.PREFIX + str([nccl, copies])!r})"
+
+
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+@pytest.mark.parametrize(("nccl", "copies", "expected"), [(1, 3, True), (1, 0.9, True), (5, 1, False)])
+def test_the_faster_is_chosen_once(devices, trial, nccl, copies, expected):
+    trial(reporting(nccl, copies))
+    assert transport.choose(tuple(devices), LARGE).uses_nccl is expected
+    trial("raise SystemExit(1)")
+    assert transport.choose(tuple(devices), LARGE).uses_nccl is expected
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("raise RuntimeError('NCCL Error 2: unhandled system error')", "NCCL Error 2"),
+        ("import os; os._exit(3)", "ended with status 3"),
+    ],
+)
+def test_copies_are_used_where_nccl_fails(devices, trial, script, words):
+    trial(script)
+    with pytest.warns(fxdp.FxdpWarning, match=f"NCCL does not work here .*{words}.*FXDP_NCCL=0"):
+        assert not transport.choose(tuple(devices), LARGE).uses_nccl
+
+
+def test_a_trial_that_hangs_is_ended(devices, trial, monkeypatch):
+    started, start = [], transport.subprocess.Popen
+    monkeypatch.setattr(transport.subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[0])
+    monkeypatch.setattr(nccl_trial, "LONGEST_SECONDS", 0.2)
+    trial("import time; time.sleep(600)")
+    with pytest.warns(fxdp.FxdpWarning, match="did not end within"):
+        assert not transport.choose(tuple(devices), LARGE).uses_nccl
+    with pytest.raises(ProcessLookupError):
+        os.kill(started[0].pid, 0)
+
+
+def test_the_trial_starts_and_reports_its_error(devices):
+    with pytest.warns(fxdp.FxdpWarning, match="NCCL does not work here .RuntimeError.*vdev"):
+        assert not transport.choose(tuple(devices), LARGE).uses_nccl
+
+
+def test_the_trial_checks_the_sum(devices):
+    assert nccl_trial.seconds_for(nccl_trial.with_copies, devices) > 0
+    with pytest.raises(RuntimeError, match="came out wrong"):
+        nccl_trial.seconds_for(lambda parts: None, devices)
+
+
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+def test_no_trial_is_run_where_nothing_hangs_on_it(devices, trial, monkeypatch):
+    trial("raise SystemExit(1)")
+    assert not transport.choose(tuple(devices), 2**10).uses_nccl
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+        assert not transport.choose(tuple(devices), LARGE).uses_nccl
+    for setting in "01":
+        monkeypatch.setenv("FXDP_NCCL", setting)
+        assert transport.choose(tuple(devices), LARGE).uses_nccl is (setting == "1")
+    monkeypatch.setenv("FXDP_NCCL", "off")
+    with pytest.raises(fxdp.FxdpError, match="FXDP_NCCL is 'off'"):
+        transport.choose(tuple(devices), LARGE)
+
+
+@pytest.mark.parametrize("options", [{"cuda_graphs": False}, {"capture": "eager"}, {}], ids=str)
+def test_backward_sums_with_the_communicator_of_forward(devices, simulated_graphs, monkeypatch, options):
+    calls = set()
+
+    def broadcast(buffers):
+        calls.add(("broadcast", *(buffer.device for buffer in buffers)))
+        for buffer in buffers[1:]:
+            buffer.copy_(buffers[0])
+
+    def reduce(parts, total):
+        calls.add(("reduce", *(part.device for part in parts)))
+        total.copy_(sum(part.to(total.device) for part in parts))
+
+    monkeypatch.setenv("FXDP_NCCL", "1")
+    monkeypatch.setattr(collectives, "DEVICE_TYPE", "vdev")
+    monkeypatch.setattr(torch.cuda.nccl, "broadcast", broadcast)
+    monkeypatch.setattr(torch.cuda.nccl, "reduce", reduce)
+    assert_trains_like_one_device(model_of(layers), devices, rows=(7,) * 3, spread=False, **options)
+    assert calls == {("broadcast", *devices), ("reduce", *devices)}
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+def test_the_trial_on_gpus():
+    cards = tuple(torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    assert "NCCL took" in transport.choose(cards, LARGE).reason
+    assert_trains_like_one_device(lambda device: nn.Linear(4, 2**17).to(device), cards, tolerance=1e-3)

@@ -1,0 +1,90 @@
+"""Random tensor programs give what they give on one device.
+
+``FXDP_PROGRAMS=5000`` sets their number and ``FXDP_SEED`` picks others; ``pytest -s`` shows the counts.
+"""
+
+import logging
+import os
+from collections import Counter
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, seed, settings
+
+import fxdp
+from fxdp import virtual
+from fxdp.errors import CaptureError
+from tests.support.parity import assert_same
+from tests.support.random_programs import TOLERANCE, TreeProgram, programs, tree_programs
+
+PROGRAMS = int(os.environ.get("FXDP_PROGRAMS", 50))
+SEED = int(os.environ.get("FXDP_SEED", 0))
+
+
+def compare(program, devices):
+    """Raises if ``program`` differs from one device; else says how it ran."""
+    model, twin = program.build(devices[0]), program.build(devices[0])
+    capture = "auto" if isinstance(program, TreeProgram) else "graph"
+    net = fxdp.parallelize(model, devices[: len(program.shares)], shares=program.shares, capture=capture)
+    for rows in program.rows:
+        expected = program.observe(twin, twin, rows)
+        virtual.products.clear()
+        try:
+            actual = program.observe(net, model, rows)
+        except CaptureError:
+            return "refused"
+        assert_same(actual, expected, TOLERANCE, f"{rows} rows")
+    if not virtual.products[devices[1].index]:
+        return "not spread"
+    return "fully spread" if fxdp.report(net).spread == 1 else "partly spread"
+
+
+def shrink(program, devices, fault):
+    """Drop lines and results for as long as the same type of fault remains."""
+    for simpler in program.simpler():
+        try:
+            if simpler.is_well_defined():
+                compare(simpler, devices)
+        except Exception as error:
+            if type(error) is fault:
+                return shrink(simpler, devices, fault)
+    return program
+
+
+def outcomes_of(strategy, devices, monkeypatch):
+    # pytest would keep every record of every trace.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+    outcomes = Counter()
+
+    @seed(SEED)
+    @settings(
+        max_examples=PROGRAMS,
+        phases=[Phase.generate],
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(strategy)
+    def check(program):
+        try:
+            outcomes[compare(program, devices)] += 1
+        except Exception as error:
+            error.add_note(f"The shortest program that fails:{shrink(program, devices, type(error))!r}")
+            raise
+
+    check()
+    print(dict(outcomes))
+    assert outcomes.total() >= 0.95 * PROGRAMS
+    return outcomes
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_random_programs_match_one_device(devices, monkeypatch):
+    outcomes = outcomes_of(programs(), devices, monkeypatch)
+    assert outcomes["refused"] <= 0.3 * PROGRAMS, outcomes
+    assert outcomes["fully spread"] >= 0.35 * PROGRAMS, outcomes
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_random_trees_of_modules_with_an_uncapturable_line_match_one_device(devices, monkeypatch):
+    outcomes = outcomes_of(tree_programs(), devices, monkeypatch)
+    assert outcomes["fully spread"] + outcomes["partly spread"] >= 0.9 * PROGRAMS, outcomes

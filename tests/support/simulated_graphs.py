@@ -1,0 +1,129 @@
+"""CUDA graphs without a GPU: a stream that records operators and replays them into the same memory.
+
+It lets the logic around the graphs be tested anywhere. Streams and the reuse of memory need the real thing.
+"""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fxdp.devices import links
+from fxdp.devices.randomness import seeded
+from fxdp.runtime.cuda_graphs import cache, recording, store
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.overwritten = [], []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        for argument, value in zip(op._schema.arguments, args, strict=False):
+            if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
+                self.overwritten += [(t, t.clone()) for t in tree_leaves(value) if t is not None]
+        result = op(*args, **kwargs)
+        if not op.is_view and "empty" not in op.name():
+            self.calls.append((op, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, result))))
+        return result
+
+    def undo(self):
+        for tensor, before in reversed(self.overwritten):
+            tensor.data.copy_(before)
+
+    def replay(self):
+        for op, *recorded in self.calls:
+            args, kwargs, static = tree_map_only(torch.Tensor, lambda tensor: tensor.data, recorded)
+            for target, value in zip(tree_leaves(static), tree_leaves(op(*args, **kwargs)), strict=True):
+                if isinstance(target, torch.Tensor) and target.data_ptr() != value.data_ptr():
+                    target.copy_(value)
+
+
+class SimulatedEvent:
+    """Everything runs at once here, so there is nothing to wait for."""
+
+    def record(self):
+        pass
+
+    wait = record
+
+
+class SimulatedTransferStreams:
+    def __init__(self, device):
+        self.device = device
+
+    def event(self):
+        return SimulatedEvent()
+
+    def open(self, *events):
+        pass
+
+    sending = receiving = received = release = close = open
+
+
+class SimulatedStream:
+    def __init__(self, device):
+        self.device, self.replays = device, 0
+
+    @staticmethod
+    def supports(device):
+        return True
+
+    def claim(self):
+        pass
+
+    def join(self):
+        pass
+
+    def expect(self, activations):
+        pass
+
+    def borrow(self, tensor):
+        return tensor
+
+    def pool_bytes(self):
+        return 0
+
+    def capacity(self):
+        return 2**40
+
+    def warm_up(self, work):
+        with seeded(self.device, 0):
+            work()
+
+    def capture(self, work):
+        tape = Tape()
+        try:
+            with seeded(self.device, 0), tape:
+                return tape, work()
+        finally:
+            tape.undo()
+
+    def replay(self, tape, seed=None):
+        with seeded(self.device, seed), torch.inference_mode(False), torch.no_grad():
+            tape.replay()
+        self.replays += 1
+
+
+class SimulatedJointStream(SimulatedStream):
+    """One tape for all devices, which here share one generator."""
+
+    send = staticmethod(links.send)
+
+    def __init__(self, streams):
+        self.device, self.lead = streams[0].device, streams[0]
+
+    def replay(self, tape, seeds=None):
+        self.lead.replay(tape, seeds and [*seeds.values()][-1])
+
+
+def simulate_graphs(setattr=setattr):
+    """CUDA graphs on any device, with one bucket per weight."""
+    for module in (cache, recording):
+        setattr(module, "ReplicaStream", SimulatedStream)
+    setattr(recording, "JointStream", SimulatedJointStream)
+    setattr(recording, "can_span", lambda devices: True)
+    setattr(recording, "TransferStreams", SimulatedTransferStreams)
+    setattr(store, "_SMALLEST_BUCKET_BYTES", 1)

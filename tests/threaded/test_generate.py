@@ -1,0 +1,141 @@
+"""transformers' ``generate`` through `net.run` gives one device's tokens."""
+
+import pytest
+import torch
+import transformers
+
+import fxdp
+from fxdp import virtual
+from tests.support.parity import assert_same, tensors_in
+
+pytestmark = pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+
+ENDS = [1, 2, 3, 4, 5, 6]  # so that some rows end early; and as many as a batch has rows
+
+
+def gpt2():
+    sizes = {"vocab_size": 16, "n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.5}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=1, eos_token_id=1))
+
+
+def t5():
+    sizes = {"vocab_size": 16, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0, initializer_factor=5.0)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def prompts(model, rows, **settings):
+    """Ordered by the length of their continuation, so that the shards end at different steps."""
+    ids = torch.randint(7, 16, (rows, 3)).to(model.device)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    settings = {"max_new_tokens": 8, "eos_token_id": ENDS, **settings}
+    lengths = [tensors_in(model.generate(row[None], **settings))[0].shape[1] for row in ids]
+    assert min(lengths) < max(lengths)
+    order = torch.tensor(lengths).argsort().to(model.device)
+    return {name: value[order] for name, value in inputs.items()} | settings
+
+
+@pytest.mark.parametrize("build", [gpt2, t5])
+@pytest.mark.parametrize(
+    ("rows", "settings"),
+    [
+        (7, {}),
+        (6, {"pad_token_id": 15}),
+        (6, {"num_beams": 3, "num_return_sequences": 2}),
+    ],
+)
+def test_tokens_are_those_of_one_device(devices, build, rows, settings):
+    model = build().eval()
+    net = fxdp.parallelize(model, devices)
+    inputs = prompts(model, rows, **settings)
+    expected = model.generate(**inputs)
+    virtual.products.clear()
+    assert_same(net.run("generate", **inputs), expected)
+    assert all(virtual.products[device.index] for device in devices)
+    assert (fxdp.report(net).form, fxdp.report(net).traces) == ("replica", 0)
+
+
+def test_a_static_cache_compiles_nothing_in_the_replicas(devices):
+    model, graphs = gpt2().eval(), []
+    net, ids = fxdp.parallelize(model, devices), torch.randint(7, 16, (6, 3)).to(devices[0])
+    config = transformers.CompileConfig(backend=lambda graph, inputs: graphs.append(graph) or graph, mode=None)
+    config._compile_all_devices = True
+    settings = {"max_new_tokens": 3, "min_new_tokens": 3}
+    for _ in range(2):
+        actual = net.run("generate", ids, cache_implementation="static", compile_config=config, **settings)
+        assert_same(actual, model.generate(ids, **settings))
+    assert not graphs
+
+
+def test_the_pad_token_of_a_generation_config(devices):
+    model = gpt2().eval()
+    net = fxdp.parallelize(model, devices)
+    ids = prompts(model, 7)["input_ids"]
+    model.generation_config.pad_token_id = 14
+    for pad in (None, 15):
+        config = transformers.GenerationConfig(max_new_tokens=8, eos_token_id=ENDS, pad_token_id=pad)
+        ids = ids.where(ids < 14, 7)
+        assert_same(net.run("generate", ids, config), model.generate(ids, config))
+
+
+@pytest.mark.parametrize("build", [gpt2, t5])
+def test_everything_is_joined_when_the_shards_end_together(devices, build):
+    model = build().eval()
+    net = fxdp.parallelize(model, devices, methods={"generate": {"capture": "eager"}})
+    # Shards of two rows, with two heads and two new tokens: only axis 0 is the batch.
+    inputs = {"input_ids": torch.randint(7, 16, (6, 2)).to(devices[0]), "min_new_tokens": 2, "max_new_tokens": 2}
+    inputs |= {"return_dict_in_generate": True, "output_scores": True, "output_hidden_states": True}
+    for beams in (1, 2):
+        settings = {"num_beams": beams, "num_return_sequences": beams}
+        assert_same(net.run("generate", **inputs, **settings), model.generate(**inputs, **settings))
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_scores_up_to_each_end_when_they_do_not(devices, beams):
+    model = gpt2().eval()
+    net = fxdp.parallelize(model, devices, methods={"generate": {"capture": "eager"}})
+    inputs = prompts(model, 7, return_dict_in_generate=True, output_scores=True, num_beams=beams, pad_token_id=0)
+    inputs["early_stopping"] = beams > 1
+    with pytest.warns(fxdp.FxdpWarning, match="scores holds zeros for the steps.*is left out"):
+        actual = net.run("generate", **inputs)
+    expected = model.generate(**inputs)
+    ends = torch.isin(expected.sequences[:, 3:], torch.tensor(ENDS).to(devices[0])).long()
+
+    def until_the_end(output):
+        scores = model.compute_transition_scores(output.sequences, output.scores, output.get("beam_indices"))
+        return type(output), output.sequences, output.get("beam_indices"), scores * (ends.cumsum(1) == ends)
+
+    assert_same(until_the_end(actual), until_the_end(expected))
+
+
+def test_scores_and_the_cache_are_whole_with_no_option_set(devices):
+    model = gpt2().eval()
+    net, inputs = fxdp.parallelize(model, devices), prompts(model, 7, return_dict_in_generate=True, output_scores=True)
+    expected = model.generate(**inputs)
+    virtual.products.clear()
+    assert_same(net.run("generate", **inputs), expected)
+    assert all(virtual.products[device.index] for device in devices)
+
+
+def test_a_hook_that_mixes_rows_keeps_generate_whole(devices):
+    model = gpt2().eval()
+    model.lm_head.register_forward_hook(lambda layer, args, logits: logits - logits.mean(0))
+    ids = torch.randint(7, 16, (6, 3)).to(devices[0])
+    net = fxdp.parallelize(model, devices)
+    assert_same(net.run("generate", ids, max_new_tokens=3), model.generate(ids, max_new_tokens=3))
+    assert fxdp.report(net).form == "islands"
+
+
+def test_a_callback_that_tells_rows_by_number_sees_the_whole_batch(devices):
+    model = gpt2().eval()
+    net, ids = fxdp.parallelize(model, devices), torch.randint(7, 16, (6, 3)).to(devices[0])
+    settings = {"max_new_tokens": 2, "prefix_allowed_tokens_fn": lambda row, tokens: [row + 2]}
+    assert_same(net.run("generate", ids, **settings), model.generate(ids, **settings))
+    assert fxdp.report(net).form == "islands" and "prefix_allowed_tokens_fn" in fxdp.report(net).reason
+
+    net = fxdp.parallelize(model, devices, methods={"generate": {"in_dims": {"logits_processor": None}}})
+    settings = {"max_new_tokens": 2, "logits_processor": transformers.LogitsProcessorList([lambda _, scores: -scores])}
+    expected = model.generate(ids, **settings)
+    virtual.products.clear()
+    assert_same(net.run("generate", ids, **settings), expected)
+    assert all(virtual.products[device.index] for device in devices)
