@@ -72,9 +72,13 @@ class TracedCall:
             tx = tx.parent
         return found
 
+    def is_in(self, function: Callable) -> bool:
+        """Whether the call stands in the body of ``function``."""
+        return self._tx.f_code is function.__code__
+
     def caller(self, method: Callable) -> Any:
         """The ``self`` of ``method``, if the call stands in that method."""
-        return python_object(self.local("self")) if self._tx.f_code is method.__code__ else None
+        return python_object(self.local("self")) if self.is_in(method) else None
 
     def local(self, name: str) -> Variable:
         """A variable of the calling function."""
@@ -96,6 +100,17 @@ class TracedCall:
     def attribute_of_argument(self, argument: str, name: str) -> Variable:
         owner = self._tx.output.root_tx.symbolic_locals[argument]
         return self.constant(getattr).call_function(self._tx, [owner, self.constant(name)], {})
+
+    def repeat_assignments(self, original: Variable, copy: Variable) -> bool:
+        """Set and delete on ``copy`` what the trace has on ``original``. ``False`` if a value is mutable."""
+        effects, original = self._tx.output.side_effects, original.realize()
+        stores = effects.store_attr_mutations.get(original, {})
+        kinds = getattr(effects, "attr_mutation_kinds", {}).get(original, {})  # torch 2.11 has one kind
+        for name, value in stores.items():
+            if type(value.realize()).__name__ not in ("ConstantVariable", "DeletedVariable", "SymNodeVariable"):
+                return False
+            effects.store_attr(copy.realize(), name, value, *([kinds[name]] if kinds else []))
+        return True
 
     def has_tensor_operations(self) -> bool:
         calls = (node for node in self._tx.output.graph.nodes if node.op.startswith("call"))

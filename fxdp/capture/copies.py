@@ -36,19 +36,21 @@ class Copies:
 
 
 def copy_ahead(call: TracedCall, finders: dict[str, Finder], number: int) -> Variable | None:
-    """The result of the trace's ``number``-th ``copy.deepcopy``, if its argument is as it was before the call."""
+    """The result of the ``number``-th ``copy.deepcopy``, if the trace has at most set its argument's attributes."""
     if len(call.args) != 1 or call.kwargs or (found := call.finder_of(call.args[0])) is None:
         return None
     expression, finder = found
     arguments, namespace = call.root_scope
     parts = _settings_in(value := finder(arguments, namespace))
-    if parts is None or any(map(_torch.is_changed, parts)):
+    is_object = _is_plain(type(value))
+    if parts is None or any(_torch.is_changed(part) for part in parts if not (is_object and part is value)):
         return None
     key = f"{number}: {expression}"
     name = f"copy_{[*finders, key].index(key)}"
     finders[key] = finder
     vars(arguments[ARGUMENT]).setdefault(name, copy.deepcopy(value))
-    return call.attribute_of_argument(ARGUMENT, name)
+    result = call.attribute_of_argument(ARGUMENT, name)
+    return result if call.repeat_assignments(call.args[0], result) else None
 
 
 def _settings_in(value: Any) -> list[Any] | None:

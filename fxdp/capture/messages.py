@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from fxdp import _torch
 from fxdp._torch import UNKNOWN, Frame, TracedCall, Variable
 
@@ -59,6 +61,16 @@ def deferred(call: TracedCall) -> tuple[Message, Variable]:
     callers = tuple(map(_caller_at, reversed(call.frames[:-1])))  # the outermost frame is fxdp's
     values = [call.receiver if is_method else call.constant(None), *call.args, *call.kwargs.values()]
     return Message(call.name if is_method else call.function, tuple(call.kwargs), callers), _torch.tuple_of(values)
+
+
+def state_of(value: Variable, assignments: int) -> list:
+    """Something that differs once ``value`` may print otherwise, given the trace's number of assignments so far."""
+    if (items := _torch.items_of(value)) is not None:
+        return [(id(item.realize()), state_of(item, assignments)) for item in items]
+    if (example := _torch.example_of(value)) is not None:
+        return _torch.versions([example]) if isinstance(example, Tensor) and not example.is_inference() else []
+    is_fixed = _torch.constant_value(value) is not UNKNOWN or isinstance(_torch.python_object(value), logging.Logger)
+    return [] if is_fixed or value.python_type() is str else [assignments]
 
 
 def _caller_at(frame: Frame) -> Callable:

@@ -1,12 +1,14 @@
 """Steering one trace: each call that Dynamo would refuse or follow wrongly is rewritten, or ends the capture."""
 
 import copy
+import inspect
 import os
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
+from torch.distributions import Distribution
 
 from fxdp import _torch
 from fxdp._torch import UNKNOWN, TracedCall, Variable
@@ -83,6 +85,7 @@ class TraceObserver:
         self.environment: set[str] = set()
         self.messages: list[messages.Message] = []
         self._message_values: list[Variable] = []
+        self._message_states: list[list] = []
         self._batch_size: Any = None
         self._line: str | None = None
         self._reentrant_depth = self._stores = self._copies = 0
@@ -130,6 +133,8 @@ class TraceObserver:
             if self._needs.operation and not call.has_tensor_operations():  # no backend would see and check the trace
                 self.refusal = CaptureError(NO_OPERATION)
                 raise self.refusal
+            if self._message_states != [messages.state_of(values, self._stores) for values in self._message_values]:
+                self.refuse("a message shows a value that changes after its line")
             return _torch.tuple_of(self._message_values)
         if messages.is_message(call):
             return self._defer(call)
@@ -143,6 +148,10 @@ class TraceObserver:
             return copy_ahead(call, self._finders, self._copies)
         elif function is torch.distributions.constraints.is_dependent:
             return call.trace_instead(_is_dependent, *call.args)
+        elif function is isinstance and call.is_in(Distribution.__init__):
+            return call.constant(_is_lazy_parameter(call))
+        elif function is getattr and call.is_in(Distribution.__init__) and call.args[0].python_type() is type:
+            return call.constant(None)  # which goes to the isinstance above
         elif function is _torch.IS_ALL_TRUE:
             self.has_handlers = True  # so that plain Python raises the real error
             call.add_node(_torch.DEVICE_ASSERTION, call.trace(), call.constant("an argument is not valid"))
@@ -168,6 +177,7 @@ class TraceObserver:
         message, values = messages.deferred(call)
         self.messages.append(message)
         self._message_values.append(values)
+        self._message_states.append(messages.state_of(values, self._stores))
         return call.constant(None)
 
     def _recurrent_layer(self, call: TracedCall) -> Variable:
@@ -207,7 +217,8 @@ class TraceObserver:
         is_pure = (call.count_effects(), self._stores) == before and not isinstance(value, (list, dict, set))
         if not (is_known and is_pure and call.function(*args, **kwargs) == value):
             self.refuse(f"{call.name} has a cache, which a trace would not use")
-        del self.messages[known:], self._message_values[known:]  # the real call has emitted them
+        for table in (self.messages, self._message_values, self._message_states):
+            del table[known:]  # the real call has emitted them
         return result
 
     def _requires_grad(self, call: TracedCall) -> Variable | None:
@@ -219,6 +230,12 @@ class TraceObserver:
             self.refuse("requires_grad_ changes a tensor that was made elsewhere")
         _torch.rebind(tensor, call.add_node(as_leaf, tensor))
         return tensor
+
+
+def _is_lazy_parameter(call: TracedCall) -> bool:
+    """Whether the parameter that a distribution is about to check is computed on demand. Dynamo cannot tell."""
+    kind, name = call.local("self").python_type(), _torch.constant_value(call.local("param"))
+    return isinstance(inspect.getattr_static(kind, name), torch.distributions.utils.lazy_property)
 
 
 def _is_dependent(constraint: Any) -> bool:

@@ -188,11 +188,20 @@ def test_an_except_catches_what_an_operation_raises(devices):
     assert fxdp.report(trains(build, devices, inputs, rows=(9,) * 6, **options)).form == "islands"
 
 
-def test_distributions_check_their_arguments_in_a_graph(devices):
-    model = model_of(lambda self, x: torch.distributions.Normal(self.a(x), x).log_prob(x))(devices[0])
-    net, x = fxdp.parallelize(model, devices, capture="graph"), torch.rand(6, 4, device=devices[0]) + 1
+DISTRIBUTIONS = {
+    "scale": lambda h, x: torch.distributions.Normal(h, x).log_prob(x),
+    "probs": lambda h, x: torch.distributions.Bernoulli(x).entropy() * h,
+    "logits": lambda h, x: torch.distributions.Categorical(logits=h + x.log()).entropy(),
+}
+
+
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+def test_distributions_check_their_arguments_in_a_graph(devices, name, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # torch.compile turns it off
+    model = model_of(lambda self, x: DISTRIBUTIONS[name](self.a(x), x))(devices[0])
+    net, x = fxdp.parallelize(model, devices, capture="graph"), torch.rand(6, 4, device=devices[0]) / 2 + 0.1
     assert_same(net(x), model(x))
-    with pytest.raises(ValueError, match="Expected parameter scale"):
+    with pytest.raises(ValueError, match=f"Expected parameter {name}"):
         net(-x)
 
 
@@ -209,6 +218,33 @@ torch.distributions.Normal(0.0, -1.0)
 
 
 # --- Messages ---
+
+
+LOG = logging.getLogger("model")
+
+
+def logs_a_buffer(self, x):
+    LOG.warning("step %s", self.step)
+    self.step.add_(1)
+    return layers(self, x)
+
+
+def logs_a_list(self, x):
+    LOG.warning("done: %s", done := ["a"])
+    done.append("b")
+    return layers(self, x)
+
+
+@pytest.mark.filterwarnings("ignore::fxdp.FxdpWarning")
+@pytest.mark.parametrize("forward", [logs_a_buffer, logs_a_list])
+def test_a_record_shows_its_values_as_they_were_at_its_line(forward, monkeypatch):
+    seen, handler = [], logging.Handler()
+    handler.emit = lambda record: seen.append(record.getMessage())
+    monkeypatch.setattr(LOG, "handlers", [handler])
+    build = model_of(forward, step=lambda _: torch.tensor(0))
+    build("cpu")(torch.randn(6, 4))
+    fxdp.parallelize(build("cpu"), ["cpu"] * 2)(torch.randn(6, 4))
+    assert seen[1] == seen[0]
 
 
 def test_log_records_and_warnings_come_from_their_own_lines(devices, caplog):
@@ -305,6 +341,18 @@ def test_a_deep_copy_of_a_config(devices):
 
     build = model_of(forward, config=lambda _: Config())
     assert_trains_like_one_device(build, devices, between=edit, observe=lambda model: list(model.config.gains))
+
+
+def test_a_deep_copy_of_an_edited_copy(devices):
+    def forward(self, x):
+        first = copy.deepcopy(self.config)
+        first.depth = 3
+        del first.inner
+        second = copy.deepcopy(first)
+        second.depth += 1
+        return layers(self, x) * (first.depth + 10 * second.depth + 100 * hasattr(second, "inner")), vars(second)
+
+    assert_trains_like_one_device(model_of(forward, config=lambda _: Config()), devices)
 
 
 SKIPS = {
