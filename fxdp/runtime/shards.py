@@ -107,6 +107,8 @@ class Split:
 
         ``order`` lists the axes from the slowest in memory to the fastest, where that is not the usual order.
         """
+        if order is not None and _is_usual(parts[0]) and not parts[0].permute(*order).is_contiguous():
+            order = None  # it was that of a fake tensor, and the real kernel has made another
         whole = self._join([self.send(part, self.devices[0], dtype=dtype) for part in parts], dim, outer, order)
         if current_edits.get() is not None:
             lengths = [part.shape[dim] for part in parts]
@@ -163,3 +165,8 @@ class Sharded:
     parts: Shards
     split: Split
     dim: int
+
+
+def _is_usual(value: Tensor) -> bool:
+    """Whether it is contiguous or channels-last, which ``torch.cat`` keeps."""
+    return value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last)

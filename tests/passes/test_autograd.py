@@ -117,8 +117,8 @@ def with_a_dummy(self, x):
     "forward", [lambda s, x: s.b(checkpoint(s.a, x, use_reentrant=True)), with_a_dummy, stores_a_penalty]
 )
 def test_reentrant_checkpoint_cuts_off_the_gradients_that_it_does_on_one_device(devices, forward):
-    with pytest.warns(fxdp.FxdpWarning, match=r"use_reentrant=False \(test_autograd.py:"):
-        assert_trains_like_one_device(model_of(forward), devices, capture="auto")
+    net = assert_trains_like_one_device(model_of(forward), devices, capture="auto")
+    assert "use_reentrant=False (test_autograd.py:" in fxdp.report(net).reason
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
@@ -288,10 +288,10 @@ def test_sync_batchnorm_raises_where_replicas_cannot_meet(devices, forward):
 
 
 @pytest.mark.parametrize(("rows", "sizes"), [(7, [3, 2, 2]), (5, [3, 2]), (3, [3])])
-def test_batchnorm_uses_each_shards_statistics_and_keeps_the_first(devices, capture, rows, sizes):
+def test_unsynchronized_batchnorm_uses_each_shards_statistics_and_keeps_the_first(devices, capture, rows, sizes):
     model = normalised()(devices[0])
     twin, x = copy.deepcopy(model), torch.randn(rows, 4, device=devices[0])
-    out = fxdp.parallelize(model, devices, capture=capture)(x)
+    out = fxdp.parallelize(model, devices, capture=capture, sync_batchnorm=False)(x)
     first, *others = x.split(sizes)
     expected = [twin(first)]
     state = copy.deepcopy(twin.state_dict())

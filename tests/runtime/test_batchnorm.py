@@ -295,3 +295,24 @@ def test_the_replica_form_synchronises_only_when_asked(devices):
 def test_a_pickle_keeps_its_meaning(options):
     net, (x,) = fxdp.parallelize(Residual(), ["cpu", "cpu"], **options), images(8)
     assert_same(saved_and_loaded(net)(x), net(x))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_result_for_a_transposed_input_can_be_viewed(training):
+    build = model_of(lambda self, x: self.norm(self.a(x).transpose(1, 2)), norm=lambda _: nn.BatchNorm1d(4))
+    model, x = build("cpu").train(training), torch.randn(7, 3, 4)
+    assert_same(fxdp.parallelize(model, ["cpu"] * 3)(x).view(7, -1), model(x).view(7, -1))
+
+
+def test_an_empty_sequence_leaves_the_running_statistics_alone():
+    build = model_of(lambda self, x: self.norm(self.a(x)[:, :, None][:, :, 1:]), norm=lambda _: nn.BatchNorm1d(4))
+    model = build("cpu")
+    fxdp.parallelize(model, ["cpu"] * 3)(torch.randn(7, 4))
+    assert_same(model.norm.running_mean, torch.zeros(4))
+
+
+def test_batchnorm_refuses_mixed_types_as_on_one_device():
+    model = model_of(lambda self, x: self.norm(self.a(x).double()), norm=lambda _: nn.BatchNorm1d(4))("cpu")
+    for subject in (model, fxdp.parallelize(model, ["cpu"] * 3)):
+        with pytest.raises(RuntimeError, match="dtype"):
+            subject(torch.randn(7, 4))

@@ -31,7 +31,7 @@ def test_one_compilation_serves_a_devices_replicas_and_gives_the_uncompiled_resu
             outputs.append(net(torch.randn(rows, 4)))
             outputs[-1].cos().sum().backward()
         runs.append((outputs, gradients(net), net.state_dict()))
-    assert len(compiled) == len(set(devices))
+    assert len(compiled) == 2 * len(set(devices))  # the stages before and after the BatchNorm
     assert_same(*runs, tolerance=1e-3)
 
 

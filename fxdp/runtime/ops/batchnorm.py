@@ -86,6 +86,12 @@ def batch_norm_over_shards(
     group: str | None = None,
 ) -> Shards:
     """Normalize each shard where it lies. Only vectors of statistics travel, and all else is on the first device."""
+    first, kept = shards[0], running_mean if weight is None else weight
+    if kept is not None and kept.dtype not in (first.dtype, torch.promote_types(first.dtype, torch.float32)):
+        F.batch_norm(first.detach(), None, None, kept.detach(), kept.detach(), True)  # raises if one device would
+    if group is None and not any(x.numel() for x in shards):
+        sent = ([w if w is None else split.send(w, x.device) for w in (weight, bias)] for x in shards)
+        return [F.batch_norm(x, None, None, w, b, True) for x, (w, b) in zip(shards, sent, strict=True)]
     if isinstance(momentum, Tensor):
         momentum = 1 / momentum.to(torch.float64 if shards[0].dtype == torch.float64 else torch.float32)
     running = None if running_mean is None else (running_mean, running_var, momentum)
