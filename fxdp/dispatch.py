@@ -296,7 +296,9 @@ class Dispatcher:
         program, rows = lambda: record.program(name_of()), lambda: record.rows(name_of())
         if record.islands:
             return Outcome("islands", reason, program, rows, record.work.share)
-        reason += ", and no part of it has enough work to spread" * (bool(record.opened) and reason != _ONE_ROW)
+        reason += ", and fxdp.report(net) says why no part of it is spread" * (
+            bool(record.opened) and reason != _ONE_ROW
+        )
         return Outcome("single", reason, program, rows, 0.0)
 
     def _hint_at_target(self, error: TypeError, call: Call) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -32,6 +32,7 @@ from fxdp.reporting import Row
 from fxdp.reporting.outcome import Outcome
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.cuda_graphs.joint_launch import JointStep
+from fxdp.runtime.data_edits import current_edits
 from fxdp.runtime.rollback import Snapshot
 from fxdp.runtime.shards import Sharded, Split
 from fxdp.runtime.stage import Step
@@ -62,6 +63,7 @@ class Request:
         split: The split that those shards have.
         remote: For each blank among the inputs, by ``id``, the tensor on another device that it stands for.
         is_island: The arguments come from the user's own code, and stay where they are.
+        site: Tells it from the like layers that share its planner.
         judge: Sees the program's spread, and whether it is poorly split, and raises to have another axis tried.
         check: Sees the program and its work before it runs, and may raise `Declined`.
         outcome: Set once a program has been chosen, as is ``work``, which counts its multiply-adds.
@@ -77,6 +79,7 @@ class Request:
     remote: dict[int, Tensor] = field(default_factory=dict)
     compile_only: bool = False
     is_island: bool = False
+    site: Hashable = None
     judge: Callable[[float, bool], None] | None = None
     check: Callable[["Executable", Work], None] | None = None
     outcome: Outcome | None = None
@@ -143,6 +146,12 @@ class Executable:
             raise CompiledOnly
         inputs, state = self._inputs_of(request, args), [args[i] for i in self._state]
         snapshot = self._snapshot(args)
+        is_handled = self._program.has_handlers or self._program.has_side_effects
+        if request.check and is_handled and snapshot and not snapshot.is_complete:
+            raise Declined("it overwrites an argument, so it could not be undone if an operation raised")
+        if (edits := current_edits.get()) is not None:
+            for written in (args[position] for position in self._written if args[position].is_leaf):
+                edits.touch(written)
         step = self._step(split, request, args)
         if isinstance(step, JointStep):
             module = emit_for(self._program, len(split.devices), self._regions)

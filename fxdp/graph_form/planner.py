@@ -2,7 +2,8 @@
 
 import functools
 import random
-from collections import Counter
+import weakref
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -76,6 +77,7 @@ class Planner:
         self.allowance = 0
         self._options, self._form_class = options, form
         self._plans: dict[Hashable, Plan] = {}
+        self._hooked: dict[Hashable, tuple[Plan, list[tuple[weakref.ref, int]]]] = {}
         self._spreads: dict[Hashable, float] = {}
         self._set_up: set[Hashable] = set()
         self._usual_rows: dict[Hashable, int] = {}
@@ -98,13 +100,14 @@ class Planner:
         with _RUNNING.current:
             self._calls += 1
             kind = _kind(request)
-            plan = self._plans.get(kind) or Plan(self._options.moved_from_cpu, failure=_obstacle(request.call))
+            plan = self._hooked_failure(request, kind) or self._plans.get(kind)
+            plan = plan or Plan(self._options.moved_from_cpu, failure=_obstacle(request.call))
             if plan.failure:
                 return None, plan
             if (kind, request.call.rows) in self._odd_rows:
                 return None, replace(plan, failure="this batch size needs a graph of its own", runs_once=True)
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
+            if len(self._plans) + len(self._hooked) >= _MOST_PLANS:
+                self._plans, self._hooked = {}, {}
             return self._search(request, kind, plan)
 
     def repeat(self, request: Request, plan: Plan) -> Any:
@@ -116,6 +119,22 @@ class Planner:
         """Try calls of this kind again: the failure may lie in one batch alone."""
         if (plan := self._plans.get(kind := _kind(request))) and plan.failure:
             del self._plans[kind]
+        self._hooked.pop((kind, request.site), None)
+
+    def _remember(self, request: Request, kind: Hashable, plan: Plan) -> None:
+        """The failure of a module with hooks may be theirs, and so says nothing of like layers."""
+        if plan.failure and (hooks := _hooks_in(request.model)):
+            self._hooked[kind, request.site] = plan, hooks
+        else:
+            self._plans[kind] = plan
+
+    def _hooked_failure(self, request: Request, kind: Hashable) -> Plan | None:
+        """Such a failure holds until one of the hooks is removed."""
+        plan, hooks = self._hooked.get((kind, request.site), (None, [])) if self._hooked else (None, [])
+        if all(key in (table() or ()) for table, key in hooks) or not self._may_trace(kind):
+            return plan
+        del self._hooked[kind, request.site]
+        return None
 
     def _search(self, request: Request, kind: Hashable, plan: Plan) -> tuple[Any, Plan]:
         """Try ``plan``, then other places for the batch, and give up a little more after each failure."""
@@ -142,7 +161,7 @@ class Planner:
                     self._odd_rows.add((kind, request.call.rows))
                     return None, replace(plan, failure=str(search.tie), runs_once=True)
                 else:
-                    plan = self._plans[kind] = self._retreat(plan, search.tie or error, request)
+                    self._remember(request, kind, plan := self._retreat(plan, search.tie or error, request))
                     search = BatchSearch(lambda: self._guesses(request), None)
             finally:
                 request.judge = None  # which refers to the request, and would keep the batch until a collection
@@ -210,6 +229,13 @@ def _kind(request: Request) -> tuple:
     """Calls of one kind are expected to fail alike, and to have their batch in the same place."""
     slots = tuple((path, type(value), _outline(value)) for path, value, _ in request.call.slots)
     return type(request.model), request.model.training, torch.is_grad_enabled(), slots
+
+
+def _hooks_in(model: Any) -> list[tuple[weakref.ref, int]]:
+    """Each hook on ``model`` or a part of it, as its table and its key there."""
+    parts = model.modules() if isinstance(model, torch.nn.Module) else ()
+    tables = (table for part in parts for table in _torch.call_hooks(part).values() if isinstance(table, OrderedDict))
+    return [(weakref.ref(table), key) for table in tables for key in table]
 
 
 def _outline(value: Any) -> Hashable:

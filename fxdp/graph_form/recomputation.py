@@ -62,10 +62,15 @@ def resume_in_backward(context: Context, outer_hooks: int) -> bool:
     """
     if _torch.saved_tensor_hooks() is None or _replaying.get() is not None:
         return True
-    frames = list(map(_torch.checkpoint_of, _torch.saving_hooks()[outer_hooks:]))
+    hooks = [pack for pack in _torch.saving_hooks()[outer_hooks:] if not _only_stores(pack)]
+    frames = list(map(_torch.checkpoint_of, hooks))
     for frame in filter(None, frames):
         _recomputation_of(frame).context = context
     return all(frames)
+
+
+def _only_stores(pack: Callable) -> bool:
+    return getattr(pack, "__qualname__", "").startswith("save_on_cpu.")
 
 
 def resume_in_functions(context: Context) -> bool:

@@ -56,6 +56,7 @@ def _recurrent(result: Any, x: Tensor, *args: Any) -> int:
 # By function: its multiply-adds, from its result and its positional arguments.
 _COUNTS: dict[Any, Callable[..., int]] = {
     **dict.fromkeys((F.linear, torch.matmul, torch.mm, torch.bmm, torch.mv), _product(0)),
+    **dict.fromkeys((torch.linalg.matmul, torch.cdist), _product(0)),
     **dict.fromkeys((Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm, Tensor.mv), _product(0)),
     **dict.fromkeys((torch.addmm, torch.baddbmm, Tensor.addmm, Tensor.baddbmm), _product(1)),
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), lambda result, x, w, *_: result.numel() * w.shape[1:].numel()),
@@ -71,6 +72,9 @@ _COUNTS: dict[Any, Callable[..., int]] = {
     F.scaled_dot_product_attention: lambda result, query, key, *_: 2 * query.numel() * key.shape[-2],
     F.multi_head_attention_forward: _multi_head_attention,
     torch.einsum: _einsum,
+    # The summed axes are in both operands, and each other axis is in one of them and in the result.
+    torch.tensordot: lambda result, a, b, *_: math.isqrt(a.numel() * b.numel() * result.numel()),
+    F.bilinear: lambda result, a, b, *_: result.numel() * a.shape[-1] * b.shape[-1],
 }
 HEAVY_FUNCTIONS = frozenset(_COUNTS)
 

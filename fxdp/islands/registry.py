@@ -74,7 +74,8 @@ class Registry:
         self.options = replace(options, criterion=None, return_outputs=False, dim=0, in_dims={}, capture="auto")
         self.counted: dict[Hashable, int] = {}  # the multiply-adds of a function, by its arguments' shapes
         self._graphs, self._numbers = graphs, itertools.count()
-        self._by_module: dict[int, tuple[weakref.ref, Site]] = {}
+        self._by_module: dict[Hashable, tuple[weakref.ref, Site]] = {}
+        self._by_weights: dict[Hashable, tuple[weakref.ref, Site]] = {}
         self._functions: dict[Hashable, Site] = {}
         self._planners: dict[Hashable, Planner] = {}
         self._inference_graphs: dict[int, CudaGraphCache] = {}
@@ -88,14 +89,29 @@ class Registry:
         reference, site = self._by_module.get(id(module), (None, None))
         if site is not None and reference() is module and not site.is_lazy:  # type: ignore[misc]
             return site
-        self._by_module = self._by_module if next(self._numbers) % 256 else self._living()
+        if not next(self._numbers) % 256:
+            self._by_module, self._by_weights = _living(self._by_module), _living(self._by_weights)
+        site = self._site_by_weights(module, is_required)
+        self._by_module[id(module)] = weakref.ref(module), site
+        return site
+
+    def _site_by_weights(self, module: nn.Module, is_required: bool) -> Site:
+        """A module that is made anew in each call, such as a slice of a ``Sequential``, finds its site again."""
+        kinds, weights = tuple(map(_kind_of, module.modules())), list(module.parameters())
+        key = kinds, tuple(map(id, weights))
+        # Not a weak reference to a weight, which swap_tensors would refuse.
+        owner = next((part for part in module.modules() if list(part.parameters(recurse=False))), None)
+        reference, site = self._by_weights.get(key, (None, None))
+        if site is not None and reference() is owner:  # type: ignore[misc]
+            return site
         site = Site(len(self._by_module), None)
-        site.is_lazy = any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers())))
-        shapes = () if site.is_lazy else tuple(weight.shape for weight in module.parameters())
+        site.is_lazy = any(map(nn.parameter.is_lazy, itertools.chain(weights, module.buffers())))
+        shapes = () if site.is_lazy else tuple(weight.shape for weight in weights)
         is_required |= any(map(self._is_split_norm, module.modules()))
         if any(len(shape) > 1 for shape in shapes) or (is_required and not site.is_lazy):
-            site.planner = self._planner((tuple(map(_kind_of, module.modules())), shapes))
-        self._by_module[id(module)] = weakref.ref(module), site
+            site.planner = self._planner((kinds, shapes))
+            if owner is not None:
+                self._by_weights[key] = weakref.ref(owner), site
         return site
 
     def _is_split_norm(self, module: nn.Module) -> bool:
@@ -121,9 +137,6 @@ class Registry:
             table[key] = self._graphs.sibling()
         return table[key]
 
-    def _living(self) -> dict[int, tuple[weakref.ref, Site]]:
-        return {key: entry for key, entry in self._by_module.items() if entry[0]() is not None}
-
     def _planner(self, key: Hashable) -> Planner:
         if key in self._planners:
             planner = self._planners[key]
@@ -131,6 +144,10 @@ class Registry:
         else:
             planner = self._planners[key] = Planner(self.options)
         return planner
+
+
+def _living(table: dict[Hashable, tuple[weakref.ref, Site]]) -> dict[Hashable, tuple[weakref.ref, Site]]:
+    return {key: entry for key, entry in table.items() if entry[0]() is not None}
 
 
 def _kind_of(module: nn.Module) -> tuple:

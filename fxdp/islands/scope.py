@@ -1,6 +1,7 @@
 """One call of an opened model: its own code runs, and its calls of modules and heavy functions are spread."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any, Self
@@ -23,7 +24,7 @@ from fxdp.runtime.ops import recurrent
 from fxdp.runtime.shards import Split
 
 _NOT_RUN: Any = object()
-_DATA_ACCESS = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
+_DATA_ACCESS = (Tensor.data.__get__, Tensor.data.__set__, Tensor.numpy, Tensor.__array__)  # type: ignore[attr-defined]
 _WATCHED = frozenset([*costs.HEAVY_FUNCTIONS, *_DATA_ACCESS])
 
 
@@ -44,6 +45,7 @@ class Scope(OneDevice):
         self._registry, self._root, self._edits = registry, root, DataEdits()
         self._redirects = self.device.type != "cpu"
         self._outer_hooks, self._spreads = 0, True
+        self._occurrences: Counter[Site] = Counter()
 
     def __enter__(self) -> Self:
         self._outer_hooks = len(_torch.saving_hooks())
@@ -107,8 +109,9 @@ class Scope(OneDevice):
                 else func(*args, **(kwargs or {}))
             )
         if func in _DATA_ACCESS:
-            self._edits.touch(args[0])
-            return func(*args)
+            for tensor in args:
+                self._edits.touch(tensor)
+            return func(*args, **(kwargs or {}))
         return self._call_function(func, args, kwargs or {})
 
     def _call_function(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -142,12 +145,14 @@ class Scope(OneDevice):
     ) -> tuple[Any, Request | None, Plan | None]:
         """The result or `_NOT_RUN`, what was asked of the planner, and its answer; no plan means too small."""
         self.record.calls[id(part)] += 1
-        recorded = recomputation.recall(id(part))
+        key = id(site.planner if site and isinstance(part, nn.Module) else part)  # a module may be made anew
+        recorded = recomputation.recall(key)
         if recorded is not recomputation.UNRECORDED:
             if recorded is None or recorded.failure:
                 return _NOT_RUN, None, recorded
             site = site or self._function_site(part, args, None)
         elif not recomputation.resume_in_backward(self._resumed, self._outer_hooks):
+            self.record.kept[id(part)] = part, "it runs under saved-tensor hooks, which may run it again"
             return _NOT_RUN, None, None
         result, request, plan = _NOT_RUN, None, None
         if site is not None:
@@ -157,14 +162,15 @@ class Scope(OneDevice):
                     result, request, plan = self._run(part, site, args, kwargs, recorded)
                 finally:
                     current_edits.reset(token)
-        recomputation.record(id(part), plan)
+        recomputation.record(key, plan)
         return result, request, plan
 
     def _run(
         self, part: Any, site: Site, args: tuple, kwargs: dict[str, Any], recorded: Any
     ) -> tuple[Any, Request | None, Plan | None]:
         record, is_repeat = self.record, recorded is not recomputation.UNRECORDED
-        occurrence, is_module = record.calls[id(part)] - 1, isinstance(part, nn.Module)
+        occurrence, is_module = self._occurrences[site], isinstance(part, nn.Module)
+        self._occurrences[site] += 1
         is_graphed = is_module and occurrence < GRAPHED_CALLS
         shapes = is_graphed, *_shapes((*args, *kwargs.values()))
         if not is_repeat and (reason := site.small.get(shapes)):
@@ -175,7 +181,7 @@ class Scope(OneDevice):
             return self._run_packed(part, args, may_draw or is_repeat)
         assert site.planner is not None
         call = island_call(args, kwargs, self.device)
-        request = Request(_callee(part), call, is_island=True)
+        request = Request(_callee(part), call, is_island=True, site=site)
         if is_graphed and _torch.saved_tensor_hooks() is None:
             request.graphs = self._registry.graphs_of(site, occurrence, torch.is_grad_enabled())
         if is_repeat:

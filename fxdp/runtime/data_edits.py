@@ -38,16 +38,22 @@ class DataEdits:
         self._copies: dict[int, tuple[_Source, Cut, Sequence[Tensor]]] = {}
         self._numbers = itertools.count()
         self._touched: list[Any] = []  # kept alive, with the memory that they had
+        self._exposed: weakref.WeakSet = weakref.WeakSet()  # memory that was touched before any copy was made
 
-    def touch(self, tensor: Tensor) -> None:
-        """Call this before ``.data`` is read or assigned."""
-        if self._copies and is_plain(tensor):
-            self._touched.append((tensor, tensor.untyped_storage()))
+    def touch(self, tensor: Any) -> None:
+        """Call this before ``.data`` is read or assigned, or the tensor's memory is otherwise written."""
+        if isinstance(tensor, Tensor) and is_plain(tensor):
+            if self._copies:
+                self._touched.append((tensor, tensor.untyped_storage()))
+            else:
+                self._exposed.add(tensor.untyped_storage())
 
     def add(self, source: Tensor, cut: Cut, copies: Sequence[Tensor]) -> None:
         """The copies are let go with their source's memory, which nobody can edit then."""
         number, table = next(self._numbers), self._copies
         if is_plain(source):
+            if self._exposed and (storage := source.untyped_storage()) in self._exposed:
+                self._touched.append((source, storage))
             table[number] = _Source(source, lambda _: table.pop(number, None)), cut, copies
 
     def finish(self) -> None:

@@ -122,6 +122,10 @@ class Op:
         if self.name in ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv"):
             left = next(name for name in ("mat1", "batch1", "mat", "self") if name in args)
             return *shape(self.results[0]), shape(args[left])[-1]
+        if self.name in ("_cdist_forward", "_euclidean_dist"):
+            return *shape(self.results[0]), shape(args["x1"])[-1]
+        if self.name == "_trilinear":
+            return *shape(self.results[0]), shape(args["i1"])[-1], shape(args["i3"])[-1]
         if self.name == "convolution":
             return *shape(args["input"] if args["transposed"] else self.results[0]), *shape(args["weight"])[1:]
         if self.name.startswith("_scaled_dot_product"):

@@ -493,6 +493,139 @@ def test_a_single_row_is_reported_without_a_warning(devices):
     assert fxdp.report(net).form == "single"
 
 
+# --- Modules that are made anew in each call, or differ only by their hooks ---
+
+
+def batch(devices):
+    return torch.randn(12, 4).to(devices[0])
+
+
+def child(forward, **members):
+    return lambda parent: model_of(forward, **members)(parent.a.weight.device)
+
+
+def opened_parts(net):
+    return [row.location for row in fxdp.report(net).rows if row.done.startswith("opened")]
+
+
+def test_a_slice_of_a_sequential_with_dropout_under_a_checkpoint(devices):
+    forward = opened(lambda self, x: checkpoint(lambda x: self.c[:2](x), x, use_reentrant=False))
+    model = model_of(forward, c=lambda _: nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Linear(4, 4)))(devices[0])
+    net = fxdp.parallelize(model, devices)
+    for _ in range(4):
+        model.zero_grad()
+        (out := net(batch(devices))).sum().backward()
+        assert_same(model.c[0].bias.grad, 2.0 * (out != 0).sum(0))
+
+
+def test_a_slice_that_keeps_changing_is_not_traced_at_each_call(devices):
+    def decaying(self, x):
+        self.step += 1
+        return self.a(x) * math.exp(-self.step / 1000)
+
+    stack = lambda model: nn.Sequential(child(decaying, step=lambda _: 0)(model), nn.Tanh())  # noqa: E731
+    net = fxdp.parallelize(model_of(opened(lambda self, x: self.c[:1](x)), c=stack)(devices[0]), devices)
+    for _ in range(40):
+        net(batch(devices))
+    assert fxdp.report(net).traces < 30
+
+
+def test_cuda_graphs_replay_for_a_slice(graph_devices, everything_pays):
+    build = model_of(opened(lambda self, x: self.c[:2](x)), c=lambda _: nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    assert fxdp.report(trains(build, graph_devices, rows=(6,) * 6)).graph_replays > 0
+
+
+def watch(layer, args, out):
+    if out.isnan().any():
+        raise ValueError("NaN")
+
+
+def in_turn(self, x):
+    for block in self.blocks:
+        x = block(x)
+    return x
+
+
+def blocks(count):
+    return lambda _: nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(count))
+
+
+def test_a_hook_on_one_layer_does_not_open_its_like(devices):
+    model = model_of(in_turn, blocks=blocks(4))(devices[0])
+    model.blocks[0].register_forward_hook(watch)
+    (net := fxdp.parallelize(model, devices))(batch(devices))
+    assert opened_parts(net) == ["model", "blocks.0"]
+
+
+def test_a_hook_that_was_removed_is_not_blamed_for_ever(devices):
+    model = model_of(layers)(devices[0])
+    net = fxdp.parallelize(model, devices)
+    with model.a.register_forward_hook(watch):
+        net(batch(devices))
+    for _ in range(2):
+        net(batch(devices))
+    assert fxdp.report(net).form == "graph"
+
+
+# --- Edits and errors that reach across islands ---
+
+
+def test_an_edit_through_data_in_a_later_island(devices):
+    def clip(self, x):
+        self.others[0].weight.data.mul_(2)
+        return self.a(x)
+
+    def forward(self, x):
+        out = layers(self, x)
+        return out, self.c(x)
+
+    trains(model_of(opened(forward), c=lambda model: child(clip, others=lambda _: [model.b])(model)), devices)
+
+
+def test_an_edit_through_data_that_was_taken_before_the_island(devices):
+    def forward(self, x):
+        weight = self.b.weight.data
+        out = layers(self, x)
+        weight.mul_(2)
+        return out
+
+    trains(model_of(opened(forward)), devices)
+
+
+def test_an_except_in_an_island_that_has_changed_its_input(devices):
+    def guarded(self, x):
+        hidden = self.b(x.relu_())
+        try:
+            return hidden[:, x[0].long() + 17]
+        except IndexError:
+            return hidden
+
+    trains(model_of(opened(lambda self, x: self.c(self.a(x))), c=child(guarded)), ["cpu"] * 3, spread=False)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.linalg.matmul, lambda x, w: torch.tensordot(x, w, 1), lambda x, w: torch.cdist(x, w.T)],
+    ids=["linalg.matmul", "tensordot", "cdist"],
+)
+def test_the_spread_counts_all_products_of_plain_code(devices, function):
+    forward = opened(lambda self, x: function(self.a(x), self.w))
+    net = fxdp.parallelize(model_of(forward, w=lambda _: nn.Parameter(torch.randn(4, 500)))(devices[0]), devices)
+    virtual.products.clear()
+    net(batch(devices))
+    work = [virtual.products[device.index] for device in devices]
+    assert fxdp.report(net).spread == pytest.approx(3 * min(work) / sum(work), abs=0.1)
+
+
+def test_layers_under_save_on_cpu_are_spread(devices):
+    def forward(self, x):
+        with torch.autograd.graph.save_on_cpu():
+            return layers(self, x)
+
+    (net := fxdp.parallelize(model_of(forward)(devices[0]), devices))(batch(devices))
+    assert islands_of(net) == ["a", "b"]
+
+
 # --- Nothing of fxdp stays, or shows ---
 
 
