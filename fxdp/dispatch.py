@@ -296,9 +296,8 @@ class Dispatcher:
         program, rows = lambda: record.program(name_of()), lambda: record.rows(name_of())
         if record.islands:
             return Outcome("islands", reason, program, rows, record.work.share)
-        reason += ", and fxdp.report(net) says why no part of it is spread" * (
-            bool(record.opened) and reason != _ONE_ROW
-        )
+        if record.opened and reason != _ONE_ROW:
+            reason += ", and fxdp.report(net) says why no part of it is spread"
         return Outcome("single", reason, program, rows, 0.0)
 
     def _hint_at_target(self, error: TypeError, call: Call) -> None:

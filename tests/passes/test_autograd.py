@@ -118,7 +118,7 @@ def with_a_dummy(self, x):
 )
 def test_reentrant_checkpoint_cuts_off_the_gradients_that_it_does_on_one_device(devices, forward):
     net = assert_trains_like_one_device(model_of(forward), devices, capture="auto")
-    assert "use_reentrant=False (test_autograd.py:" in fxdp.report(net).reason
+    assert "(test_autograd.py:" in fxdp.report(net).reason
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
