@@ -9,13 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import fxdp
 from fxdp import virtual
 from fxdp.checking.noise import FixedNoise
 from fxdp.checking.precision import without_tf32
 from fxdp.runtime.shards import Split
+from tests.support.noisy_models import NOISY, deep_network, every_noise
 from tests.support.parity import layers, model_of
 
 
@@ -54,7 +54,7 @@ def test_batchnorm_is_traced_and_the_advice_works(devices, capture):
         nn.Linear(4, 4), nn.Dropout(), nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(True)), nn.Linear(4, 2)
     )
     x = torch.randn(9, 4)
-    result = fxdp.check(fxdp.parallelize(model, devices, capture=capture), x)
+    result = fxdp.check(fxdp.parallelize(model, devices, capture=capture, sync_batchnorm=False), x)
     assert not result.ok and not result
     assert (result.layer, options_in(result)) == ("2.0", [("sync_batchnorm", True)])
     assert {found.part for found in result.differences} == {"outputs", "gradients", "buffers"}
@@ -167,7 +167,7 @@ def test_a_small_fault_in_fxdp_itself_is_found_even_beside_masked_entries(device
     model = model_of(lambda self, x: F.pad(layers(self, x), (0, 1), value=-1e30))(devices[0]).to(dtype)
     with torch.no_grad():
         result = fxdp.check(fxdp.parallelize(model, devices), torch.randn(7, 4, dtype=dtype))
-    assert not result.ok and "may be a fault in fxdp" in text(result) and "no gradients" in text(result)
+    assert not result.ok and "the fault may be in fxdp" in text(result) and "no gradients" in text(result)
 
 
 def test_an_error_in_parallel_is_a_result_and_one_on_one_device_is_raised(devices):
@@ -201,20 +201,6 @@ def test_a_call_that_splits_nothing_says_so(devices):
 
 
 # --- Noise ---
-
-
-def every_noise(self, x):
-    hidden = self.drop(self.a(x))
-    hidden = F.dropout(hidden, 0.6) + torch.randn_like(hidden) + F.rrelu(hidden, training=True)
-    hidden = hidden + hidden * hidden.new_empty(hidden.shape[0], 1).bernoulli_(0.8) / 0.8
-    hidden = hidden + hidden * (torch.rand_like(hidden) > 0.5) + F.gumbel_softmax(hidden)
-    hidden = checkpoint(F.dropout, hidden, 0.2, use_reentrant=False) + torch.randint_like(hidden, 3)
-    tokens = hidden.view(-1, 1, 2, 2)
-    tokens = self.attention(*[tokens[:, 0]] * 3)[0] + F.scaled_dot_product_attention(*[tokens] * 3, dropout_p=0.3)[:, 0]
-    return tokens.flatten(1)
-
-
-NOISY = {"drop": lambda _: nn.Dropout(), "attention": lambda _: nn.MultiheadAttention(2, 1, 0.5, batch_first=True)}
 
 
 def test_noise_gives_no_false_alarm(devices, capture):
@@ -259,11 +245,6 @@ def test_other_threads_keep_their_random_numbers():
 
 
 # --- Rounding ---
-
-
-def deep_network():
-    blocks = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(8)]
-    return nn.Sequential(*(layer for block in blocks for layer in block))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,18 +1,13 @@
 """``python -m fxdp report`` on files as people write them."""
 
-import inspect
-import os
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from fxdp.cli import main
 from tests.support import ROOT
+from tests.support.commands import PRELUDE, python
 
-PRELUDE = "import torch\nfrom torch import nn\n"
 NET = """
 class Net(nn.Module):
     def __init__(self):
@@ -24,33 +19,6 @@ class Net(nn.Module):
         return self.fc(x) * self.masks[0]
 """
 BLOCK = "class Block(nn.Linear):\n    def __init__(self):\n        super().__init__(4, 4)\n"
-
-
-def python(*arguments, cwd=ROOT):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": path}
-    return subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
-
-
-@pytest.fixture
-def report(devices, tmp_path, monkeypatch, capsys):
-    """Runs the command in this process, which saves importing torch each time, and undoes what it changes."""
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "argv", list(sys.argv))
-    monkeypatch.setenv("COLUMNS", "400")
-    monkeypatch.chdir(tmp_path)
-
-    def run(source, *arguments, target="model.py"):
-        Path("model.py").write_text(PRELUDE + textwrap.dedent(source))
-        status = main(["report", target, *arguments])
-        return status, *capsys.readouterr()
-
-    yield run
-    for name, module in list(sys.modules.items()):
-        places = [vars(module).get("__file__"), vars(module).get("__path__")] if inspect.ismodule(module) else []
-        if name.partition(".")[0] in ("model", "zoo") and str(tmp_path) in str(places):
-            del sys.modules[name]
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["report", "--help"]])

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from fxdp.cli import main
-from tests.cli.test_cli import python
 from tests.support import ROOT
+from tests.support.commands import python
 
 EXAMPLES = ROOT / "examples"
 NORMED = "model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.BatchNorm1d(4))"

@@ -16,12 +16,8 @@ from fxdp.devices import peers, transport
 from fxdp.runtime import stage
 from fxdp.runtime.cuda_graphs import store
 from fxdp.runtime.shards import Split
-from tests.cli.test_cli import python
 from tests.support import ROOT
-
-
-def statuses(out):
-    return {line[:16].strip(): line[16:28].strip() for line in out.splitlines() if line[:16].strip() in doctor.CHECKS}
+from tests.support.commands import python, statuses
 
 
 def test_without_a_gpu_it_passes_and_says_what_it_could_not_test(tmp_path, monkeypatch):

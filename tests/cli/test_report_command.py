@@ -10,7 +10,6 @@ import pytest
 
 import fxdp
 from fxdp.cli import main
-from tests.cli.test_cli import report  # noqa: F401
 from tests.support import ROOT
 
 HOSTILE = 'a|b"c<script>&amp;\n`]\\'
@@ -33,7 +32,7 @@ class Net(nn.Module):
 
 
 @pytest.fixture
-def read(report):  # noqa: F811
+def read(report):
     def run(source, *arguments, status=0, **options):
         found, out, err = report(source, "--format", "json", *arguments, **options)
         assert found == status, err
@@ -106,10 +105,10 @@ def test_random_numbers_give_no_false_alarm(read, forward, result):
 
 def test_batchnorm_is_named_for_both_sides_and_eval_rules_it_out(read):
     source = model("return self.n(self.a(x))", "self.n = nn.BatchNorm1d(64)")
-    found = read(source)
+    found = read(source, "--no-sync-batchnorm")
     assert (found.stock.result, found.fxdp.result) == ("differs", "differs")
     assert "BatchNorm" in found.stock.detail and "sync_batchnorm=True" in found.fxdp.detail
-    found = read(source, "--sync-batchnorm")
+    found = read(source)
     assert (found.stock.result, found.fxdp.result) == ("differs", "agrees")
     found = read(source, "--eval")
     assert (found.stock.result, found.fxdp.result) == ("agrees", "agrees")
@@ -134,7 +133,7 @@ ASKS_FOR_GPUS = "h = torch.zeros(1, len(x), 64); h = h.cuda() if torch.cuda.is_a
 
 
 @pytest.mark.parametrize(("result", "form"), [("self.a(x) + h[0]", "graph"), ("self.r(x[None], h)[1][0]", "graph")])
-def test_a_forward_that_asks_for_gpus_goes_the_way_that_it_would_with_them(read, report, result, form):  # noqa: F811
+def test_a_forward_that_asks_for_gpus_goes_the_way_that_it_would_with_them(read, report, result, form):
     source = model(ASKS_FOR_GPUS + result, "self.r = nn.GRU(64, 64)")
     found = read(source)
     assert (found.form, found.stock.result, found.fxdp.result) == (form, "agrees", "agrees")
@@ -171,7 +170,7 @@ def test_a_failure_under_fxdp_is_reported_and_exits_with_one(read):
     assert found.fxdp.detail == "crashes with AssertionError: four rows (model.py:13)"
 
 
-def test_prints_in_forward_stay_off_standard_output(report):  # noqa: F811
+def test_prints_in_forward_stay_off_standard_output(report):
     status, out, err = report(model("print('chatter'); return self.a(x)"), "--format", "json", "--code")
     assert status == 0 and "chatter" in err
     assert json.loads(out)["code"].startswith("def forward(")
@@ -183,7 +182,7 @@ def test_code_shows_the_program_and_a_replica(read):
     compile(code, "code", "exec")
 
 
-def test_layers_fold(report):  # noqa: F811
+def test_layers_fold(report):
     source = """
         class Masked(nn.Linear):
             def __init__(self):
@@ -230,7 +229,7 @@ def test_a_hostile_name_stays_text_in_svg(read):
     assert {f"+ {SPELT_OUT}", "vdev:0", "vdev:1"} <= set(texts)
 
 
-def test_svg_without_graphviz_is_refused_before_the_file_runs(report, monkeypatch):  # noqa: F811
+def test_svg_without_graphviz_is_refused_before_the_file_runs(report, monkeypatch):
     monkeypatch.setenv("PATH", "")
     status, _, err = report("1 / 0", "--graph", "picture.svg")
     assert status == 2 and "Install Graphviz" in err

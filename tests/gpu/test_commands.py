@@ -11,9 +11,9 @@ import fxdp
 from fxdp.cli import doctor, main
 from fxdp.cli.doctor.supervisor import OK, SKIPPED
 from fxdp.devices import peers
-from tests.checking.test_check import NOISY, deep_network, every_noise
-from tests.cli.test_doctor import statuses
-from tests.gpu.test_training import TWO
+from tests.support.cards import TWO
+from tests.support.commands import statuses
+from tests.support.noisy_models import NOISY, deep_network, every_noise
 from tests.support.parity import layers, model_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

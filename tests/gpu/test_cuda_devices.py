@@ -9,10 +9,10 @@ import torch
 
 from fxdp.devices.links import copy_into, send
 from tests.support import ROOT
+from tests.support.cards import CARDS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-CARDS = [index % max(torch.cuda.device_count(), 1) for index in range(3)]
 
 TRAINING = """
 import copy, torch, fxdp

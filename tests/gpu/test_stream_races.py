@@ -10,11 +10,11 @@ import fxdp
 from fxdp.runtime.cuda_graphs import recording, store
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.transfer_streams import TransferStreams
+from tests.support.cards import CARDS
 from tests.support.parity import assert_same
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-CARDS = [index % max(torch.cuda.device_count(), 1) for index in range(3)]
 WIDTH, ROWS, CALM_STEPS, STEPS = 64, 12, 3, 7
 LATE = ["caller", "first replica", "other replicas", "inbound", "outbound"]
 

@@ -11,11 +11,11 @@ from torch import nn
 import fxdp
 from fxdp.runtime.cuda_graphs import store
 from fxdp.runtime.cuda_graphs.transfer_streams import TransferStreams
+from tests.support.cards import TWO
 from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-TWO = [0, min(1, max(torch.cuda.device_count() - 1, 0))]
 CARDS = [f"cuda:{index}" for index in TWO]
 PAIRS = pytest.mark.parametrize("pair", [TWO, ["cuda:0", "cpu"]], ids=["cuda", "cuda and cpu"])
 

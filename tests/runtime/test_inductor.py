@@ -8,7 +8,7 @@ from torch import nn
 
 import fxdp
 from fxdp import _torch
-from tests.gpu.test_stream_races import CARDS
+from tests.support.cards import CARDS
 from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
 
 pytestmark = pytest.mark.gpu
