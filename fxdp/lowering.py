@@ -12,6 +12,7 @@ from fxdp import _torch, tree
 from fxdp.api import require_module
 from fxdp.arguments.call import Call
 from fxdp.arguments.roles import Roles
+from fxdp.arguments.stand_in import stand_in
 from fxdp.capture.failures import Uncaptured
 from fxdp.capture.inputs import program_for
 from fxdp.capture.observer import Needs
@@ -98,9 +99,7 @@ def _own_copy(value: Any) -> Any:
 @contextmanager
 def _with_blank_rows(tensor: Tensor, axis: int) -> Iterator[None]:
     """Dynamo reads a returned ``x.shape`` from the argument after the graph has run, and must find a blank there."""
-    data, shape = tensor.data, list(tensor.shape)
-    shape[axis] = BLANK_ROWS
-    tensor.data = data.new_empty(()).expand(shape)
+    data, tensor.data = tensor.data, stand_in(tensor, axis, BLANK_ROWS, tensor.device)
     try:
         yield
     finally:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import functools
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
@@ -56,13 +57,16 @@ def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
     return result
 
 
-def leaves(value: Any, path: Path = (), within: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(
+    value: Any, path: Path = (), children: Callable[[Any], dict | None] = children, within: tuple[int, ...] = ()
+) -> Iterator[tuple[Path, Any]]:
+    """Yield each leaf with its path. A container that holds itself is a leaf the second time."""
     parts = None if id(value) in within else children(value)
     if parts is None:
         yield path, value
         return
     for key, part in parts.items():
-        yield from leaves(part, (*path, key), (*within, id(value)))
+        yield from leaves(part, (*path, key), children, (*within, id(value)))
 
 
 def tensors(value: Any) -> list[Tensor]:
@@ -85,6 +89,16 @@ def subtree(spec: Any, key: Any, default: Any) -> Any:
     if isinstance(spec, (list, tuple)):
         return spec[key] if isinstance(key, int) and key < len(spec) else default
     return spec
+
+
+def subtree_at(spec: Any, path: Path, default: Any) -> Any:
+    """The part of a prefix tree that applies to ``path``."""
+    return functools.reduce(lambda part, key: subtree(part, key, default), path, spec)
+
+
+def nest(path: Path, leaf: Any) -> Any:
+    """The prefix tree that holds only ``leaf``, at ``path``."""
+    return {path[0]: nest(path[1:], leaf)} if path else leaf
 
 
 def describe(path: Path) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from fxdp import tree
 from fxdp.arguments.call import Call, Slot
 from fxdp.arguments.roles import forward_parameters
-from fxdp.compat.gathering import Gather
+from fxdp.compat.gathering import StockJoiner
 from fxdp.concurrency.locks import ForkSafeLock
 from fxdp.devices.links import send_all
 from fxdp.devices.naming import as_current
@@ -22,8 +23,8 @@ from fxdp.graph_form.planner import Planner
 from fxdp.options import Options
 from fxdp.reporting.outcome import Warnings
 from fxdp.runtime.shards import Split, has_axis
-from fxdp.threaded.criterion import StandIns
-from fxdp.threaded.joining import Joiner
+from fxdp.threaded.criterion import loss_on_shards
+from fxdp.threaded.joining import OutputJoiner
 
 _TARGET_NAME = re.compile(r"target|label|truth|^(y|gt)(_|$)")
 
@@ -108,7 +109,7 @@ class ShardedLoss:
         """As in the replica form. What that cannot join is left to the rules of ``gather``."""
         if split:
             with suppress(FxdpError):
-                joiner = Joiner(split, self._dim, False, _Weights(), {}, defer)
+                joiner = OutputJoiner(split, self._dim, False, _Weights(), {}, defer)
                 joined = joiner.join(outputs)
                 if joiner.averaged:
                     self._warnings.once(
@@ -117,14 +118,13 @@ class ShardedLoss:
                         "is a sum, or a mean that skips labels, compute it in the loss instead.",
                     )
                 return joined
-        return Gather(self._devices[0], self._dim).join(outputs)
+        return StockJoiner(self._devices[0], self._dim).join(outputs)
 
     def _on_shards(self, outputs: Sequence[Any], target: Any, split: Split) -> Any:
         def role(leaf: Any) -> int | None:
             is_batch = isinstance(leaf, Tensor) and self._lengths(leaf) == [split.rows]
             return self._dim % leaf.dim() if is_batch else None
 
-        stand_ins = StandIns(split)
         slots = [Slot(path, leaf, role(leaf)) for path, leaf in tree.leaves(target, ("target",))]
         call = Call({"target": target}, 0, slots, split.rows, "target")
-        return stand_ins.apply_criterion(self._planner, self._join(outputs, split, stand_ins.add), call)
+        return loss_on_shards(self._planner, partial(self._join, outputs, split), call, split)

@@ -2,12 +2,12 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import length_hint
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fxdp import tree
@@ -25,7 +25,7 @@ def scatter(inputs: Any, target_gpus: Sequence[DeviceLike], dim: int = 0) -> Any
 
     Returns one copy of ``inputs`` for each chunk: a tuple for a tensor, else a list. Other values are shared.
     """
-    shards = _Scatter(inputs, devices_of(target_gpus, "target_gpus"), dim).cut(inputs, is_chunked=True)
+    shards = _Scatter(inputs, devices_of(target_gpus, "target_gpus"), dim).cut(inputs)
     return tuple(shards) if isinstance(inputs, Tensor) else shards
 
 
@@ -48,28 +48,18 @@ def scatter_kwargs(
     return tuple(args for args, _ in shards), tuple(dict(named) for _, named in shards)
 
 
+def _stock_parts(value: Any) -> dict[Any, Any] | None:
+    """The parts of a container that stock enters: a list, tuple or dict."""
+    return (tree.children(value) or None) if isinstance(value, (list, tuple, dict)) else None
+
+
 def _parts(value: Any) -> dict[Any, Any] | None:
-    """Plain objects are not entered: code for ``nn.DataParallel`` uses them to keep a tensor from being cut."""
-    if isinstance(value, (list, tuple, dict)):
-        return tree.children(value) or None
-    is_record = isinstance(value, Mapping) or dataclasses.is_dataclass(value)
-    return tree.children(value) if is_record and tree.tensors(value) else None
+    """The parts of a container that `scatter` enters: stock's, and other mappings and dataclasses.
 
-
-def _batches(value: Any, is_chunked: bool) -> Iterator[tuple[Tensor | PackedSequence, bool]]:
-    """Each tensor, and whether stock would chunk it, which it does only within lists, tuples and dicts."""
-    if isinstance(value, (Tensor, PackedSequence)):
-        yield value, is_chunked
-    for part in (_parts(value) or {}).values():
-        yield from _batches(part, is_chunked and isinstance(value, (list, tuple, dict)))
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    parts = _parts(value) if not isinstance(value, PackedSequence) else None
-    if parts is None:
-        yield value
-    for part in (parts or {}).values():
-        yield from _leaves(part)
+    Plain objects are not entered: code for ``nn.DataParallel`` uses them to keep a tensor from being cut.
+    """
+    is_record = not isinstance(value, dict) and (isinstance(value, Mapping) or dataclasses.is_dataclass(value))
+    return tree.children(value) if is_record and tree.tensors(value) else _stock_parts(value)
 
 
 def _wrapped_batch(arguments: Any, dim: int) -> Any:
@@ -78,11 +68,11 @@ def _wrapped_batch(arguments: Any, dim: int) -> Any:
     That is one with tensors in it, if there is no other batch, or if it comes first and has as many rows as that.
     """
     wrappers = []
-    for leaf in _leaves(arguments):
+    for _, leaf in tree.leaves(arguments, children=_parts):
         if isinstance(leaf, PackedSequence):
             return None
         if not isinstance(leaf, Tensor):
-            wrappers += [(leaf, lengths)] if (lengths := set(_lengths_within(leaf, dim, set()))) else []
+            wrappers += [(leaf, lengths)] if (lengths := _lengths_within(leaf, dim)) else []
         elif has_axis(leaf, dim):
             rows = leaf.shape[dim]
             fitting = (value for value, lengths in wrappers if rows in lengths or length_hint(value, -1) == rows)
@@ -90,16 +80,9 @@ def _wrapped_batch(arguments: Any, dim: int) -> Any:
     return wrappers[0][0] if wrappers else None
 
 
-def _lengths_within(value: Any, dim: int, seen: set[int]) -> Iterator[int]:
-    if id(value) in seen or objects.is_opaque(value) or isinstance(value, (nn.Module, *objects.CALLABLES)):
-        return
-    seen.add(id(value))
-    if isinstance(value, Tensor):
-        yield from [value.shape[dim]] if has_axis(value, dim) else []
-        return
-    parts = list(value) if isinstance(value, tuple) else [objects.attributes(value)]
-    for part in parts + (list(objects.entries(value).values()) if objects.is_holder(value) else []):
-        yield from _lengths_within(part, dim, seen)
+def _lengths_within(value: Any, dim: int) -> set[int]:
+    held = objects.reachable(value, lambda part: isinstance(part, objects.CALLABLES), set())
+    return {part.shape[dim] for part in held if isinstance(part, Tensor) and has_axis(part, dim)}
 
 
 def _chunk_sizes(length: int, count: int) -> list[int]:
@@ -113,16 +96,17 @@ def _chunk_sizes(length: int, count: int) -> list[int]:
 class _Scatter:
     def __init__(self, inputs: Any, devices: Sequence[torch.device], dim: int) -> None:
         self._devices, self._dim = devices, dim
-        found = [(value, is_chunked) for value, is_chunked in _batches(inputs, True) if self._length(value) is not None]
+        self._chunked = dict(tree.leaves(inputs, children=_stock_parts))
+        found = {path: leaf for path, leaf in tree.leaves(inputs, children=_parts) if self._length(leaf) is not None}
         # The batch is the first tensor that stock would chunk, else the first of all.
-        batches = [value for value, is_chunked in found if is_chunked] or [value for value, _ in found[:1]]
+        batches = [value for path, value in found.items() if path in self._chunked] or list(found.values())[:1]
         self._rows = self._length(batches[0]) if batches else None
         self._count = self._count_shards(batches) if batches else len(devices)
 
     def _length(self, value: Any) -> Any:
         if isinstance(value, PackedSequence):
             return int(value.batch_sizes[0])
-        return value.shape[self._dim] if has_axis(value, self._dim) else None
+        return value.shape[self._dim] if isinstance(value, Tensor) and has_axis(value, self._dim) else None
 
     def _count_shards(self, batches: Sequence[Any]) -> int:
         first, *others = batches
@@ -147,16 +131,14 @@ class _Scatter:
             return False
         return self._rows != 1 or (not value.is_floating_point() and len(set(value.flatten().tolist())) == 1)
 
-    def cut(self, value: Any, is_chunked: bool) -> list[Any]:
+    def cut(self, value: Any, path: tree.Path = ()) -> list[Any]:
         if isinstance(value, (Tensor, PackedSequence)):
-            pieces = self._pieces(value, is_chunked)
+            pieces = self._pieces(value, path in self._chunked)
             return [send(piece, device) for piece, device in zip(pieces, self._devices[: self._count], strict=False)]
         parts = _parts(value)
         if parts is None:
             return [value] * self._count
-        cut = {
-            key: self.cut(part, is_chunked and isinstance(value, (list, tuple, dict))) for key, part in parts.items()
-        }
+        cut = {key: self.cut(part, (*path, key)) for key, part in parts.items()}
         return [tree.rebuild(value, {key: shards[i] for key, shards in cut.items()}) for i in range(self._count)]
 
     def _pieces(self, value: Any, is_chunked: bool) -> Sequence[Any]:

@@ -21,7 +21,7 @@ from fxdp.reporting.outcome import Warnings
 from fxdp.resources import Resources
 from fxdp.runtime.shards import Sharded, Split, has_axis
 from fxdp.threaded.form import ReplicaForm
-from fxdp.threaded.launch import Settings, ThreadedLaunch, scripted_weights
+from fxdp.threaded.launch import scripted_weights
 
 
 class ShardDispatcher:
@@ -89,10 +89,9 @@ class ShardDispatcher:
 
     def _run_replicas(self, shards: Sequence[Call], split: Split) -> list[Any]:
         require_on(split.devices[0], self._model)
-        replicas, settings = self._resources.replicas, Settings(self._options.dim, False, False, self._warnings.once)
-        replicas.copies.update()
+        self._replica_form.copies.update()
         # Objects that the replicas share are theirs to change, as under stock, so the launch is not told of any.
-        with closing(ThreadedLaunch(replicas, settings, split, _read((), {}), shards)) as launch:
+        with closing(self._replica_form.launch(split, _read((), {}), shards)) as launch:
             return list(launch.join(*(launch.start(index, shard) for index, shard in enumerate(shards))))
 
 

@@ -12,6 +12,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -133,6 +134,22 @@ def entries(holder: Any) -> dict[Any, Any]:
         except (AttributeError, ValueError):  # not assigned yet
             continue
     return found
+
+
+def reachable(value: Any, is_code: Callable[[Any], bool], seen: set[int]) -> Iterator[Any]:
+    """Yield the tensors and holders within ``value``, without entering modules or what ``is_code`` accepts."""
+    if id(value) in seen or is_opaque(value) or isinstance(value, nn.Module) or is_code(value):
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        yield value
+        return
+    held = list(value) if isinstance(value, tuple) else [attributes(value)]
+    if is_holder(value):
+        yield value
+        held += entries(value).values()
+    for part in held:
+        yield from reachable(part, is_code, seen)
 
 
 def _base(holder: Any) -> Any:

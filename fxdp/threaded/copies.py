@@ -215,7 +215,7 @@ class ModelCopies:
                     keys = [key if self._like_stock else clone.key_of(key, now) for clone in clones]
                     others = assigned.get((id(holder), key)) or list(map(dict.get, theirs, keys))
                     joiner = StoredJoiner(split, dim, self.references, self._carried.axes(holder, key))
-                    now[key] = joiner.join([value, *others])
+                    now[key] = joiner.join([value, *others], ())
                     if before.get(key) is None and self._has_new_weights(value):
                         made.append(str(key))
                     if joiner.has_averaged:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +19,10 @@ from fxdp.reporting.outcome import Outcome, Warnings
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.shards import Split
 from fxdp.threaded.copies import ModelCopies
-from fxdp.threaded.criterion import StandIns
+from fxdp.threaded.criterion import loss_on_shards
 from fxdp.threaded.generation import GeneratedJoiner, first_token, generation_config, without_compilation
-from fxdp.threaded.joining import AUTO, Joiner
-from fxdp.threaded.launch import Replicas, Settings, ThreadedLaunch, ThreadedReplica
+from fxdp.threaded.joining import AUTO, OutputJoiner
+from fxdp.threaded.launch import Replicas, ThreadedLaunch, ThreadedReplica
 
 _TOKEN_TYPES = (torch.int32, torch.int64)
 
@@ -39,12 +40,16 @@ class ReplicaForm:
         return self.replicas.copies
 
     def step(
-        self, call: Call, whole: Callable[[Any, Any], Any], planner: Planner, graphs: CudaGraphCache
+        self, call: Call, whole: Callable[[Any, Any], Any], planner: Planner, cuda_graphs: CudaGraphCache
     ) -> "ReplicaStep":
         self.copies.update()
         least = 1 if self.options.syncs_replica_form else self.copies.least_rows
         split = Split.of(call.rows, self.options.devices, self.options.shares, least)
-        return ReplicaStep(self, call, split, whole, planner, graphs)
+        return ReplicaStep(self, call, split, whole, planner, cuda_graphs)
+
+    def launch(self, split: Split, call: Call, shards: Sequence[Call]) -> ThreadedLaunch:
+        """Copy the weights to the replicas, ready to run ``shards``, which were cut from ``call``."""
+        return ThreadedLaunch(self.replicas, self.options, self.warnings.once, self.method, split, call, shards)
 
     def outcome(self, reason: str, count: int, has_criterion: bool) -> Outcome:
         key = count, has_criterion
@@ -71,9 +76,15 @@ class ReplicaStep:
     """What the emitted program calls, for one batch."""
 
     def __init__(
-        self, form: ReplicaForm, call: Call, split: Split, whole: Callable, planner: Planner, graphs: CudaGraphCache
+        self,
+        form: ReplicaForm,
+        call: Call,
+        split: Split,
+        whole: Callable,
+        planner: Planner,
+        cuda_graphs: CudaGraphCache,
     ) -> None:
-        self.split, self._graphs = split, graphs
+        self.split, self._cuda_graphs = split, cuda_graphs
         self._form, self._call, self._whole, self._planner = form, call, whole, planner
         self._output: list[Any] = []
         self._launch: ThreadedLaunch | None = None
@@ -90,19 +101,14 @@ class ReplicaStep:
         return (self._call if config is None else without_compilation(self._call, config)).scatter(self.split)
 
     def broadcast(self, shards: Sequence[Call]) -> ThreadedLaunch:
-        form, options = self._form, self._form.options
-        settings = Settings(
-            options.dim, options.syncs_replica_form, options.moved_from_cpu, form.warnings.once, form.method
-        )
-        self._launch = ThreadedLaunch(form.replicas, settings, self.split, self._call, shards)
+        self._launch = self._form.launch(self.split, self._call, shards)
         return self._launch
 
     def criterion(self, outputs: Sequence[Any]) -> Any:
         # An output that is returned must be the one that the loss depends on.
         if not self._form.options.return_outputs:
-            stand_ins = StandIns(self.split)
-            loss = stand_ins.apply_criterion(
-                self._planner, self._join(outputs, stand_ins.add), self._call, self._graphs
+            loss = loss_on_shards(
+                self._planner, partial(self._join, outputs), self._call, self.split, self._cuda_graphs
             )
             if loss is not NotImplemented:
                 return loss
@@ -117,10 +123,13 @@ class ReplicaStep:
         form, has_items = self._form, any(slot.role == ITEMS for slot in self._call.slots)
         options, config = form.options, generation_config(form.replicas.model, form.method)
         if config is not None and options.out_dims == AUTO and GeneratedJoiner.knows(outputs[0]):
-            return GeneratedJoiner(config, self._call, self.split, options.pad_value, form.warnings.once).join(outputs)
-        pad_value = self._pad_value(outputs[0])
-        joiner = Joiner(self.split, options.dim, has_items, form.copies.references, form.output_axes, defer, pad_value)
-        joined = joiner.join(outputs, options.out_dims)
+            generated = GeneratedJoiner(config, self._call, self.split, options.pad_value, form.warnings.once)
+            return generated.join_outputs(outputs)
+        state, pad_value = form.copies.references, self._pad_value(outputs[0])
+        joiner = OutputJoiner(
+            self.split, options.dim, has_items, state, form.output_axes, defer, pad_value, options.out_dims
+        )
+        joined = joiner.join(outputs)
         if joiner.guessed:
             form.warnings.once(
                 "axes",

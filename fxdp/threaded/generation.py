@@ -2,9 +2,9 @@
 
 import dis
 import inspect
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from fxdp.arguments.call import Call
 from fxdp.errors import FxdpError
 from fxdp.model.method import follow
 from fxdp.runtime.shards import Split
-from fxdp.threaded.joining import are_equal
+from fxdp.threaded.joining import BY_PARTS, Joiner, are_equal
 from fxdp.threaded.padding import follows_rows, lengths_differ, pad_to_longest
 
 # These get the batch at each step, and may tell its rows by their number or keep state.
@@ -30,7 +30,6 @@ _CALLBACKS = (
 # With these, a shard that ends early lacks values, or the caller's own object is written.
 _WHOLE_BATCH_SETTINGS = ("return_dict_in_generate", "past_key_values", "negative_prompt_ids")
 _KNOWN_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
-_ENDED: Any = object()  # stands for a step that a shard did not take
 
 
 def generation_config(model: nn.Module, path: str) -> Any:
@@ -102,7 +101,7 @@ class _Unequal(Exception):
 
 
 @dataclass(frozen=True)
-class GeneratedJoiner:
+class GeneratedJoiner(Joiner):
     """Joins what transformers' ``generate`` returns, where axis 0 always holds some rows for each sample."""
 
     config: Any
@@ -115,15 +114,16 @@ class GeneratedJoiner:
     def knows(output: Any) -> bool:
         return isinstance(output, Tensor) or (isinstance(output, Mapping) and "sequences" in output)
 
-    def join(self, outputs: Sequence[Any]) -> Any:
+    def join_outputs(self, outputs: Sequence[Any]) -> Any:
+        """Join the outputs field by field, and leave out a field that cannot be joined."""
         first = outputs[0]
         if isinstance(first, Tensor):
-            return self._join_sequences(outputs)
+            return self.join(outputs, ("sequences",))
         joined, filled, dropped = {}, [], []
         for key in first:
             values = [output[key] for output in outputs]
             try:
-                joined[key] = self._join_field(key, values)
+                joined[key] = self.join(values, (key,))
             except _Unequal:
                 dropped.append(key)
             else:
@@ -138,50 +138,37 @@ class GeneratedJoiner:
             )
         return type(first)(**joined)
 
-    def _join_field(self, key: str, values: Sequence[Any]) -> Any:
-        if key == "sequences":
-            return self._join_sequences(values)
-        if key != "beam_indices":
-            return self._join_rows(values)
-        # They number the rows of the scores, which each shard counts from zero.
-        firsts = [start * self._beams for start in self.split.starts]
-        shifted = [torch.where(rows < 0, rows, rows + first) for rows, first in zip(values, firsts, strict=True)]
-        return self.split.gather(pad_to_longest(shifted, 0, -1, key))
-
-    def _join_sequences(self, parts: Sequence[Tensor]) -> Tensor:
-        if lengths_differ(parts, 0):
-            parts = pad_to_longest(parts, 0, self._pad_token(), "the sequences")
-        return self.split.gather(parts)
-
-    def _join_rows(self, values: Sequence[Any]) -> Any:
-        present = [value for value in values if value is not _ENDED]
-        first = present[0]
-        if isinstance(first, Tensor):
-            return self._join_tensors(values)
-        if isinstance(first, tuple):
-            steps = itertools.zip_longest(*(() if value is _ENDED else value for value in values), fillvalue=_ENDED)
-            return tuple(self._join_rows(step) for step in steps)
-        if (keys := tree.children(first)) is not None:
-            parts = [tree.children(value) or {} for value in values]
-            return tree.rebuild(
-                first, {key: self._join_rows([part.get(key, _ENDED) for part in parts]) for key in keys}
+    def join_whole(self, values: Sequence[Any], path: tree.Path) -> Any:
+        first = values[0]
+        if path == ("sequences",):
+            padded = (
+                pad_to_longest(values, 0, self._pad_token(), "the sequences") if lengths_differ(values, 0) else values
             )
-        if isinstance(first, int) and any(value != first for value in present):
+            return self.split.gather(padded)
+        if path == ("beam_indices",):  # they number the rows of the scores, which each shard counts from zero
+            starts = [start * self._beams for start in self.split.starts]
+            shifted = [torch.where(rows < 0, rows, rows + start) for rows, start in zip(values, starts, strict=True)]
+            return self.split.gather(pad_to_longest(shifted, 0, -1, "beam_indices"))
+        if tree.children(first) is not None:
+            return BY_PARTS
+        if isinstance(first, Tensor) and follows_rows(values, self.split, 0) and not lengths_differ(values, 0):
+            return self.split.gather(values)
+        if isinstance(first, (Tensor, int)) and not are_equal(values):
             raise _Unequal
         return first
 
-    def _join_tensors(self, values: Sequence[Any]) -> Tensor:
+    def join_unlike(self, values: Sequence[Any], path: tree.Path) -> Any:
+        """Join tuples with an item for each step, where a shard that ended early gets zeros."""
+        if not isinstance(values[0], tuple):
+            raise _Unequal
         sized = list(zip(values, self.split.sizes, strict=True))
-        like, rows = next((value, size) for value, size in sized if value is not _ENDED)
-        parts = [
-            like.new_zeros(len(like) * size // rows, *like.shape[1:]) if value is _ENDED else value
-            for value, size in sized
-        ]
-        if follows_rows(parts, self.split, 0) and not lengths_differ(parts, 0):
-            return self.split.gather(parts)
-        if are_equal(parts):
-            return parts[0]
-        raise _Unequal
+        longest, rows = max(sized, key=lambda pair: len(pair[0]))
+
+        def zeros(size: int, like: Any) -> Any:
+            return like.new_zeros(len(like) * size // rows, *like.shape[1:]) if isinstance(like, Tensor) else like
+
+        filled = [steps + tree.map_leaves(partial(zeros, size), longest[len(steps) :]) for steps, size in sized]
+        return self.join(filled, path)
 
     def _setting(self, name: str) -> Any:
         return _setting(name, self.call, self.config)

@@ -1,7 +1,7 @@
-"""Joining what the replicas return, where there is no graph to say how."""
+"""Joining the replicas' values into one, where there is no graph to say how."""
 
 import dataclasses
-import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,29 @@ from fxdp.runtime.shards import Split
 from fxdp.threaded.padding import follows_rows, lengths_differ, pad_to_longest
 
 AUTO: Any = "auto"
+BY_PARTS: Any = object()
+
+
+class Joiner(ABC):
+    """Walks the replicas' values side by side, and rebuilds their containers. A subclass supplies the rules."""
+
+    def join(self, values: Sequence[Any], path: tree.Path = ("output",)) -> Any:
+        """One value for ``values``, which are what each replica has at ``path``."""
+        if (joined := self.join_whole(values, path)) is not BY_PARTS:
+            return joined
+        parts = [tree.children(value) or {} for value in values]
+        if any(part.keys() != parts[0].keys() for part in parts):
+            return self.join_unlike(values, path)
+        joined = {key: self.join([part[key] for part in parts], (*path, key)) for key in parts[0]}
+        return values[0] if all(joined[key] is parts[0][key] for key in joined) else tree.rebuild(values[0], joined)
+
+    @abstractmethod
+    def join_whole(self, values: Sequence[Any], path: tree.Path) -> Any:
+        """The joined value, or `BY_PARTS` for containers that are to be joined key by key."""
+
+    @abstractmethod
+    def join_unlike(self, values: Sequence[Any], path: tree.Path) -> Any:
+        """The joined value of containers whose keys differ."""
 
 
 def batch_axes(parts: Sequence[Tensor], split: Split) -> list[int]:
@@ -58,7 +81,7 @@ def _total(values: Sequence[Any]) -> Any:
 
 
 @dataclass
-class StoredJoiner:
+class StoredJoiner(Joiner):
     """Joins one value that the model stored: per-sample tensors are gathered, anything else is the first replica's.
 
     Attributes:
@@ -73,17 +96,14 @@ class StoredJoiner:
     axes: dict[tree.Path, int]
     has_averaged: bool = False
 
-    def join(self, values: Sequence[Any], path: tree.Path = ()) -> Any:
+    def join_whole(self, values: Sequence[Any], path: tree.Path) -> Any:
         first = values[0]
-        if first in self.state or any(type(value) is not type(first) for value in values):
+        if first in self.state or any(type(value) is not type(first) for value in values) or not tree.tensors(first):
             return first
-        if isinstance(first, Tensor):
-            return self._join_tensors(values, path)
-        parts = [tree.children(value) or {} for value in values]
-        if not tree.tensors(first) or any(part.keys() != parts[0].keys() for part in parts):
-            return first
-        joined = {key: self.join([part[key] for part in parts], (*path, key)) for key in parts[0]}
-        return first if all(joined[key] is part for key, part in parts[0].items()) else tree.rebuild(first, joined)
+        return self._join_tensors(values, path) if isinstance(first, Tensor) else BY_PARTS
+
+    def join_unlike(self, values: Sequence[Any], path: tree.Path) -> Any:
+        return values[0]
 
     def _join_tensors(self, parts: Sequence[Tensor], path: tree.Path) -> Tensor:
         axes = batch_axes(parts, self.split)
@@ -100,8 +120,8 @@ class StoredJoiner:
 
 
 @dataclass
-class Joiner:
-    """Joins one call's outputs.
+class OutputJoiner(Joiner):
+    """Joins one call's outputs as ``out_dims`` says, and elsewhere as their shapes suggest.
 
     Attributes:
         has_items: Whether an input was split by item, which makes a list of the shard's length likely to be too.
@@ -120,11 +140,12 @@ class Joiner:
     axes: dict[tree.Path, int]
     defer: Callable[[Sequence[Tensor], int], Tensor] | None = None
     pad_value: Any = None
+    out_dims: Any = AUTO
     guessed: list[str] = field(default_factory=list)
     averaged: list[str] = field(default_factory=list)
 
-    def join(self, values: Sequence[Any], spec: Any = AUTO, path: tree.Path = ("output",)) -> Any:
-        first = values[0]
+    def join_whole(self, values: Sequence[Any], path: tree.Path) -> Any:
+        first, spec = values[0], tree.subtree_at(self.out_dims, path[1:], AUTO)
         if callable(spec):
             return spec(list(values))
         if spec is None or (spec == AUTO and len(values) == 1) or all(value is None for value in values):
@@ -136,13 +157,10 @@ class Joiner:
                 raise self._error(path, f"is to be joined by item, but is a {type(first).__name__}")
             items = (tree.map_leaves(self._to_first_device, item) for value in values for item in value)
             return tree.rebuild(first, dict(enumerate(items)))
-        parts = [tree.children(value) or {} for value in values]
-        if tree.children(first) is None:
-            return self._join_leaves(values, spec, path)
-        if any(part.keys() != parts[0].keys() for part in parts):
-            raise self._error(path, "has other keys or another length on each replica")
-        joined = {k: self.join([p[k] for p in parts], tree.subtree(spec, k, AUTO), (*path, k)) for k in parts[0]}
-        return tree.rebuild(first, joined)
+        return self._join_leaves(values, spec, path) if tree.children(first) is None else BY_PARTS
+
+    def join_unlike(self, values: Sequence[Any], path: tree.Path) -> Any:
+        raise self._error(path, "has other keys or another length on each replica")
 
     def _to_first_device(self, leaf: Any) -> Any:
         devices = self.split.devices
@@ -206,7 +224,7 @@ class Joiner:
 
     def _pad(self, parts: Sequence[Tensor], spec: Any, path: tree.Path) -> tuple[Sequence[Tensor], Any]:
         """The parts at one length, and their batch axis, if they are sequences for which a value was named."""
-        value = functools.reduce(lambda values, key: tree.subtree(values, key, None), path[1:], self.pad_value)
+        value = tree.subtree_at(self.pad_value, path[1:], None)
         axis = self.dim if spec == AUTO else spec
         applies = isinstance(value, (int, float)) and isinstance(axis, int) and follows_rows(parts, self.split, axis)
         if applies and (len(path) == 1 or lengths_differ(parts, axis)):

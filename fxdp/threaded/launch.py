@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from fxdp.devices.randomness import generator_of, separate_generators
 from fxdp.devices.redirect import EagerRedirect
 from fxdp.errors import FxdpError
 from fxdp.model.method import follow
+from fxdp.options import Options
 from fxdp.runtime.blame import BackwardBlame, add_note
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.shards import Split
@@ -26,17 +26,6 @@ from fxdp.threaded.sync_batchnorm import SyncBatchNorm, diverged
 from fxdp.threaded.thread import Ticket, redeem
 from fxdp.threaded.turns import Abandoned, Turns
 from fxdp.threaded.workers import Workers, results_of
-
-
-@dataclass(frozen=True)
-class Settings:
-    """``method`` is the dotted path of what to call on each replica; empty for the model itself."""
-
-    dim: int
-    sync_batchnorm: bool
-    moved_from_cpu: bool
-    warn_once: Callable[[str, str], None]
-    method: str = ""
 
 
 class Replicas:
@@ -60,22 +49,30 @@ class ThreadedLaunch:
     """Starts each replica on its thread, and waits for all of them. Whoever starts them must `close` it."""
 
     def __init__(
-        self, replicas: Replicas, settings: Settings, split: Split, call: Call, shards: Sequence[Call]
+        self,
+        replicas: Replicas,
+        options: Options,
+        warn_once: Callable[[str, str], None],
+        method: str,
+        split: Split,
+        call: Call,
+        shards: Sequence[Call],
     ) -> None:
         copies = self._copies = replicas.copies
-        self._replicas, self._settings, self._split = replicas, settings, split
+        self._replicas, self._options, self._split = replicas, options, split
+        self._warn_once, self._method = warn_once, method
         self._is_running = self._is_settled = False
         self._arguments = [ArgumentWatch(call, shard) for shard in shards[1:][-1:]]
         on_host = any(tensor.is_cpu for tensor in tree.tensors((call.args, call.kwargs)))
-        self._may_meet_host = on_host or copies.has_host_tensors or settings.moved_from_cpu
-        if len(set(split.devices)) > 1 or settings.sync_batchnorm:
+        self._may_meet_host = on_host or copies.has_host_tensors or options.moved_from_cpu
+        if len(set(split.devices)) > 1 or options.syncs_replica_form:
             _refuse_scripts(copies.references.model)
         if len(split.devices) > 1 and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             _refuse_collectives(copies.references.model)
         separate_generators(split.devices)
         try:
             self._models = copies.replicate(split)
-            self._unwalked = copies.prepare_unwalked(split, settings.warn_once)
+            self._unwalked = copies.prepare_unwalked(split, warn_once)
             self._shared = copies.shared_writes(split)
         except BaseException:
             self.close()
@@ -105,10 +102,10 @@ class ThreadedLaunch:
             with ExitStack() as stack:
                 self._share_writes(index, stack)
                 if device != home or (self._may_meet_host and home.type != "cpu"):
-                    stack.enter_context(EagerRedirect(device, self._settings.moved_from_cpu or home.type == "cpu"))
-                if self._settings.sync_batchnorm and len(self._models) > 1:
+                    stack.enter_context(EagerRedirect(device, self._options.moved_from_cpu or home.type == "cpu"))
+                if self._options.syncs_replica_form and len(self._models) > 1:
                     stack.enter_context(SyncBatchNorm(index, self._turns, self._copies.master))
-                function = _torch.uncompiled(follow(self._models[index], self._settings.method))
+                function = _torch.uncompiled(follow(self._models[index], self._method))
                 replica = functools.partial(function, *shard.args, **shard.kwargs)
                 given = shard.values, self._copies.last_sent
                 return self._replicas.backward_blame.call(replica, given, index, self._split.devices)
@@ -140,14 +137,14 @@ class ThreadedLaunch:
         """Writes that came before the error in every replica stay, as on one device."""
         with suppress(RuntimeError):  # joining them may run out of memory too
             if self._copies.have_all_written(self._split):
-                self._copies.write_back(self._split, self._settings.dim, self._shared)
+                self._copies.write_back(self._split, self._options.dim, self._shared)
                 self._is_settled = True
         if not self._is_settled and (names := list(dict.fromkeys(self._copies.undo()))):
             add_note(error, f"Not all replicas got as far, so fxdp undid this call's writes to {', '.join(names[:3])}.")
 
     def _return_writes(self) -> None:
-        warn = self._settings.warn_once
-        averaged, made, unsplit = self._copies.write_back(self._split, self._settings.dim, self._shared)
+        warn = self._warn_once
+        averaged, made, unsplit = self._copies.write_back(self._split, self._options.dim, self._shared)
         self._is_settled = True
         if self._shared:
             self._replicas.writes[self._kind] = self._replicas.writes.get(self._kind) or self._shared.has_written
@@ -173,8 +170,8 @@ class ThreadedLaunch:
             )
         if self._replicas.like_stock:  # the rest is what its users expect
             return
-        state = self._copies.references
-        self._unwalked.return_locals(lambda parts: StoredJoiner(self._split, self._settings.dim, state, {}).join(parts))
+        state, dim = self._copies.references, self._options.dim
+        self._unwalked.return_locals(lambda parts: StoredJoiner(self._split, dim, state, {}).join(parts))
         if len(self._models) > 1 and (names := self._unwalked.resized_containers()):
             warn(
                 "shared container",

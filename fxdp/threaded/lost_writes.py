@@ -2,12 +2,12 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import networkx as nx
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxdp import _torch
 from fxdp.arguments.call import Call
@@ -26,22 +26,22 @@ class TensorWatch:
 
     def changed(self) -> list[Tensor]:
         now = _torch.versions(self._tensors)
-        return (
-            []
-            if now == self._versions
-            else [t for t, a, b in zip(self._tensors, now, self._versions, strict=True) if a != b]
-        )
+        if now == self._versions:
+            return []
+        return [tensor for tensor, new, old in zip(self._tensors, now, self._versions, strict=True) if new != old]
 
 
 class ArgumentWatch:
     """Watches the last replica's arguments. Some of their containers are the caller's own, and shared by all."""
 
     def __init__(self, call: Call, shard: Call) -> None:
-        self._callers = {id(part) for value in call.values.values() for part in _reachable(value, set())}
+        self._callers = {
+            id(part) for value in call.values.values() for part in objects.reachable(value, callable, set())
+        }
         self._names: dict[int, str] = {}
         parts = []
         for name, value in shard.values.items():
-            for part in _reachable(value, set()) if name != call.target_key else ():
+            for part in objects.reachable(value, callable, set()) if name != call.target_key else ():
                 self._names[id(part)] = name
                 parts.append(part)
         self._holders = Watch(part for part in parts if not isinstance(part, Tensor))
@@ -58,22 +58,6 @@ class ArgumentWatch:
                     "split it with a function in in_dims."
                 )
         return list(dict.fromkeys(self._names[id(part)] for part in changed))
-
-
-def _reachable(value: Any, seen: set[int]) -> Iterator[Any]:
-    """The tensors and holders within an argument."""
-    if id(value) in seen or objects.is_opaque(value) or isinstance(value, nn.Module) or callable(value):
-        return
-    seen.add(id(value))
-    if isinstance(value, Tensor):
-        yield value
-        return
-    parts = list(value) if isinstance(value, tuple) else [objects.attributes(value)]
-    if objects.is_holder(value):
-        yield value
-        parts += objects.entries(value).values()
-    for part in parts:
-        yield from _reachable(part, seen)
 
 
 class BackwardHookWatch:
