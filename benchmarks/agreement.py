@@ -1,14 +1,16 @@
 """Checks that fxdp computes what one device does, since the time of a wrong step means nothing."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks.subjects import Cell, loss_of
+from benchmarks.subjects import GridCell, loss_of
 from benchmarks.workloads import Batch, criterion
+from fxdp.checking.steps import relative_error
 
 CALLS = 4  # the first compiles and a later one captures, so the last replays CUDA graphs
 LOSS_TOLERANCE = 5e-3
@@ -21,7 +23,7 @@ class DisagreementError(Exception):
     """fxdp's result is not one device's."""
 
 
-class Outcome(NamedTuple):
+class LossAndGradients(NamedTuple):
     loss: Tensor
     gradients: Tensor  # of all parameters, flat
 
@@ -32,7 +34,7 @@ def dropout_layers(model: nn.Module) -> list[nn.Dropout]:
 
 @contextlib.contextmanager
 def dropout_off(model: nn.Module) -> Iterator[None]:
-    """Unlike ``eval()``, this leaves BatchNorm as it is timed."""
+    """Switch dropout off for a while. Unlike ``eval()``, this leaves BatchNorm as it is timed."""
     rates = {layer: layer.p for layer in dropout_layers(model)}
     for layer in rates:
         layer.p = 0.0
@@ -43,7 +45,7 @@ def dropout_off(model: nn.Module) -> Iterator[None]:
             layer.p = rate
 
 
-def check(cell: Cell, net: nn.Module, *, sync_batchnorm: bool) -> dict[str, float]:
+def check(cell: GridCell, net: nn.Module, *, sync_batchnorm: bool) -> dict[str, float]:
     """Return the largest relative errors over a few batches, or raise ``DisagreementError``."""
     # Shard by shard, BatchNorm sees the statistics that a replica sees, and fp16 kernels round as they do there.
     shards = 1 if sync_batchnorm else cell.replicas
@@ -61,7 +63,7 @@ def check(cell: Cell, net: nn.Module, *, sync_batchnorm: bool) -> dict[str, floa
             rounding = _relative_error(expected.gradients, exact.gradients)
             tolerance = min(tolerance + 2 * rounding, WIDEST_GRADIENT_TOLERANCE)
 
-        if not (loss_error <= LOSS_TOLERANCE and gradient_error <= tolerance):  # NaN fails too
+        if loss_error > LOSS_TOLERANCE or gradient_error > tolerance:
             raise DisagreementError(
                 f"call {call} differs from one device by {loss_error:.2g} in the loss (limit {LOSS_TOLERANCE}) "
                 f"and by {gradient_error:.2g} in the gradients (limit {tolerance:.2g})"
@@ -71,15 +73,15 @@ def check(cell: Cell, net: nn.Module, *, sync_batchnorm: bool) -> dict[str, floa
     return worst
 
 
-def check_outputs(cell: Cell, net: nn.Module) -> dict[str, float]:
-    """The same for inference, where there is neither loss nor gradient."""
+def check_outputs(cell: GridCell, net: nn.Module) -> dict[str, float]:
+    """Like `check`, for inference, where there is neither loss nor gradient."""
     worst = 0.0
     for call in range(1, CALLS + 1):
         x, _ = cell.new_batch()
         with torch.no_grad(), cell.machine.autocast():
             actual, expected = net(x), torch.cat([cell.model(shard) for shard in x.chunk(cell.replicas)])
         error = _relative_error(actual.float(), expected.float())
-        if not error <= OUTPUT_TOLERANCE:
+        if error > OUTPUT_TOLERANCE:
             raise DisagreementError(
                 f"call {call} differs from one device by {error:.2g} in the output (limit {OUTPUT_TOLERANCE})"
             )
@@ -87,16 +89,16 @@ def check_outputs(cell: Cell, net: nn.Module) -> dict[str, float]:
     return {"output_error": worst}
 
 
-def _parallel(cell: Cell, net: nn.Module, batch: Batch) -> Outcome:
+def _parallel(cell: GridCell, net: nn.Module, batch: Batch) -> LossAndGradients:
     x, target = batch
     cell.model.zero_grad()
     with cell.machine.autocast():
         loss = loss_of(net, x, target)
     loss.backward()
-    return Outcome(loss.detach(), _flat_gradients(cell.model))
+    return LossAndGradients(loss.detach(), _flat_gradients(cell.model))
 
 
-def _one_device(cell: Cell, batch: Batch, shards: int, autocast: bool = True) -> Outcome:
+def _one_device(cell: GridCell, batch: Batch, shards: int, autocast: bool = True) -> LossAndGradients:
     cell.model.zero_grad()
     losses = []
     for x, target in zip(batch[0].chunk(shards), batch[1].chunk(shards), strict=True):
@@ -104,7 +106,7 @@ def _one_device(cell: Cell, batch: Batch, shards: int, autocast: bool = True) ->
             loss = criterion(cell.model(x), target) / shards
         loss.backward()
         losses.append(loss.detach())
-    return Outcome(torch.stack(losses).sum(), _flat_gradients(cell.model))
+    return LossAndGradients(torch.stack(losses).sum(), _flat_gradients(cell.model))
 
 
 def _flat_gradients(model: nn.Module) -> Tensor:
@@ -112,4 +114,5 @@ def _flat_gradients(model: nn.Module) -> Tensor:
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:
-    return ((actual - expected).norm() / expected.norm()).item()
+    """The error in the 2-norm; infinite if one device's own result has overflowed or vanished."""
+    return relative_error(actual, expected, norm=2) if expected.isfinite().all() and expected.any() else math.inf

@@ -52,7 +52,7 @@ def _turn_dropout_off(model: nn.Module) -> None:
 
 @torch.no_grad()
 def _perturb_constant_parameters(model: nn.Module) -> None:
-    """A head or a layer scale that starts at zero would hide the gradients of all that comes before it."""
+    """Add noise to constant weights: a head that starts at zero would hide the gradients of all before it."""
     for parameter in model.parameters():
         if parameter.min() == parameter.max():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
@@ -303,7 +303,7 @@ def _transformers(
 
 
 def _experts(name: str, implementation: str, **options: Any) -> Architecture:
-    """Not the default, "grouped_mm": it takes a histogram of integers, for which virtual devices have no kernel."""
+    """A mixture of experts without "grouped_mm", whose histogram of integers virtual devices cannot take."""
     routing = {"experts_implementation": implementation, "num_experts_per_tok": 2, "output_router_logits": True}
     return _transformers(name, _LABELLED_TEXT, **routing, **_DECODER, **options)
 

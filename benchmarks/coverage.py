@@ -1,8 +1,8 @@
 """Train published architectures under fxdp, nn.DataParallel and torch.fx.symbolic_trace, and compare with one device.
 
 Each model is small, has random weights and takes two steps in train mode, with dropout off, on 5 rows split over two
-virtual devices. fxdp has sync_batchnorm=True; a loss that nn.DataParallel returns is averaged, as is customary.
-Outputs, gradients and buffers are compared. The exit status is 1 if any model raises or differs silently under fxdp.
+virtual devices. fxdp is given no option; a loss that nn.DataParallel returns is averaged, as is customary.
+Outputs, gradients and buffers are compared. The exit status is 1 unless every model equals one device under fxdp.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import fxdp
 
 TARGET_SPREAD = 0.95
 TARGET_SHARE_OF_MODELS = 0.85
+TARGET_SPREAD_IN_PARTS = 0.8
 SPREAD_TOLERANCE = 0.02  # between the report and the devices' counters, which leave out a few operators
 CONTENDERS = {"fxdp": "fxdp", "stock": "nn.DataParallel", "symbolic_trace": "symbolic_trace"}
 
@@ -31,8 +32,8 @@ Results = dict[str, dict[str, Any]]
 def main(argv: Sequence[str] | None = None) -> int:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before torch is imported: virtual devices take the GPUs' place
     from benchmarks.architectures import ARCHITECTURES
+    from benchmarks.contenders import SAME, examine
     from benchmarks.machine import versions
-    from benchmarks.verdicts import RAISES, SILENT, examine
 
     options = parse(argv, ARCHITECTURES)
     installed = {**versions(), "timm": metadata.version("timm")}
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if options.json:
                 options.json.write_text(json.dumps({"versions": installed, "models": results}, indent=2) + "\n")
     print(table(results), summary(results), sep="\n\n")
-    return int(any(result["fxdp"]["verdict"] in (SILENT, RAISES) for result in results.values()))
+    return int(any(result["fxdp"]["verdict"] != SAME for result in results.values()))
 
 
 def parse(argv: Sequence[str] | None, names: Collection[str]) -> argparse.Namespace:
@@ -91,33 +92,39 @@ def table(results: Results) -> str:
 
 
 def summary(results: Results) -> str:
-    from benchmarks.verdicts import RAISES, SILENT, VERDICTS
+    from benchmarks.contenders import DIFFERS, SAME, VERDICTS
 
     total = len(results)
     counts = {key: Counter(result[key]["verdict"] for result in results.values()) for key in CONTENDERS}
     tally = [[label, *(counts[key][verdict] for verdict in VERDICTS)] for key, label in CONTENDERS.items()]
-    graphs = {name: result["fxdp"] for name, result in results.items() if result["fxdp"].get("form") == "graph"}
-    spread = sum(min(found["spread"], found["measured_spread"]) >= TARGET_SPREAD for found in graphs.values())
-    misreported = [name for name, x in graphs.items() if abs(x["spread"] - x["measured_spread"]) > SPREAD_TOLERANCE]
-    raising, silent = counts["fxdp"][RAISES], counts["fxdp"][SILENT]
+    ours = {name: result["fxdp"] for name, result in results.items() if "form" in result["fxdp"]}
+    spreads = {name: min(found["spread"], found["measured_spread"]) for name, found in ours.items()}
+    whole = {name: found for name, found in ours.items() if found["form"] == "graph"}
+    spread = sum(spreads[name] >= TARGET_SPREAD for name in whole)
+    idle = [name for name in ours if name not in whole and spreads[name] < TARGET_SPREAD_IN_PARTS]
+    misreported = [name for name, x in whole.items() if abs(x["spread"] - x["measured_spread"]) > SPREAD_TOLERANCE]
     targets = [
-        ("every model trains", f"{total - raising} of {total}", not raising),
+        ("every model equals one device", f"{counts['fxdp'][SAME]} of {total}", counts["fxdp"][SAME] == total),
         (
             f"{TARGET_SHARE_OF_MODELS:.0%} are in graph form with {TARGET_SPREAD:.0%} of their multiply-adds spread",
             f"{spread} of {total} ({spread / total:.0%})",
             spread / total >= TARGET_SHARE_OF_MODELS,
         ),
-        ("none differs without a warning", f"{silent} of {total} do", not silent),
+        (
+            f"a model that is not captured whole has {TARGET_SPREAD_IN_PARTS:.0%} of them spread",
+            f"exceptions: {', '.join(idle) or 'none'}",
+            not idle,
+        ),
         ("the reported spread is the measured one", f"exceptions: {', '.join(misreported) or 'none'}", not misreported),
     ]
     outcomes = [[target, found, "met" if is_met else "MISSED"] for target, found, is_met in targets]
     with_batchnorm = sum(
-        result["has_batchnorm"] and result["stock"]["verdict"] == SILENT for result in results.values()
+        result["has_batchnorm"] and result["stock"]["verdict"] == DIFFERS for result in results.values()
     )
     return "\n\n".join(
         [
             tabulate(tally, ["", *VERDICTS], tablefmt="github"),
-            f"{with_batchnorm} of the models that differ silently under nn.DataParallel have BatchNorm, "
+            f"{with_batchnorm} of the models that differ under nn.DataParallel have BatchNorm, "
             "which it does not synchronise. Where a model returns a loss, the mean over uneven shards differs too.",
             tabulate(outcomes, ["target for fxdp", "found", ""], tablefmt="github"),
         ]

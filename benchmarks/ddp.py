@@ -19,14 +19,15 @@ from torch import distributed, nn
 
 from benchmarks import agreement, subjects
 from benchmarks.machine import Gpus, Machine, VirtualDevices
-from benchmarks.subjects import Cell
-from benchmarks.timing import FIRST_STEPS, MOST_REPEATS, Sample, describe, time_once
+from benchmarks.subjects import GridCell
+from benchmarks.timing import MOST_REPEATS, describe
 from benchmarks.workloads import FULL, TINY, build_model
+from fxdp.cli.bench.timing import FIRST_STEPS, Sample, time_once
 
 LOOPBACK = "127.0.0.1"
 
 
-def launch(cell: Cell) -> dict[str, Any]:
+def launch(cell: GridCell) -> dict[str, Any]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={cell.replicas}"]
     torchrun += [f"--master-addr={LOOPBACK}", f"--local-addr={LOOPBACK}", f"--master-port={_free_port()}"]
     switches = [] if cell.machine.first.type == "cuda" else ["--cpu"]
@@ -54,7 +55,7 @@ def run_rank() -> None:
 
     machine = _join_group(cpu=options.cpu)
     workload = (TINY if options.cpu else FULL)[options.model]
-    cell = Cell(options.model, workload, build_model(workload, machine.first), 1, machine)
+    cell = GridCell(options.model, workload, build_model(workload, machine.first), 1, machine)
     with contextlib.nullcontext() if options.dropout else agreement.dropout_off(cell.model):
         samples = _time_slowest_rank(cell)
     if distributed.get_rank() == 0:
@@ -74,13 +75,13 @@ def _join_group(*, cpu: bool) -> Machine:
     return Gpus([device])
 
 
-def _time_slowest_rank(cell: Cell) -> list[Sample]:
+def _time_slowest_rank(cell: GridCell) -> list[Sample]:
     net = nn.parallel.DistributedDataParallel(cell.model, gradient_as_bucket_view=True)
     step = subjects.criterion_outside(cell, net, cell.new_shard())
     samples = []
     for _ in range(FIRST_STEPS + MOST_REPEATS):  # no time budget: all ranks must take the same number of steps
         distributed.barrier()
-        samples.append(time_once(step, cell.machine))
+        samples.append(time_once(step, cell.machine.synchronize))
     slowest = torch.tensor(samples, device=cell.machine.first)
     distributed.all_reduce(slowest, distributed.ReduceOp.MAX)
     return [Sample(*times) for times in slowest.tolist()]

@@ -6,39 +6,16 @@ import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib import metadata
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 import fxdp
 
 
-class Machine(Protocol):
-    devices: list[torch.device]
-    first: torch.device
-    half_precision: bool
-
-    def place(self, replicas: int) -> list[torch.device]: ...
-
-    def describe_placement(self, replicas: int) -> str: ...
-
-    def hardware(self) -> list[str]: ...
-
-    def autocast(self) -> AbstractContextManager[Any]: ...
-
-    def synchronize(self) -> None: ...
-
-    def reset_peak_memory(self) -> None: ...
-
-    def peak_reserved_mib(self) -> float | None: ...
-
-    def empty_cache(self) -> None: ...
-
-    def release(self) -> None:
-        """Free what the last row left behind. No CUDA graph may be replayed afterwards."""
-
-
 class Gpus:
+    """A machine's GPUs, which replicas share if they are too few."""
+
     half_precision = True
 
     def __init__(self, devices: list[torch.device]) -> None:
@@ -73,6 +50,7 @@ class Gpus:
         torch.cuda.empty_cache()
 
     def release(self) -> None:
+        """Free what the last row left behind. No CUDA graph may be replayed afterwards."""
         self.synchronize()
         _drop_compiled_code()
         torch._C._cuda_clearCublasWorkspaces()  # one per thread and stream, which would count against the next row
@@ -80,7 +58,7 @@ class Gpus:
 
 
 class VirtualDevices:
-    """They show that the benchmark works. Their times say nothing about GPUs."""
+    """A machine without GPUs, which shows that the benchmark works. Its times say nothing about GPUs."""
 
     half_precision = False
 
@@ -101,19 +79,22 @@ class VirtualDevices:
         return torch.autocast("cpu", enabled=False)
 
     def synchronize(self) -> None:
-        """Virtual devices have finished when a call returns."""
+        """Do nothing: virtual devices have finished when a call returns."""
 
     def reset_peak_memory(self) -> None:
-        """Virtual devices keep no account of memory."""
+        """Do nothing: virtual devices keep no account of memory."""
 
     def peak_reserved_mib(self) -> float | None:
         return None
 
     def empty_cache(self) -> None:
-        """Virtual devices cache no memory."""
+        """Do nothing: virtual devices cache no memory."""
 
     def release(self) -> None:
         _drop_compiled_code()
+
+
+Machine = Gpus | VirtualDevices
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import dataclasses
 import torch
 from torch import Tensor, nn
 
-from benchmarks.subjects import Cell, Step, new_optimizer
+from benchmarks.subjects import GridCell, Step, new_optimizer
 from benchmarks.workloads import criterion
 
 
@@ -17,14 +17,14 @@ class _GraphedReplica:
         self.x, self.target = x.to(device, copy=True), target.to(device, copy=True)
         self.replicas = replicas
         self.stream = torch.cuda.Stream(device)
-        self.graph = torch.cuda.CUDAGraph()
+        self.cuda_graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(device):
             torch.cuda.synchronize()
             with torch.cuda.stream(self.stream):
                 for _ in range(2):  # libraries set themselves up on first use, which a capture forbids
                     self._flat_gradients()
             torch.cuda.synchronize()
-            with torch.cuda.graph(self.graph, stream=self.stream):
+            with torch.cuda.graph(self.cuda_graph, stream=self.stream):
                 self.gradients = self._flat_gradients()
 
     def _flat_gradients(self) -> Tensor:
@@ -37,13 +37,13 @@ class _GraphedReplica:
         with torch.cuda.stream(self.stream):
             self.x.copy_(x)
             self.target.copy_(target)
-            self.graph.replay()
+            self.cuda_graph.replay()
 
     def join(self) -> None:
         torch.cuda.current_stream(self.x.device).wait_stream(self.stream)
 
 
-def graphs(cell: Cell) -> Step:
+def graphs(cell: GridCell) -> Step:
     x, target = cell.new_batch()
     shards = list(zip(x.chunk(cell.replicas), target.chunk(cell.replicas), strict=True))
     replicas = [
@@ -71,6 +71,6 @@ def graphs(cell: Cell) -> Step:
     return step
 
 
-def kernels(cell: Cell) -> Step:
-    """One replica's graph with the GPU to itself, so that its time is that of the kernels."""
+def kernels(cell: GridCell) -> Step:
+    """One replica's CUDA graph with the GPU to itself, so that its time is that of the kernels."""
     return graphs(dataclasses.replace(cell, replicas=1))

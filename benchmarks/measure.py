@@ -10,10 +10,11 @@ from torch import nn
 import fxdp
 from benchmarks import agreement, ddp, subjects, varied
 from benchmarks.manual_graphs import graphs, kernels
-from benchmarks.subjects import FXDP_OPTIONS, Cell, Step
-from benchmarks.timing import FIRST_STEPS, time_in_turns, time_step
+from benchmarks.subjects import FXDP_OPTIONS, GridCell, Step
+from benchmarks.timing import time_in_turns, time_step
+from fxdp.cli.bench.timing import FIRST_STEPS
 
-BASELINES: dict[str, Callable[[Cell], Step]] = {
+BASELINES: dict[str, Callable[[GridCell], Step]] = {
     "stock": subjects.stock,
     "stock-threads": subjects.stock_threads,
     "stock-inference": subjects.stock_inference,
@@ -28,7 +29,7 @@ CUDA_ROWS = ["graphs", "kernels"]
 INDUCTOR_ROWS = ["compiled", "fxdp-compiled"]
 
 
-def applies(row: str, cell: Cell) -> bool:
+def applies(row: str, cell: GridCell) -> bool:
     if row == "fxdp-syncbn":
         return any(isinstance(module, nn.BatchNorm2d) for module in cell.model.modules())
     if row == "ddp":
@@ -36,7 +37,7 @@ def applies(row: str, cell: Cell) -> bool:
     return bool(cell.workload.lengths) or not row.endswith("-varied")
 
 
-def sizes(cell: Cell) -> dict[str, int]:
+def sizes(cell: GridCell) -> dict[str, int]:
     """The bytes that would cross links between GPUs."""
     x, _ = cell.new_shard()
     with torch.no_grad(), cell.machine.autocast():
@@ -48,7 +49,7 @@ def sizes(cell: Cell) -> dict[str, int]:
     }
 
 
-def measure(cell: Cell, row: str) -> dict[str, Any]:
+def measure(cell: GridCell, row: str) -> dict[str, Any]:
     if row == "ddp":
         return ddp.launch(cell)
     if row == "stock-varied":
@@ -59,8 +60,8 @@ def measure(cell: Cell, row: str) -> dict[str, Any]:
         return time_step(BASELINES[row](cell), cell.machine, compiles=row in INDUCTOR_ROWS)
 
 
-def measure_in_turns(cell: Cell, rows: list[str]) -> dict[str, dict[str, Any]]:
-    """Training rows, all alive at once. That leaves nothing to say of each one's memory."""
+def measure_in_turns(cell: GridCell, rows: list[str]) -> dict[str, dict[str, Any]]:
+    """Time training rows in turns, all alive at once. That leaves nothing to say of each one's memory."""
     nets = {row: subjects.parallelize(cell, row) for row in rows if row in FXDP_OPTIONS}
     steps = {row: subjects.fxdp_step(cell, nets[row]) if row in nets else BASELINES[row](cell) for row in rows}
     for step in steps.values():
@@ -70,7 +71,7 @@ def measure_in_turns(cell: Cell, rows: list[str]) -> dict[str, dict[str, Any]]:
     return {row: times[row] | (_verify(cell, row, nets[row]) if row in nets else {}) for row in rows}
 
 
-def warm(cell: Cell, row: str) -> dict[str, Any]:
+def warm(cell: GridCell, row: str) -> dict[str, Any]:
     """Fill Inductor's on-disk cache for one of ``INDUCTOR_ROWS``."""
     step = BASELINES[row](cell) if row in BASELINES else subjects.fxdp_step(cell, subjects.parallelize(cell, row))
     for _ in range(FIRST_STEPS):
@@ -78,12 +79,12 @@ def warm(cell: Cell, row: str) -> dict[str, Any]:
     return {}
 
 
-def release(cell: Cell) -> None:
+def release(cell: GridCell) -> None:
     cell.model.zero_grad()
     cell.machine.release()
 
 
-def _measure_fxdp(cell: Cell, row: str) -> dict[str, Any]:
+def _measure_fxdp(cell: GridCell, row: str) -> dict[str, Any]:
     net = subjects.parallelize(cell, row)
     if row == "fxdp-varied":
         times, cell = varied.time_fxdp(cell, net), varied.at_a_drawn_length(cell)
@@ -93,7 +94,7 @@ def _measure_fxdp(cell: Cell, row: str) -> dict[str, Any]:
     return times | _verify(cell, row, net)
 
 
-def _verify(cell: Cell, row: str, net: nn.Module) -> dict[str, Any]:
+def _verify(cell: GridCell, row: str, net: nn.Module) -> dict[str, Any]:
     report = fxdp.report(net)
     counts = {"traces": report.traces, "graph_replays": report.graph_replays, "graph_bytes": report.graph_bytes}
 
@@ -106,7 +107,7 @@ def _verify(cell: Cell, row: str, net: nn.Module) -> dict[str, Any]:
     return {"form": report.form, **counts, "check": check}
 
 
-def _check(cell: Cell, row: str, net: nn.Module) -> dict[str, float]:
+def _check(cell: GridCell, row: str, net: nn.Module) -> dict[str, float]:
     before = fxdp.report(net)
     if row == "fxdp-inference":
         errors = agreement.check_outputs(cell, net)

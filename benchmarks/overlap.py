@@ -17,10 +17,10 @@ from torch import profiler
 
 from benchmarks import subjects
 from benchmarks.machine import open_machine
-from benchmarks.subjects import Cell
+from benchmarks.subjects import GridCell
 from benchmarks.timeline import Overlap, overlaps
-from benchmarks.timing import FIRST_STEPS
 from benchmarks.workloads import FULL, build_model
+from fxdp.cli.bench.timing import FIRST_STEPS
 
 MODEL, REPLICAS = "bert-base", 2
 HEAD_START = 12_288  # the side of a matrix, two products of which take a tenth of a second or more
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 print(
                     f"{MODEL}, {REPLICAS} replicas, {machine.describe_placement(REPLICAS)}: {machine.hardware()[0]}\n"
                 )
-                cell = Cell(MODEL, FULL[MODEL], build_model(FULL[MODEL], machine.first), REPLICAS, machine)
+                cell = GridCell(MODEL, FULL[MODEL], build_model(FULL[MODEL], machine.first), REPLICAS, machine)
                 record(cell, path, head_start=0 if options.idle else HEAD_START)
         try:
             print(render(overlaps(json.loads(path.read_text())["traceEvents"])))
@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def record(cell: Cell, path: Path, head_start: int = 0) -> None:
+def record(cell: GridCell, path: Path, head_start: int = 0) -> None:
     step = subjects.fxdp_step(cell, subjects.parallelize(cell, "fxdp"))
     for _ in range(FIRST_STEPS):
         step()

@@ -82,7 +82,7 @@ def project(cell: CellResults, cost: Costs) -> dict[str, float | None]:
 
 
 def render(results: Results, bandwidths: dict[str, float]) -> str:
-    """Empty if no model has the row "kernels"."""
+    """The projection as a table; empty if no model has the row "kernels"."""
     kernel_ms = {cell["model"]: figure(cell, "kernels") for cell in results["cells"] if figure(cell, "kernels")}
     lines = []
     for cell in results["cells"]:

@@ -29,7 +29,7 @@ def add_to_file(path: Path, new: Results) -> None:
 
 
 def merge(old: Results, new: Results) -> Results:
-    """Rows of ``new`` are added to those of the same cell in ``old``, or replace them."""
+    """Add the rows of ``new`` to those of the same cell in ``old``, or replace them."""
     for key in _MUST_MATCH:
         if key in old and key in new and old[key] != new[key]:
             raise ResultsError(f"runs that differ in {key} cannot be merged ({old[key]}, {new[key]}): keep them apart")
@@ -50,15 +50,10 @@ def figure(cell: CellResults, row: str, *keys: str) -> Any:
     return found
 
 
-def label(cell: CellResults) -> str:
-    return f"{cell['model']}, {cell['replicas']} replicas"
-
-
 def conditions(results: Results) -> str:
-    dropout = f"; dropout {results['dropout']}" if "dropout" in results else ""
     return (
         f"{', '.join(results['hardware'])}; torch {results['versions']['torch']}; "
-        f"{results['size']}-size models; {results['precision']}{dropout}"
+        f"{results['size']}-size models; {results['precision']}; dropout {results['dropout']}"
     )
 
 

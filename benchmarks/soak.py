@@ -86,7 +86,7 @@ def growth(before: Usage, after: Usage, fields: Sequence[str]) -> list[str]:
 
 
 def after_deletion() -> Usage:
-    """Without the workspaces that cuBLAS keeps for each stream that it has seen."""
+    """The usage with no net alive, without the workspaces that cuBLAS keeps for each stream that it has seen."""
     gc.collect()
     if not torch.cuda.is_initialized():
         return usage(None)

@@ -5,7 +5,7 @@ and that of the links between GPUs is absent. An fxdp row keeps its time only if
 Dropout is off in every row, so that the program that is checked is the one that was timed, and compiles once.
 
 rows:
-  fxdp             fxdp.parallelize with its defaults, and the criterion
+  fxdp             fxdp.parallelize with the criterion, and each shard's own BatchNorm statistics as under stock
   stock            nn.DataParallel
   stock-threads    nn.DataParallel, with its worker threads kept between steps
   whole            one eager model on the whole batch
@@ -41,7 +41,7 @@ from benchmarks.agreement import dropout_off
 from benchmarks.machine import Machine, open_machine, versions
 from benchmarks.measure import CUDA_ROWS, INDUCTOR_ROWS, ROWS, applies, measure, measure_in_turns, release, sizes, warm
 from benchmarks.results import CellResults, Results, ResultsError, add_to_file, conditions, merge
-from benchmarks.subjects import Cell
+from benchmarks.subjects import GridCell
 from benchmarks.workloads import FULL, TINY, build_model
 
 DEFAULT_ROWS = ["fxdp", "stock", "stock-threads", "whole"]
@@ -118,7 +118,7 @@ def run_rows(options: argparse.Namespace, machine: Machine) -> Iterator[CellResu
         model = build_model(workload, machine.first)
         with contextlib.nullcontext() if options.dropout else dropout_off(model):
             for replicas in options.replicas:
-                cell = Cell(name, workload, model, replicas, machine)
+                cell = GridCell(name, workload, model, replicas, machine)
                 facts = {
                     "model": name,
                     "replicas": replicas,
@@ -135,7 +135,7 @@ def run_rows(options: argparse.Namespace, machine: Machine) -> Iterator[CellResu
                     yield {**facts, "rows": {row: run_row(cell, row, warm if options.warm_only else measure)}}
 
 
-def run_row(cell: Cell, row: str, run: Callable[[Cell, str], dict[str, Any]]) -> dict[str, Any]:
+def run_row(cell: GridCell, row: str, run: Callable[[GridCell, str], dict[str, Any]]) -> dict[str, Any]:
     label, start = f"{cell.name}, {cell.replicas} replicas, {row}", time.perf_counter()
     print(f"{label} ...", file=sys.stderr, flush=True)
     try:

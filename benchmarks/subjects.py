@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import fxdp
 from benchmarks.machine import Machine
-from benchmarks.workloads import Batch, Workload, criterion
+from benchmarks.workloads import Batch, TrainingJob, criterion
 
 Step = Callable[[], None]
 
@@ -28,11 +28,11 @@ FXDP_OPTIONS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Cell:
+class GridCell:
     """One model on one number of replicas. All its rows share the model."""
 
     name: str
-    workload: Workload
+    workload: TrainingJob
     model: nn.Module
     replicas: int
     machine: Machine
@@ -52,7 +52,7 @@ def new_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), lr=1e-5, fused=True)
 
 
-def training_step(cell: Cell, compute_loss: Callable[[], Tensor]) -> Step:
+def training_step(cell: GridCell, compute_loss: Callable[[], Tensor]) -> Step:
     optimizer = new_optimizer(cell.model)
 
     def step() -> None:
@@ -65,14 +65,14 @@ def training_step(cell: Cell, compute_loss: Callable[[], Tensor]) -> Step:
     return step
 
 
-def parallelize(cell: Cell, row: str) -> nn.Module:
+def parallelize(cell: GridCell, row: str) -> nn.Module:
     if row == "fxdp-dropin":
         return fxdp.DataParallel(cell.model, cell.devices)
     options = {"criterion": criterion, "sync_batchnorm": False}  # as in the rows that it is compared with
     return fxdp.parallelize(cell.model, devices=cell.devices, **options | FXDP_OPTIONS[row])
 
 
-def fxdp_step(cell: Cell, net: nn.Module) -> Step:
+def fxdp_step(cell: GridCell, net: nn.Module) -> Step:
     x, target = cell.new_batch()
     return training_step(cell, lambda: loss_of(net, x, target))
 
@@ -81,34 +81,34 @@ def loss_of(net: nn.Module, x: Tensor, target: Tensor) -> Tensor:
     return criterion(net(x), target) if isinstance(net, nn.DataParallel) else net(x, target=target)
 
 
-def criterion_outside(cell: Cell, net: nn.Module, batch: Batch) -> Step:
+def criterion_outside(cell: GridCell, net: nn.Module, batch: Batch) -> Step:
     x, target = batch
     return training_step(cell, lambda: criterion(net(x), target))
 
 
-def stock(cell: Cell) -> Step:
+def stock(cell: GridCell) -> Step:
     return criterion_outside(cell, nn.DataParallel(cell.model, cell.devices), cell.new_batch())
 
 
-def stock_threads(cell: Cell) -> Step:
+def stock_threads(cell: GridCell) -> Step:
     return criterion_outside(cell, _ThreadsKept(cell), cell.new_batch())
 
 
-def whole(cell: Cell) -> Step:
+def whole(cell: GridCell) -> Step:
     return criterion_outside(cell, cell.model, cell.new_batch())
 
 
-def shard(cell: Cell) -> Step:
+def shard(cell: GridCell) -> Step:
     return criterion_outside(cell, cell.model, cell.new_shard())
 
 
-def compiled(cell: Cell) -> Step:
+def compiled(cell: GridCell) -> Step:
     net: Any = torch.compile(cell.model, mode="reduce-overhead", dynamic=False)
     return criterion_outside(cell, net, cell.new_batch())
 
 
 @contextlib.contextmanager
-def evaluating(cell: Cell) -> Iterator[None]:
+def evaluating(cell: GridCell) -> Iterator[None]:
     with cell.machine.autocast():
         # With BatchNorm's initial statistics the outputs can vanish in fp16, which would leave nothing to check.
         torch.optim.swa_utils.update_bn([cell.new_shard()], cell.model)
@@ -119,7 +119,7 @@ def evaluating(cell: Cell) -> Iterator[None]:
         cell.model.train()
 
 
-def inference_step(cell: Cell, net: nn.Module) -> Step:
+def inference_step(cell: GridCell, net: nn.Module) -> Step:
     x, _ = cell.new_batch()
 
     def step() -> None:
@@ -129,14 +129,14 @@ def inference_step(cell: Cell, net: nn.Module) -> Step:
     return step
 
 
-def stock_inference(cell: Cell) -> Step:
+def stock_inference(cell: GridCell) -> Step:
     return inference_step(cell, nn.DataParallel(cell.model, cell.devices))
 
 
 class _ThreadsKept(nn.DataParallel):
-    """Stock starts new threads on each call, which can cost more than all else. This is stock without that cost."""
+    """Stock with its threads kept. It starts new ones on each call, which can cost more than all else."""
 
-    def __init__(self, cell: Cell) -> None:
+    def __init__(self, cell: GridCell) -> None:
         super().__init__(cell.model, cell.devices)
         self.machine = cell.machine
         self.workers = [ThreadPoolExecutor(1) for _ in cell.devices]

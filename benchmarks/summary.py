@@ -1,4 +1,4 @@
-"""Turn result files into Markdown tables for the docs (step times, targets, projection) and the README's chart."""
+"""Turn result files into Markdown tables for the docs (step times, memory, projection) and the README's chart."""
 
 import argparse
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from benchmarks import chart, projection, targets, traffic
+from benchmarks import chart, projection, traffic
 from benchmarks.results import CellResults, Results, ResultsError, conditions, figure, load, placement
 
 # Each table's other rows are compared with its first.
@@ -47,7 +47,6 @@ def render(results: Results, bandwidths: dict[str, float]) -> str:
         "Host time and memory": _host_and_memory(results),
         "Varied lengths": _varied_lengths(results),
         "Bytes that reach the first device": traffic.render(results["traffic"]) if "traffic" in results else "",
-        "Targets": _targets(results),
         "Projection": projection.render(results, bandwidths),
     }
     preface = [f"{conditions(results)}; {placement(results)}."] if results["cells"] else []
@@ -98,22 +97,9 @@ def _varied_lengths(results: Results) -> str:
                 memory = [ours["graph_bytes"] / 2**20, ours["peak_reserved_mib"], stock["peak_reserved_mib"]]
                 sizes = [_number(mib, 0) for mib in memory]
                 lines.append([cell["model"], cell["replicas"], name, *times, ours["traces"], *sizes])
-    headers = ["model", "replicas", "length", "fxdp", "stock", "traces", "graph MiB", "fxdp MiB", "stock MiB"]
+    headers = ["model", "replicas", "length", "fxdp", "stock", "traces", "CUDA graph MiB", "fxdp MiB", "stock MiB"]
     caption = "Mean milliseconds per step after warm-up (in brackets, as a multiple of fxdp), and peak reserved memory."
     return _table(caption, headers, lines)
-
-
-def _targets(results: Results) -> str:
-    lines = [
-        [
-            target.what,
-            f"{target.bound} {target.limit:.3g}",
-            f"{'FAILED' if worst is None else format(worst, '.3g')} ({where})",
-            f"**no**, in {misses} of {cases}" if misses else f"yes, in {cases} of {cases}",
-        ]
-        for target, worst, where, cases, misses in targets.judge(results)
-    ]
-    return _table("Targets that were not measured are left out.", ["what", "target", "worst case", "met"], lines)
 
 
 def _number(value: float | None, digits: int = 1) -> str:

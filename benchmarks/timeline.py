@@ -18,10 +18,10 @@ class Overlap(NamedTuple):
 
 
 def overlaps(events: list[Event]) -> dict[str, Overlap]:
-    """For the weights in forward and for the gradients in backward."""
+    """How far transfers overlap with kernels: the weights' in forward, and the gradients' in backward."""
     calls = [event for event in events if event.get("cat") in _HOST_CALLS]
-    plain_calls = [call for call in calls if not _launches_graph(call)]
-    replicas = union(_device_work(events, filter(_launches_graph, calls)))
+    plain_calls = [call for call in calls if not _launches_cuda_graph(call)]
+    replicas = union(_device_work(events, filter(_launches_cuda_graph, calls)))
     if not replicas:
         raise ValueError("the trace has no kernel that a CUDA graph launched")
     found = {}
@@ -53,7 +53,7 @@ def shared(some: list[Interval], others: list[Interval]) -> float:
     return max(0.0, covered(some) + covered(others) - covered(some + others))  # rounding can dip below zero
 
 
-def _launches_graph(call: Event) -> bool:
+def _launches_cuda_graph(call: Event) -> bool:
     return call["name"].startswith(("cudaGraphLaunch", "cuGraphLaunch"))
 
 

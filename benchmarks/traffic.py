@@ -16,7 +16,7 @@ from benchmarks import subjects
 from benchmarks.machine import open_machine
 from benchmarks.measure import sizes
 from benchmarks.results import ResultsError, add_to_file
-from benchmarks.subjects import Cell, Step
+from benchmarks.subjects import GridCell, Step
 from benchmarks.workloads import FULL, TINY, build_model
 
 MODEL, REPLICAS = "gpt2", 2
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     workload = (TINY if options.tiny else FULL)[MODEL]
     with open_machine(REPLICAS, cpu=True) as machine:
-        counts = count(Cell(MODEL, workload, build_model(workload, machine.first), REPLICAS, machine))
+        counts = count(GridCell(MODEL, workload, build_model(workload, machine.first), REPLICAS, machine))
     counts["size"] = "tiny" if options.tiny else "full"
     print(render(counts))
     if options.json:
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def count(cell: Cell) -> dict[str, Any]:
+def count(cell: GridCell) -> dict[str, Any]:
     size, others = sizes(cell), cell.replicas - 1
     return {
         "model": cell.name,
@@ -52,7 +52,7 @@ def count(cell: Cell) -> dict[str, Any]:
     }
 
 
-def _bytes_received(cell: Cell, step: Step) -> int:
+def _bytes_received(cell: GridCell, step: Step) -> int:
     before = fxdp.virtual.traffic[cell.machine.first.index]
     step()
     return fxdp.virtual.traffic[cell.machine.first.index] - before

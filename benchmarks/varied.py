@@ -11,8 +11,8 @@ from torch import nn
 
 import fxdp
 from benchmarks import subjects
-from benchmarks.subjects import Cell, Step
-from benchmarks.timing import time_once
+from benchmarks.subjects import GridCell, Step
+from fxdp.cli.bench.timing import time_once
 
 DRAWN_VALUES = 8
 NEW_WARM_UP_STEPS = 3  # the second length makes fxdp trace for any length
@@ -25,7 +25,7 @@ class Phase(NamedTuple):
 
 
 def phases(lengths: range, sightings: int = 1) -> dict[str, Phase]:
-    """In "new" no length comes twice. In "drawn" each of a few values comes ``sightings`` times before timing."""
+    """The lengths of each phase. None repeats in "new"; in "drawn" each comes ``sightings`` times before timing."""
     generator = random.Random(0)
     chosen = generator.sample(lengths, DRAWN_VALUES + NEW_WARM_UP_STEPS + TIMED_STEPS)
     values, new = chosen[:DRAWN_VALUES], chosen[DRAWN_VALUES:]
@@ -35,16 +35,16 @@ def phases(lengths: range, sightings: int = 1) -> dict[str, Phase]:
     }
 
 
-def at_a_drawn_length(cell: Cell) -> Cell:
+def at_a_drawn_length(cell: GridCell) -> GridCell:
     return _at_length(cell, phases(cell.workload.lengths)["drawn"].timed[0])
 
 
-def time_stock(cell: Cell) -> dict[str, Any]:
+def time_stock(cell: GridCell) -> dict[str, Any]:
     return {name: _time_phase(cell, phase, subjects.stock) for name, phase in phases(cell.workload.lengths).items()}
 
 
-def time_fxdp(cell: Cell, net: nn.Module) -> dict[str, Any]:
-    """One net serves both phases, which saves tracing it again. The counts are those at the end of each."""
+def time_fxdp(cell: GridCell, net: nn.Module) -> dict[str, Any]:
+    """Time both phases on one net, which saves tracing it again. The counts are those at the end of each."""
     results = {}
     # A shape runs plainly, is captured, and only then is replayed.
     for name, phase in phases(cell.workload.lengths, sightings=3).items():
@@ -54,12 +54,12 @@ def time_fxdp(cell: Cell, net: nn.Module) -> dict[str, Any]:
     return results
 
 
-def _time_phase(cell: Cell, phase: Phase, make_step: Callable[[Cell], Step]) -> dict[str, Any]:
+def _time_phase(cell: GridCell, phase: Phase, make_step: Callable[[GridCell], Step]) -> dict[str, Any]:
     cell.machine.empty_cache()
     for length in phase.warm_up:
         make_step(_at_length(cell, length))()
     cell.machine.reset_peak_memory()
-    samples = [time_once(make_step(_at_length(cell, length)), cell.machine) for length in phase.timed]
+    samples = [time_once(make_step(_at_length(cell, length)), cell.machine.synchronize) for length in phase.timed]
     return {
         # The mean, since a median would hide a step that traces or captures.
         "wall_ms": statistics.mean(sample.wall_ms for sample in samples),
@@ -70,6 +70,6 @@ def _time_phase(cell: Cell, phase: Phase, make_step: Callable[[Cell], Step]) -> 
     }
 
 
-def _at_length(cell: Cell, length: int) -> Cell:
+def _at_length(cell: GridCell, length: int) -> GridCell:
     workload = dataclasses.replace(cell.workload, batch=partial(cell.workload.batch, length=length))
     return dataclasses.replace(cell, workload=workload)

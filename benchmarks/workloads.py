@@ -15,14 +15,14 @@ TINY_VOCABULARY = 64
 
 
 @dataclass(frozen=True)
-class Workload:
+class TrainingJob:
     build: Callable[[], nn.Module]
     batch: Callable[..., Batch]  # from a number of rows and a device, and for text optionally a length
     rows_per_replica: int
     lengths: range = range(0)  # of text, for the rows that vary it
 
 
-def build_model(workload: Workload, device: torch.device) -> nn.Module:
+def build_model(workload: TrainingJob, device: torch.device) -> nn.Module:
     torch.manual_seed(0)
     with device:  # initialising on the GPU saves seconds per model
         return workload.build().to(device).train()
@@ -99,11 +99,11 @@ def gpt2(**config: Any) -> nn.Module:
 
 
 FULL = {
-    "resnet50": Workload(resnet50, images, 32),
-    "mobilenet_v3": Workload(partial(vision_model, "mobilenet_v3_large"), images, 32),
-    "vit_b_16": Workload(partial(vit, "vit_b_16"), images, 32),
-    "bert-base": Workload(bert, sentences, 8, range(64, 193)),
-    "gpt2": Workload(gpt2, documents, 4, range(384, 641)),
+    "resnet50": TrainingJob(resnet50, images, 32),
+    "mobilenet_v3": TrainingJob(partial(vision_model, "mobilenet_v3_large"), images, 32),
+    "vit_b_16": TrainingJob(partial(vit, "vit_b_16"), images, 32),
+    "bert-base": TrainingJob(bert, sentences, 8, range(64, 193)),
+    "gpt2": TrainingJob(gpt2, documents, 4, range(384, 641)),
 }
 
 _tiny_images = partial(images, size=48, classes=TINY_CLASSES)
@@ -111,16 +111,16 @@ _TINY_VIT = {"image_size": 48, "patch_size": 16, "num_layers": 1, "num_heads": 2
 _TINY_TRANSFORMER = {"vocab_size": TINY_VOCABULARY, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 TINY = {
-    "resnet50": Workload(tiny_resnet, _tiny_images, 4),
-    "mobilenet_v3": Workload(partial(vision_model, "mobilenet_v3_small", width_mult=0.25), _tiny_images, 4),
-    "vit_b_16": Workload(partial(vit, "VisionTransformer", **_TINY_VIT), _tiny_images, 4),
-    "bert-base": Workload(
+    "resnet50": TrainingJob(tiny_resnet, _tiny_images, 4),
+    "mobilenet_v3": TrainingJob(partial(vision_model, "mobilenet_v3_small", width_mult=0.25), _tiny_images, 4),
+    "vit_b_16": TrainingJob(partial(vit, "VisionTransformer", **_TINY_VIT), _tiny_images, 4),
+    "bert-base": TrainingJob(
         partial(bert, intermediate_size=32, **_TINY_TRANSFORMER),
         partial(sentences, length=6, vocabulary=TINY_VOCABULARY),
         4,
         range(17, 48),
     ),
-    "gpt2": Workload(
+    "gpt2": TrainingJob(
         partial(gpt2, bos_token_id=0, eos_token_id=0, **_TINY_TRANSFORMER),
         partial(documents, length=6, vocabulary=TINY_VOCABULARY),
         4,

@@ -98,7 +98,7 @@ def _own_copy(value: Any) -> Any:
 
 @contextmanager
 def _with_blank_rows(tensor: Tensor, axis: int) -> Iterator[None]:
-    """Dynamo reads a returned ``x.shape`` from the argument after the graph has run, and must find a blank there."""
+    """Give ``tensor`` a blank batch size, since Dynamo reads a returned ``x.shape`` from it after the graph ran."""
     data, tensor.data = tensor.data, stand_in(tensor, axis, BLANK_ROWS, tensor.device)
     try:
         yield
@@ -107,7 +107,10 @@ def _with_blank_rows(tensor: Tensor, axis: int) -> Iterator[None]:
 
 
 def _trace(model: nn.Module, call: Call, root: nn.Module) -> fx.Graph:
-    """Dynamo is handed blanks for the graph's results, and the model's output shows where each one belongs."""
+    """Trace one mode into a plain graph.
+
+    Dynamo is handed blanks for the graph's results, and the model's output shows where each one belongs.
+    """
     home = next((tensor.device for tensor in [*model.parameters(), *tree.tensors(call.values)]), CPU)
     # Dynamo makes one input of a tensor that it meets twice, among the arguments or in the model.
     call = call.to(home).map(lambda slot: tree.map_leaves(_own_copy, slot.value))

@@ -34,7 +34,7 @@ def children(value: Any) -> dict[Any, Any] | None:
 
 
 def _holds_tensor(value: Any, depth: int) -> bool:
-    """Plain objects such as a key-value cache are entered only for the sake of their tensors."""
+    """Whether a plain object, such as a key-value cache, has a tensor within it and so is worth entering."""
     if isinstance(value, _LEAVES) or callable(value) or depth == 0:
         return isinstance(value, Tensor)
     parts = value if isinstance(value, (list, tuple, dict)) else getattr(value, "__dict__", ())
@@ -102,5 +102,5 @@ def nest(path: Path, leaf: Any) -> Any:
 
 
 def describe(path: Path) -> str:
-    """``("batch", "ids", 0)`` as ``batch['ids'][0]``."""
+    """Write a path as an expression: ``("batch", "ids", 0)`` as ``batch['ids'][0]``."""
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])

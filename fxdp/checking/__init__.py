@@ -1,4 +1,4 @@
-"""One device beside the parallel program."""
+"""`check`, which compares a parallel module with the same model on one device."""
 
 from fxdp.checking.procedure import check
 from fxdp.checking.result import CheckResult

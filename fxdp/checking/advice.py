@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from fxdp import tree
-from fxdp.checking.layers import Culprit, batch_norms
+from fxdp.checking.layers import FaultyLayer, batch_norms
 from fxdp.checking.result import Advice, Comparison
 from fxdp.checking.trial import Run, Trial
 
@@ -15,8 +15,9 @@ _UNSHARD = Advice("capture", "auto", "an operation across samples sees only one 
 
 
 def advise(
-    trial: Trial, actual: Run, expected: Run, differing: list[Comparison], culprit: Culprit | None
+    trial: Trial, actual: Run, expected: Run, differing: list[Comparison], culprit: FaultyLayer | None
 ) -> list[Advice]:
+    """What to try against the ``differing`` values, given the layer at which they start."""
     assert actual.report is not None
     if _is_batchnorm(trial, culprit, differing):
         return [_SYNCHRONISE]
@@ -27,7 +28,7 @@ def advise(
     return [*joins, *_for_sequence_first(trial, culprit), *_for_splitting(trial), _UNSHARD]
 
 
-def _is_batchnorm(trial: Trial, culprit: Culprit | None, differing: list[Comparison]) -> bool:
+def _is_batchnorm(trial: Trial, culprit: FaultyLayer | None, differing: list[Comparison]) -> bool:
     norms = batch_norms(trial.model)
     if trial.syncs_batchnorm:
         return False
@@ -37,9 +38,8 @@ def _is_batchnorm(trial: Trial, culprit: Culprit | None, differing: list[Compari
 
 
 def _for_graph_form(trial: Trial, actual: Run, call: int) -> Iterator[Advice]:
-    """Without ``sync_batchnorm=False``, the graph form and islands are meant to be exact."""
-    assert actual.report is not None
-    if not trial.syncs_batchnorm and any("BatchNorm" in row.found for row in actual.report.rows):
+    """Advice for the graph form and islands, which are exact unless ``sync_batchnorm=False``."""
+    if not trial.syncs_batchnorm and batch_norms(trial.model):
         yield _SYNCHRONISE
     if call > 1 and trial.options.compile:
         yield Advice("compile", False, "the first call agrees, and Inductor compiles the later ones")
@@ -58,7 +58,7 @@ def _for_joining(trial: Trial, actual: Run, expected: Run, outputs: list[Compari
         if theirs.numel() == ours.numel() == 1:
             replicas = min(len(trial.options.devices), trial.call.rows)
             if math.isclose(abs(theirs.item()), replicas * abs(ours.item()), rel_tol=0.5 / replicas):
-                spec = _nested(expected.paths.get(found.name, ())[1:], "sum")
+                spec = tree.nest(expected.paths.get(found.name, ())[1:], "sum")
                 yield Advice("out_dims", spec, f"{found.name} is averaged over the shards, but looks like a sum")
             yield Advice("criterion", ..., f"if {found.name} is a loss, it is exact when computed outside the model")
         elif ours.shape != theirs.shape:
@@ -67,7 +67,7 @@ def _for_joining(trial: Trial, actual: Run, expected: Run, outputs: list[Compari
             yield Advice("out_dims", ..., f"every layer agrees, so {found.name} may be joined in the wrong way")
 
 
-def _for_sequence_first(trial: Trial, culprit: Culprit | None) -> Iterator[Advice]:
+def _for_sequence_first(trial: Trial, culprit: FaultyLayer | None) -> Iterator[Advice]:
     parents = culprit.layer.split(".") if culprit else []
     layers = [trial.model.get_submodule(".".join(parents[:depth])) for depth in range(len(parents) + 1)]
     if trial.options.dim == 0 and any(getattr(layer, "batch_first", None) is False for layer in layers):
@@ -84,11 +84,7 @@ def _for_splitting(trial: Trial) -> Iterator[Advice]:
         name, axes = tree.describe(slot.path), [axis for axis, size in enumerate(slot.value.shape) if size == call.rows]
         if slot.role is not None:
             yield Advice(
-                "in_dims", _nested(slot.path, None), f"{name} is split, which is wrong if it is not per sample"
+                "in_dims", tree.nest(slot.path, None), f"{name} is split, which is wrong if it is not per sample"
             )
         elif axes:
-            yield Advice("in_dims", _nested(slot.path, axes[0]), f"the batch of {name} may be on axis {axes[0]}")
-
-
-def _nested(path: tree.Path, role: int | str | None) -> object:
-    return {path[0]: _nested(path[1:], role)} if path else role
+            yield Advice("in_dims", tree.nest(slot.path, axes[0]), f"the batch of {name} may be on axis {axes[0]}")

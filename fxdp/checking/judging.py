@@ -8,13 +8,12 @@ a little more than rounding, which shows how far rounding moves each tensor.
 import functools
 import math
 import statistics
-from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from fxdp.checking.result import DIFFERS, NOT_COMPARED, SAME, Comparison
-from fxdp.checking.steps import TOLERANCES, StepResult, Values, is_inexact, magnitude, mismatch, relative_error
+from fxdp.checking.steps import ABSENT, TOLERANCES, Key, Values, errors, is_inexact, magnitude, mismatch
 from fxdp.checking.trial import Run, Trial
 from fxdp.devices.naming import CPU
 
@@ -28,45 +27,43 @@ _LOOSEST_MATCH = 0.1
 # A gradient is judged by its mean square, since one ReLU that tips over moves a few entries a long way.
 _NORMS = {"outputs": math.inf, "gradients": 2, "buffers": math.inf}
 
-Key = tuple[int, str, str]  # the call, the part of its step and the value's name
-
 
 def judge(trial: Trial, actual: Run, expected: Run, hasty: bool = False) -> tuple[list[Comparison], torch.dtype]:
     """A comparison for each value, from its worst call, and the precision that they are judged by.
 
     ``hasty`` makes no further runs, for where a difference is known to be more than rounding.
     """
-    errors, precision = _errors(actual.steps, expected.steps), trial.evident_precision()
-    if not hasty and max(errors.values(), default=0.0) > TOLERANCES[precision]:
+    distances, precision = errors(actual.steps, expected.steps, _by_typical_size), trial.evident_precision()
+    if not hasty and max(distances.values(), default=0.0) > TOLERANCES[precision]:
         precision = trial.observed_precision()
-    limits = dict.fromkeys(errors, TOLERANCES[precision])
+    limits = dict.fromkeys(distances, TOLERANCES[precision])
     for attempt in range(0 if hasty else _MOST_NUDGES):
-        excess = max((error / limits[key] for key, error in errors.items() if error), default=0.0)
+        excess = max((error / limits[key] for key, error in distances.items() if error), default=0.0)
         if excess <= 1 or (attempt and excess > _PLAIN_FAULT):
             break
         # Both ways, so that one of them tips over whichever ReLU is on the edge.
         for number, size in enumerate((_NUDGES[precision], -_NUDGES[precision]), 2 * attempt + 1):
             nudged = trial.run(seed=number, prepare=functools.partial(_nudge, size, attempt))
-            shares = _errors(nudged.steps, expected.steps, own_scale=True)
-            for key, moved in _errors(nudged.steps, expected.steps).items():
+            shares = errors(nudged.steps, expected.steps, _by_own_size)
+            for key, moved in errors(nudged.steps, expected.steps, _by_typical_size).items():
                 margin = _WIDE_MARGIN if shares[key] > _MOSTLY_ROUNDING else _MARGIN
                 limits[key] = max(limits.get(key, 0.0), TOLERANCES[precision] + margin * moved)
     worst: dict[tuple[str, str], Comparison] = {}
-    for key, error in errors.items():
+    for key, error in distances.items():
         found = _compare(key, error, limits[key], TOLERANCES[precision], actual, expected)
         worst[key[1:]] = max(worst.get(key[1:], found), found, key=_gravity)
     return list(worst.values()), precision
 
 
 def _gravity(found: Comparison) -> tuple[int, float]:
-    """Of the calls that differ, the first tells most."""
+    """The key by which a value's worst call is chosen. Of the calls that differ, the first tells most."""
     rank = (SAME, NOT_COMPARED, DIFFERS).index(found.verdict)
     return rank, -found.call if found.verdict == DIFFERS else found.error
 
 
 def _compare(key: Key, error: float, limit: float, tolerance: float, actual: Run, expected: Run) -> Comparison:
     call, part, name = key
-    ours, theirs = (getattr(run.steps[call], part).get(name, _ABSENT) for run in (actual, expected))
+    ours, theirs = (getattr(run.steps[call], part).get(name, ABSENT) for run in (actual, expected))
     verdict, remark = SAME, ""
     if error > limit:
         verdict, remark = DIFFERS, mismatch(ours, theirs) or ("not finite" if error == math.inf else "")
@@ -79,30 +76,15 @@ def _compare(key: Key, error: float, limit: float, tolerance: float, actual: Run
     return Comparison(part, name, verdict, error, limit, call + 1, remark)
 
 
-class _Absent:
-    def __repr__(self) -> str:
-        return "absent"
+def _by_own_size(part: str, expected: Values) -> tuple[float, float]:
+    return 0.0, _NORMS[part]
 
 
-_ABSENT = _Absent()
-
-
-def _errors(actual: list[StepResult], expected: list[StepResult], own_scale: bool = False) -> dict[Key, float]:
-    return {
-        (call, part, name): error
-        for call, steps in enumerate(zip(actual, expected, strict=False))
-        for part, ours, theirs in zip(StepResult._fields, *steps, strict=True)
-        for name, error in _part_errors(part, ours, theirs, own_scale)
-    }
-
-
-def _part_errors(part: str, actual: Values, expected: Values, own_scale: bool) -> Iterator[tuple[str, float]]:
+def _by_typical_size(part: str, expected: Values) -> tuple[float, float]:
     # Some values are zero but for rounding, as the gradient of a bias before a norm is, and borrow the others' scale.
-    sizes = [size for value in expected.values() if not own_scale and (size := magnitude(value, _NORMS[part]))]
+    sizes = [size for value in expected.values() if (size := magnitude(value, _NORMS[part]))]
     typical = statistics.median_high(sizes or [0.0])
-    floor = 1e-2 * typical if part == "gradients" else 1e-3 * min(typical, 1.0)
-    for name in expected | actual:
-        yield name, relative_error(actual.get(name, _ABSENT), expected.get(name, _ABSENT), floor, _NORMS[part])
+    return 1e-2 * typical if part == "gradients" else 1e-3 * min(typical, 1.0), _NORMS[part]
 
 
 def _nudge(size: float, seed: int, model: nn.Module) -> None:

@@ -20,22 +20,25 @@ _SHARE_OF_LARGEST_ERROR = 0.01  # below it, an error in an earlier layer is take
 Place = tuple[str, str, int, int]  # a layer's name, the side, which of its calls and which of its tensors
 
 
-class Culprit(NamedTuple):
-    """``side`` is the layer's ``"input"``, ``"output"``, ``"gradient"`` or ``"buffer"``."""
+class FaultyLayer(NamedTuple):
+    """The first layer that differs, and where: its ``"input"``, ``"output"``, ``"gradient"`` or ``"buffer"``."""
 
     layer: str
     side: str
 
 
-def first_difference(trial: Trial, actual: Run, differing: list[Comparison], tolerance: float) -> Culprit | None:
-    """Run both sides again, with hooks. ``None`` if every layer agrees, so that the cause lies after the last."""
+def first_difference(trial: Trial, actual: Run, differing: list[Comparison], tolerance: float) -> FaultyLayer | None:
+    """Find the first layer that differs, by running both sides again with hooks.
+
+    ``None`` if every layer agrees, so that the cause lies after the last.
+    """
     assert actual.report is not None
     call = min(found.call for found in differing)
-    theirs = _Tape(in_threads=False)
+    theirs = _LayerLog(in_threads=False)
     trial.run(calls=call, prepare=theirs.attach)
     expected = theirs.by_place()
     for places in _searches(trial, list(expected)):
-        ours = _Tape(actual.report.form == "replica", {place[0] for place in places})
+        ours = _LayerLog(actual.report.form == "replica", {place[0] for place in places})
         hooked = trial.run(trial.parallel, calls=call, prepare=ours.attach)
         if hooked.error or not hooked.report or hooked.report.form != actual.report.form:
             break
@@ -44,13 +47,13 @@ def first_difference(trial: Trial, actual: Run, differing: list[Comparison], tol
         largest = max((error for error in errors.values() if error < math.inf), default=0.0)
         for (layer, side, _, _), error in errors.items():
             if error > max(tolerance, _SHARE_OF_LARGEST_ERROR * min(largest, 1.0)):
-                return Culprit(layer, side)
+                return FaultyLayer(layer, side)
     finished = [layer for layer, side, _, _ in expected if side == "output"]
     return _owner([found for found in differing if found.call == call], finished)
 
 
 def _searches(trial: Trial, places: list[Place]) -> Iterator[list[Place]]:
-    """Each hook makes the trace slower, so the first search ends at the likeliest cause."""
+    """Yield the places to hook in each run. Hooks slow the trace, so the first run ends at the likeliest cause."""
     norms = set() if trial.syncs_batchnorm else batch_norms(trial.model)
     ends = [end for end, (layer, side, _, _) in enumerate(places, 1) if layer in norms and side == "output"]
     if ends and ends[0] < len(places):
@@ -64,14 +67,14 @@ def batch_norms(model: nn.Module) -> set[str]:
     return {name for name, norm in norms if norm.training or norm.running_mean is None}
 
 
-def _owner(differing: list[Comparison], finished: list[str]) -> Culprit | None:
+def _owner(differing: list[Comparison], finished: list[str]) -> FaultyLayer | None:
     """Where forward agrees: the first layer with a wrong buffer, or the first that backward gives a wrong gradient."""
     if any(found.part == "outputs" for found in differing):
         return None
     for part, side, layers in (("buffers", "buffer", finished), ("gradients", "gradient", finished[::-1])):
         owners = {found.name.rpartition(".")[0] for found in differing if found.part == part}
         if layer := next((layer for layer in layers if layer in owners), None):
-            return Culprit(layer, side)
+            return FaultyLayer(layer, side)
     return None
 
 
@@ -89,7 +92,7 @@ def _error(shards: list[Tensor], whole: Tensor, tolerance: float) -> float:
     return error
 
 
-class _Tape:
+class _LayerLog:
     """The tensors that enter and leave ``layers``, or every layer, in the latest call."""
 
     def __init__(self, in_threads: bool, layers: Container[str] | None = None) -> None:
@@ -105,7 +108,7 @@ class _Tape:
         return self.entries.clear
 
     def by_place(self) -> dict[Place, list[Tensor]]:
-        """One tensor for each replica that got there."""
+        """The tensors at each place, one for each replica that got there."""
         found: dict[Place, list[Tensor]] = defaultdict(list)
         calls: Counter[tuple[str, str, str]] = Counter()
         for thread, layer, side, tensors in sorted(self.entries, key=lambda entry: (len(entry[0]), entry[0])):
@@ -116,18 +119,18 @@ class _Tape:
 
 
 class _Hook:
-    """Dynamo traces it. Replicas share it and its tape, as they do every object of fxdp's."""
+    """Notes a layer's tensors in a log. Dynamo traces it, and replicas share it as they do all of fxdp's objects."""
 
-    def __init__(self, tape: _Tape, layer: str, side: str) -> None:
-        self.tape, self.layer, self.side = tape, layer, side
+    def __init__(self, log: _LayerLog, layer: str, side: str) -> None:
+        self.log, self.layer, self.side = log, layer, side
 
     def __call__(self, module: nn.Module, *values: Any) -> None:
-        thread = threading.current_thread().name if self.tape.in_threads else ""
-        self.tape.entries.append((thread, self.layer, self.side, _copies(values[-1])))
+        thread = threading.current_thread().name if self.log.in_threads else ""
+        self.log.entries.append((thread, self.layer, self.side, _copies(values[-1])))
 
 
 def _copies(value: Any) -> list[Tensor]:
-    """Scalars are left out: a shard's mean rightly differs from the whole batch's."""
+    """Copy the tensors in ``value``, but no scalars: a shard's mean rightly differs from the whole batch's."""
     if isinstance(value, Tensor):
         is_comparable = value.dim() > 0 and value.is_floating_point() and value.layout == torch.strided
         return [value.detach().clone()] if is_comparable and not value.is_nested else []

@@ -31,7 +31,7 @@ _current: ContextVar["FixedNoise | None"] = ContextVar("fxdp_fixed_noise", defau
 
 
 def switch_dropout_off(model: nn.Module) -> int:
-    """Unlike ``eval()``, this leaves BatchNorm and all else in training. Returns the number of rates that it set."""
+    """Set the model's dropout rates to zero, and count them. Unlike ``eval()``, this changes nothing else."""
     count = 0
     for module in model.modules():
         for name, value in list(vars(module).items()):

@@ -32,7 +32,7 @@ class HalfPrecisionWatch(TorchFunctionMode):
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """TF32 rounds a thousand times more coarsely than float32, which would hide a small fault.
+    """Switch TF32 off: it rounds a thousand times more coarsely than float32, which would hide a small fault.
 
     Torch has an old and a new set of switches, and raises where they disagree. So the old ones are set first, unless
     they cannot be read because the user has set new ones.

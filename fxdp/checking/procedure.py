@@ -8,7 +8,7 @@ import torch
 
 from fxdp.checking.advice import advise
 from fxdp.checking.judging import judge
-from fxdp.checking.layers import Culprit, first_difference
+from fxdp.checking.layers import FaultyLayer, first_difference
 from fxdp.checking.noise import RandomState
 from fxdp.checking.precision import without_tf32
 from fxdp.checking.result import DIFFERS, CheckResult, Comparison
@@ -73,7 +73,8 @@ def _check(trial: Trial) -> CheckResult:
         finding = _finding(trial, culprit, differing, expected)
         advice = advise(trial, actual, expected, differing, culprit)
     notes = [*_notes(trial, actual, expected, precision)]
-    notes += dict.fromkeys(f"fxdp warns: {warning.message}" for warning in caught or () if _is_news(warning, actual))
+    if actual.report is None or actual.report.form != "single":  # else the notes say why already
+        notes += dict.fromkeys(f"fxdp warns: {item.message}" for item in caught or () if item.category is FxdpWarning)
     trial.release()
     layer = culprit.layer if culprit else None
     return CheckResult(
@@ -88,7 +89,7 @@ def _check(trial: Trial) -> CheckResult:
     )
 
 
-def _finding(trial: Trial, culprit: Culprit | None, differing: list[Comparison], expected: Run) -> str:
+def _finding(trial: Trial, culprit: FaultyLayer | None, differing: list[Comparison], expected: Run) -> str:
     call = min(found.call for found in differing)
     when = f"It starts at call {call}. " if call > 1 else ""
     if culprit:
@@ -125,9 +126,3 @@ def _notes(trial: Trial, actual: Run, expected: Run, precision: torch.dtype) -> 
         yield "The model draws random numbers that cannot be held fixed, such as Python's or NumPy's."
     if expected.error:
         yield f"Only {trial.calls} of the calls were compared: the next one fails on one device ({expected.error})."
-
-
-def _is_news(warning: warnings.WarningMessage, actual: Run) -> bool:
-    """The reason for the form is in the first note already."""
-    is_known = actual.report is not None and actual.report.reason in str(warning.message)
-    return warning.category is FxdpWarning and not is_known

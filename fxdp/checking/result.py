@@ -4,16 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tabulate import tabulate
-
 from fxdp.checking.steps import StepResult
 from fxdp.reporting import Report
 from fxdp.reporting.escaping import for_html
-from fxdp.reporting.terminal import paragraph, terminal_width
+from fxdp.reporting.markup import html_table
+from fxdp.reporting.terminal import paragraph, table, terminal_width
 
 SAME, DIFFERS, NOT_COMPARED = "same", "differs", "not compared"
 _HEADERS = ("part", "result", "worst", "error", "limit")
-_OTHER_COLUMNS = 56  # the width of all but the name
 
 
 class Comparison(NamedTuple):
@@ -99,17 +97,14 @@ class CheckResult:
     def __str__(self) -> str:
         width = terminal_width()
         headline, *blocks = ("\n".join(paragraph(line, width) for line in lines) for lines in self._paragraphs())
-        room = max(width - _OTHER_COLUMNS, 12)
-        cells = [[*row[:2], paragraph(row[2], room), *row[3:]] for row in self._cells()]
-        table = [tabulate(cells, _HEADERS, disable_numparse=True)] if cells else []
-        return "\n\n".join([headline, *table, *blocks])
+        tables = [table(_HEADERS, cells, width)] if (cells := self._cells()) else []
+        return "\n\n".join([headline, *tables, *blocks])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
         headline, *blocks = (f"<p>{'<br>'.join(map(for_html, lines))}</p>" for lines in self._paragraphs())
-        cells = [list(map(for_html, row)) for row in self._cells()]
-        return "\n".join([headline, tabulate(cells, _HEADERS, "unsafehtml", disable_numparse=True), *blocks])
+        return "\n".join([headline, html_table(_HEADERS, self._cells()), *blocks])
 
     def _paragraphs(self) -> list[list[str]]:
         if not self._agrees:

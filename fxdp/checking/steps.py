@@ -18,19 +18,25 @@ _SMALLEST_SCALE = 1e-3
 _SMALLEST_SENTINEL = 1e4  # as in masked_fill(mask, -1e4)
 
 Values = dict[str, Any]
+Key = tuple[int, str, str]  # the call, the part of its step and the value's name
+# From a part's name and its values on one device, the floor and the norm for `relative_error`.
+Scale = Callable[[str, Values], tuple[float, float]]
 
 
 class StepResult(NamedTuple):
-    """Values by name, on the host."""
+    """What one training step gave: values by name, on the host."""
 
     outputs: Values
     gradients: Values
     buffers: Values
 
 
-class Difference(NamedTuple):
-    error: float
-    where: str
+class _Absent:
+    def __repr__(self) -> str:
+        return "absent"
+
+
+ABSENT = _Absent()
 
 
 def train_step(model: nn.Module, forward: Callable[[], Any]) -> StepResult:
@@ -42,7 +48,7 @@ def train_step(model: nn.Module, forward: Callable[[], Any]) -> StepResult:
 
 
 def backpropagate(outputs: Values) -> None:
-    """From a fixed, uneven weighting of all the outputs: under a plain sum, a norm has no gradient."""
+    """Run backward from a fixed, uneven weighting of all the outputs: under a plain sum, a norm has no gradient."""
     roots = [_dense(value) for value in outputs.values() if isinstance(value, Tensor) and value.requires_grad]
     if roots:
         with _torch.without_autocast():
@@ -50,7 +56,7 @@ def backpropagate(outputs: Values) -> None:
 
 
 def _weights(like: Tensor, start: int) -> Tensor:
-    """Over the root of the size, which keeps half-precision gradients from both underflow and overflow."""
+    """Uneven weights over the root of the size, which keeps half-precision gradients within their range."""
     angles = torch.arange(start, start + like.numel(), dtype=torch.float64, device=CPU).square()
     return ((1 + angles.sin() / 2) / math.sqrt(like.numel() or 1)).view(like.shape).to(like.dtype).to(like.device)
 
@@ -64,7 +70,7 @@ def leaves(value: Any, name: str = "output") -> Iterator[tuple[str, Any]]:
 
 
 def with_mean_losses(output: Any, expected: Values) -> Any:
-    """``nn.DataParallel`` returns one value per replica for a scalar, and the custom is to take their mean."""
+    """Average each scalar that ``nn.DataParallel`` has returned once per replica, as is the custom."""
     scalars = {
         id(leaf)
         for name, leaf in leaves(output)
@@ -78,7 +84,7 @@ def on_host(values: Mapping[str, Any]) -> Values:
 
 
 def _kept(value: Any) -> Any:
-    """What can be compared later. Of an object that has no value to speak of, that is its type."""
+    """A copy of ``value`` that can be compared later. Of an object with no value to speak of, that is its type."""
     if isinstance(value, Tensor):
         return _dense(value.detach().to(CPU, copy=True))
     if isinstance(value, float):
@@ -143,20 +149,20 @@ def relative_error(actual: Any, expected: Any, floor: float = 0.0, norm: float =
     return error / scale if scale else math.inf if error else 0.0
 
 
-def largest_differences(actual: Sequence[StepResult], expected: Sequence[StepResult]) -> dict[str, Difference]:
-    """By part of a step, the largest relative error in any one tensor."""
-    return {
-        part: max(_largest(getattr(a, part), getattr(e, part)) for a, e in zip(actual, expected, strict=True))
-        for part in StepResult._fields
-    }
+def errors(actual: Sequence[StepResult], expected: Sequence[StepResult], scale: Scale) -> dict[Key, float]:
+    """The `relative_error` of every value, in the calls that both sides made."""
+    found = {}
+    for call, steps in enumerate(zip(actual, expected, strict=False)):
+        for part, ours, theirs in zip(StepResult._fields, *steps, strict=True):
+            floor, norm = scale(part, theirs)
+            for name in theirs | ours:
+                found[call, part, name] = relative_error(ours.get(name, ABSENT), theirs.get(name, ABSENT), floor, norm)
+    return found
 
 
-def _largest(actual: Values, expected: Values) -> Difference:
-    if unmatched := actual.keys() ^ expected.keys():
-        return Difference(math.inf, min(unmatched))
-    floor = _SMALLEST_SCALE * max(map(magnitude, expected.values()), default=0.0)
-    differences = (Difference(relative_error(actual[name], expected[name], floor), name) for name in expected)
-    return max(differences, default=Difference(0.0, ""))
+def by_largest_entry(part: str, expected: Values) -> tuple[float, float]:
+    """The scale for a fixed tolerance, which suits a model that is known not to amplify rounding."""
+    return _SMALLEST_SCALE * max(map(magnitude, expected.values()), default=0.0), math.inf
 
 
 def _widened(tensor: Tensor) -> Tensor:

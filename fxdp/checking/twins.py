@@ -16,29 +16,29 @@ from fxdp import _torch
 from fxdp.devices.naming import CPU
 from fxdp.model import objects
 from fxdp.model.references import References
-from fxdp.threaded.clone import Blueprint, Clone
-from fxdp.threaded.watch import Watch
+from fxdp.threaded.clone import Clone, ClonePlan
+from fxdp.threaded.watch import HolderWatch
 
 # Replicas share these, but they change with use.
 _STATEFUL = (torch.Generator, random.Random, torch.jit.ScriptModule, itertools.count, bytearray)
 
 
 def twin_of(value: Any) -> Any:
-    """Like ``copy.deepcopy``, but closures and bound methods follow, and resources such as locks are shared."""
+    """Copy ``value`` deeply. Closures and bound methods follow, and resources such as locks are shared."""
     root = nn.Module()
     root.held = [value]  # type: ignore[assignment]
-    return _Twin(Blueprint(References(root), CPU)).model.held[0]
+    return _Twin(ClonePlan(References(root), CPU)).model.held[0]
 
 
 class _Twin(Clone):
     """A clone whose tensors stay on their devices."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__(blueprint, CPU)
-        self._references = blueprint.references
+    def __init__(self, plan: ClonePlan) -> None:
+        super().__init__(plan, CPU)
+        self._references = plan.references
         self._memo: dict[int, Any] = {}
-        self._users = Counter(map(_memory_of, blueprint.references.tensors()))
-        self.refresh([self.of(tensor) for tensor in blueprint.tensors])
+        self._users = Counter(map(_memory_of, plan.references.tensors()))
+        self.refresh([self.of(tensor) for tensor in plan.tensors])
 
     def of(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -74,13 +74,13 @@ def _is_numpy_state(value: Any) -> bool:
 
 @contextmanager
 def preserved(references: References) -> Iterator[None]:
-    """Undo what a twin does to its original, which it can reach through a global. Meanwhile it has no gradients."""
+    """Undo what a twin does to its original by way of a global. Meanwhile the original has no gradients."""
     modules = [value for value in references.objects.values() if isinstance(value, nn.Module)]
     tensors = [tensor for tensor in references.tensors() if tensor.is_leaf and not nn.parameter.is_lazy(tensor)]
     gradients = [(tensor, tensor.grad) for tensor in tensors if tensor.requires_grad]
     is_plain = [type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta for tensor in tensors]
     buffers = [(tensor, tensor.detach().to(CPU, copy=True)) for tensor in itertools.compress(tensors, is_plain)]
-    watch = Watch(vars(module) for module in modules)
+    watch = HolderWatch(vars(module) for module in modules)
     for tensor, _ in gradients:
         tensor.grad = None
     try:

@@ -27,15 +27,15 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 
 def run(options: argparse.Namespace) -> int:
-    with running.best_devices(options.devices) as placement:
-        autocast = running.autocast(options, placement)
-        target = load_target(options, placement.devices)
-        net = running.parallelize_target(target, placement, options)
-        running.say(*running.heading(target, placement), "")
-        with target.running(len(placement.devices)), autocast:
+    with running.best_devices(options.devices) as choice:
+        autocast = running.autocast(options, choice)
+        target = load_target(options, choice.devices)
+        net = running.parallelize_target(target, choice, options)
+        running.say(*running.heading(target, choice), "")
+        with target.running(len(choice.devices)), autocast:
             result = _check(net, target)
     print(result)
-    if placement.gpus == 1 < len(placement.devices):
+    if choice.gpus == 1 < len(choice.devices):
         running.say("The replicas share a GPU, so copies between GPUs were not tested.")
     if flags := [running.flag_for(advice.option, advice.value) for advice in result.advice if advice.option]:
         running.say(f"As flags of this command: {', '.join(dict.fromkeys(flags))}")

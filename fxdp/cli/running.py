@@ -21,7 +21,7 @@ _OPTIONS = ("sync_batchnorm", "capture", "dim", "in_dims", "out_dims", "cuda_gra
 
 
 def add_parallel_options(parser: argparse.ArgumentParser, on_gpus: bool = True) -> None:
-    """Without ``on_gpus``, those that mean something on virtual devices."""
+    """Add the flags of `parallelize`; without ``on_gpus``, those that mean something on virtual devices."""
     group = parser.add_argument_group("options of fxdp.parallelize")
     group.add_argument(
         "--sync-batchnorm",
@@ -64,6 +64,13 @@ class DeviceChoice:
     devices: list["torch.device"]
     gpus: int
 
+    def synchronize(self) -> None:
+        """Wait until the GPUs have finished."""
+        import torch
+
+        for index in range(self.gpus):
+            torch.cuda.synchronize(index)
+
     def __str__(self) -> str:
         import torch
 
@@ -101,30 +108,30 @@ def _has_virtual_backend() -> bool:
     return getattr(torch.accelerator.current_accelerator(), "type", None) == NAME
 
 
-def autocast(options: argparse.Namespace, placement: DeviceChoice) -> contextlib.AbstractContextManager:
+def autocast(options: argparse.Namespace, choice: DeviceChoice) -> contextlib.AbstractContextManager:
     import torch
 
     if options.autocast is None:
         return contextlib.nullcontext()
-    if not placement.gpus:
+    if not choice.gpus:
         raise UsageError("--autocast needs a GPU, as virtual devices have no autocast.\nLeave it out.")
     return torch.autocast("cuda", getattr(torch, options.autocast))
 
 
-def parallelize_target(target: Target, placement: DeviceChoice, options: argparse.Namespace) -> "ParallelModule":
+def parallelize_target(target: Target, choice: DeviceChoice, options: argparse.Namespace) -> "ParallelModule":
     from fxdp.api import parallelize
 
     chosen = {name: value for name, value in vars(options).items() if name in _OPTIONS}
-    if chosen.get("compile") and not placement.gpus and placement.devices[0].type != "cpu":
+    if chosen.get("compile") and not choice.gpus and choice.devices[0].type != "cpu":
         raise UsageError("--compile needs a GPU, as Inductor has no kernels for virtual devices.\nLeave it out.")
     try:
-        return parallelize(target.model, placement.devices, criterion=target.criterion, **chosen)
+        return parallelize(target.model, choice.devices, criterion=target.criterion, **chosen)
     except FxdpError as error:
         raise UsageError(str(error)) from error
 
 
-def heading(target: Target, placement: DeviceChoice) -> list[str]:
-    return [f"Model: {target.label}", f"Devices: {placement}", f"Inputs: {target.inputs_note}"]
+def heading(target: Target, choice: DeviceChoice) -> list[str]:
+    return [f"Model: {target.label}", f"Devices: {choice}", f"Inputs: {target.inputs_note}"]
 
 
 def say(*lines: str) -> None:

@@ -25,5 +25,5 @@ def chatter_to_stderr() -> Iterator[None]:
 
 
 def discard_stdout() -> None:
-    """After the reader has gone, as with ``| head``; Python would fail again when it flushes at exit."""
+    """Send further output nowhere once the reader has gone, or Python would fail again as it flushes at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), _STDOUT)

@@ -27,7 +27,7 @@ class FakeGpus:
 
 @contextlib.contextmanager
 def as_if_on_gpus(count: int) -> Iterator[FakeGpus]:
-    """Libraries still get the truth: they would go on to load CUDA."""
+    """Have ``torch.cuda`` tell the user's code of ``count`` GPUs. Libraries get the truth, or would load CUDA."""
     fake_gpus = FakeGpus()
     answers: dict[str, Callable[[], Any]] = {
         "is_available": lambda: True,
@@ -70,7 +70,7 @@ def with_fake_gpus(devices: Sequence[torch.device], work: Callable[[], T]) -> tu
 
 @contextlib.contextmanager
 def while_running(asks_for_gpus: bool, count: int) -> Iterator[None]:
-    """The fake_gpus around calls that may be traced, for a model whose ``forward`` asks."""
+    """Enter `as_if_on_gpus` around calls that may be traced, if the model's ``forward`` asks for GPUs."""
     with contextlib.ExitStack() as stack:
         if asks_for_gpus:
             # At its first trace Dynamo lists torch's functions, and must find the real ones.

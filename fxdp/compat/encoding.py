@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxdp import tree
 from fxdp.compat.devices import device_of, devices_of
-from fxdp.compat.losses import Loss, ShardedLoss, spread_keys
+from fxdp.compat.losses import LossAsCriterion, ShardedLoss, spread_keys
 from fxdp.compat.parallel import DataParallel, Module
 from fxdp.devices.collectives import fan_in
 from fxdp.devices.links import send, send_all
@@ -40,7 +40,7 @@ class DataParallelCriterion(DataParallel[Module]):
             return torch.compiler.disable(DataParallelCriterion.forward)(self, inputs, *targets, **kwargs)
         devices = devices_of(self.device_ids, "device_ids") if self.device_ids else ()
         outputs = list(inputs) if _is_per_device(inputs, devices) else [inputs]
-        loss = Loss(self.module, spread_keys(self.module, outputs[0], targets, kwargs))
+        loss = LossAsCriterion(self.module, spread_keys(self.module, outputs[0], targets, kwargs))
         if not devices:
             return loss(outputs[0], (targets, kwargs))
         if len(outputs) > len(devices):
@@ -60,7 +60,7 @@ class DataParallelCriterion(DataParallel[Module]):
 
 
 def _is_per_device(inputs: Any, devices: Sequence[torch.device]) -> bool:
-    """Users take the model's list apart, as in ``[logits for logits, _ in outputs]``; a bare model's is not one."""
+    """Whether ``inputs`` has an output for each replica, also when rebuilt as in ``[x for x, _ in outputs]``."""
     if isinstance(inputs, PerDevice):
         return True
     if not isinstance(inputs, (list, tuple)) or not 0 < len(inputs) <= max(len(devices), 1):

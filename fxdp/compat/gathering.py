@@ -19,7 +19,7 @@ from fxdp.threaded.joining import BY_PARTS, Joiner
 
 
 class CannotGather(FxdpError, TypeError, ValueError):
-    """The other two classes are those that stock raises."""
+    """The replicas' outputs do not fit together. It is also of both classes that stock raises."""
 
 
 def gather(outputs: Any, target_device: DeviceLike, dim: int = 0) -> Any:

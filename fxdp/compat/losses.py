@@ -57,7 +57,7 @@ def spread_keys(loss: nn.Module, output: Any, targets: tuple, kwargs: dict[str, 
     return None
 
 
-class Loss(nn.Module):
+class LossAsCriterion(nn.Module):
     """The user's loss as a criterion of an output and one target."""
 
     def __init__(self, loss: nn.Module, keys: tuple | None) -> None:
@@ -70,16 +70,16 @@ class Loss(nn.Module):
 
 
 class _Weights:
-    """A weight in the output is the same on every replica, whatever its shape."""
+    """Contains every parameter: a weight in the output is the same on every replica, whatever its shape."""
 
     def __contains__(self, value: object) -> bool:
         return isinstance(value, nn.Parameter)
 
 
 class ShardedLoss:
-    """Gathers only what the loss needs in one place."""
+    """Computes a loss from the replicas' outputs, and gathers only what it needs in one place."""
 
-    def __init__(self, loss: Loss, devices: tuple[torch.device, ...], dim: int, purpose: tuple) -> None:
+    def __init__(self, loss: LossAsCriterion, devices: tuple[torch.device, ...], dim: int, purpose: tuple) -> None:
         self.purpose, self._loss, self._devices, self._dim = purpose, loss, devices, dim
         self._lock, self._warnings = ForkSafeLock(), Warnings()
         # One model's outputs often feed several losses before backward, which CUDA graphs would not serve.
@@ -99,14 +99,14 @@ class ShardedLoss:
         return [tensor.shape[self._dim] for tensor in tree.tensors(value) if has_axis(tensor, self._dim)]
 
     def _split_of(self, outputs: Sequence[Any], target: Any) -> Split | None:
-        """By the first output that has as many rows as a target, else by the first of all."""
+        """The shard sizes, from the first output that has as many rows as a target, else from the first of all."""
         found = [sizes for sizes in zip(*map(self._lengths, outputs), strict=False) if all(sizes)]
         rows = self._lengths(target)
         found.sort(key=lambda sizes: sum(sizes) not in rows)
         return Split(self._devices[: len(outputs)], found[0]) if found else None
 
     def _join(self, outputs: Sequence[Any], split: Split | None, defer: Callable | None = None) -> Any:
-        """As in the replica form. What that cannot join is left to the rules of ``gather``."""
+        """Join the outputs as the replica form does, or where that fails, as ``gather`` does."""
         if split:
             with suppress(FxdpError):
                 joiner = OutputJoiner(split, self._dim, False, _Weights(), {}, defer)

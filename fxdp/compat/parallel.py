@@ -82,7 +82,7 @@ class DataParallel(nn.DataParallel[Module]):
         return gather(outputs, output_device, self.dim)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Programs are not stored: they are compiled again at the first call."""
+        """The state without the programs, which are compiled again at the first call."""
         return {
             name: value for name, value in super().__getstate__().items() if name not in ("_dispatcher", "_purpose")
         }

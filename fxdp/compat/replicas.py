@@ -18,7 +18,7 @@ from fxdp.errors import FxdpError
 from fxdp.runtime.blame import as_replica
 from fxdp.threaded.copies import ModelCopies
 from fxdp.threaded.launch import scripted_weights
-from fxdp.threaded.thread import redeem
+from fxdp.threaded.thread import wait_for
 from fxdp.threaded.workers import Workers, results_of
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -68,13 +68,13 @@ def parallel_apply(
         with as_replica((0, resolved[0])), as_current(resolved[0]):
             return [calls[0]()]
     with _workers(resolved) as workers:
-        tickets = [workers.submit(index, call) for index, call in enumerate(calls)]
-        outcomes = list(map(redeem, tickets))
+        jobs = [workers.submit(index, call) for index, call in enumerate(calls)]
+        outcomes = list(map(wait_for, jobs))
     return results_of(outcomes, resolved)
 
 
 class _Mismatch(FxdpError, AssertionError):
-    """Stock raises the second class."""
+    """The arguments have different lengths. It is also of the class that stock raises."""
 
 
 def _device_for(call: partial, name: DeviceLike | None) -> torch.device:
@@ -88,7 +88,7 @@ def _device_for(call: partial, name: DeviceLike | None) -> torch.device:
 
 @contextmanager
 def _workers(devices: tuple[torch.device, ...]) -> Iterator[Workers]:
-    """Each call has its threads to itself, since replicas may wait for each other or call this function again."""
+    """Lend threads to one call alone, since replicas may wait for each other or call `parallel_apply` again."""
     try:
         workers = _idle[devices].pop()
     except IndexError:

@@ -86,7 +86,7 @@ def _lengths_within(value: Any, dim: int) -> set[int]:
 
 
 def _chunk_sizes(length: int, count: int) -> list[int]:
-    """Those of ``Tensor.chunk``."""
+    """The sizes that ``Tensor.chunk`` gives."""
     if not length:
         return [0] * count
     size = -(-length // count)
@@ -126,7 +126,7 @@ class _Scatter:
         return 1
 
     def _is_per_device(self, value: Any) -> bool:
-        """One number for each device, as transformers' Trainer passes; a short batch needs only the first few."""
+        """Whether ``value`` is a number for each device, as transformers' Trainer passes even with a short batch."""
         if not isinstance(value, Tensor) or not self._length(value) == value.numel() == len(self._devices):
             return False
         return self._rows != 1 or (not value.is_floating_point() and len(set(value.flatten().tolist())) == 1)

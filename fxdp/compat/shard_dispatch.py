@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fxdp import tree
 from fxdp.arguments.call import Call, Slot
-from fxdp.compat.shard_graph import ShardForm, Unfit
+from fxdp.compat.shard_graph import GraphDoesNotFit, ShardForm
 from fxdp.devices.naming import as_current, require_on
 from fxdp.graph_form.executable import Request
 from fxdp.graph_form.planner import Planner
@@ -56,7 +56,7 @@ class ShardDispatcher:
                 reason = plan.failure
                 if plan.blames_torch:
                     self._warnings.once("torch", f"fxdp uses the slower replica form: {reason}. {plan.fix}.")
-            except Unfit as error:
+            except GraphDoesNotFit as error:
                 reason = str(error)
             if request and reason is None:
                 self._resources.outcome = request.outcome or self._resources.outcome
@@ -72,7 +72,7 @@ class ShardDispatcher:
     def _request(self, shards: Sequence[Call], split: Split) -> Request:
         """The first shard's call, in which each tensor stands for all replicas' tensors."""
         if len({tuple(slot.path for slot in shard.slots) for shard in shards}) > 1 or not all(split.sizes):
-            raise Unfit("the replicas' arguments are empty, or differ in structure")
+            raise GraphDoesNotFit("the replicas' arguments are empty, or differ in structure")
         slots, sharded = [], dict[int, Sharded]()
         for alike in zip(*(shard.slots for shard in shards), strict=True):
             path, value, _ = alike[0]
@@ -83,7 +83,7 @@ class ShardDispatcher:
             elif _is_common(values, sharded):
                 slots.append(alike[0])
             else:
-                raise Unfit(f"{tree.describe(path)} is not the same for all replicas")
+                raise GraphDoesNotFit(f"{tree.describe(path)} is not the same for all replicas")
         call = replace(shards[0], slots=slots, rows=split.sizes[0])
         return Request(self._model, call, self._resources.graphs, sharded=sharded, split=split)
 
@@ -116,7 +116,7 @@ def _is_common(values: Sequence[Any], sharded: dict[int, Sharded]) -> bool:
 
 
 def _batch_axis(parts: Sequence[Any], split: Split, dim: int, path: tree.Path) -> int | None:
-    """``None`` for tensors of one shape that is not the batch's."""
+    """The axis on which ``parts`` hold the shards' rows; ``None`` for tensors of one shape without a batch."""
     first = parts[0]
     axis = dim % first.dim() if has_axis(first, dim) else None
     kinds = [(Tensor, device, first.dtype, first.requires_grad, torch.strided) for device in split.devices]
@@ -128,4 +128,4 @@ def _batch_axis(parts: Sequence[Any], split: Split, dim: int, path: tree.Path) -
             return axis
         if len(set(shapes)) == 1:
             return None
-    raise Unfit(f"{tree.describe(path)} is not a plain tensor of the same kind on each replica's device")
+    raise GraphDoesNotFit(f"{tree.describe(path)} is not a plain tensor of the same kind on each replica's device")

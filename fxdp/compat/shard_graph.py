@@ -25,13 +25,15 @@ from fxdp.passes.program import Program
 _DEVICE_QUESTIONS = {"get_device", "current_device", "current_device_index"}
 
 
-class Unfit(CaptureError):
+class GraphDoesNotFit(CaptureError):
     """The graph cannot serve this call. Nothing has run."""
 
 
 class ShardExecutable(Executable):
-    """Attributes:
-    blanks: What Dynamo is handed for the graph's results. The model's output then shows where each one belongs.
+    """The program of one trace, which runs the same graph on every shard.
+
+    Attributes:
+        blanks: What Dynamo is handed for the graph's results. The model's output then shows where each one belongs.
     """
 
     def __init__(self, program: Program, options: Options, tied: int) -> None:
@@ -44,7 +46,7 @@ class ShardExecutable(Executable):
         self._holds = functools.lru_cache(64)(functools.partial(_all_hold, conditions))
 
     def holds_for(self, rows: int, args: Sequence[Any]) -> bool:
-        """Dynamo has checked the first shard. Whether the trace is also true of one with this many rows."""
+        """Whether the trace is also true of a shard with this many rows. Dynamo has checked the first shard."""
         values = {symbol: args[position] for symbol, position in self._symbols.items()} | {self._batch: rows}
         return self._is_general and rows > 1 and self._holds(tuple(values.items()))
 
@@ -54,13 +56,13 @@ def _all_hold(conditions: Sequence[Any], values: tuple) -> bool:
 
 
 class ShardForm(GraphForm):
-    """Traces must be free of Python side effects, which would have to happen once per replica."""
+    """Traces the first shard, and runs the graph on all. A trace must have no Python side effects."""
 
     needs_symbolic_batch = False
     _chosen: tuple[ShardExecutable, Sequence[Any]] | None = None
 
     def call(self, request: Request, keep_output: bool) -> list[Any]:
-        """Each replica's output."""
+        """Run the call, and return each replica's output."""
         assert request.split is not None
         self._request = request
         try:
@@ -107,7 +109,7 @@ class ShardForm(GraphForm):
 
 
 def _asks_for_device(code: CodeType) -> bool:
-    """Dynamo writes the answer into the graph as a constant, so only the names in the code give it away."""
+    """Whether ``code`` asks which device it is on. Dynamo makes the answer a constant, so only names tell."""
     if not _DEVICE_QUESTIONS.isdisjoint(code.co_names):
         return True
     # ``list.index`` is called, and a device's is not. From Python 3.12 on, one instruction loads both kinds.
@@ -118,8 +120,8 @@ def _asks_for_device(code: CodeType) -> bool:
 def _require_fit(executable: ShardExecutable, args: Sequence[Any], sizes: Sequence[int], output: Any) -> None:
     leaves = [leaf for _, leaf in tree.leaves(output)]
     if not set(map(id, executable.blanks)) <= set(map(id, leaves)):
-        raise Unfit("the output hides a tensor in an object that cannot be copied")
+        raise GraphDoesNotFit("the output hides a tensor in an object that cannot be copied")
     for rows in set(sizes) - {sizes[0]}:
         # Dynamo reads a returned size from the first shard, past the graph.
         if not executable.holds_for(rows, args) or any(type(leaf) in (int, float, torch.Size) for leaf in leaves):
-            raise Unfit(f"the trace of a shard of {sizes[0]} rows does not hold for one of {rows}")
+            raise GraphDoesNotFit(f"the trace of a shard of {sizes[0]} rows does not hold for one of {rows}")

@@ -36,7 +36,7 @@ class Method(nn.Module):
         self.model, self.path = model, path
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Not by way of ``nn.Module``, whose global hooks would see a call that the user did not make."""
+        """Call the method, but not by way of ``nn.Module``, whose global hooks would see one call too many."""
         return follow(self.model, self.path)(*args, **kwargs)
 
     @property
@@ -53,5 +53,5 @@ class Method(nn.Module):
         """The mode is the model's."""
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        """Reports then name everything by its path in the user's model."""
+        """The model's modules, so that reports name everything by its path in the user's model."""
         return self.model.named_modules(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Taking Python objects apart and putting copies together: the kinds of node in a reference graph.
+"""Taking Python objects apart and putting copies together: the kinds of object among a model's references.
 
 A *holder* can be edited in place: a dict, list, deque, set or closure cell, or an object with slots. A *composite*
 is made whole from its parts: a tuple, function, bound method, partial or weak reference. Any other object that is
@@ -153,7 +153,7 @@ def reachable(value: Any, is_code: Callable[[Any], bool], seen: set[int]) -> Ite
 
 
 def _base(holder: Any) -> Any:
-    """Subclasses may forbid or redefine edits."""
+    """The built-in class of a container, whose methods serve where a subclass forbids or redefines edits."""
     return next(kind for kind in (OrderedDict, *CONTAINERS) if isinstance(holder, kind))
 
 

@@ -1,4 +1,4 @@
-"""The reference graph: everything that a model reaches, and by which path."""
+"""A model's references: everything that a model reaches, and by which path."""
 
 import functools
 import types
@@ -15,7 +15,7 @@ from fxdp.model import objects
 
 
 class References:
-    """Nodes are the ids of objects that are not opaque; an edge leads from an object to what it refers to.
+    """The objects that a model reaches and that are not opaque, by id, with ``links`` to what each refers to.
 
     Args:
         walked: Ids of containers that are entered however large they are.
@@ -26,7 +26,7 @@ class References:
 
     def __init__(self, model: nn.Module, criterion: Any = None, walked: Container[int] = ()) -> None:
         self.model, self._walked = model, walked
-        self.graph: nx.DiGraph = nx.DiGraph()
+        self.links: nx.DiGraph = nx.DiGraph()
         self.objects: dict[int, Any] = {}
         self._paths: dict[int, str] = {}
         self._holders: dict[int, str] = {}
@@ -41,7 +41,7 @@ class References:
         return id(value) in self.objects
 
     def path(self, value: Any) -> str:
-        """Such as ``encoder.masks[2]``."""
+        """The path by which ``value`` was first found, such as ``encoder.masks[2]``."""
         return self._paths[id(value)]
 
     def entry_name(self, holder: Any, key: Any) -> str:
@@ -83,17 +83,17 @@ class References:
         modules = (value for value in self.objects.values() if isinstance(value, nn.Module))
         gates = {id(table) for module in modules for name, table in vars(module).items() if name.endswith("_hooks")}
         gates |= {key for key, value in self.objects.items() if isinstance(value, objects.CALLABLES)}
-        inside = nx.descendants(nx.restricted_view(self.graph, gates, []), id(self.model))
+        inside = nx.descendants(nx.restricted_view(self.links, gates, []), id(self.model))
         return self.objects.keys() - inside - gates - {id(self.model)}
 
     def backward_hooks(self) -> list[dict]:
-        """The modules' tables of them that are not empty."""
+        """The modules' tables of backward hooks that are not empty."""
         modules = (value for value in self.objects.values() if isinstance(value, nn.Module))
         return [table for module in modules for table in _torch.backward_hook_tables(module) if table]
 
     def drop_backward_records(self, tables: list[dict], home: torch.device) -> None:
         """`drop_records` for what only these hooks reach. They run too late for their writes to be merged."""
-        forward = nx.descendants(nx.restricted_view(self.graph, list(map(id, tables)), []), id(self.model))
+        forward = nx.descendants(nx.restricted_view(self.links, list(map(id, tables)), []), id(self.model))
         dicts = (value for value in self.objects.values() if isinstance(value, dict))
         by_module = [id(value) for value in dicts if any(key in self for key in dict.keys(value))]
         self.drop_records(home, forward | self.leading_to(by_module))
@@ -117,15 +117,15 @@ class References:
 
     def drop(self, keys: Iterable[int]) -> None:
         """Leave out these nodes, and whatever is reached only through them."""
-        outside = self.outside  # it is of the whole graph
-        self.graph.remove_nodes_from(keys)
-        reached = nx.descendants(self.graph, id(self.model)) | {id(self.model)}
-        self.graph.remove_nodes_from(self.objects.keys() - reached)
+        outside = self.outside  # it is of all that the walk found
+        self.links.remove_nodes_from(keys)
+        reached = nx.descendants(self.links, id(self.model)) | {id(self.model)}
+        self.links.remove_nodes_from(self.objects.keys() - reached)
         self.objects = {key: value for key, value in self.objects.items() if key in reached}
         outside &= reached
 
     def leading_to(self, keys: Iterable[int]) -> set[int]:
-        return {key for layer in nx.bfs_layers(self.graph.reverse(copy=False), list(keys)) for key in layer}
+        return {key for layer in nx.bfs_layers(self.links.reverse(copy=False), list(keys)) for key in layer}
 
     def is_keyed_by_device(self) -> bool:
         keys = (key for value in self.objects.values() if isinstance(value, dict) for key in dict.keys(value))
@@ -157,11 +157,11 @@ class References:
                 if child not in self:
                     self._add(child, path, holder)
                     pending.append((child, holder if child is objects.attributes(value) else ""))
-                self.graph.add_edge(id(value), id(child))
+                self.links.add_edge(id(value), id(child))
 
     def _add(self, value: Any, path: str, holder: str) -> None:
         self.objects[id(value)] = value
-        self.graph.add_node(id(value))
+        self.links.add_node(id(value))
         self._paths.setdefault(id(value), path)
         self._holders[id(value)] = holder
 

@@ -27,13 +27,14 @@ def html_fragment(summary: Summary, rows: Sequence[Row], code: str | None) -> st
     lines = "<br>\n".join(f"<b>{label}:</b> {for_html(text)}" for label, text in summary)
     blocks = [f"<p>{lines}</p>"]
     if rows:
-        body = "\n".join(_html_row("td", row) for row in rows)
-        blocks.append(f"<table>\n<thead>{_html_row('th', HEADERS)}</thead>\n<tbody>\n{body}\n</tbody>\n</table>")
+        blocks.append(html_table(HEADERS, rows))
     if code:
         blocks.append(f"<pre>{html.escape(code)}</pre>")
     return "\n".join(blocks)
 
 
-def _html_row(tag: str, cells: Sequence[str]) -> str:
-    inner = "".join(f'<{tag} style="text-align: left">{for_html(cell)}</{tag}>' for cell in cells)
-    return f"<tr>{inner}</tr>"
+def html_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A table with its cells on the left, where a notebook would put them on the right."""
+    cells = [list(map(for_html, row)) for row in rows]
+    table = tabulate(cells, headers, "unsafehtml", stralign=None, disable_numparse=True)
+    return re.sub("<(t[dh])>", r'<\1 style="text-align: left">', table)

@@ -35,7 +35,7 @@ class Outcome:
 
 @dataclass
 class Warnings:
-    """``postscript`` is added to each message."""
+    """Gives a parallel module's warnings, each topic once, with ``postscript`` added to the message."""
 
     postscript: str = ""
     _given: set[str] = field(default_factory=set)

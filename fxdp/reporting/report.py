@@ -39,7 +39,7 @@ class Report:
         reason: Why that form was chosen.
         devices: One name per replica.
         spread: The share of multiply-adds that runs per device; ``None`` in the replica form.
-        traces: How many graphs this module has traced and compiled.
+        traces: How many fx graphs this module has traced and compiled.
         graph_replays: How many CUDA graphs it has launched.
         graph_bytes: The memory that it holds for CUDA graphs, on the device that holds the most.
         model: Where the model comes from.
@@ -69,7 +69,7 @@ class Report:
             "\n".join(terminal.paragraph(f"{label}: {text}", width) for label, text in lines)
             for lines in (self._subject(), self._verdicts(), self._summary())
         ]
-        blocks += [terminal.table(fold(self.rows), width) if self.rows else "", self.code or ""]
+        blocks += [terminal.table_of_passes(fold(self.rows), width) if self.rows else "", self.code or ""]
         return "\n\n".join(filter(None, blocks))
 
     def to_markdown(self) -> str:

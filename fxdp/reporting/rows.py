@@ -21,7 +21,7 @@ class Row(NamedTuple):
 
 
 def fold(rows: Iterable[Row]) -> list[Row]:
-    """Rows that differ only in the numbers of their paths and shapes become one, as in ``12 x layers.*.mask``."""
+    """Merge rows that differ only in the numbers of their paths and shapes, as in ``12 x layers.*.mask``."""
     keyed = [(_key(row), row) for row in rows]
     groups: dict[tuple, list[Row]] = {}
     for key, row in keyed:

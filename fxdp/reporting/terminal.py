@@ -4,6 +4,7 @@ import shutil
 import textwrap
 import unicodedata
 from collections.abc import Sequence
+from itertools import islice, pairwise
 
 from tabulate import tabulate
 
@@ -24,29 +25,32 @@ def paragraph(text: str, width: int) -> str:
     return _wrap(_measurable(text), width).replace(_FILLER, "")
 
 
-def table(rows: Sequence[Row], width: int) -> str:
-    """Each pass is named once, and the further lines of a cell are indented."""
-    passes = [_measurable(row.pass_name) for row in rows]
-    passes = ["" if name == before else name for before, name in zip([None, *passes], passes, strict=False)]
-    cells = [[_measurable(cell) for cell in row[1:]] for row in rows]
+def table(headers: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> str:
+    """A table within ``width``, in which the further lines of a cell are indented."""
+    return "\n".join(_lay_out(headers, rows, width))
+
+
+def table_of_passes(rows: Sequence[Row], width: int) -> str:
+    """A table that names each pass once: in the first column, or in a narrow terminal above its rows."""
+    names = [row.pass_name for row in rows]
+    passes = ["" if name == before else name for before, name in pairwise(["", *names])]
     if width >= _FOUR_COLUMNS:
-        head, body = _lay_out(HEADERS, [[name, *row] for name, row in zip(passes, cells, strict=True)], width)
-        lines = head + [line for row in body for line in row]
-    else:
-        head, body = _lay_out(HEADERS[1:], cells, width - len(_GAP))
-        lines = [_GAP + line for line in head]
-        for name, row in zip(passes, body, strict=True):
-            lines += [name] * bool(name) + [_GAP + line for line in row]
-    return "\n".join(line.rstrip() for line in lines).replace(_FILLER, "")
+        return table(HEADERS, [[name, *row[1:]] for name, row in zip(passes, rows, strict=True)], width)
+    head, *body = (
+        textwrap.indent(part, _GAP) for part in _lay_out(HEADERS[1:], [row[1:] for row in rows], width - len(_GAP))
+    )
+    lines = (f"{printable(name)}\n{row}" if name else row for name, row in zip(passes, body, strict=True))
+    return "\n".join([head, *lines])
 
 
-def _lay_out(headers: Sequence[str], cells: list[list[str]], width: int) -> tuple[list[str], list[list[str]]]:
-    """The lines of the head, and those of each row."""
+def _lay_out(headers: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> list[str]:
+    """The text of the head, and that of each row. tabulate's own wrapping needs wcwidth to measure wide characters."""
+    cells = [list(map(_measurable, row)) for row in rows]
     widths = _fit(headers, cells, width)
-    wrapped = [[_wrap(cell, size) for cell, size in zip(row, widths, strict=True)] for row in cells]
-    lines = iter(tabulate(wrapped, headers, disable_numparse=True).split("\n"))
-    head = [next(lines), next(lines)]
-    return head, [[next(lines, "") for _ in range(1 + max(cell.count("\n") for cell in row))] for row in wrapped]
+    wrapped = [list(map(_wrap, row, widths)) for row in cells]
+    lines = iter(tabulate(wrapped, headers, disable_numparse=True).replace(_FILLER, "").split("\n"))
+    heights = [2, *(1 + max(cell.count("\n") for cell in row) for row in wrapped)]
+    return ["\n".join(islice(lines, height)) for height in heights]
 
 
 def _fit(headers: Sequence[str], cells: list[list[str]], width: int) -> list[int]:

@@ -19,7 +19,7 @@ _LENDERS = (dict, list)
 
 
 class CarriedState:
-    """What was gathered into an attribute goes back to the replicas in shards."""
+    """Lends the replicas their shards of what an earlier call gathered into an attribute."""
 
     def __init__(self) -> None:
         # By the id of the holder and the key, which still fit after the user has detached or reset the tensors.

@@ -13,18 +13,20 @@ from fxdp.model.references import References
 from fxdp.runtime.buckets import broadcast, is_plain
 from fxdp.runtime.shards import Split
 from fxdp.threaded.carried import CarriedState
-from fxdp.threaded.clone import Blueprint, Clone, shallow_copy
+from fxdp.threaded.clone import Clone, ClonePlan, shallow_copy
 from fxdp.threaded.joining import StoredJoiner
 from fxdp.threaded.lost_writes import BackwardHookWatch, TensorWatch, differs
 from fxdp.threaded.merging import MergeAfterForward, written_keys
+from fxdp.threaded.opaque_state import OpaqueState, OpaqueStateCall
 from fxdp.threaded.shared_writes import SharedWrites
 from fxdp.threaded.sharing import share_plain_objects
-from fxdp.threaded.unwalked import Unwalked, UnwalkedCall
-from fxdp.threaded.watch import Watch
+from fxdp.threaded.watch import HolderWatch
 
 
 class ModelCopies:
-    """The first replica is the user's model itself, so its side effects happen where they would on one device.
+    """Keeps the replicas' copies of a model.
+
+    The first replica is the user's model itself, so its side effects happen where they would on one device.
 
     Args:
         like_stock: The replicas share the model's plain objects, as under ``nn.DataParallel``.
@@ -64,19 +66,19 @@ class ModelCopies:
             references.drop_backward_records(tables, self._devices[0])
             self._hook_tables = [table for table in tables if table in references]
         self.references, self._growing = references, self._growing & references.objects.keys()
-        self._blueprint = Blueprint(self.references, self._devices[0])
-        self._watch = Watch([*self._blueprint.holders, *self._plain.values()])
-        self._unwalked = Unwalked(references, self._watch)
-        self._scan(self._blueprint.holders)
+        self._plan = ClonePlan(self.references, self._devices[0])
+        self._watch = HolderWatch([*self._plan.holders, *self._plain.values()])
+        self._opaque_state = OpaqueState(references, self._watch)
+        self._scan(self._plan.holders)
         self._norms = [value for value in self.references.objects.values() if isinstance(value, _torch.BatchNorm)]
         self._clones = []
-        self._namespaces = {id(vars(tensor)) for tensor in self._blueprint.tensors}
+        self._namespaces = {id(vars(tensor)) for tensor in self._plan.tensors}
         self._lazy = [tensor for tensor in self.references.tensors() if nn.parameter.is_lazy(tensor)]
         self._carried.follow(self.references)
 
     def _scan(self, holders: Sequence[Any]) -> None:
         if not self._like_stock:  # there such state is shared
-            self._unwalked.scan(holders)
+            self._opaque_state.scan(holders)
 
     def update(self) -> None:
         """Follow the edits made since the last call. Only a change of structure needs another walk."""
@@ -90,7 +92,7 @@ class ModelCopies:
             self._watch.accept(holder)
         if changed := [holder for holder in changed if holder in self.references]:
             for clone in self._clones:
-                clone.invalidate([*changed, *(entry.holder for entry in self._unwalked.arrays)])
+                clone.invalidate([*changed, *(entry.holder for entry in self._opaque_state.arrays)])
             self._scan(changed)
 
     def lazy_names(self) -> list[str]:
@@ -98,13 +100,13 @@ class ModelCopies:
 
     @property
     def least_rows(self) -> int:
-        """BatchNorm refuses one value per channel, and which layer would get that is not known here."""
+        """The fewest rows in a shard: BatchNorm refuses one value per channel, and any layer might get that."""
         return 2 if any(norm.training for norm in self._norms) else 1
 
     def replicate(self, split: Split) -> list[nn.Module]:
         others = split.devices[1:]
-        self._clones += [Clone(self._blueprint, device) for device in others[len(self._clones) :]]
-        clones, tensors = self._clones_for(split), self._blueprint.tensors
+        self._clones += [Clone(self._plan, device) for device in others[len(self._clones) :]]
+        clones, tensors = self._clones_for(split), self._plan.tensors
         self._masters = {}
         for clone, copies in zip(clones, _copy(tensors, others), strict=True):
             clone.refresh(copies)
@@ -115,30 +117,30 @@ class ModelCopies:
         return [self._model, *(clone.model for clone in clones)]
 
     def _clones_for(self, split: Split) -> list[Clone]:
-        """A short batch leaves the last ones idle."""
+        """The clones that get a shard. A short batch leaves the last ones idle."""
         return self._clones[: len(split.devices) - 1]
 
-    def prepare_unwalked(self, split: Split, warn: Callable[[str, str], None]) -> UnwalkedCall:
-        """After `replicate`: what the clones alone cannot keep apart."""
+    def prepare_opaque_state(self, split: Split, warn: Callable[[str, str], None]) -> OpaqueStateCall:
+        """Give each replica its own of what the clones alone cannot keep apart. Call it after `replicate`."""
         clones = self._clones_for(split)
         if clones:
             self._hook_watch.install(self.references, self._hook_tables, clones[-1], warn)
-        return UnwalkedCall(self._unwalked, clones)
+        return OpaqueStateCall(self._opaque_state, clones)
 
     def shared_writes(self, split: Split) -> SharedWrites | None:
-        """After `replicate`: what follows this call's writes to the plain objects, if the replicas share any."""
+        """What follows this call's writes to the plain objects that replicas share, if any. Call `replicate` first."""
         clones = self._clones_for(split)
         if not (self._like_stock and clones):
             return None
-        hidden = (tensor for tensor in self._blueprint.tensors if not self.references.is_registered(tensor))
+        hidden = (tensor for tensor in self._plan.tensors if not self.references.is_registered(tensor))
         tensors = [tensor for tensor in hidden if is_plain(tensor) and not tensor.requires_grad]
         return SharedWrites(list(self._plain.values()), tensors, clones, split) if self._plain or tensors else None
 
     def clone_all(self, detach: bool) -> list[Any]:
         """A new replica for every device. The first shares all but its modules with the model."""
-        clones = [Clone(self._blueprint, device) for device in self._devices[1:]]
+        clones = [Clone(self._plan, device) for device in self._devices[1:]]
         with torch.set_grad_enabled(torch.is_grad_enabled() and not detach):
-            tensors = _copy(self._blueprint.tensors, self._devices[1:])
+            tensors = _copy(self._plan.tensors, self._devices[1:])
         for clone, copies in zip(clones, tensors, strict=True):
             clone.refresh(copies)
             if pairs := [(holder, clone.of(holder)) for holder in self._plain.values() if holder in self.references]:
@@ -168,7 +170,7 @@ class ModelCopies:
         return [self.references.entry_name(holder, key) for holder, keys in writes for key in keys]
 
     def _first_writes(self) -> list[tuple[Any, list]]:
-        """The holders and their keys. What a hook notes in the script's own containers counts only if it is tensors."""
+        """The holders that the first replica wrote, with the keys. In the script's own, only tensors count."""
         found = []
         for holder in self._watch.changed():
             if id(holder) in self._plain:  # what is written to these stays, as under stock
@@ -243,7 +245,7 @@ class ModelCopies:
 
 
 def _copy(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
-    """A stored activation gets a node of its own, or every backward would enter the graph that made it."""
+    """Copy tensors to each device. A stored activation goes alone, or every backward would enter its history."""
     together = map(iter, broadcast([tensor for tensor in tensors if tensor.is_leaf], devices))
     return [
         [next(leaves) if tensor.is_leaf else send(tensor, device, copy=True) for tensor in tensors]
@@ -260,7 +262,7 @@ def _settings(entries: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _merge_records(clone: Clone, copy: Any) -> None:
-    """A hook runs once per replica, and what it notes in the user's own list, set or dict should say so."""
+    """Add what a replica's hook noted in its copy to the user's own list, set or dict."""
     holder, before = clone.original(copy), clone.watch.before(copy)
     for key, value in objects.entries(copy).items():
         if isinstance(holder, set):

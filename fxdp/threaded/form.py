@@ -146,7 +146,7 @@ class ReplicaStep:
         return joined
 
     def _pad_value(self, output: Any) -> Any:
-        """A method's ``pad_token_id`` counts only where there is no doubt about which output holds the tokens."""
+        """What to pad with. A method's ``pad_token_id`` counts only if the output is surely the tokens."""
         named, are_tokens = self._form.options.pad_value, isinstance(output, Tensor) and output.dtype in _TOKEN_TYPES
         if named is None and are_tokens and self._form.method:
             return first_token(self._call.values.get("pad_token_id"))

@@ -40,7 +40,7 @@ def generation_config(model: nn.Module, path: str) -> Any:
 
 
 def is_decoding_loop(model: nn.Module, path: str) -> bool:
-    """A trace would unroll it, one copy of the model for each token, or fail after a long wait."""
+    """Whether the method is a ``generate`` with a loop, which a trace would unroll once for each token."""
     if path.rpartition(".")[2] != "generate":
         return False
     code = getattr(inspect.unwrap(follow(model, path)), "__code__", None)
@@ -49,7 +49,7 @@ def is_decoding_loop(model: nn.Module, path: str) -> bool:
 
 
 def without_compilation(call: Call, config: Any) -> Call:
-    """With a static cache transformers compiles a call that is bound to one model, and needs the main thread."""
+    """Keep transformers from compiling for a static cache: that is bound to one model and the main thread."""
     configs = [vars(own) for own in (config, call.values.get("generation_config")) if own is not None]
     if not any(settings.get("cache_implementation") for settings in (call.values, *configs)):
         return call
@@ -57,7 +57,7 @@ def without_compilation(call: Call, config: Any) -> Call:
 
 
 def whole_arguments(config: Any) -> dict[str, None]:
-    """Lists of stop words or token ids are settings, even when they are as long as the batch."""
+    """The ``in_dims`` that keep settings whole, such as lists of stop words that are as long as the batch."""
     names = {*vars(config), "generation_config", "tokenizer"} - {"decoder_start_token_id"}
     return dict.fromkeys(names)
 
@@ -192,5 +192,5 @@ class GeneratedJoiner(Joiner):
 
 
 def first_token(tokens: Any) -> int | None:
-    """Token ids come as a number, a list or a tensor."""
+    """The first of some token ids, which come as a number, a list or a tensor."""
     return None if tokens is None else next(iter(torch.as_tensor(tokens).flatten().tolist()), None)

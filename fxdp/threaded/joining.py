@@ -232,7 +232,7 @@ class OutputJoiner(Joiner):
         return parts, spec
 
     def _find_axis(self, parts: Sequence[Tensor], path: tree.Path) -> int | None:
-        """``None`` for a tensor that does not depend on the shard."""
+        """The batch axis that the shapes suggest; ``None`` for a tensor that does not depend on the shard."""
         axes, joinable = batch_axes(parts, self.split), _joinable_axes(parts)
         if self.axes.get(path) in joinable:
             return self.axes[path]

@@ -23,7 +23,7 @@ from fxdp.threaded.copies import ModelCopies
 from fxdp.threaded.joining import StoredJoiner
 from fxdp.threaded.lost_writes import ArgumentWatch
 from fxdp.threaded.sync_batchnorm import SyncBatchNorm, diverged
-from fxdp.threaded.thread import Ticket, redeem
+from fxdp.threaded.thread import PendingResult, wait_for
 from fxdp.threaded.turns import Abandoned, Turns
 from fxdp.threaded.workers import Workers, results_of
 
@@ -72,7 +72,7 @@ class ThreadedLaunch:
         separate_generators(split.devices)
         try:
             self._models = copies.replicate(split)
-            self._unwalked = copies.prepare_unwalked(split, warn_once)
+            self._opaque_state = copies.prepare_opaque_state(split, warn_once)
             self._shared = copies.shared_writes(split)
         except BaseException:
             self.close()
@@ -82,12 +82,12 @@ class ThreadedLaunch:
         generators = [None if self._takes_turns else generator_of(device) for device in split.devices]
         self._turns = Turns(generators, may_wait=replicas.like_stock)
 
-    def start(self, index: int, shard: Call) -> Ticket:
+    def start(self, index: int, shard: Call) -> PendingResult:
         self._is_running = True
         return self._replicas.workers.submit(index, lambda: self._run(index, shard))
 
     def close(self) -> None:
-        """After Ctrl-C, stop the replicas: the first one works on the user's own model."""
+        """Undo what an unfinished call wrote. After Ctrl-C, stop the replicas first: one works on the user's model."""
         if self._is_running:
             self._turns.abandon()
             self._replicas.workers.interrupt()
@@ -98,7 +98,7 @@ class ThreadedLaunch:
         device, home = self._split.devices[index], self._split.devices[0]
         try:
             self._turns.begin(index)
-            self._unwalked.enter(index)
+            self._opaque_state.enter(index)
             with ExitStack() as stack:
                 self._share_writes(index, stack)
                 if device != home or (self._may_meet_host and home.type != "cpu"):
@@ -120,8 +120,8 @@ class ThreadedLaunch:
             if index == 0 and self._kind not in self._replicas.writes:
                 stack.enter_context(shared.probe())
 
-    def join(self, *tickets: Ticket) -> Sequence[Any]:
-        outcomes = list(map(redeem, tickets))
+    def join(self, *jobs: PendingResult) -> Sequence[Any]:
+        outcomes = list(map(wait_for, jobs))
         self._is_running = False
         try:
             results = results_of(outcomes, self._split.devices)
@@ -134,7 +134,7 @@ class ThreadedLaunch:
         return results
 
     def _settle_after(self, error: BaseException) -> None:
-        """Writes that came before the error in every replica stay, as on one device."""
+        """Keep the writes that came before the error in every replica, as on one device, or else undo them."""
         with suppress(RuntimeError):  # joining them may run out of memory too
             if self._copies.have_all_written(self._split):
                 self._copies.write_back(self._split, self._options.dim, self._shared)
@@ -171,14 +171,14 @@ class ThreadedLaunch:
         if self._replicas.like_stock:  # the rest is what its users expect
             return
         state, dim = self._copies.references, self._options.dim
-        self._unwalked.return_locals(lambda parts: StoredJoiner(self._split, dim, state, {}).join(parts))
-        if len(self._models) > 1 and (names := self._unwalked.resized_containers()):
+        self._opaque_state.return_locals(lambda parts: StoredJoiner(self._split, dim, state, {}).join(parts))
+        if len(self._models) > 1 and (names := self._opaque_state.resized_containers()):
             warn(
                 "shared container",
                 f"{', '.join(names[:3])} is too large to be copied, so every replica writes to the same one, and it "
                 "has changed more often than on one device. Make that change outside forward.",
             )
-        if names := self._copies.diverged_tensors() + self._unwalked.diverged_arrays():
+        if names := self._copies.diverged_tensors() + self._opaque_state.diverged_arrays():
             warn(
                 "diverged",
                 f"Each replica changed {', '.join(names[:3])} from its own shard, and only the first replica's change "
@@ -193,7 +193,7 @@ class ThreadedLaunch:
 
 
 def _kind_of(model: nn.Module, shard: Call) -> tuple:
-    """Calls of one kind are expected to write alike."""
+    """A key that is the same for calls that are expected to write alike."""
     flags = tuple((path, value if type(value) is bool else type(value)) for path, value, _ in shard.slots)
     return model.training, torch.is_grad_enabled(), flags
 
@@ -229,7 +229,7 @@ class ThreadedReplica(ProgramPart):
         super().__init__()
         self.index, self.device = index, device
 
-    def forward(self, launch: ThreadedLaunch, shard: Call) -> Ticket:
+    def forward(self, launch: ThreadedLaunch, shard: Call) -> PendingResult:
         return launch.start(self.index, shard)
 
     def extra_repr(self) -> str:

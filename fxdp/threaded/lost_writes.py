@@ -16,10 +16,12 @@ from fxdp.errors import FxdpError
 from fxdp.model import objects
 from fxdp.model.references import References
 from fxdp.threaded.clone import Clone
-from fxdp.threaded.watch import Watch
+from fxdp.threaded.watch import HolderWatch
 
 
 class TensorWatch:
+    """Notices which tensors are written in place."""
+
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = [tensor for tensor in tensors if not tensor.is_inference()]  # those keep no version
         self._versions = _torch.versions(self._tensors)
@@ -44,7 +46,7 @@ class ArgumentWatch:
             for part in objects.reachable(value, callable, set()) if name != call.target_key else ():
                 self._names[id(part)] = name
                 parts.append(part)
-        self._holders = Watch(part for part in parts if not isinstance(part, Tensor))
+        self._holders = HolderWatch(part for part in parts if not isinstance(part, Tensor))
         self._tensors = TensorWatch([part for part in parts if isinstance(part, Tensor)])
 
     def changed(self) -> list[str]:
@@ -71,8 +73,8 @@ class BackwardHookWatch:
             if place in self._seen or (owner := weak_clone()) is None:
                 return hook(*args)
             self._seen.add(place)
-            reached = map(references.objects.get, nx.descendants(references.graph, id(original)))
-            watch = Watch(owner.of(part) for part in reached if objects.is_holder(part))
+            reached = map(references.objects.get, nx.descendants(references.links, id(original)))
+            watch = HolderWatch(owner.of(part) for part in reached if objects.is_holder(part))
             result = hook(*args)
             if watch.changed():
                 warn(

@@ -20,7 +20,7 @@ from fxdp.runtime.shards import Split
 from fxdp.threaded.clone import Clone
 from fxdp.threaded.lost_writes import TensorWatch
 from fxdp.threaded.merging import assigned_keys, merge
-from fxdp.threaded.watch import Watch
+from fxdp.threaded.watch import HolderWatch
 
 
 class SharedWrites:
@@ -37,7 +37,7 @@ class SharedWrites:
         self.has_written = False
         self.grown: list[Any] = []
         self._holders, self._clones, self._split = {id(holder): holder for holder in holders}, clones, split
-        self._watch, self._tensors, self._tensor_watch = Watch(holders), tensors, TensorWatch(tensors)
+        self._watch, self._tensors, self._tensor_watch = HolderWatch(holders), tensors, TensorWatch(tensors)
         self._copy_watches = [TensorWatch(list(map(clone.of, tensors))) for clone in clones]
         self._passed_on: set[tuple[int, Any]] = set()
         self._assigned: dict[tuple[int, Any], list[Any]] = defaultdict(list)

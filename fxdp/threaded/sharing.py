@@ -14,7 +14,7 @@ from fxdp.model.references import References
 def share_plain_objects(
     references: References, home: torch.device, records: Iterable[int], copies_blanks: bool
 ) -> list[Any]:
-    """Drop from the graph whatever leads to nothing that must follow a replica to its device.
+    """Drop from ``references`` whatever leads to nothing that must follow a replica to its device.
 
     Args:
         records: Ids of containers that ``forward`` adds to. The tensors in them are results, and stay where they are.

@@ -24,7 +24,7 @@ def diverged() -> FxdpError:
 
 
 class SyncBatchNorm(TorchFunctionMode):
-    """Replicas meet at each BatchNorm and exchange moments. Autograd then needs no meeting in backward."""
+    """Has the replicas meet at each BatchNorm and exchange moments. Autograd then needs no meeting in backward."""
 
     def __init__(self, index: int, turns: Turns, master: Callable[[Any], Any]) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ class Abandoned(Exception):
 
 
 class Turns:
-    """Replicas that share a random generator run one after another, so that a seed always gives the same run.
+    """Runs replicas that share a random generator one after another, so that a seed always gives the same run.
 
     Args:
         may_wait: Whether the model's own code may wait for another replica. Turns are then given up when it does.
@@ -53,7 +53,7 @@ class Turns:
             self._changed.notify_all()
 
     def abandon(self) -> None:
-        """Replicas that wait for a turn or a meeting give up."""
+        """Have the replicas that wait for a turn or a meeting give up."""
         with self._changed:
             self._is_abandoned = True
             self._changed.notify_all()
@@ -80,7 +80,7 @@ class Turns:
 
 
 def _is_blocked(thread: int, since: float) -> bool:
-    """Queues, barriers, events and semaphores all wait on a condition."""
+    """Whether a thread waits for another. Queues, barriers, events and semaphores all wait on a condition."""
     frame = sys._current_frames().get(thread)
     is_waiting = frame is not None and frame.f_code is threading.Condition.wait.__code__
     return is_waiting or time.monotonic() - since > _LONGEST_TURN_SECONDS

@@ -9,7 +9,7 @@ from typing import Any
 from fxdp.model import objects
 
 
-class Watch:
+class HolderWatch:
     """Remembers the entries of some holders. They are compared by identity."""
 
     def __init__(self, holders: Iterable[Any]) -> None:

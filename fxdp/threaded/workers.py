@@ -14,7 +14,7 @@ from fxdp import _torch
 from fxdp.devices.naming import Autocast, as_current
 from fxdp.devices.streams import CallerStreams
 from fxdp.runtime.blame import blame
-from fxdp.threaded.thread import Ticket, Worker, stop_all
+from fxdp.threaded.thread import PendingResult, Worker, stop_all
 from fxdp.threaded.turns import Abandoned
 
 
@@ -26,7 +26,7 @@ class Workers:
         self._threads: dict[int, Worker] = {}
         weakref.finalize(self, stop_all, self._threads.values())
 
-    def submit(self, index: int, work: Callable[[], Any]) -> Ticket:
+    def submit(self, index: int, work: Callable[[], Any]) -> PendingResult:
         inherited = _caller_state(self._devices, self._devices[index])
 
         def run() -> Any:
@@ -59,7 +59,7 @@ class Workers:
 
 
 def results_of(outcomes: list[tuple[Any, BaseException | None]], devices: Sequence[torch.device]) -> list[Any]:
-    """Raises the first replica's error. ``outcomes`` is then emptied, so that no frame refers to it."""
+    """The replicas' results, or the first one's error. ``outcomes`` is then emptied, so that no frame holds it."""
     failed = [index for index, outcome in enumerate(outcomes) if outcome[1] is not None]
     if not failed:
         return [result for result, _ in outcomes]

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from unittest import mock
 
 import torch
 
@@ -13,8 +14,6 @@ from fxdp.virtual.redirect import on_device
 from fxdp.virtual.registration import register
 
 MAX_COUNT = 127  # a device index is a signed byte
-
-_ABSENT = object()
 
 
 @contextlib.contextmanager
@@ -45,19 +44,6 @@ def virtual_devices(count: int = 2, *, redirect_cuda: bool = False) -> Iterator[
     ]
     with contextlib.ExitStack() as stack:
         for patch in patches:
-            stack.enter_context(_replaced(*patch))
+            stack.enter_context(mock.patch.object(*patch, create=True))  # a CPU-only build lacks some
         stack.enter_context(on_device(0))
         yield [torch.device(NAME, index) for index in range(count)]
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = vars(owner).get(name, _ABSENT)  # it may be inherited, or missing from a CPU-only build
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if original is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)

@@ -84,7 +84,7 @@ class _HostAliases:
             )
 
     def follow_resizes(self) -> None:
-        """``resize_`` and ``out=`` may have given a stand-in new memory or a new shape."""
+        """Point each written tensor at its alias again, where ``resize_`` or ``out=`` has changed that."""
         for tensor, host, before in self.written.values():
             if _geometry(host) != before:
                 point_at(tensor, host)

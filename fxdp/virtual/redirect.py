@@ -12,7 +12,7 @@ from fxdp.virtual.backend import NAME, DeviceLike, current, resolve, state
 
 # Not a ``contextmanager``, which assigns to an error on its way out. A frozen dataclass refuses that.
 class on_device:
-    """Like ``torch.cuda.device``. Also turns ``redirect_cuda`` on in a worker thread."""
+    """Makes a device current, as ``torch.cuda.device`` does. Also turns ``redirect_cuda`` on in a worker thread."""
 
     def __init__(self, device: DeviceLike) -> None:
         self._device = device

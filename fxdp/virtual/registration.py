@@ -17,7 +17,7 @@ _libraries: list[torch.library.Library] = []  # kernels are removed when their l
 
 
 class _DeviceModule(_torch.DeviceModuleBase):
-    """``torch.vdev``. All devices draw from the CPU's generator."""
+    """Serves as ``torch.vdev``. All devices draw from the CPU's generator."""
 
     def is_available(self) -> bool:
         return state.count > 0
@@ -44,7 +44,7 @@ class _DeviceModule(_torch.DeviceModuleBase):
         torch.set_rng_state(rng_state)
 
     def manual_seed_all(self, seed: int) -> None:
-        """``torch.manual_seed`` calls this, and seeds the CPU's generator itself."""
+        """Do nothing: ``torch.manual_seed`` calls this, and seeds the CPU's generator itself."""
 
 
 def register() -> None:

@@ -12,7 +12,8 @@ from torch import nn
 
 from benchmarks import agreement, measure, overlap, step, subjects, timing, traffic, varied
 from benchmarks.machine import VirtualDevices
-from benchmarks.workloads import FULL, TINY, Workload, criterion
+from benchmarks.workloads import FULL, TINY, TrainingJob, criterion
+from fxdp.cli.bench.timing import FEWEST_REPEATS
 from tests.support import ROOT
 
 
@@ -61,8 +62,8 @@ def cell(devices):
     def batch(rows, device):
         return torch.randn(rows, 4, device=device), torch.randint(3, (rows,), device=device)
 
-    workload = Workload(lambda: nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Dropout()), batch, 4)
-    return subjects.Cell("gpt2", workload, workload.build().to(devices[0]), 2, VirtualDevices(devices))
+    workload = TrainingJob(lambda: nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Dropout()), batch, 4)
+    return subjects.GridCell("gpt2", workload, workload.build().to(devices[0]), 2, VirtualDevices(devices))
 
 
 def test_the_check_expects_the_right_batchnorm_statistics(cell):
@@ -168,9 +169,9 @@ def test_warming_takes_the_first_steps_and_times_nothing(cell, monkeypatch, caps
     assert steps == [2] * timing.FIRST_STEPS and not capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("compiles", "first_steps", "repeats"), [(False, 1, 2), (True, 3, timing.FEWEST_REPEATS)])
+@pytest.mark.parametrize(("compiles", "first_steps", "repeats"), [(False, 1, 2), (True, 3, FEWEST_REPEATS)])
 def test_a_very_slow_row_takes_few_steps(cell, monkeypatch, compiles, first_steps, repeats):
-    monkeypatch.setattr(timing, "time_once", lambda step, machine: timing.Sample(5000, 4000))
+    monkeypatch.setattr(timing, "time_once", lambda step, synchronize: timing.Sample(5000, 4000))
     times = timing.time_step(lambda: None, cell.machine, compiles=compiles)
     assert (len(times["first_steps_ms"]), times["repeats"]) == (first_steps, repeats)
 
@@ -187,8 +188,8 @@ def test_varied_rows_see_the_same_lengths_without_a_trace_for_each(devices):
     def batch(rows, device, length=5):
         return torch.randn(rows, length, 4, device=device), torch.randint(3, (rows, length), device=device)
 
-    workload = Workload(lambda: nn.Linear(4, 3), batch, 4, range(10, 40))
-    cell = subjects.Cell("gpt2", workload, workload.build().to(devices[0]), 2, VirtualDevices(devices))
+    workload = TrainingJob(lambda: nn.Linear(4, 3), batch, 4, range(10, 40))
+    cell = subjects.GridCell("gpt2", workload, workload.build().to(devices[0]), 2, VirtualDevices(devices))
     ours, stock = measure.measure(cell, "fxdp-varied"), measure.measure(cell, "stock-varied")
     for phase in ("new", "drawn"):
         assert ours[phase]["lengths"] == stock[phase]["lengths"] and ours[phase]["traces"] <= 2

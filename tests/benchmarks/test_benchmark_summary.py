@@ -1,4 +1,4 @@
-"""Tables, targets, projection and chart, from made-up results."""
+"""Tables, projection and chart, from made-up results."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("matplotlib")
 
-from benchmarks import projection, summary, targets
+from benchmarks import projection, summary
 
 
 def row(ms, host_ms=None):
@@ -19,11 +19,8 @@ def cell(model, replicas, rows):
 
 
 def results(*cells, card="Some GPU"):
-    return {"hardware": [card], "versions": {"torch": "2"}, "size": "full", "precision": "fp32", "cells": list(cells)}
-
-
-def verdicts(*cells):
-    return {verdict.target.what: verdict[1:] for verdict in targets.judge(results(*cells))}
+    conditions = {"size": "full", "precision": "fp32", "dropout": "off"}
+    return {"hardware": [card], "versions": {"torch": "2"}, **conditions, "cells": list(cells)}
 
 
 @pytest.fixture
@@ -36,37 +33,14 @@ def files(tmp_path):
     return write
 
 
-def test_a_target_is_judged_by_its_worst_case_and_skipped_if_not_measured():
-    found = verdicts(
-        cell("gpt2", 2, {"fxdp": row(10), "stock": row(120), "graphs": row(10)}),
-        cell("gpt2", 8, {"fxdp": row(40), "stock": row(120), "graphs": row(32)}),
-        cell("mobilenet_v3", 2, {"fxdp": row(10), "stock": row(4000)}),
-    )
-    assert found == {
-        "Speed-up over stock": (3, "gpt2, 8 replicas", 3, 1),
-        "Its geometric mean, without MobileNetV3": (pytest.approx(6), "over 2 cells", 1, 1),
-        "Time against hand-made CUDA graphs": (1.25, "gpt2, 8 replicas", 2, 1),
-    }
-
-
-def test_a_failed_row_misses_its_target():
-    found = verdicts(
-        cell("gpt2", 2, {"fxdp": row(10), "stock": row(120)}),
-        cell("gpt2", 4, {"fxdp": {"error": "differs"}, "stock": row(120)}),
-    )
-    assert found["Speed-up over stock"] == (None, "gpt2, 4 replicas", 2, 1)
-    assert found["Its geometric mean, without MobileNetV3"][0] is None
-
-
-def test_every_target_can_be_measured():
+def test_every_table_can_be_filled():
     phases = {phase: row(10) | {"traces": 2, "graph_bytes": 0} for phase in summary.PHASES}
     rows = {name: row(10) for names in [*summary.TABLES.values(), ["shard", "kernels"]] for name in names}
     rows |= {"fxdp-varied": {**phases, "traces": 2}, "stock-varied": phases}
     found = results(cell("resnet50", 2, rows), cell("bert-base", 2, rows), cell("bert-base", 8, rows))
     found["traffic"] = {"model": "gpt2", "replicas": 2, "size": "full"}
     found["traffic"] |= {"fxdp_bytes": 9, "stock_bytes": 14, "gradient_bytes": 9, "logit_bytes": 5}
-    assert len(targets.judge(found)) == len(targets.TARGETS)
-    assert summary.render(found, projection.BANDWIDTHS).count("### ") == len(summary.TABLES) + 5
+    assert summary.render(found, projection.BANDWIDTHS).count("### ") == len(summary.TABLES) + 4
 
 
 def test_the_projection_by_hand():

@@ -15,7 +15,7 @@ pytest.importorskip("torchvision")
 pytest.importorskip("timm")
 pytest.importorskip("transformers")
 
-from benchmarks import coverage, verdicts
+from benchmarks import contenders, coverage
 from benchmarks.architectures import ARCHITECTURES, ROWS, Architecture
 
 
@@ -45,7 +45,7 @@ def test_the_command_reports_on_the_named_models(tmp_path):
     assert models["gmlp"]["stock"]["verdict"] == "same"
 
 
-def test_a_wrong_gradient_is_told_apart_by_whether_it_comes_with_a_warning(devices):
+def test_a_wrong_gradient_differs_with_or_without_a_warning(devices):
     def halve_a_gradient(model):
         model[0].bias.register_hook(lambda gradient: gradient / 2)
         return model
@@ -54,15 +54,21 @@ def test_a_wrong_gradient_is_told_apart_by_whether_it_comes_with_a_warning(devic
         warnings.warn("the gradients will be wrong", stacklevel=1)
         return halve_a_gradient(model)
 
-    trial = verdicts.Trial(tiny(), devices)
-    silent = trial.judge(halve_a_gradient)
-    assert (silent["verdict"], silent["differs_in"]) == (verdicts.SILENT, ["gradients"])
-    assert trial.judge(warn_first)["verdict"] == verdicts.WARNS
+    baseline = contenders.Baseline(tiny(), devices)
+    for found in map(baseline.judge, (halve_a_gradient, warn_first)):
+        assert (found["verdict"], found["differs_in"]) == (contenders.DIFFERS, ["gradients"])
+
+
+@pytest.mark.parametrize(("spread", "outcome"), [(0.8, "met"), (0.79, "MISSED")])
+def test_a_model_that_is_not_captured_whole_has_a_target_of_its_own(spread, outcome):
+    found = {"verdict": "same", "form": "islands", "spread": 1.0, "measured_spread": spread}
+    text = coverage.summary({"tiny": {"has_batchnorm": False, **dict.fromkeys(coverage.CONTENDERS, found)}})
+    assert outcome in next(line for line in text.splitlines() if "not captured whole" in line)
 
 
 def test_a_model_that_is_still_random_gets_no_verdict(devices):
-    with pytest.raises(verdicts.UnrepeatableError):
-        verdicts.Trial(tiny(nn.RReLU()), devices)
+    with pytest.raises(contenders.UnrepeatableError):
+        contenders.Baseline(tiny(nn.RReLU()), devices)
 
 
 def test_a_model_that_raises_under_fxdp_fails_the_command(devices, monkeypatch, capsys):

@@ -100,7 +100,7 @@ def test_what_stock_does(read, forward, setup, result, detail):
 )
 def test_random_numbers_give_no_false_alarm(read, forward, result):
     found = read(model(forward))
-    assert (found.stock.result, found.fxdp.result) == (result, result.replace("differs", "agrees"))
+    assert (found.stock.result, found.fxdp.result) == (result, "agrees")
 
 
 def test_batchnorm_is_named_for_both_sides_and_eval_rules_it_out(read):

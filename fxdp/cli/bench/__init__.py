@@ -35,20 +35,20 @@ def _steps(text: str) -> int:
 def run(options: argparse.Namespace) -> int:
     from fxdp.cli.bench.steps import CONTENDERS, FXDP, Bench
 
-    with running.best_devices(options.devices) as placement:
-        running.autocast(options, placement)  # refused before any work, if it cannot be had
-        target = load_target(options, placement.devices)
-        bench = Bench(target, placement, options)
-        running.say(*running.heading(target, placement))
+    with running.best_devices(options.devices) as choice:
+        running.autocast(options, choice)  # refused before any work, if it cannot be had
+        target = load_target(options, choice.devices)
+        bench = Bench(target, choice, options)
+        running.say(*running.heading(target, choice))
         running.say(f"Step: {'inference' if options.eval else 'forward and backward'}", "")
         timings = {}
-        with target.running(len(placement.devices)):
+        with target.running(len(choice.devices)):
             for number, name in enumerate(CONTENDERS, 1):
                 print(f"[{number}/{len(CONTENDERS)}] {name} ...", file=sys.stderr, flush=True)
                 timing = timings[name] = bench.time(name)
                 print(f"      {'fails' if timing.error else f'{timing.median:.1f} ms'}", file=sys.stderr, flush=True)
     print(_table(timings))
-    running.say(*_remarks(timings, placement))
+    running.say(*_remarks(timings, choice))
     if (error := timings[FXDP].error) and options.verbose:
         raise error
     return int(error is not None)
@@ -71,7 +71,7 @@ def _table(timings: dict[str, "Timing"]) -> str:
     return tabulate(rows, headers, disable_numparse=True, colalign=["left", *["right"] * 4]) + "\n"
 
 
-def _remarks(timings: dict[str, "Timing"], placement: running.DeviceChoice) -> list[str]:
+def _remarks(timings: dict[str, "Timing"], choice: running.DeviceChoice) -> list[str]:
     from fxdp.cli.bench.steps import ONE_DEVICE
     from fxdp.cli.report.verdicts import crash
 
@@ -81,9 +81,9 @@ def _remarks(timings: dict[str, "Timing"], placement: running.DeviceChoice) -> l
         return [f"Even on one device, the model {crashes[ONE_DEVICE]}", advice]
     lines = [f"{name} {detail}" for name, detail in crashes.items()]
     lines += [timing.remark for timing in timings.values() if timing.remark]
-    if not placement.gpus:
+    if not choice.gpus:
         lines.append("These times are from the CPU, and say nothing about GPUs.")
-    elif placement.gpus < len(placement.devices):
+    elif choice.gpus < len(choice.devices):
         lines.append(
             "Replicas share a GPU, so these times show the cost on the host. They show neither the gain from more "
             "GPUs nor the cost of copies between them."

@@ -3,7 +3,6 @@
 import argparse
 import gc
 import statistics
-import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from fxdp import tree
 from fxdp.api import report
 from fxdp.checking.twins import twin_of
 from fxdp.cli import running
+from fxdp.cli.bench.timing import FIRST_STEPS, Sample, repeat, time_once
 from fxdp.cli.errors import UsageError
 from fxdp.cli.target import Target
 from fxdp.cli.target.inputs import with_criterion
@@ -26,13 +26,12 @@ from fxdp.devices.redirect import EagerRedirect
 # Stock comes last, since some of its failures leave CUDA unusable.
 FXDP, ONE_DEVICE, STOCK = CONTENDERS = ("fxdp", "one device", "nn.DataParallel")
 
-_WARM_UP_STEPS = 3  # the first traces, and the second captures CUDA graphs
-_FEWEST_STEPS, _MOST_STEPS, _BUDGET_MS = 3, 30, 3000
+_MOST_STEPS, _BUDGET_MS = 30, 3000
 
 
 @dataclass
 class Timing:
-    """In milliseconds, until the devices have finished."""
+    """One contender's times in milliseconds, until the devices have finished, or its error."""
 
     warm_up: float = 0.0
     steps: list[float] = field(default_factory=list)
@@ -45,17 +44,17 @@ class Timing:
 
 
 class Bench:
-    """Each contender gets its own copy of the model, on the first device, and the batch lies there too."""
+    """Times the contenders. Each gets its own copy of the model on the first device, where the batch lies too."""
 
-    def __init__(self, target: Target, placement: running.DeviceChoice, options: argparse.Namespace) -> None:
-        self._target, self._placement, self._options = target, placement, options
-        self._home = placement.devices[0]
+    def __init__(self, target: Target, choice: running.DeviceChoice, options: argparse.Namespace) -> None:
+        self._target, self._choice, self._options = target, choice, options
+        self._home = choice.devices[0]
         self._arguments = send_all((target.args, target.kwargs), self._home)
 
     def time(self, name: str) -> Timing:
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Was asked to gather along dimension 0")  # stock, of a loss
+            # Stock warns of every loss that it gathers. The model's own warnings have been shown by then.
+            with warnings.catch_warnings(action="ignore" if name == STOCK else None):
                 return self._time_fxdp() if name == FXDP else self._time_plain(name)
         except UsageError:
             raise
@@ -76,15 +75,15 @@ class Bench:
 
     def _time_fxdp(self) -> Timing:
         target = self._copy()
-        net = running.parallelize_target(target, self._placement, self._options)
+        net = running.parallelize_target(target, self._choice, self._options)
         timing, made = self._measure(net, target), report(net)
-        graphs = f", {'with' if made.graph_replays else 'without'} CUDA graphs" if self._placement.gpus else ""
-        return replace(timing, remark=f"fxdp ran in the {made.form} form ({made.reason}){graphs}.")
+        replays = f", {'with' if made.graph_replays else 'without'} CUDA graphs" if self._choice.gpus else ""
+        return replace(timing, remark=f"fxdp ran in the {made.form} form ({made.reason}){replays}.")
 
     def _time_plain(self, name: str) -> Timing:
         target = self._copy_at_home()
         if name == STOCK:
-            indices = [device.index for device in self._placement.devices]
+            indices = [device.index for device in self._choice.devices]
             stock = nn.DataParallel(target.model, indices, dim=self._options.dim)
             return self._measure(with_criterion(stock, target.criterion), target)
         try:
@@ -103,30 +102,21 @@ class Bench:
         return replace(self._measure(redirected, target), remark=remark)
 
     def _measure(self, call: Callable, target: Target) -> Timing:
-        timing = Timing(sum(self._step(call, target) for _ in range(_WARM_UP_STEPS)))
-        steps, wanted = timing.steps, self._options.steps
-        while len(steps) < (wanted or _FEWEST_STEPS) or (
-            not wanted and len(steps) < _MOST_STEPS and sum(steps) < _BUDGET_MS
-        ):
-            steps.append(self._step(call, target))
-        return timing
+        def take() -> Sample:
+            args, kwargs = twin_of(self._arguments)  # the model may write to them
+            _modules(target).zero_grad()
+            return time_once(lambda: self._step(call, args, kwargs), self._choice.synchronize)
 
-    def _step(self, call: Callable, target: Target) -> float:
-        args, kwargs = twin_of(self._arguments)  # the model may write to them
-        _modules(target).zero_grad()
-        self._synchronize()
-        start = time.perf_counter()
+        warm_up, wanted = sum(take().wall_ms for _ in range(FIRST_STEPS)), self._options.steps
+        samples = [take() for _ in range(wanted)] if wanted else repeat(take, _BUDGET_MS, _MOST_STEPS)
+        return Timing(warm_up, [sample.wall_ms for sample in samples])
+
+    def _step(self, call: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
         with torch.set_grad_enabled(not self._options.eval):
-            with running.autocast(self._options, self._placement):
+            with running.autocast(self._options, self._choice):
                 result = call(*args, **kwargs)
             if roots := [tensor for tensor in tree.tensors(result) if tensor.requires_grad and not self._options.eval]:
                 torch.autograd.backward([root.mean().real for root in roots])
-        self._synchronize()
-        return 1e3 * (time.perf_counter() - start)
-
-    def _synchronize(self) -> None:
-        for index in range(self._placement.gpus):
-            torch.cuda.synchronize(index)
 
 
 def _modules(target: Target) -> nn.Module:

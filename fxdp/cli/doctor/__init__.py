@@ -84,7 +84,7 @@ def _line(finding: Finding) -> str:
 
 
 def anonymous(text: str) -> str:
-    """Without folders, the user's name, the machine's, or codes that act on a terminal."""
+    """Remove folders, the user's name, the machine's, and codes that act on a terminal."""
     if len(home := os.path.expanduser("~")) > 1:
         text = re.sub(rf"{re.escape(home)}(?!\w)", "~", text)
     text = _PATH.sub(".../", text)

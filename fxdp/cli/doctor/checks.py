@@ -34,27 +34,27 @@ _IOMMU = (
 )
 
 
-def versions(placement: DeviceChoice) -> str:
+def versions(choice: DeviceChoice) -> str:
     found = [f"torch {torch.__version__}"]
     if torch.version.cuda or torch.version.hip:
         found.append(f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}")
-    if placement.gpus:
+    if choice.gpus:
         found.append(f"cuDNN {torch.backends.cudnn.version()}")
         found.append(f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}" if _torch.HAS_NCCL else "no NCCL")
     return ", ".join([*found, *(f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ)])
 
 
-def devices(placement: DeviceChoice) -> str:
-    if not placement.gpus:
+def devices(choice: DeviceChoice) -> str:
+    if not choice.gpus:
         return "no GPU is visible, so virtual devices stand in: they test fxdp's logic, and no hardware"
-    cards = list(map(torch.cuda.get_device_properties, range(placement.gpus)))
+    cards = list(map(torch.cuda.get_device_properties, range(choice.gpus)))
     kinds = Counter(f"{card.name}, {card.total_memory / 2**30:.0f} GiB, sm_{card.major}{card.minor}" for card in cards)
     listed = "; ".join(f"{count} x {kind}" for kind, count in kinds.items())
-    return listed + ("; two replicas share it" if placement.gpus == 1 else _hint_at_shares(cards))
+    return listed + ("; two replicas share it" if choice.gpus == 1 else _hint_at_shares(cards))
 
 
 def _hint_at_shares(cards: list[Any]) -> str:
-    """The count of multiprocessors is a first guess at a card's speed."""
+    """Suggest ``shares`` for unequal cards. The count of multiprocessors is a first guess at a card's speed."""
     sizes = [card.multi_processor_count for card in cards], [round(card.total_memory / 2**30) for card in cards]
     for shares, what in zip(sizes, ("multiprocessors", "memory"), strict=True):
         if min(shares) < _NEARLY_EQUAL * max(shares):
@@ -65,14 +65,14 @@ def _hint_at_shares(cards: list[Any]) -> str:
     return ""
 
 
-def _need_two_gpus(placement: DeviceChoice) -> None:
-    if placement.gpus < 2:
+def _need_two_gpus(choice: DeviceChoice) -> None:
+    if choice.gpus < 2:
         raise Untestable("needs two GPUs")
 
 
-def peer_access(placement: DeviceChoice) -> str:
-    _need_two_gpus(placement)
-    pairs = list(itertools.permutations(range(placement.gpus), 2))
+def peer_access(choice: DeviceChoice) -> str:
+    _need_two_gpus(choice)
+    pairs = list(itertools.permutations(range(choice.gpus), 2))
     without = [f"{a}>{b}" for a, b in pairs if not torch.cuda.can_device_access_peer(a, b)]
     if not without:
         return f"between all {len(pairs)} ordered pairs"
@@ -80,50 +80,50 @@ def peer_access(placement: DeviceChoice) -> str:
     return f"none for {which}; those copies pass through the host, which is slower"
 
 
-def peer_copy(placement: DeviceChoice) -> str:
-    if placement.gpus == 1:
+def peer_copy(choice: DeviceChoice) -> str:
+    if choice.gpus == 1:
         raise Untestable("needs two GPUs")
-    pairs = list(itertools.permutations(placement.devices, 2))
+    pairs = list(itertools.permutations(choice.devices, 2))
     faults = [next(filter(None, (peers.copy_fault(*pair, size) for size in _SIZES)), None) for pair in pairs]
     if found := list(filter(None, faults)):
         raise Fault(f"corrupt for {len(found)} of {len(pairs)} ordered pairs: {'; '.join(found[:4])}. {_IOMMU}")
-    return f"intact for all {len(pairs)} ordered pairs{'' if placement.gpus else ' of virtual devices'}"
+    return f"intact for all {len(pairs)} ordered pairs{'' if choice.gpus else ' of virtual devices'}"
 
 
-def _patterns(placement: DeviceChoice, size: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Another for each GPU, on the host and on that GPU. They are small whole numbers, so their sum is exact."""
-    on_host = [(torch.arange(size // 4) % 1009 + 1009.0) * (index + 1) for index in range(placement.gpus)]
-    placed = [pattern.to(device, copy=True) for pattern, device in zip(on_host, placement.devices, strict=True)]
+def _patterns(choice: DeviceChoice, size: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """A pattern for each GPU, on the host and on that GPU. They are small whole numbers, so their sum is exact."""
+    on_host = [(torch.arange(size // 4) % 1009 + 1009.0) * (index + 1) for index in range(choice.gpus)]
+    placed = [pattern.to(device, copy=True) for pattern, device in zip(on_host, choice.devices, strict=True)]
     return on_host, placed
 
 
-def _need_nccl(placement: DeviceChoice) -> str:
-    """Returns why fxdp uses it."""
-    _need_two_gpus(placement)
-    uses_nccl, reason = transport.choose(tuple(placement.devices), max(_SIZES))
+def _need_nccl(choice: DeviceChoice) -> str:
+    """Skip the check unless fxdp uses NCCL here, and return why it does."""
+    _need_two_gpus(choice)
+    uses_nccl, reason = transport.choose(tuple(choice.devices), max(_SIZES))
     if not uses_nccl:
         raise Untestable(f"fxdp does not use NCCL here, and copies from device to device instead: {reason}")
     return reason
 
 
-def nccl_broadcast(placement: DeviceChoice) -> str:
-    reason = _need_nccl(placement)
+def nccl_broadcast(choice: DeviceChoice) -> str:
+    reason = _need_nccl(choice)
     for size in _SIZES:
-        on_host, placed = _patterns(placement, size)
+        on_host, placed = _patterns(choice, size)
         collectives.nccl_broadcast(placed)
         if wrong := [str(buffer.device) for buffer in placed if not torch.equal(buffer.cpu(), on_host[0])]:
             raise Fault(f"{size:,} bytes arrived changed on {', '.join(wrong)}. {_NCCL_FIX}")
-    return f"intact on {placement.gpus} GPUs; {reason}"
+    return f"intact on {choice.gpus} GPUs; {reason}"
 
 
-def nccl_reduce(placement: DeviceChoice) -> str:
-    _need_nccl(placement)
+def nccl_reduce(choice: DeviceChoice) -> str:
+    _need_nccl(choice)
     for size in _SIZES:
-        on_host, placed = _patterns(placement, size)
+        on_host, placed = _patterns(choice, size)
         collectives.nccl_reduce(placed, total := torch.empty_like(placed[0]))
         if not torch.equal(total.cpu(), torch.stack(on_host).sum(0)):
             raise Fault(f"the sum of {size:,} bytes from each GPU is wrong. {_NCCL_FIX}")
-    return f"exact over {placement.gpus} GPUs"
+    return f"exact over {choice.gpus} GPUs"
 
 
 CHECKS: dict[str, Callable[[DeviceChoice], str]] = {
@@ -143,11 +143,10 @@ CHECKS: dict[str, Callable[[DeviceChoice], str]] = {
 }
 
 
-def examine(name: str, placement: DeviceChoice) -> Finding:
+def examine(name: str, choice: DeviceChoice) -> Finding:
     try:
-        detail = CHECKS[name](placement)
-        for index in range(placement.gpus):  # so that a late error or a hang is laid at this check's door
-            torch.cuda.synchronize(index)
+        detail = CHECKS[name](choice)
+        choice.synchronize()  # so that a late error or a hang is laid at this check's door
     except Untestable as reason:
         return Finding(name, SKIPPED, str(reason))
     except Fault as fault:
@@ -158,10 +157,10 @@ def examine(name: str, placement: DeviceChoice) -> Finding:
 
 
 def main(names: list[str]) -> None:
-    with best_devices(None) as placement:
+    with best_devices(None) as choice:
         announce(Finding(READY, OK, ""))
         for name in names:
-            announce(examine(name, placement))
+            announce(examine(name, choice))
 
 
 if __name__ == "__main__":

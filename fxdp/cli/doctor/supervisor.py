@@ -27,6 +27,8 @@ _SECONDS_TO_DIE = 2
 
 
 class Finding(NamedTuple):
+    """The result of one check."""
+
     name: str
     status: str
     detail: str
@@ -34,7 +36,7 @@ class Finding(NamedTuple):
 
 
 def announce(finding: Finding) -> None:
-    """In the child."""
+    """Send a finding from the child to its supervisor."""
     print(f"\n{_PREFIX}{json.dumps(finding)}", flush=True)
 
 
@@ -103,7 +105,7 @@ class _Child:
         return self._log.read().decode(errors="replace")
 
     def kill(self) -> None:
-        """A process that is stuck in a driver may not die, and is then left behind."""
+        """End the process. One that is stuck in a driver may not die, and is then left behind."""
         self._process.kill()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_SECONDS_TO_DIE)

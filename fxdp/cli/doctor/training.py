@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fxdp.api import parallelize, report
 from fxdp.checking.precision import without_tf32
-from fxdp.checking.steps import StepResult, largest_differences, train_step
+from fxdp.checking.steps import StepResult, by_largest_entry, errors, train_step
 from fxdp.cli.running import DeviceChoice
 from fxdp.errors import FxdpWarning
 from fxdp.runtime.cuda_graphs.joint_stream import can_span, spanning_fault
@@ -32,44 +32,44 @@ class Untestable(Exception):
     """A check cannot be made on this machine."""
 
 
-def graph_form(placement: DeviceChoice) -> str:
-    return _train(placement.devices, capture="graph", cuda_graphs=False)
+def graph_form(choice: DeviceChoice) -> str:
+    return _train(choice.devices, capture="graph", cuda_graphs=False)
 
 
-def replica_form(placement: DeviceChoice) -> str:
-    return _train(placement.devices, capture="eager")
+def replica_form(choice: DeviceChoice) -> str:
+    return _train(choice.devices, capture="eager")
 
 
-def cuda_graphs(placement: DeviceChoice) -> str:
-    _need_a_gpu(placement)
-    return _train(placement.devices, width=_WIDE, has_norm=False, capture="graph") + " and several buckets in flight"
+def cuda_graphs(choice: DeviceChoice) -> str:
+    _need_a_gpu(choice)
+    return _train(choice.devices, width=_WIDE, has_norm=False, capture="graph") + " and several buckets in flight"
 
 
-def joint_graph(placement: DeviceChoice) -> str:
-    """BatchNorm's exchanges make the whole model one graph across the devices."""
-    _need_a_gpu(placement)
-    if fault := spanning_fault(tuple(dict.fromkeys(placement.devices))):
-        raise Fault(f"{fault}. fxdp gives the same results without such a graph, but BatchNorm is much slower")
-    return _train(placement.devices, width=_WIDE, capture="graph")
+def joint_graph(choice: DeviceChoice) -> str:
+    """Train with BatchNorm, whose exchanges make the whole model one CUDA graph across the devices."""
+    _need_a_gpu(choice)
+    if fault := spanning_fault(tuple(dict.fromkeys(choice.devices))):
+        raise Fault(f"{fault}. fxdp gives the same results without such a CUDA graph, but BatchNorm is much slower")
+    return _train(choice.devices, width=_WIDE, capture="graph")
 
 
-def first_device(placement: DeviceChoice) -> str:
-    if placement.gpus == 1:
+def first_device(choice: DeviceChoice) -> str:
+    if choice.gpus == 1:
         raise Untestable("needs two GPUs")
-    _train(placement.devices[::-1], capture="eager")
-    _train(placement.devices[::-1], has_norm=False, capture="graph")
-    return "both forms; " + _train(placement.devices[::-1], capture="graph")
+    _train(choice.devices[::-1], capture="eager")
+    _train(choice.devices[::-1], has_norm=False, capture="graph")
+    return "both forms; " + _train(choice.devices[::-1], capture="graph")
 
 
-def side_stream(placement: DeviceChoice) -> str:
-    _need_a_gpu(placement)
-    _train(placement.devices, on_side_stream=True, capture="eager")
-    _train(placement.devices, on_side_stream=True, width=_WIDE, has_norm=False, capture="graph")
-    return "both forms; " + _train(placement.devices, on_side_stream=True, width=_WIDE, capture="graph")
+def side_stream(choice: DeviceChoice) -> str:
+    _need_a_gpu(choice)
+    _train(choice.devices, on_side_stream=True, capture="eager")
+    _train(choice.devices, on_side_stream=True, width=_WIDE, has_norm=False, capture="graph")
+    return "both forms; " + _train(choice.devices, on_side_stream=True, width=_WIDE, capture="graph")
 
 
-def dropout(placement: DeviceChoice) -> str:
-    devices = placement.devices
+def dropout(choice: DeviceChoice) -> str:
+    devices = choice.devices
     for capture in ("graph", "eager"):
         torch.manual_seed(0)  # which gives every GPU the same seed
         model = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Sigmoid(), nn.Dropout())
@@ -86,13 +86,13 @@ def dropout(placement: DeviceChoice) -> str:
     return f"masks differ between {len(devices)} replicas and between steps, in both forms"
 
 
-def _need_a_gpu(placement: DeviceChoice) -> None:
-    if not placement.gpus:
+def _need_a_gpu(choice: DeviceChoice) -> None:
+    if not choice.gpus:
         raise Untestable("needs a GPU")
 
 
 def _model(width: int, has_norm: bool) -> nn.Module:
-    """Smooth, so that rounding stays small, and with weights enough for real transfers."""
+    """A model that is smooth, so that rounding stays small, and has weights enough for real transfers."""
     norm = nn.BatchNorm2d(8) if has_norm else nn.Identity()
     stem = nn.Conv2d(3, 8, 3, bias=False), norm, nn.Tanh(), nn.Flatten(), nn.Linear(8 * 6 * 6, width)
     blocks = [layer for _ in range(3) for layer in (nn.LayerNorm(width), nn.GELU(), nn.Linear(width, width))]
@@ -106,7 +106,10 @@ def _train(
     has_norm: bool = True,
     **options: Any,
 ) -> str:
-    """Each step has a new batch in uneven shards, and new weights, so that a stale copy of either would show."""
+    """Train beside one device, and say how close the two are.
+
+    Each step has a new batch in uneven shards, and new weights, so that a stale copy of either would show.
+    """
     torch.manual_seed(0)
     home, rows, model = devices[0], 4 * len(devices) + 1, _model(width, has_norm)
     batches = [(torch.randn(rows, 3, 8, 8), torch.randint(10, (rows,))) for _ in range(_STEPS)]
@@ -118,9 +121,8 @@ def _train(
         with _side_stream(home) if on_side_stream else nullcontext():
             actual = [_step(net, net, x, target, on_side_stream) for x, target in batches]
     said = "".join(f". fxdp warned: {item.message}" for item in caught or () if item.category is FxdpWarning)
-    found, made = largest_differences(actual, expected), report(net)
-    part = max(found, key=found.__getitem__)
-    error, where = found[part]
+    found, made = errors(actual, expected, by_largest_entry), report(net)
+    (_, part, where), error = max(found.items(), key=lambda item: item[1])
     if error > _TOLERANCE:
         raise Fault(f"the {made.form} form differs from one device by {error:.1e} in its {part}, at {where}{said}")
     replays = ""
@@ -129,7 +131,7 @@ def _train(
         needed = 2 * launches * (_STEPS - 1)  # forward and backward
         if made.graph_replays < needed:
             raise Fault(f"CUDA graphs were replayed {made.graph_replays} times, not {needed} or more{said}")
-        replays = f", with {made.graph_replays} graph replays"
+        replays = f", with {made.graph_replays} CUDA graph replays"
     return f"{_STEPS} steps on {', '.join(made.devices)} are within {error:.0e} of one device{replays}"
 
 

@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     if options.code:
         report = replace(report, code=source(net) if report.form else "# There is no code to show yet.")
     if graph_file and report.form not in (None, "single"):
-        write_graph_file(graph_file, draw(net, report.devices, hidden_tensors(report)))
+        write_graph_file(graph_file, draw(net, report.devices, hidden_tensors(report, net.module)))
     elif graph_file and not error:
         raise UsageError("--graph: there is no parallel program to draw.\nPass --input with two or more rows.")
     print({"table": report.__str__, "markdown": report.to_markdown, "json": report.to_json}[options.format]())

@@ -16,7 +16,7 @@ _RENDER_SECONDS = 60
 
 
 def check_graph_file(name: str) -> Path:
-    """Before the work is done. The path is absolute, since the user's code may change the current folder."""
+    """Refuse a file that cannot be written. The path is made absolute, as the user's code may change folders."""
     path = Path(name).absolute()
     suffix = path.suffix.lower()
     if suffix not in _MERMAID + _DOT + _RENDERED:

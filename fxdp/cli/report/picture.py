@@ -35,13 +35,15 @@ class Box:
 
 @dataclass(frozen=True)
 class Picture:
+    """The boxes of a diagram, and the arrows between them."""
+
     devices: tuple[str, ...]
     boxes: list[Box]
     arrows: list[tuple[Box, Box]]
 
 
 def draw(net: fx.GraphModule, devices: Sequence[str], hidden: Sequence[str] = ()) -> Picture:
-    """``hidden`` names the tensors that travel with the weights."""
+    """Draw the program of ``net``. ``hidden`` names the tensors that travel with the weights."""
     drawing = _Drawing(net, hidden, len(devices))
     for node in net.graph.nodes:
         drawing.add(node)
@@ -49,7 +51,7 @@ def draw(net: fx.GraphModule, devices: Sequence[str], hidden: Sequence[str] = ()
 
 
 class _Drawing:
-    """Between two stages, the first device's transfers of one kind share a box, and so do its operations."""
+    """Turns nodes into boxes. Between two stages, the first device's transfers of a kind, or its work, share one."""
 
     def __init__(self, net: fx.GraphModule, hidden: Sequence[str], count: int) -> None:
         self._count = count
@@ -84,7 +86,7 @@ class _Drawing:
             self._sources[node] = list(dict.fromkeys(sources))
 
     def _replicas_within(self, node: fx.Node) -> int:
-        """For an island, a collective or a block that spans the devices, their number; else zero."""
+        """How many devices an island, a collective or a joint block spans; zero for any other node."""
         part = self._part(node)
         if part is None or isinstance(part, Replica):
             return self._count * (node.target is batch_norm_over_shards)
@@ -144,7 +146,7 @@ def _is_join(node: fx.Node) -> bool:
 
 
 def _operations(module: Any) -> list[str]:
-    """Also those inside checkpointed blocks."""
+    """The names of a module's operations, also of those inside checkpointed blocks."""
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     calls = [node for graph in graphs for node in graph.nodes if node.op in ("call_function", "call_method")]
     return [_name(node) for node in calls if node.target not in (operator.getitem, getattr)]

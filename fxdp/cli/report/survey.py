@@ -9,16 +9,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 import fxdp
 from fxdp.checking.steps import backpropagate, leaves
 from fxdp.cli.memory import host_memory
-from fxdp.cli.report.verdicts import Judge, crash
+from fxdp.cli.report.verdicts import SideBySide, crash
 from fxdp.cli.running import DeviceChoice, parallelize_target
 from fxdp.cli.target import Target
 from fxdp.cli.target.choosing import HOW_TO_GIVE_INPUTS
 from fxdp.devices.links import send_all
+from fxdp.model.references import References
 from fxdp.passes.normalize.lower_attributes import NAME as ATTRIBUTES
 from fxdp.passes.normalize.lower_bound_methods import NAME as BOUND_METHODS
 from fxdp.reporting import Report, Verdict
@@ -40,22 +41,23 @@ class Survey(NamedTuple):
 
 def survey(target: Target, devices: Sequence[torch.device], options: argparse.Namespace) -> Survey:
     net = parallelize_target(target, DeviceChoice(list(devices), 0), options)
-    unused, stock, ours, error = fxdp.report(net), None, None, None
+    stock, ours, error = None, None, None
     if target.has_inputs:
         args, kwargs = send_all((target.args, target.kwargs), devices[0])
         weights = sum(p.nbytes for p in net.parameters() if not torch.nn.parameter.is_lazy(p))
         with _brief_warnings():
             try:
                 if _COPIES_TO_COMPARE * len(devices) * weights < host_memory():
-                    judge = Judge(net, args, kwargs)
-                    stock = judge.stock()
-                    ours, net, error = judge.fxdp()
+                    sides = SideBySide(net, args, kwargs)
+                    stock = sides.stock()
+                    ours, net, error = sides.fxdp()
                 else:
                     stock = _NO_ROOM
                     ours = _without_comparing(net, args, kwargs, len(devices))
             except Exception as raised:
                 ours, error = crash(raised), raised
-    if (report := fxdp.report(net)).reason == unused.reason:
+    report = fxdp.report(net)
+    if net._dispatcher._resources.outcome is None:
         report = _without_form(report, _why_no_form(target))
     return Survey(replace(report, model=target.label, inputs=target.inputs_note, stock=stock, fxdp=ours), net, error)
 
@@ -75,20 +77,20 @@ def _why_no_form(target: Target) -> str:
 
 @contextlib.contextmanager
 def _brief_warnings() -> Iterator[None]:
-    """Without the line of source that Python adds, which here would be one of fxdp's."""
+    """Print warnings without the line of source that Python adds, which here would be one of fxdp's."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, kind, *_, **__: print(f"{kind.__name__}: {message}", file=sys.stderr)
         yield
 
 
 def _without_form(report: Report, reason: str) -> Report:
-    """Only what is found by looking at the model; the other rows depend on the form."""
+    """Keep only the rows that come from looking at the model; the others depend on the form."""
     rows = tuple(row for row in report.rows if row.pass_name in (ATTRIBUTES, BOUND_METHODS))
     return replace(report, rows=rows, form=None, reason=reason)
 
 
 def source(net: fxdp.ParallelModule) -> str:
-    """The program, then each island's, and what one replica runs in each stage."""
+    """The source of the program, then of each island, and of what one replica runs in each stage."""
     return "\n\n\n".join([net.code.strip(), *_parts_source(net.graph.owning_module, "net")])
 
 
@@ -104,6 +106,9 @@ def _parts_source(program: Any, prefix: str) -> Iterator[str]:
             yield from _parts_source(part, f"{prefix}.{name}")
 
 
-def hidden_tensors(report: Report) -> list[str]:
-    rows = (row for row in report.rows if row.pass_name == ATTRIBUTES and row.found.startswith("tensor"))
+def hidden_tensors(report: Report, model: nn.Module) -> list[str]:
+    """The paths of the tensors that travel with the weights, although they are neither parameters nor buffers."""
+    references = References(model)
+    others = {*references.aliases(), *dict(references.stored_devices())}  # which the same pass reports
+    rows = (row for row in report.rows if row.pass_name == ATTRIBUTES and row.location not in others)
     return [row.location for row in fold(rows)]

@@ -26,8 +26,8 @@ _UNSYNCHRONISED = "BatchNorm alone would cause that; --sync-batchnorm (sync_batc
 _TELLING_ORDER = ("outputs", "buffers", "gradients")
 
 
-class Judge:
-    """It runs twins of ``net``'s model, on virtual devices. Ask for `stock` first."""
+class SideBySide:
+    """Compares stock and fxdp with one device, on twins of the model and virtual devices. Call `stock` first."""
 
     def __init__(self, net: ParallelModule, args: tuple, kwargs: dict[str, Any]) -> None:
         self._net, self._trial = net, Trial(net, args, kwargs)
@@ -53,7 +53,7 @@ class Judge:
             return self._trial.reference()
 
     def stock(self) -> Verdict:
-        """The criterion is applied to the gathered output."""
+        """The verdict on ``nn.DataParallel``, with the criterion applied to the gathered output."""
         count = len(self._options.devices)
         with warnings.catch_warnings(action="ignore"), virtual_devices(count, redirect_cuda=True):
             actual, moved = self._run(self._under_stock)
@@ -65,7 +65,7 @@ class Judge:
         return self._verdict(actual, None if self._must_differ else moved, cause)
 
     def fxdp(self) -> tuple[Verdict, ParallelModule, Exception | None]:
-        """Also the module that ran, and what it raised."""
+        """The verdict on fxdp, the module that ran, and what it raised."""
         trial = self._trial
         trial.has_backward |= self._must_differ  # for the bytes that it moves
         # Tracing through the redirection takes half as long again, so it is on only for a model that needs it.
@@ -82,7 +82,7 @@ class Judge:
         return self._verdict(actual, moved, cause, ". The check command traces it"), self._net, actual.error
 
     def _run(self, wrap: Wrap) -> tuple[Run, int]:
-        """Also the bytes that the last call moved."""
+        """Make a parallel run, and count the bytes that its last call moved."""
 
         def mark() -> None:
             self._start = traffic.total()
@@ -123,7 +123,7 @@ class Judge:
 
 class _Stock(nn.DataParallel):
     def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
-        """Its threads get this one's context, in which the random numbers are held fixed."""
+        """Run the replicas in this thread's context, in which the random numbers are held fixed."""
         calls: Any = [functools.partial(contextvars.copy_context().run, replica) for replica in replicas]
         return super().parallel_apply(calls, inputs, kwargs)
 
@@ -140,7 +140,7 @@ def _in_words(found: Comparison) -> str:
 
 
 def crash(error: Exception) -> Verdict:
-    """Stock raises a replica's error anew, with the first traceback as the text of its message."""
+    """The verdict for an error. Stock raises a replica's anew, with the first traceback as its message."""
     text = "".join(traceback.format_exception(error, chain=False))
     message = re.findall(r"^[\w.]*?(\w+(?:Error|Exception|Exit)\b.*)", text, re.MULTILINE)
     summary = message[-1] if message else f"{type(error).__name__}: {error}"

@@ -54,7 +54,7 @@ class Target:
 
 
 def add_target_options(parser: argparse.ArgumentParser, default_devices: str = str(DEFAULT_DEVICES)) -> None:
-    """``options.devices`` is ``None`` unless given; ``default_devices`` tells the user what that means."""
+    """Add TARGET and its flags. ``default_devices`` tells the user what leaving ``--devices`` out means."""
     parser.add_argument(
         "target",
         metavar="TARGET",

@@ -29,7 +29,7 @@ HOW_TO_GIVE_INPUTS = "pass --input [NAME=]SHAPE[:DTYPE] for each input, or defin
 
 
 class NoInputsError(UsageError):
-    """None were given, and no guess works."""
+    """No inputs were given, and no guess works."""
 
     def __init__(self, reasons: list[str]) -> None:
         self.note = " ".join(["none.", *reasons])
@@ -43,8 +43,8 @@ def choose_inputs(
     criterion: Callable | None,
     devices: Sequence[torch.device],
 ) -> Inputs:
-    """Those of ``--input``, else the file's, else a guess."""
-    trial, reasons, cause = _Trial(model, file, criterion, devices[0]), [], None
+    """Find inputs on which the model runs: those of ``--input``, else the file's, else a guess."""
+    trial, reasons, cause = _DryRun(model, file, criterion, devices[0]), [], None
     if any(spec.name != TARGET for spec in specs):
         if devices[0].type != "cuda":
             require_room(_LIVE_STEPS * _activation_bytes(model, specs), "with this --input, one step")
@@ -102,12 +102,14 @@ def _signature_fits(model: nn.Module, inputs: Inputs) -> bool:
     return True
 
 
-class _Trial:
+class _DryRun:
+    """Tries inputs on copies of the model, on one device."""
+
     def __init__(self, model: nn.Module, file: ModelFile, criterion: Callable | None, device: torch.device) -> None:
         self._model, self._file, self._criterion, self._device = model, file, criterion, device
 
     def with_criterion(self, inputs: Inputs) -> Inputs:
-        """That of ``--criterion``; else the file's, if the inputs have a target."""
+        """Add the criterion of ``--criterion``; else the file's, if the inputs have a target."""
         criterion = self._criterion
         if criterion is None and TARGET in inputs.kwargs:
             criterion = self._file.names.get("criterion")
@@ -146,7 +148,7 @@ class _Trial:
             kwargs[name] = kwargs[name].clone()
             kwargs[name].view(-1)[-(kwargs[name].numel() // 3) :] = ignored
         changed = replace(inputs, origin=f"{inputs.origin}, some labels ignored", kwargs=kwargs)
-        on_host = _Trial(self._model, self._file, None, CPU)  # a bad label would end all use of a GPU
+        on_host = _DryRun(self._model, self._file, None, CPU)  # a bad label would end all use of a GPU
         try:
             output = on_host._call(self._model, *changed.args, **changed.model_kwargs)
             if changed.criterion is not None:
@@ -175,7 +177,7 @@ class _Trial:
         ) from (errors[-1] if errors else None)
 
     def _call(self, function: Callable, /, *args: Any, rejects_broadcast: bool = False, **kwargs: Any) -> Any:
-        """As fxdp would on one device: tensors that the model keeps on the CPU are no fault of the inputs."""
+        """Call a copy as fxdp would on one device: tensors that it keeps on the CPU are no fault of the inputs."""
         function, args, kwargs = twin_of((function, *send_all((args, kwargs), self._device)))
         if isinstance(function, nn.Module):
             function.to(self._device)

@@ -12,7 +12,7 @@ from fxdp.cli.target.loading import ModelFile, load
 
 
 def find_criterion(spec: str, file: ModelFile) -> Callable[..., Any]:
-    """A name from the model's file or from ``torch.nn``, or another target. A class is called without arguments."""
+    """Look ``spec`` up in the model's file, in ``torch.nn`` or as a target. A class is called without arguments."""
     if ":" in spec:
         file, name = load(spec)
         value = look_up(file, name or "")

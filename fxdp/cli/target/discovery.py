@@ -17,7 +17,7 @@ _CONSTANTS = {"true": "True", "false": "False"}  # as text, "false" would be tru
 
 
 def parse_arguments(texts: Sequence[str]) -> dict[str, Any]:
-    """``--arg`` values are Python literals, or else text."""
+    """Read the ``--arg`` values as Python literals, or else as text."""
     arguments = {}
     for text in texts:
         key, equals, value = text.partition("=")
@@ -61,7 +61,7 @@ def _only_candidate(file: ModelFile, arguments: dict[str, Any]) -> str:
 
 
 def _candidates(file: ModelFile, arguments: dict[str, Any]) -> list[str]:
-    """With ``--arg``, the user has something in mind that is yet to be built."""
+    """The names that may be the model. With ``--arg``, the user has something in mind that is yet to be built."""
     if arguments:
         return _factories(file, arguments) or _classes(file) or _instances(file)
     return _instances(file) or _factories(file, arguments) or _classes(file)
@@ -187,7 +187,7 @@ def _how_to_pass(missing: list[str]) -> str:
 def call_builder(
     builder: Callable, arguments: dict[str, Any], label: str, file: ModelFile, fix: Callable[[list[str]], str]
 ) -> Any:
-    """``fix`` says how to supply the arguments that are missing."""
+    """Call a class or a factory. ``fix`` says how to supply the arguments that are missing."""
     if missing := _missing_arguments(builder, arguments):
         raise UsageError(f"{label} needs arguments: {', '.join(missing)}.\n{fix(missing)}")
     try:

@@ -90,7 +90,7 @@ def _filled(specs: list[Spec], varied: bool) -> Inputs:
 
 
 def sample(shape: Sequence[int], dtype: torch.dtype, varied: bool = True) -> torch.Tensor:
-    """Integers are 0 or 1, which are valid as tokens, as classes and as a mask."""
+    """A random tensor. Integers are 0 or 1, which are valid as tokens, as classes and as a mask."""
     if dtype.is_floating_point or dtype.is_complex:
         return torch.randn(shape, dtype=dtype)
     if not varied:

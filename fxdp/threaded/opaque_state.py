@@ -1,4 +1,4 @@
-"""State that the reference graph does not enter: NumPy arrays, thread-local objects and large containers."""
+"""State that `References` does not enter: NumPy arrays, thread-local objects and large containers."""
 
 import copy
 import sys
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fxdp.model import objects
 from fxdp.model.references import References
 from fxdp.threaded.clone import Clone
-from fxdp.threaded.watch import Watch
+from fxdp.threaded.watch import HolderWatch
 
 _MOST_ARRAYS = 32  # more, or longer ones than a container may be, are data that all replicas share
 
@@ -21,10 +21,10 @@ class Entry(NamedTuple):
     value: Any
 
 
-class Unwalked:
-    """Where the model holds such state. The script's own arrays and containers are meant to be shared."""
+class OpaqueState:
+    """Finds where the model holds such state. The script's own arrays and containers are meant to be shared."""
 
-    def __init__(self, references: References, watch: Watch) -> None:
+    def __init__(self, references: References, watch: HolderWatch) -> None:
         self._references, self._watch = references, watch
         self._found: list[Entry] = []
         self.arrays: list[Entry] = []
@@ -53,10 +53,10 @@ class Unwalked:
         return [self._references.entry_name(holder, key) for holder, key, _ in entries]
 
 
-class UnwalkedCall:
+class OpaqueStateCall:
     """One call's use of that state. It is made in the caller's thread."""
 
-    def __init__(self, state: Unwalked, clones: Sequence[Clone]) -> None:
+    def __init__(self, state: OpaqueState, clones: Sequence[Clone]) -> None:
         self._state = state
         self._lengths = [len(entry.value) for entry in state.containers]
         self._callers = [vars(local) for local in state.locals]
@@ -94,5 +94,5 @@ class UnwalkedCall:
 
 
 def _apart(values: dict[str, Any]) -> dict[str, Any]:
-    """A thread expects to have the containers among its values to itself."""
+    """Copy the containers among a thread's local values, which it expects to have to itself."""
     return {key: copy.copy(value) if type(value) in objects.CONTAINERS else value for key, value in values.items()}

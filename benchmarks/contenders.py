@@ -10,17 +10,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_map_only
+from torch import fx, nn
 
 import fxdp
 from benchmarks.architectures import ROWS, Architecture, Inputs
-from fxdp.checking.steps import TOLERANCES, StepResult, largest_differences, train_step, with_mean_losses
+from fxdp import _torch
+from fxdp.checking.steps import TOLERANCES, StepResult, by_largest_entry, errors, train_step, with_mean_losses
+from fxdp.devices.links import send_all
 from fxdp.virtual import products
 
-SAME, WARNS, SILENT, RAISES = VERDICTS = ("same", "differs with a warning", "differs silently", "raises")
+SAME, DIFFERS, RAISES = VERDICTS = ("same", "differs", "raises")
 STEPS = 2  # the second has a new batch, and meets whatever the first one cached
-STOCK_SCALAR_NOTICE = "Was asked to gather along dimension 0"  # about the shape of a loss, not its value
 
 Result = dict[str, Any]
 
@@ -30,22 +30,22 @@ class UnrepeatableError(Exception):
 
 
 def examine(architecture: Architecture, devices: Sequence[torch.device]) -> Result:
-    with _default_dtype(architecture.dtype):
-        trial = Trial(architecture, devices)
+    with _default_dtype(architecture.dtype), warnings.catch_warnings(action="ignore"):
+        baseline = Baseline(architecture, devices)
         result = {
             "library": architecture.library,
             "dtype": str(architecture.dtype).removeprefix("torch."),
-            "has_batchnorm": any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in trial.model.modules()),
-            "fxdp": trial.under_fxdp(),
-            "stock": trial.judge(trial.stock),
-            "symbolic_trace": trial.judge(trial.symbolic_trace),
+            "has_batchnorm": any(isinstance(m, _torch.BatchNorm) for m in baseline.model.modules()),
+            "fxdp": baseline.under_fxdp(),
+            "stock": baseline.judge(baseline.stock),
+            "symbolic_trace": baseline.judge(baseline.symbolic_trace),
         }
     torch.compiler.reset()  # its caches would keep every model alive
     gc.collect()
     return result
 
 
-class Trial:
+class Baseline:
     """A model, its batches, and what one device makes of them."""
 
     def __init__(self, architecture: Architecture, devices: Sequence[torch.device]) -> None:
@@ -54,47 +54,37 @@ class Trial:
         self.model = architecture.build()
         self.batches = [architecture.inputs() for _ in range(STEPS)]
         self.products: Counter[int] = Counter()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            self.expected = self._train(lambda model: model)
-        self.own_warnings = {str(warning.message) for warning in caught}
+        self.expected = self._train(lambda model: model)
         if (again := self.judge(lambda model: model))["verdict"] != SAME:
             raise UnrepeatableError(f"two runs on one device disagree; is a random layer still on? {again}")
 
-    def judge(self, wrap: Callable[[nn.Module], Callable[..., Any]], category: type[Warning] = UserWarning) -> Result:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                actual = self._train(wrap)
-            except Exception as error:
-                return {"verdict": RAISES, "error": f"{type(error).__name__}: {error}"}
-        said = {str(warning.message) for warning in caught if issubclass(warning.category, category)}
-        said = {message for message in said - self.own_warnings if not message.startswith(STOCK_SCALAR_NOTICE)}
-        differences = largest_differences(actual, self.expected)
-        differing = [part for part, found in differences.items() if found.error > TOLERANCES[self.architecture.dtype]]
+    def judge(self, wrap: Callable[[nn.Module], Callable[..., Any]]) -> Result:
+        """Train what ``wrap`` makes of a copy of the model, and compare that with one device."""
+        try:
+            actual = self._train(wrap)
+        except Exception as error:
+            return {"verdict": RAISES, "error": f"{type(error).__name__}: {error}"}
+        largest = dict.fromkeys(StepResult._fields, (0.0, ""))
+        for (_, part, name), error in errors(actual, self.expected, by_largest_entry).items():
+            largest[part] = max(largest[part], (error, name))
+        differing = [part for part, (error, _) in largest.items() if error > TOLERANCES[self.architecture.dtype]]
         return {
-            "verdict": (WARNS if said else SILENT) if differing else SAME,
+            "verdict": DIFFERS if differing else SAME,
             "differs_in": differing,
             "largest_errors": {  # null, where the types or shapes differ: JSON has no infinity
                 part: {"error": error if math.isfinite(error) else None, "where": where}
-                for part, (error, where) in differences.items()
+                for part, (error, where) in largest.items()
             },
-            "warnings": sorted(said),
         }
 
     def under_fxdp(self) -> Result:
         nets = []
 
         def parallelize(model: nn.Module) -> nn.Module:
-            nets.append(
-                fxdp.parallelize(
-                    model,
-                    self.devices,
-                )
-            )
+            nets.append(fxdp.parallelize(model, self.devices))
             return nets[0]
 
-        result = self.judge(parallelize, fxdp.FxdpWarning)
+        result = self.judge(parallelize)
         if result["verdict"] == RAISES:
             return result
         report = fxdp.report(nets[0])
@@ -105,7 +95,6 @@ class Trial:
             "spread": report.spread,
             "measured_spread": self._measured_spread(),
             "products": [self.products[device.index] for device in self.devices],
-            "mixing": [f"{row.location}: {row.found}" for row in report.rows if "may mix samples" in row.found],
         }
 
     def stock(self, model: nn.Module) -> Callable[..., Any]:
@@ -121,7 +110,7 @@ class Trial:
         net = wrap(model)
 
         def step(batch: Inputs) -> StepResult:
-            args, kwargs = _arguments(tree_map_only(Tensor, lambda x: x.to(self.devices[0]), batch))
+            args, kwargs = _arguments(send_all(batch, self.devices[0]))
 
             def forward() -> Any:
                 before = products.copy()
@@ -134,13 +123,13 @@ class Trial:
         return [step(batch) for batch in self.batches]
 
     def _measured_spread(self) -> float:
-        """Work that runs once runs on the first device, so the last does only its rows' part of what is spread."""
+        """The share of the work that was spread, from the last device's count, which has none that runs once."""
         last_share = (ROWS // len(self.devices)) / ROWS
         return self.products[self.devices[-1].index] / last_share / self.products.total()
 
 
 class _GivenArgumentsOnly(nn.Module):
-    """Traced directly, a model would get a proxy for each optional argument too, and few would survive that."""
+    """Hides a model's optional arguments, for each of which ``symbolic_trace`` would pass a proxy."""
 
     def __init__(self, model: nn.Module, args: tuple, kwargs: Inputs) -> None:
         super().__init__()
@@ -151,7 +140,7 @@ class _GivenArgumentsOnly(nn.Module):
 
 
 def _arguments(batch: Inputs) -> tuple[tuple, Inputs]:
-    """A lone input goes by position, since not every model calls it ``x``."""
+    """A batch as positional and keyword arguments. A lone input goes by position, as its name varies."""
     return (tuple(batch.values()), {}) if len(batch) == 1 else ((), batch)
 
 
