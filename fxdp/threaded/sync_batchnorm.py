@@ -57,7 +57,7 @@ class SyncBatchNorm(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         filled = torch.stack([send(part, x.device) for part, count in zip(partials, counts, strict=True) if count])
         running = None if mean_so_far is None else (mean_so_far, given["running_var"], given["momentum"])
-        lengths = filled.new_tensor([count for count in counts if count])
+        lengths = torch.tensor([count for count in counts if count], dtype=filled.dtype, device=x.device)
         mean, scale = Formula.pool(filled[:, 0], filled[:, 1], lengths, given["eps"], running)
         weight = torch.ones_like(mean) if given["weight"] is None else given["weight"]
         bias = torch.zeros_like(mean) if given["bias"] is None else given["bias"]
