@@ -45,9 +45,8 @@ def _for_graph_form(trial: Trial, actual: Run, call: int) -> Iterator[Advice]:
         yield Advice("compile", False, "the first call agrees, and Inductor compiles the later ones")
     if call > 1 and actual.replays[call - 1]:
         yield Advice("cuda_graphs", False, "the first call agrees, and later ones replay CUDA graphs")
-    yield Advice(
-        "", None, "This form should be exact, so the fault may be in fxdp or in the machine. Run `fxdp doctor`"
-    )
+    why = "This form should be exact, so the fault may be in fxdp or in the machine. Run `fxdp doctor`"
+    yield Advice("", None, why)
 
 
 def _for_joining(trial: Trial, actual: Run, expected: Run, outputs: list[Comparison]) -> Iterator[Advice]:

@@ -72,7 +72,7 @@ class CheckResult:
     @property
     def ok(self) -> bool:
         """No difference was found, and the call was spread if it could be."""
-        return self._agrees and not (self.is_splittable and not self.is_parallel)
+        return self._agrees and (self.is_parallel or not self.is_splittable)
 
     @property
     def is_parallel(self) -> bool:

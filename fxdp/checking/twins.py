@@ -35,7 +35,6 @@ class _Twin(Clone):
 
     def __init__(self, plan: ClonePlan) -> None:
         super().__init__(plan, CPU)
-        self._references = plan.references
         self._memo: dict[int, Any] = {}
         self._users = Counter(map(_memory_of, plan.references.tensors()))
         self.refresh([self.of(tensor) for tensor in plan.tensors])
@@ -47,7 +46,7 @@ class _Twin(Clone):
             return self._memo[id(value)]
         if isinstance(value, _STATEFUL) or _is_numpy_state(value):
             return copy.deepcopy(value, self._memo)
-        if isinstance(value, weakref.ref) and value() in self._references:  # as in a hook's handle
+        if isinstance(value, weakref.ref) and value() in self._plan.references:  # as in a hook's handle
             return weakref.ref(self.of(value()))
         return value if isinstance(value, torch.device) else super().of(value)
 

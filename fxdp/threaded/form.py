@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class ReplicaForm:
     def __init__(self, replicas: Replicas, options: Options, warnings: Warnings, method: str) -> None:
         self.replicas, self.options, self.warnings, self.method = replicas, options, warnings, method
         self.output_axes: dict[tree.Path, int] = {}
-        self._programs: dict[tuple[int, bool], fx.GraphModule] = {}
+        self._program = cache(partial(_emit, options))
 
     @property
     def copies(self) -> ModelCopies:
@@ -52,10 +52,7 @@ class ReplicaForm:
         return ThreadedLaunch(self.replicas, self.options, self.warnings.once, self.method, split, call, shards)
 
     def outcome(self, reason: str, count: int, has_criterion: bool) -> Outcome:
-        key = count, has_criterion
-        if key not in self._programs:
-            self._programs[key] = _emit(self.options, count, has_criterion)
-        return Outcome("replica", reason, self._programs[key], lambda: self._rows(count, has_criterion))
+        return Outcome("replica", reason, self._program(count, has_criterion), lambda: self._rows(count, has_criterion))
 
     def _rows(self, count: int, has_criterion: bool) -> list[Row]:
         self.copies.update()

@@ -170,17 +170,14 @@ class GeneratedJoiner(Joiner):
         filled = [steps + tree.map_leaves(partial(zeros, size), longest[len(steps) :]) for steps, size in sized]
         return self.join(filled, path)
 
-    def _setting(self, name: str) -> Any:
-        return _setting(name, self.call, self.config)
-
     @property
     def _beams(self) -> int:
-        return self._setting("num_beams") or 1
+        return _setting("num_beams", self.call, self.config) or 1
 
     def _pad_token(self) -> float:
         if (named := tree.subtree(self.pad_value, "sequences", None)) is not None:
             return named
-        pad, end = (first_token(self._setting(name)) for name in ("pad_token_id", "eos_token_id"))
+        pad, end = (first_token(_setting(name, self.call, self.config)) for name in ("pad_token_id", "eos_token_id"))
         # Beam search takes a pad token of zero for none.
         token = end if pad is None or (pad == 0 and self._beams > 1 and end is not None) else pad
         if token is None:

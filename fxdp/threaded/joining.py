@@ -179,7 +179,7 @@ class OutputJoiner(Joiner):
     def _join_leaves(self, values: Sequence[Any], spec: Any, path: tree.Path) -> Any:
         first = values[0]
         if spec in ("sum", "mean") and isinstance(first, (Tensor, int, float)):
-            return self._reduce(values, spec)
+            return weighted_mean(values, self.split) if spec == "mean" else _total(values)
         if isinstance(first, Tensor):
             return self._join_tensors(values, spec, path)
         if isinstance(first, PackedSequence):
@@ -200,7 +200,7 @@ class OutputJoiner(Joiner):
             return first
         if isinstance(first, float):
             self.averaged.append(tree.describe(path))
-            return self._reduce(values, "mean")
+            return weighted_mean(values, self.split)
         raise self._error(path, "differs between the replicas")
 
     def _join_tensors(self, parts: Sequence[Tensor], spec: Any, path: tree.Path) -> Tensor:
@@ -211,7 +211,7 @@ class OutputJoiner(Joiner):
             if not first.is_floating_point() and not are_equal(parts):
                 raise self._error(path, "is a whole number that differs between the replicas")
             self.averaged.append(tree.describe(path))
-            return self._reduce(parts, "mean") if first.is_floating_point() else first
+            return weighted_mean(parts, self.split) if first.is_floating_point() else first
         parts, spec = self._pad(parts, spec, path)
         axis = self._find_axis(parts, path) if spec == AUTO else spec
         if axis is None:
@@ -261,9 +261,6 @@ class OutputJoiner(Joiner):
         self.guessed.append(tree.describe(path))
         return self.dim
 
-    def _reduce(self, values: Sequence[Any], how: str) -> Any:
-        return weighted_mean(values, self.split) if how == "mean" else _total(values)
-
     def _shape_error(self, parts: Sequence[Tensor], path: tree.Path) -> FxdpError:
         shapes = ", ".join(str(list(part.shape)) for part in parts)
         padding = " If these are sequences of unequal length, name the pad_value to append to the shorter ones."
@@ -271,9 +268,7 @@ class OutputJoiner(Joiner):
         return self._error(path, problem, padding if len({part.shape for part in parts}) > 1 else "")
 
     def _error(self, path: tree.Path, problem: str, advice: str = "") -> FxdpError:
-        spec = "..."
-        for key in reversed(path[1:]):
-            spec = f"{{{key!r}: {spec}}}"
+        spec = "".join(f"{{{key!r}: " for key in path[1:]) + "..." + "}" * len(path[1:])
         return FxdpError(
             f"fxdp cannot join {tree.describe(path)}: it {problem}. Pass out_dims={spec} with its batch axis, "
             '"sum", "mean", "items", None for the first replica\'s value, or a function of the list of shards.' + advice

@@ -27,6 +27,8 @@ from fxdp.threaded.thread import PendingResult, wait_for
 from fxdp.threaded.turns import Abandoned, Turns
 from fxdp.threaded.workers import Workers, results_of
 
+Calls = Sequence[Call]
+
 
 class Replicas:
     """The model's copies and their threads, made when the replica form first needs them.
@@ -49,18 +51,11 @@ class ThreadedLaunch:
     """Starts each replica on its thread, and waits for all of them. Whoever starts them must `close` it."""
 
     def __init__(
-        self,
-        replicas: Replicas,
-        options: Options,
-        warn_once: Callable[[str, str], None],
-        method: str,
-        split: Split,
-        call: Call,
-        shards: Sequence[Call],
+        self, replicas: Replicas, options: Options, warn: Callable, method: str, split: Split, call: Call, shards: Calls
     ) -> None:
         copies = self._copies = replicas.copies
         self._replicas, self._options, self._split = replicas, options, split
-        self._warn_once, self._method = warn_once, method
+        self._warn_once, self._method = warn, method
         self._is_running = self._is_settled = False
         self._arguments = [ArgumentWatch(call, shard) for shard in shards[1:][-1:]]
         on_host = any(tensor.is_cpu for tensor in tree.tensors((call.args, call.kwargs)))
@@ -72,7 +67,7 @@ class ThreadedLaunch:
         separate_generators(split.devices)
         try:
             self._models = copies.replicate(split)
-            self._opaque_state = copies.prepare_opaque_state(split, warn_once)
+            self._opaque_state = copies.prepare_opaque_state(split, warn)
             self._shared = copies.shared_writes(split)
         except BaseException:
             self.close()

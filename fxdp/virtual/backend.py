@@ -13,14 +13,12 @@ DeviceLike = int | str | torch.device | None
 
 
 class _Current(threading.local):
-    def __init__(self) -> None:
-        self.index = 0
+    index = 0
 
 
 class _State:
-    def __init__(self) -> None:
-        self.count = 0  # outside virtual_devices() there are none
-        self.redirect_cuda = False
+    count = 0  # outside virtual_devices() there are none
+    redirect_cuda = False
 
 
 state = _State()

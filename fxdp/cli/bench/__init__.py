@@ -4,6 +4,8 @@ import argparse
 import sys
 from typing import TYPE_CHECKING, Any
 
+from tabulate import tabulate
+
 from fxdp.cli import running
 from fxdp.cli.target import add_target_options, load_target
 
@@ -47,19 +49,15 @@ def run(options: argparse.Namespace) -> int:
                 print(f"[{number}/{len(CONTENDERS)}] {name} ...", file=sys.stderr, flush=True)
                 timing = timings[name] = bench.time(name)
                 print(f"      {'fails' if timing.error else f'{timing.median:.1f} ms'}", file=sys.stderr, flush=True)
-    print(_table(timings))
+    print(_table(timings, timings[FXDP]))
     running.say(*_remarks(timings, choice))
     if (error := timings[FXDP].error) and options.verbose:
         raise error
     return int(error is not None)
 
 
-def _table(timings: dict[str, "Timing"]) -> str:
-    from tabulate import tabulate
-
-    from fxdp.cli.bench.steps import FXDP
-
-    ours, rows = timings[FXDP], []
+def _table(timings: dict[str, "Timing"], ours: "Timing") -> str:
+    rows = []
     for name, timing in timings.items():
         if timing.error:
             rows.append([name, "fails", "", "", ""])

@@ -13,7 +13,7 @@ import torch
 from fxdp import _torch
 from fxdp.cli.doctor import training
 from fxdp.cli.doctor.supervisor import FAILED, OK, READY, SKIPPED, Finding, announce
-from fxdp.cli.doctor.training import Fault, Untestable
+from fxdp.cli.doctor.training import Fault, Untestable, need_gpus
 from fxdp.cli.errors import describe
 from fxdp.cli.running import DeviceChoice, best_devices
 from fxdp.devices import collectives, peers, transport
@@ -65,13 +65,8 @@ def _hint_at_shares(cards: list[Any]) -> str:
     return ""
 
 
-def _need_two_gpus(choice: DeviceChoice) -> None:
-    if choice.gpus < 2:
-        raise Untestable("needs two GPUs")
-
-
 def peer_access(choice: DeviceChoice) -> str:
-    _need_two_gpus(choice)
+    need_gpus(choice, 2)
     pairs = list(itertools.permutations(range(choice.gpus), 2))
     without = [f"{a}>{b}" for a, b in pairs if not torch.cuda.can_device_access_peer(a, b)]
     if not without:
@@ -99,7 +94,7 @@ def _patterns(choice: DeviceChoice, size: int) -> tuple[list[torch.Tensor], list
 
 def _need_nccl(choice: DeviceChoice) -> str:
     """Skip the check unless fxdp uses NCCL here, and return why it does."""
-    _need_two_gpus(choice)
+    need_gpus(choice, 2)
     uses_nccl, reason = transport.choose(tuple(choice.devices), max(_SIZES))
     if not uses_nccl:
         raise Untestable(f"fxdp does not use NCCL here, and copies from device to device instead: {reason}")

@@ -41,13 +41,13 @@ def replica_form(choice: DeviceChoice) -> str:
 
 
 def cuda_graphs(choice: DeviceChoice) -> str:
-    _need_a_gpu(choice)
+    need_gpus(choice, 1)
     return _train(choice.devices, width=_WIDE, has_norm=False, capture="graph") + " and several buckets in flight"
 
 
 def joint_graph(choice: DeviceChoice) -> str:
     """Train with BatchNorm, whose exchanges make the whole model one CUDA graph across the devices."""
-    _need_a_gpu(choice)
+    need_gpus(choice, 1)
     if fault := spanning_fault(tuple(dict.fromkeys(choice.devices))):
         raise Fault(f"{fault}. fxdp gives the same results without such a CUDA graph, but BatchNorm is much slower")
     return _train(choice.devices, width=_WIDE, capture="graph")
@@ -62,7 +62,7 @@ def first_device(choice: DeviceChoice) -> str:
 
 
 def side_stream(choice: DeviceChoice) -> str:
-    _need_a_gpu(choice)
+    need_gpus(choice, 1)
     _train(choice.devices, on_side_stream=True, capture="eager")
     _train(choice.devices, on_side_stream=True, width=_WIDE, has_norm=False, capture="graph")
     return "both forms; " + _train(choice.devices, on_side_stream=True, width=_WIDE, capture="graph")
@@ -86,9 +86,9 @@ def dropout(choice: DeviceChoice) -> str:
     return f"masks differ between {len(devices)} replicas and between steps, in both forms"
 
 
-def _need_a_gpu(choice: DeviceChoice) -> None:
-    if not choice.gpus:
-        raise Untestable("needs a GPU")
+def need_gpus(choice: DeviceChoice, count: int) -> None:
+    if choice.gpus < count:
+        raise Untestable("needs a GPU" if count == 1 else "needs two GPUs")
 
 
 def _model(width: int, has_norm: bool) -> nn.Module:

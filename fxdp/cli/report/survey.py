@@ -30,6 +30,7 @@ from fxdp.runtime.stage import Replica
 from fxdp.virtual import traffic
 
 _COPIES_TO_COMPARE = 6  # of the weights, per device: three models with their gradients
+_NO_INPUTS = f"The form is not known yet: it is chosen when the model runs. For the rest, {HOW_TO_GIVE_INPUTS}."
 _NO_ROOM = Verdict("unknown", "not tried: further copies of this model would not fit in memory")
 
 
@@ -58,7 +59,9 @@ def survey(target: Target, devices: Sequence[torch.device], options: argparse.Na
                 ours, error = crash(raised), raised
     report = fxdp.report(net)
     if net._dispatcher._resources.outcome is None:
-        report = _without_form(report, _why_no_form(target))
+        # Only these rows come from looking at the model; the others depend on the form.
+        rows = tuple(row for row in report.rows if row.pass_name in (ATTRIBUTES, BOUND_METHODS))
+        report = replace(report, rows=rows, form=None, reason="none was made" if target.has_inputs else _NO_INPUTS)
     return Survey(replace(report, model=target.label, inputs=target.inputs_note, stock=stock, fxdp=ours), net, error)
 
 
@@ -69,24 +72,12 @@ def _without_comparing(net: fxdp.ParallelModule, args: tuple, kwargs: dict, coun
     return Verdict("unknown", "runs", traffic.total() - before)
 
 
-def _why_no_form(target: Target) -> str:
-    if not target.has_inputs:
-        return f"The form is not known yet: it is chosen when the model runs. For the rest, {HOW_TO_GIVE_INPUTS}."
-    return "none was made"
-
-
 @contextlib.contextmanager
 def _brief_warnings() -> Iterator[None]:
     """Print warnings without the line of source that Python adds, which here would be one of fxdp's."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, kind, *_, **__: print(f"{kind.__name__}: {message}", file=sys.stderr)
         yield
-
-
-def _without_form(report: Report, reason: str) -> Report:
-    """Keep only the rows that come from looking at the model; the others depend on the form."""
-    rows = tuple(row for row in report.rows if row.pass_name in (ATTRIBUTES, BOUND_METHODS))
-    return replace(report, rows=rows, form=None, reason=reason)
 
 
 def source(net: fxdp.ParallelModule) -> str:
