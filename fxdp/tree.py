@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import functools
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
@@ -33,7 +34,7 @@ def children(value: Any) -> dict[Any, Any] | None:
 
 
 def _holds_tensor(value: Any, depth: int) -> bool:
-    """Plain objects such as a key-value cache are entered only for the sake of their tensors."""
+    """Whether a plain object, such as a key-value cache, has a tensor within it and so is worth entering."""
     if isinstance(value, _LEAVES) or callable(value) or depth == 0:
         return isinstance(value, Tensor)
     parts = value if isinstance(value, (list, tuple, dict)) else getattr(value, "__dict__", ())
@@ -56,13 +57,16 @@ def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
     return result
 
 
-def leaves(value: Any, path: Path = (), within: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(
+    value: Any, path: Path = (), children: Callable[[Any], dict | None] = children, within: tuple[int, ...] = ()
+) -> Iterator[tuple[Path, Any]]:
+    """Yield each leaf with its path. A container that holds itself is a leaf the second time."""
     parts = None if id(value) in within else children(value)
     if parts is None:
         yield path, value
         return
     for key, part in parts.items():
-        yield from leaves(part, (*path, key), (*within, id(value)))
+        yield from leaves(part, (*path, key), children, (*within, id(value)))
 
 
 def tensors(value: Any) -> list[Tensor]:
@@ -87,6 +91,16 @@ def subtree(spec: Any, key: Any, default: Any) -> Any:
     return spec
 
 
+def subtree_at(spec: Any, path: Path, default: Any) -> Any:
+    """The part of a prefix tree that applies to ``path``."""
+    return functools.reduce(lambda part, key: subtree(part, key, default), path, spec)
+
+
+def nest(path: Path, leaf: Any) -> Any:
+    """The prefix tree that holds only ``leaf``, at ``path``."""
+    return {path[0]: nest(path[1:], leaf)} if path else leaf
+
+
 def describe(path: Path) -> str:
-    """``("batch", "ids", 0)`` as ``batch['ids'][0]``."""
+    """Write a path as an expression: ``("batch", "ids", 0)`` as ``batch['ids'][0]``."""
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from fxdp import tree
 from fxdp.arguments.call import Call, Slot
 from fxdp.arguments.roles import forward_parameters
-from fxdp.compat.gathering import Gather
+from fxdp.compat.gathering import StockJoiner
 from fxdp.concurrency.locks import ForkSafeLock
 from fxdp.devices.links import send_all
 from fxdp.devices.naming import as_current
@@ -22,8 +23,8 @@ from fxdp.graph_form.planner import Planner
 from fxdp.options import Options
 from fxdp.reporting.outcome import Warnings
 from fxdp.runtime.shards import Split, has_axis
-from fxdp.threaded.criterion import StandIns
-from fxdp.threaded.joining import Joiner
+from fxdp.threaded.criterion import loss_on_shards
+from fxdp.threaded.joining import OutputJoiner
 
 _TARGET_NAME = re.compile(r"target|label|truth|^(y|gt)(_|$)")
 
@@ -56,7 +57,7 @@ def spread_keys(loss: nn.Module, output: Any, targets: tuple, kwargs: dict[str, 
     return None
 
 
-class Loss(nn.Module):
+class LossAsCriterion(nn.Module):
     """The user's loss as a criterion of an output and one target."""
 
     def __init__(self, loss: nn.Module, keys: tuple | None) -> None:
@@ -69,16 +70,16 @@ class Loss(nn.Module):
 
 
 class _Weights:
-    """A weight in the output is the same on every replica, whatever its shape."""
+    """Contains every parameter: a weight in the output is the same on every replica, whatever its shape."""
 
     def __contains__(self, value: object) -> bool:
         return isinstance(value, nn.Parameter)
 
 
 class ShardedLoss:
-    """Gathers only what the loss needs in one place."""
+    """Computes a loss from the replicas' outputs, and gathers only what it needs in one place."""
 
-    def __init__(self, loss: Loss, devices: tuple[torch.device, ...], dim: int, purpose: tuple) -> None:
+    def __init__(self, loss: LossAsCriterion, devices: tuple[torch.device, ...], dim: int, purpose: tuple) -> None:
         self.purpose, self._loss, self._devices, self._dim = purpose, loss, devices, dim
         self._lock, self._warnings = ForkSafeLock(), Warnings()
         # One model's outputs often feed several losses before backward, which CUDA graphs would not serve.
@@ -98,17 +99,17 @@ class ShardedLoss:
         return [tensor.shape[self._dim] for tensor in tree.tensors(value) if has_axis(tensor, self._dim)]
 
     def _split_of(self, outputs: Sequence[Any], target: Any) -> Split | None:
-        """By the first output that has as many rows as a target, else by the first of all."""
+        """The shard sizes, from the first output that has as many rows as a target, else from the first of all."""
         found = [sizes for sizes in zip(*map(self._lengths, outputs), strict=False) if all(sizes)]
         rows = self._lengths(target)
         found.sort(key=lambda sizes: sum(sizes) not in rows)
         return Split(self._devices[: len(outputs)], found[0]) if found else None
 
     def _join(self, outputs: Sequence[Any], split: Split | None, defer: Callable | None = None) -> Any:
-        """As in the replica form. What that cannot join is left to the rules of ``gather``."""
+        """Join the outputs as the replica form does, or where that fails, as ``gather`` does."""
         if split:
             with suppress(FxdpError):
-                joiner = Joiner(split, self._dim, False, _Weights(), {}, defer)
+                joiner = OutputJoiner(split, self._dim, False, _Weights(), {}, defer)
                 joined = joiner.join(outputs)
                 if joiner.averaged:
                     self._warnings.once(
@@ -117,14 +118,13 @@ class ShardedLoss:
                         "is a sum, or a mean that skips labels, compute it in the loss instead.",
                     )
                 return joined
-        return Gather(self._devices[0], self._dim).join(outputs)
+        return StockJoiner(self._devices[0], self._dim).join(outputs)
 
     def _on_shards(self, outputs: Sequence[Any], target: Any, split: Split) -> Any:
         def role(leaf: Any) -> int | None:
             is_batch = isinstance(leaf, Tensor) and self._lengths(leaf) == [split.rows]
             return self._dim % leaf.dim() if is_batch else None
 
-        stand_ins = StandIns(split)
         slots = [Slot(path, leaf, role(leaf)) for path, leaf in tree.leaves(target, ("target",))]
         call = Call({"target": target}, 0, slots, split.rows, "target")
-        return stand_ins.apply_criterion(self._planner, self._join(outputs, split, stand_ins.add), call)
+        return loss_on_shards(self._planner, partial(self._join, outputs, split), call, split)

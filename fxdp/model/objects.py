@@ -1,4 +1,4 @@
-"""Taking Python objects apart and putting copies together: the kinds of node in a reference graph.
+"""Taking Python objects apart and putting copies together: the kinds of object among a model's references.
 
 A *holder* can be edited in place: a dict, list, deque, set or closure cell, or an object with slots. A *composite*
 is made whole from its parts: a tuple, function, bound method, partial or weak reference. Any other object that is
@@ -12,6 +12,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -135,8 +136,24 @@ def entries(holder: Any) -> dict[Any, Any]:
     return found
 
 
+def reachable(value: Any, is_code: Callable[[Any], bool], seen: set[int]) -> Iterator[Any]:
+    """Yield the tensors and holders within ``value``, without entering modules or what ``is_code`` accepts."""
+    if id(value) in seen or is_opaque(value) or isinstance(value, nn.Module) or is_code(value):
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        yield value
+        return
+    held = list(value) if isinstance(value, tuple) else [attributes(value)]
+    if is_holder(value):
+        yield value
+        held += entries(value).values()
+    for part in held:
+        yield from reachable(part, is_code, seen)
+
+
 def _base(holder: Any) -> Any:
-    """Subclasses may forbid or redefine edits."""
+    """The built-in class of a container, whose methods serve where a subclass forbids or redefines edits."""
     return next(kind for kind in (OrderedDict, *CONTAINERS) if isinstance(holder, kind))
 
 
