@@ -1,4 +1,8 @@
-"""The pipeline: from the graph of one device to the data-parallel program."""
+"""The pipeline: from the graph of one device to the data-parallel program.
+
+A pass is a function that edits a `Program` in place and returns its rows for the report. A new rewrite belongs just
+before `analyse_batch`: earlier passes read Dynamo's ``example_value``, which a node from `add_call` does not have.
+"""
 
 from fxdp.passes.analysis.batch_analysis import analyse_batch
 from fxdp.passes.codegen.emit import emit

@@ -11,6 +11,7 @@ from torch import fx
 
 import fxdp
 from fxdp.model.references import References
+from fxdp.passes.meta import Meta, inherit
 from fxdp.reporting import Row
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ class Program:
         return self.module.graph
 
     def has_batch_axis(self, node: Any) -> bool:
-        """Or an axis whose length depends on the data, which may be a selection from the batch."""
+        """Whether an axis of ``node`` depends on the batch size, or on the data, as a selection's does."""
         value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
         sizes = value.shape if isinstance(value, torch.Tensor) else ()
         return any(
@@ -90,10 +91,15 @@ def add_call(like: fx.Node, target: Callable | str, /, *args: Any, **kwargs: Any
         node = like.graph.create_node(
             "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
         )
-    node.meta = {
-        key: like.meta[key] for key in ("mode", "block", "joint_block", "stack_trace", "criterion") if key in like.meta
-    }
+    inherit(node, like, same_graph=True)
     return node
+
+
+def substitute(node: fx.Node, value: Any) -> None:
+    """Erase ``node`` and give its users ``value``, which may be a node or a constant."""
+    for user in list(node.users):
+        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda arg: value if arg is node else arg)
+    node.graph.erase_node(node)
 
 
 def needs_grad(node: fx.Node) -> bool:
@@ -112,7 +118,7 @@ def user_line(stack_trace: str) -> str | None:
 
 
 def location(node: fx.Node) -> str:
-    return user_line(node.stack_trace or "") or ("criterion" if node.meta.get("criterion") else "model")
+    return user_line(node.stack_trace or "") or ("criterion" if Meta(node).criterion else "model")
 
 
 def operator_name(node: fx.Node) -> str:

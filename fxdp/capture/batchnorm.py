@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from fxdp import _torch
 from fxdp._torch import TracedCall, Variable
+from fxdp.passes.meta import Meta
 from fxdp.passes.program import operator_name
 from fxdp.runtime.ops.batchnorm import batch_norm, named_arguments
 
@@ -57,5 +58,5 @@ def _counter_behind(momentum: fx.Node | None) -> fx.Node | None:
     if not any(step.target == "item" for step in steps):
         return None
     for step in (momentum, *steps):
-        step.meta["replaced"] = True
+        Meta(step).replaced = True
     return node

@@ -33,16 +33,16 @@ class Analysis:
 
     @classmethod
     def of(cls, program: Program) -> "Analysis":
-        tracer = FakeRun(program)
-        tracer.run()
-        known = frozenset(tracer.symbols)
-        batch = Batch(program.batch, known, find_selections(program.graph, tracer.traces, known))
-        placer = (ShardPlacer if program.per_shard else Placer)(program, tracer.traces, batch)
+        fake_run = FakeRun(program)
+        fake_run.run()
+        known = frozenset(fake_run.symbols)
+        batch = Batch(program.batch, known, find_selections(program.graph, fake_run.traces, known))
+        placer = (ShardPlacer if program.per_shard else Placer)(program, fake_run.traces, batch)
         placer.run()
         placer.check_blocks()
         gathered = {node for node in placer.gathered if placer.placements[node].where is Where.SPREAD}
         found = placer.placements, gathered, placer.owned, placer.written, placer.shard_statistics
-        return cls(batch, tracer.traces, tracer.symbols, *found)
+        return cls(batch, fake_run.traces, fake_run.symbols, *found)
 
     def where(self, node: fx.Node) -> Where:
         return self.placements[node].where
@@ -63,6 +63,6 @@ class Analysis:
 
     @property
     def least_rows(self) -> int:
-        """BatchNorm refuses a shard with one value per channel."""
+        """The fewest rows that a shard may have. BatchNorm refuses one with a single value per channel."""
         shapes = (self.traces[node].result.shape for node in self.shard_statistics)
         return 2 if any(math.prod((shape[0], *shape[2:])) == self.batch.symbol for shape in shapes) else 1

@@ -30,10 +30,8 @@ def analyse_batch(program: Program) -> list[Row]:
         elif placement.where is Where.REDUCED:
             rows.append(Row(NAME, place, f"{name} over the batch", "a partial result per device, then combined"))
         elif node in analysis.shard_statistics:
-            done = "uses each shard's statistics" + "; sync_batchnorm=True uses the whole batch's" * (
-                len(program.devices) > 1
-            )
-            rows.append(Row(NAME, "model", "BatchNorm in training mode", done))
+            hint = "; sync_batchnorm=True uses the whole batch's" if len(program.devices) > 1 else ""
+            rows.append(Row(NAME, "model", "BatchNorm in training mode", f"uses each shard's statistics{hint}"))
         if node in analysis.gathered and node in outputs:
             done = "gathered, and scattered again where needed, so that gradients pass through it"
             rows.append(Row(NAME, place, f"{name} is kept or returned, and used further", done))

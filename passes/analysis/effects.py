@@ -4,17 +4,20 @@ from dataclasses import dataclass
 
 from torch import fx, nn
 
+from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program
 
 
 @dataclass(frozen=True)
 class Effects:
-    """Attributes:
-    written: The inputs that it changes in place.
-    draws: Whether it draws random numbers.
-    are_late: Whether it has an effect after its last operation that autograd follows.
-    needs_rollback: Whether an operator may raise, and the model would then be left otherwise than on one device.
-    depends_on_split: Whether it has a BatchNorm that must not run as plain Python, however little work it is.
+    """The side effects of a program, and what they demand of its caller.
+
+    Attributes:
+        written: The inputs that it changes in place.
+        draws: Whether it draws random numbers.
+        are_late: Whether it has an effect after its last operation that autograd follows.
+        needs_rollback: Whether an operator may raise, and the model would then be left otherwise than on one device.
+        depends_on_split: Whether it has a BatchNorm that must not run as plain Python, however little work it is.
     """
 
     written: list[fx.Node]
@@ -35,7 +38,7 @@ def find_effects(program: Program) -> Effects:
     # A failure in a CUDA kernel ends all use of the GPU, so only what waits for the device can raise there.
     may_raise = (
         program.devices[0].type != "cuda"
-        or any(node.meta.get("assertion") or any(op.needs_host for op in traces[node].ops) for node in traces)
+        or any(Meta(node).assertion or any(op.needs_host for op in traces[node].ops) for node in traces)
         or any(isinstance(program.examples[node], nn.Parameter) for node in written)  # for running out of memory
     )
     # Its message gives the number of the matrix, which must be that in the whole batch.
@@ -45,5 +48,5 @@ def find_effects(program: Program) -> Effects:
         any(trace.draws for trace in traces.values()),
         program.has_side_effects or writes_late,
         may_raise and bool(written or program.has_side_effects or program.has_handlers or names_row),
-        bool(program.analysis.shard_statistics) or any("across_processes" in node.meta for node in traces),
+        bool(program.analysis.shard_statistics) or any(Meta(node).across_processes for node in traces),
     )

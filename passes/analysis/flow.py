@@ -41,30 +41,30 @@ class ShardRule:
 
 
 def follow(trace: Trace, given: dict[int, Layout], batch: Batch) -> ShardRule | None:
-    """The verdict on a node whose inputs have the ``given`` layouts, or ``None`` if it mixes samples."""
+    """How a node runs per shard when its inputs have the ``given`` layouts, or ``None`` if it mixes samples."""
     flow = _Flow(trace, given, batch)
     if trace.reshaped or not all(map(flow.step, trace.ops)):
         return None
     for source, gradient in trace.gradients:
         if flow.state(gradient) != given.get(source.key, Blend.SUMMED):
             return None
-    verdict = flow.verdict
+    shard_rule = flow.shard_rule
     for value in trace.results if trace.computed is None else trace.computed:
         state = flow.state(value)
         if not isinstance(state, Layout):
             return None
-        verdict.layouts.append(state)
+        shard_rule.layouts.append(state)
     has_other_use = any(
-        value.key in verdict.row_indices and value is not row_index(OpCall(op, given, batch))
+        value.key in shard_rule.row_indices and value is not row_index(OpCall(op, given, batch))
         for op in trace.ops
         for _, value in op.operands
     )
-    return None if has_other_use or (verdict.numbers and verdict.sizes) else verdict
+    return None if has_other_use or (shard_rule.numbers and shard_rule.sizes) else shard_rule
 
 
 class _Flow:
     def __init__(self, trace: Trace, given: dict[int, Layout], batch: Batch) -> None:
-        self.batch, self.verdict = batch, ShardRule()
+        self.batch, self.shard_rule = batch, ShardRule()
         self._states: dict[int, State] = {value.key: given.get(value.key) for value in trace.inputs.values()}
 
     def state(self, value: Value) -> State:
@@ -94,8 +94,8 @@ class _Flow:
         sizes, numbers = self._batch_arguments(op)
         if not sizes and (not layouts or op.name in _READS_ONLY_TYPE):
             return mixed if op.draws or numbers else [None] * len(op.results)
-        self.verdict.numbers.update(numbers)
-        self.verdict.sizes.update(sizes)
+        self.shard_rule.numbers.update(numbers)
+        self.shard_rule.sizes.update(sizes)
         call = OpCall(op, layouts, self.batch)
         if op.selecting_mask:
             is_in_order = call.all_split() and {(layout.dim, layout.outer) for layout in layouts.values()} == {(0, 1)}
@@ -115,7 +115,7 @@ class _Flow:
             return mixed
         ((length, outer),) = blocks
         if rows and picks_own_rows:
-            self.verdict.row_indices.add(rows.key)
+            self.shard_rule.row_indices.add(rows.key)
             length, outer = (self.batch.symbol, 1) if "put" in op.name else (length, outer)
         return [self._placed(call, value, length, outer) for value in op.results]
 
@@ -146,7 +146,7 @@ class _Flow:
         return Layout(axis, outer, _counts_rows(call, value))
 
     def _sums_over_batch(self, call: OpCall) -> bool:
-        """As the gradient of a weight does."""
+        """Whether the operator adds up all samples, as the gradient of a weight does."""
         is_sum = call.op.name in ("sum", "mm", "bmm") and not self.batch.affects(call.op.results)
         return is_sum and call.all_split()
 

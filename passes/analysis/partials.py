@@ -1,4 +1,4 @@
-"""Recognising the mixing nodes that are sums in disguise."""
+"""Recognising the reductions over the batch that each shard can do a part of."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from fxdp.runtime.ops import reductions as r
 
 @dataclass(frozen=True)
 class Reduction:
-    """``finish(combine(stack(partial(shard.to(cast), dims, ...)), ...), dropped, ...)`` gives the node's result."""
+    """A node as ``finish(combine(stack(partial(shard.to(cast), dims, ...)), ...), dropped, ...)``."""
 
     cast: torch.dtype | None
     dims: r.Dims

@@ -13,7 +13,7 @@ _AS_GIVEN = Layout(0)  # the arguments arrive in shards, so their axis does not 
 
 
 class ShardPlacer(Placer):
-    """Everything runs on every replica, apart from updates of BatchNorm's buffers and work on the host."""
+    """Places every node on every replica, apart from updates of BatchNorm's buffers and work on the host."""
 
     def run(self) -> None:
         self.gathered = set()

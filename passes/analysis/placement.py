@@ -14,6 +14,7 @@ from fxdp.passes.analysis.facts import Batch, Layout, Trace, Value
 from fxdp.passes.analysis.flow import ShardRule, follow, row_numbers
 from fxdp.passes.analysis.partials import Reduction, recognise
 from fxdp.passes.analysis.tracing import is_projection, size
+from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program, location
 from fxdp.runtime.modes import apply_function, as_leaf
 from fxdp.runtime.ops.batchnorm import training_arguments
@@ -29,13 +30,15 @@ class Where(enum.Enum):
 
 @dataclass(frozen=True)
 class Placement:
-    """Attributes:
-    layouts: Of its results. For a node that runs once, how they would be scattered.
-    split_inputs: The inputs that it takes a shard of.
-    row_indices: Those among them that it uses as an index into the batch.
-    whole_sizes: Whether numbers that depend on the batch size are the whole batch's rather than the shard's.
-    is_collective: It is spread, but as one call for all shards, between two stages.
-    mixes: Whether it runs once because it has to.
+    """Where one node runs, and how its inputs and results are split.
+
+    Attributes:
+        layouts: Of its results. For a node that runs once, how they would be scattered.
+        split_inputs: The inputs that it takes a shard of.
+        row_indices: Those among them that it uses as an index into the batch.
+        whole_sizes: Whether numbers that depend on the batch size are the whole batch's rather than the shard's.
+        is_collective: It is spread, but as one call for all shards, between two stages.
+        mixes: Whether it runs once because it has to.
     """
 
     where: Where
@@ -73,7 +76,7 @@ class Placer:
         self.gathered = {node for node in program.graph.output_node().all_input_nodes if self._escapes(node)}
         self.shard_statistics: set[fx.Node] = set()
         self._forced: set[fx.Node] = set()
-        self._verdicts: dict[tuple, ShardRule | None] = {}
+        self._rules: dict[tuple, ShardRule | None] = {}
         self._saving_edited: set[fx.Node] = set()
         self._keep_aliases()
         self._keep_edited_memory()
@@ -104,7 +107,7 @@ class Placer:
             return Placement(Where.SHARED)
         if is_projection(node, self._traces):
             return self._project(node)
-        if node.meta.get("assertion"):
+        if Meta(node).assertion:
             return Placement(Where.ONCE)
         if self._updates_owned(node):
             return Placement(Where.FIRST, whole_sizes=True)
@@ -147,7 +150,7 @@ class Placer:
             node.op.startswith("call")
             and node.target is not apply_function  # its backward may not be linear, so it must see the whole gradient
             and node not in self.gathered
-            and "collective" not in node.meta
+            and not Meta(node).collective
             and bool(trace.results)
             and not (trace.draws or trace.multiply_adds or any(op.needs_host for op in trace.ops))
             and not any(value.storage in self.written or self.is_on_host(value) for value in values)
@@ -164,7 +167,7 @@ class Placer:
         return is_upload or any(map(self.is_on_host, (*trace.results, *changed)))
 
     def _may_scatter(self, value: Value, trace: Trace) -> bool:
-        """Scattering takes a tensor off the host, which changes nothing only for an index."""
+        """Whether ``value`` may be scattered. That takes it off the host, which is harmless only for an index."""
         uses = [name for op in trace.ops for name, operand in op.operands if operand.key == value.key]
         return not self.is_on_host(value) or set(uses) == {"indices"}
 
@@ -193,37 +196,35 @@ class Placer:
         if norm and list(given) == [norm["input"]] and given[norm["input"]].dim != 1:
             if self._batch.is_selection(trace.result):
                 return None
-            if "collective" in node.meta:
+            if Meta(node).collective:
                 return Placement(Where.SPREAD, (given[norm["input"]],), given, is_collective=True)
             if any(norm[name] not in (None, *self.owned) for name in ("running_mean", "running_var")):
                 return None
             self.shard_statistics.add(node)
             return Placement(Where.SPREAD, (given[norm["input"]],), given)
         key = node, *given.items()
-        if key not in self._verdicts:
-            self._verdicts[key] = follow(trace, {trace.inputs[n].key: lay for n, lay in given.items()}, self._batch)
-        verdict = self._verdicts[key]
-        if verdict is None or (verdict.numbers and node.target is apply_function):  # it would read a shard's size
+        if key not in self._rules:
+            self._rules[key] = follow(trace, {trace.inputs[n].key: lay for n, lay in given.items()}, self._batch)
+        rule = self._rules[key]
+        if rule is None or (rule.numbers and node.target is apply_function):  # it would read a shard's size
             return None
         numbers = [
             n for n in node.all_input_nodes if n not in trace.inputs and self._batch.affects(self._traces[n].result)
         ]
-        if not verdict.numbers <= {self._traces[number].result for number in numbers}:
+        if not rule.numbers <= {self._traces[number].result for number in numbers}:
             return None  # it reads the batch size from a tensor's shape, which will be the shard's
-        whole_sizes = bool(verdict.numbers) or not self._all_are_sizes(node, numbers, verdict)
-        if (whole_sizes and verdict.sizes) or (
-            not whole_sizes and any(number.target is not size for number in numbers)
-        ):
+        whole_sizes = bool(rule.numbers) or not self._all_are_sizes(node, numbers, rule)
+        if rule.sizes if whole_sizes else any(number.target is not size for number in numbers):
             return None
         if any(source not in given and self._batch.affects(value) for source, value in trace.inputs.items()):
             return None
-        indices = frozenset(source for source in given if trace.inputs[source].key in verdict.row_indices)
-        return Placement(Where.SPREAD, tuple(verdict.layouts), given, indices, whole_sizes)
+        indices = frozenset(source for source in given if trace.inputs[source].key in rule.row_indices)
+        return Placement(Where.SPREAD, tuple(rule.layouts), given, indices, whole_sizes)
 
-    def _all_are_sizes(self, node: fx.Node, numbers: list[fx.Node], verdict: ShardRule) -> bool:
-        """A number may act before any operator runs: torch skips a slice whose bound lies past the axis's end."""
+    def _all_are_sizes(self, node: fx.Node, numbers: list[fx.Node], rule: ShardRule) -> bool:
+        """Whether all ``numbers`` were seen as sizes. Torch skips a slice whose bound lies past the axis's end."""
         if node.target not in (operator.getitem, operator.setitem):
-            return {self._traces[number].result for number in numbers} <= verdict.sizes
+            return {self._traces[number].result for number in numbers} <= rule.sizes
         index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
         bounds = [(item.start, item.stop, item.step) if isinstance(item, slice) else (item,) for item in index]
         asked = sum(any(bound is number for bound in parts for number in numbers) for parts in bounds)
@@ -231,7 +232,7 @@ class Placer:
         return sum(map(self._batch.affects, cuts)) >= asked
 
     def _guess_layout(self, value: Value, node: fx.Node, given: dict[fx.Node, Layout]) -> Layout | None:
-        """Any layout would be correct for a whole value; that of the inputs is most likely to fit what follows."""
+        """A layout for a whole value. Any is correct, but that of the inputs most likely fits what follows."""
         axis, trace = self._batch.axis(value), self._traces[node]
         if axis is None:
             return None
@@ -246,7 +247,7 @@ class Placer:
         def only_updates(user: fx.Node, buffer: fx.Node) -> bool:
             trace = self._traces[user]
             if norm := training_arguments(user.target, user.args, user.kwargs):
-                return buffer in (norm["running_mean"], norm["running_var"]) and "collective" not in user.meta
+                return buffer in (norm["running_mean"], norm["running_var"]) and not Meta(user).collective
             is_counter = user.all_input_nodes == [buffer] and trace.written and not trace.reshaped and not trace.draws
             return user.op == "output" or (not user.users and bool(is_counter))
 
@@ -280,7 +281,7 @@ class Placer:
         )
 
     def _keep_aliases(self) -> None:
-        """A result that shares memory with an input or another result is made on the first device, where it can."""
+        """Make a result that shares memory with an input or another result on the first device, where it can."""
         outputs = [node for node in self._program.graph.output_node().all_input_nodes if self._traces[node].results]
         for node in outputs:
             if node.target is as_leaf:  # the user may ask for its ``grad``
@@ -297,7 +298,7 @@ class Placer:
         return [source for source, value in self._traces[node].inputs.items() if value.storage == storage]
 
     def _keep_edited_memory(self) -> None:
-        """Backward reads a saved tensor as ``.data`` has left it, so its earlier users must not work on copies."""
+        """Keep the earlier users of a tensor that ``.data`` edits from working on copies: backward reads it."""
         aliases = self._program.graph.find_nodes(op="call_function", target=_torch.DATA_ATTRIBUTE)
         edited = {self._traces[node].result.storage for node in aliases} & self.written
         later: set[int] = set()
@@ -310,7 +311,7 @@ class Placer:
             later |= trace.written & edited
 
     def _resolve_conflicts(self) -> bool:
-        """A copy does not see later writes, so whatever shares written memory must run in one place."""
+        """Move the nodes that share written memory to one place, as a copy misses later writes. True if any moved."""
         before = len(self._forced), len(self.gathered), len(self.owned)
         for node in list(self.owned):
             if any(self.placements[user].where is Where.ONCE and user.op != "output" for user in node.users):
@@ -330,7 +331,7 @@ class Placer:
         return before != (len(self._forced), len(self.gathered), len(self.owned))
 
     def _updates_whole(self, node: fx.Node, storage: int) -> bool:
-        """A collective updates its buffers on the first device."""
+        """Whether ``node`` is a collective that updates ``storage``, which it does on the first device."""
         return self.placements[node].is_collective and self._traces[node].result.storage != storage
 
     def _maker(self, node: fx.Node) -> fx.Node:
@@ -344,13 +345,13 @@ class Placer:
             self._forced.add(maker)
 
     def check_blocks(self) -> None:
-        """Recomputing a checkpointed block repeats its writes, which only the first replica's updates do here."""
+        """Refuse a checkpointed block whose writes a recomputation could not repeat as one device does."""
         inputs = {self._traces[node].result.storage for node in self._program.state}
         for node, placement in self.placements.items():
-            if block := node.meta.get("joint_block"):
+            if block := Meta(node).joint_block:
                 roots = (self._sharers[storage][0] for storage in self._traces[node].written - inputs)
-                if any(root.meta.get("joint_block") != block for root in roots) and torch.is_grad_enabled():
+                if any(Meta(root).joint_block != block for root in roots) and torch.is_grad_enabled():
                     raise CaptureError(f"a checkpointed block changes its input ({location(node)})")
             writes_state = not inputs.isdisjoint(self._traces[node].written)
-            if "block" in node.meta and placement.where is Where.ONCE and writes_state and torch.is_grad_enabled():
+            if Meta(node).block and placement.where is Where.ONCE and writes_state and torch.is_grad_enabled():
                 raise CaptureError(f"a checkpointed block changes one of the model's tensors ({location(node)})")

@@ -16,7 +16,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 @functools.cache
 def _decomposition(op: _torch.OpOverload) -> Callable | None:
-    """Only for operators without a rule of their own."""
+    """Torch's decomposition of ``op``, unless that has a rule of its own."""
     if rule_for(op) or operator_family(op) in RESIZING or operator_family(op) == "arange":
         return None
     return _decompositions().get(op)
@@ -30,7 +30,7 @@ def _reads_metadata(op: _torch.OpOverload) -> bool:
 
 
 def _changes_nothing(op: _torch.OpOverload, args: Any) -> bool:
-    """Autograd detaches whatever it saves, and pooling restrides its result's axes of size 1."""
+    """Whether ``op`` is a detach, as autograd makes, or restrides only axes of size 1, as pooling does."""
     if op is torch.ops.aten.detach.default:
         return True
     if op is not torch.ops.aten.as_strided_.default or len(args) > 3 or len(args[1]) != args[0].dim():

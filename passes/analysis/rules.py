@@ -3,6 +3,8 @@
 Shapes do half of the work: a result counts as per-sample only if exactly one of its axes depends on the batch size,
 and an operand that is not split has no such axis. So a contraction over the batch, or an outer product of it with
 itself, needs no rule. An operator without a rule or a decomposition mixes.
+
+To add an operator, name it (as `operator_family` does) above the rule that fits it, or write a rule beside these.
 """
 
 import math
@@ -91,7 +93,7 @@ def _along_dim(call: OpCall) -> bool:
 
 @_applies_to("squeeze")
 def _squeeze(call: OpCall) -> bool:
-    """On a shard of one row, the batch axis would go too."""
+    """Independent along the other axes. On a shard of one row, the batch axis would be squeezed too."""
     return call["dim"] == [] or _along_dim(call)
 
 
@@ -107,7 +109,7 @@ def _diagonal(call: OpCall) -> bool:
 
 
 def _leading(names: str, trailing: int) -> None:
-    """Operators that work on the last ``trailing`` axes of their first operand."""
+    """Add the rule for operators that work on the last ``trailing`` axes of their first operand."""
 
     @_applies_to(names)
     def rule(call: OpCall) -> bool:
@@ -132,7 +134,7 @@ _leading("upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d", 3)
 @_applies_to("_linalg_solve_ex linalg_solve_triangular triangular_solve cholesky_solve _cholesky_solve_helper")
 @_applies_to("linalg_lu_solve linalg_ldl_solve lu_unpack linalg_householder_product linalg_lstsq")
 def _matrices(call: OpCall) -> bool:
-    """Each operand is a stack of matrices or, with one axis less than the first, of vectors."""
+    """Independent along a stack of matrices or, in an operand with one axis less than the first, of vectors."""
     (_, first), *others = call.op.operands
     own = call.layout(first)
     for _, value in others:
@@ -169,7 +171,7 @@ def _layer_norm(call: OpCall) -> bool:
 
 @_applies_to("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm")
 def _batch_norm(call: OpCall) -> bool:
-    """Channels are always independent, which is how instance norm is computed; samples only in eval mode."""
+    """Independent along channels, which is how instance norm is computed; along samples only in eval mode."""
     layout = call.layout(call["input"])
     return layout is not None and (layout.dim == 1 or not call["training"])
 
@@ -281,7 +283,7 @@ def _factory(call: OpCall, result: Value, axis: int) -> Size | None:
 
 @_applies_to("view _unsafe_view _reshape_alias", RESIZING)
 def _view(call: OpCall, result: Value, axis: int) -> Size | None:
-    """As many blocks precede the batch in row-major order as before."""
+    """The blocks of a view: as many precede the batch in row-major order as before."""
     source, layout = _source(call)
     if layout is None:
         return None
@@ -312,7 +314,7 @@ def _cat(call: OpCall, result: Value, axis: int) -> Size | None:
 
 @_applies_to("slice split split_with_sizes unsafe_split", RESIZING)
 def _slice(call: OpCall, result: Value, axis: int) -> Size | None:
-    """Along the batch axis, only whole blocks may be cut out."""
+    """The blocks of a slice. Along the batch axis, only whole blocks may be cut out."""
     source, layout = _source(call)
     if layout is None:
         return None

@@ -9,6 +9,7 @@ from torch import fx
 
 from fxdp import _torch
 from fxdp.passes.analysis.facts import Trace, Value, symbols_in
+from fxdp.passes.meta import Meta
 
 
 def find_selections(graph: fx.Graph, traces: dict[fx.Node, Trace], known: frozenset) -> frozenset:
@@ -46,6 +47,6 @@ def _number_values(traces: dict[fx.Node, Trace], written: set[int]) -> dict[fx.N
         storages = trace.read | {value.storage for value in trace.results}
         is_pure = node.op.startswith("call") and not trace.draws and written.isdisjoint(storages)
         arguments = repr(fx.map_arg((node.args, node.kwargs), lambda source: ("node", numbers.get(source, id(source)))))
-        key = (node.target, arguments, node.meta.get("mode")) if is_pure else node
+        key = (node.target, arguments, Meta(node).mode) if is_pure else node
         numbers[node] = seen.setdefault(key, len(seen))
     return numbers

@@ -15,8 +15,8 @@ from fxdp import _torch
 from fxdp.errors import CaptureError
 from fxdp.passes.analysis.facts import Trace, Value, symbols_in, values_in
 from fxdp.passes.analysis.recorder import Recorder
-from fxdp.passes.normalize.open_blocks import substitute
-from fxdp.passes.program import Program, add_call, location, operator_name
+from fxdp.passes.meta import Meta
+from fxdp.passes.program import Program, add_call, location, operator_name, substitute
 from fxdp.runtime.modes import InMode, Mode, apply_function
 
 _TAKES_TYPE_FROM = {"type_as": 1, "to": 1} | dict.fromkeys(
@@ -36,9 +36,11 @@ def is_projection(node: fx.Node, traces: dict[fx.Node, Trace]) -> bool:
 
 
 class FakeRun:
-    """Attributes:
-    traces: What each node of the tidied graph did.
-    symbols: The placeholder that gives each symbol its value.
+    """Runs a program's graph on fake tensors, and tidies it on the way.
+
+    Attributes:
+        traces: What each node of the tidied graph did.
+        symbols: The placeholder that gives each symbol its value.
     """
 
     def __init__(self, program: Program) -> None:
@@ -84,10 +86,8 @@ class FakeRun:
     def _visit(self, node: fx.Node) -> None:
         if node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(self._program.module)
-            self._fakes[node] = value if isinstance(value, nn.Module) else node.meta["example_value"]
-            self.traces[node] = Trace(
-                None if isinstance(value, nn.Module) else self._recorder.describe(self._fakes[node])
-            )
+            fake = self._fakes[node] = value if isinstance(value, nn.Module) else node.meta["example_value"]
+            self.traces[node] = Trace(None if isinstance(value, nn.Module) else self._recorder.describe(fake))
             return
         if node.op == "call_module":
             raise CaptureError(f"a module could not be traced into ({location(node)})")
@@ -130,7 +130,7 @@ class FakeRun:
 
     def _execute(self, node: fx.Node, inputs: dict[fx.Node, Value]) -> Trace:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._fakes.__getitem__)
-        call = InMode(node.target, node.meta.get("mode", Mode())._replace(inference=None))
+        call = InMode(node.target, (Meta(node).mode or Mode())._replace(inference=None))
         describe = self._recorder.describe
         if node.target is apply_function:
             self._fakes[node] = call(*args, **kwargs)
@@ -193,7 +193,7 @@ class FakeRun:
                 raise CaptureError(f"{operator_name(node)} takes the results of another call as one ({location(node)})")
 
     def _merge_with_input(self, node: fx.Node, trace: Trace) -> None:
-        """An in-place operator, or a cast with nothing to do, returns the very tensor that it was given."""
+        """Give the users of an in-place operator, or of a cast with nothing to do, the tensor that it was given."""
         same = [source for source in trace.inputs if self._fakes[source] is self._fakes[node]]
         if same:
             node.replace_all_uses_with(same[0])
@@ -205,7 +205,7 @@ class FakeRun:
         substitute(node, None)
 
     def _make_strides_irrelevant(self) -> None:
-        """Whether ``view`` succeeds and ``contiguous`` copies depends on strides, and a shard's differ."""
+        """Turn ``view`` into ``reshape`` and mark the copies that must stay, since a shard's strides differ."""
         written = set().union(*(trace.written for trace in self.traces.values()))
         for node, trace in self.traces.items():
             if not isinstance(trace.result, Value) or not trace.inputs:
@@ -216,4 +216,4 @@ class FakeRun:
                 if trace.result.dtype == trace.inputs[node.args[0]].dtype and not node.kwargs:  # type: ignore[index]
                     node.target = "reshape" if node.target == "view" else "reshape_as"
             elif is_written and "clone" in names and names <= {"clone", "view", "_unsafe_view"}:
-                node.meta["must_copy"] = trace.result.storage not in trace.read and operator_name(node) != "clone"
+                Meta(node).must_copy = trace.result.storage not in trace.read and operator_name(node) != "clone"

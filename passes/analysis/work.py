@@ -48,7 +48,7 @@ class Workload:
         self.is_poorly_split = mixes_midway or mixing > _MOST_MIXING * total or analysis.spread_share < LITTLE_SPREAD
 
     def at(self, symbols: Mapping[Any, int]) -> Work:
-        """A size that depends on the data counts as one."""
+        """The work at these values of the symbols. A size that depends on the data counts as one."""
         sizes: dict[Any, int] = {}
         for size in {size for _, factors in self._products for size in factors}:
             is_number = isinstance(size, int)

@@ -11,9 +11,10 @@ from torch import fx, nn
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.analysis.tracing import size
 from fxdp.passes.codegen.join_rounds import join_rounds
-from fxdp.passes.codegen.rebuild import Sizes, add_placeholder, copy_node
+from fxdp.passes.codegen.rebuild import Sizes, add_placeholder, copy_node, last_node, nodes_after
 from fxdp.passes.codegen.stage_body import variable_name
 from fxdp.passes.codegen.stages import Feed, StagePlan, Unit, nodes_of
+from fxdp.passes.meta import Meta, inherit
 from fxdp.passes.normalize.record_modes import apply_modes
 from fxdp.passes.program import Program, needs_grad
 from fxdp.reporting import Row
@@ -70,17 +71,17 @@ class _Emitter:
     def emit(self, regions: Mapping[Unit, int]) -> fx.GraphModule:
         stages = {plan: number for number, plan in enumerate(self._program.schedule.stages)}
         for unit in self._program.schedule.units:
-            last = next(iter(reversed(self._graph.nodes)))
+            last = last_node(self._graph)
             if isinstance(unit, StagePlan):
                 self._emit_stage(unit, stages[unit])
             else:
                 self._emit_node(unit)
-            marks = {"joint_block": nodes_of(unit)[0].meta.get("joint_block"), "region": regions.get(unit)}
-            marks["draws"] = any(self._analysis.traces[node].draws for node in nodes_of(unit))
-            while (last := last.next).op != "root":
-                last.meta |= {} if last in self._outside else marks
+            block = Meta(nodes_of(unit)[0]).joint_block
+            draws = any(self._analysis.traces[node].draws for node in nodes_of(unit))
+            for meta in (Meta(node) for node in nodes_after(last) if node not in self._outside):
+                meta.joint_block, meta.region, meta.draws = block, regions.get(unit), draws
             for node in nodes_of(unit) if regions else ():
-                if node in self._analysis.gathered and not marks["joint_block"]:  # the region has ended
+                if node in self._analysis.gathered and not block:  # the region has ended
                     self._whole_value(node)
         apply_modes(self._graph, {})
         join_rounds(self._root, self._graph, [self._step, self._split, self._state], self._written_state())
@@ -109,7 +110,7 @@ class _Emitter:
         self._outside.update([shards] if self._is_given(x) else [])
         others = [given.get(name) for name in _BATCH_NORM_ARGUMENTS]
         call = self._call(batch_norm_over_shards, self._split, shards, *fx.map_arg(others, lookup), name=node.name)
-        call.meta = {key: node.meta[key] for key in ("mode", "stack_trace") if key in node.meta}
+        inherit(call, node)
         self._shards[node] = call
 
     def _call(self, target: Callable, *args: Any, name: str | None = None, **kwargs: Any) -> fx.Node:
@@ -153,7 +154,7 @@ class _Emitter:
             results.append(self._call_module(f"{kind}_{index}{suffix}", replica, launch, *inputs))
         joined = self._graph.call_method("join", (launch, *results))
         for position, node in enumerate(plan.results):
-            name = f"criterion_{node.name}" if node.meta.get("criterion") else f"{node.name}_shards"
+            name = f"criterion_{node.name}" if Meta(node).criterion else f"{node.name}_shards"
             self._shards[node] = self._call(operator.getitem, joined, position, name=name)
 
     @functools.cached_property

@@ -11,6 +11,7 @@ from fxdp.arguments.call import Call
 from fxdp.errors import CaptureError
 from fxdp.passes.codegen.pin_devices import names_device, retarget
 from fxdp.passes.codegen.rebuild import add_placeholder, copy_node
+from fxdp.passes.meta import Meta
 from fxdp.passes.normalize.open_blocks import close_blocks
 from fxdp.passes.normalize.record_modes import apply_modes
 from fxdp.passes.program import Program, identifier
@@ -29,7 +30,7 @@ def blanks_for(graph: fx.Graph) -> list[Any]:
 
 
 def emit_plain(program: Program, blanks: list[Any], call: Call, output: Any, root: nn.Module) -> fx.Graph:
-    """``output`` holds ``blanks`` in place of the graph's results. What the graph refers to is added to ``root``."""
+    """The lowered graph, whose attributes are added to ``root``. ``output`` holds ``blanks`` for its results."""
     return _PlainEmitter(program, call, root).emit(blanks, output)
 
 
@@ -49,7 +50,7 @@ class _PlainEmitter:
             if node.op == "placeholder":
                 value = self._values[node] = self._input(node)
                 if node in self._program.state:
-                    value.meta["buffer"] = not self._program.examples[node].requires_grad
+                    Meta(value).buffer = not self._program.examples[node].requires_grad
             elif node.op == "get_attr":
                 self._values[node] = self._constant(getattr(self._program.module, node.target), node.name)
             elif node.op == "output":
@@ -68,11 +69,11 @@ class _PlainEmitter:
             isinstance(n.meta.get("example_value"), (Tensor, tuple, list)) for n in (node, *node.all_input_nodes)
         ]
         is_tensor = isinstance(node.meta.get("example_value"), Tensor)
-        copy.meta |= {"block": node.meta.get("block"), "makes_tensor": is_tensor and not any(has_tensor[1:])}
+        Meta(copy).block, Meta(copy).makes_tensor = Meta(node).block, is_tensor and not any(has_tensor[1:])
         return retarget(copy, self._home, device)
 
     def _check_arguments(self) -> None:
-        """Dynamo's guards are not kept, so whatever the trace assumed of the arguments is checked here."""
+        """Add checks of whatever the trace assumed of the arguments, since Dynamo's guards are not kept."""
         batch_axes = {id(tensor): axis for tensor, axis in self._call.axes if self._program.batch is not None}
         for name, value in self._call.values.items():
             expected = tuple(lowered.outline(leaf, batch_axes.get(id(leaf))) for _, leaf in tree.leaves(value))
@@ -86,7 +87,7 @@ class _PlainEmitter:
             self._graph.call_function(lowered.check_rows, (holds, text))
 
     def _check_state(self) -> None:
-        """A dtype that the model reads from a weight is a constant in the graph."""
+        """Add a check of the state's dtypes: one that the model reads from a weight is a constant in the graph."""
         state = [(node, name) for node, name in self._program.state.items() if node in self._values]
         if state:
             tensors = tuple(self._values[node] for node, _ in state)
@@ -132,7 +133,7 @@ class _PlainEmitter:
         return self._graph.get_attr(name)
 
     def _literal(self, value: Any) -> Any:
-        """Whatever generated code cannot spell is kept as an attribute."""
+        """``value`` for generated code. Whatever that cannot spell is kept as an attribute."""
         if type(value) in (tuple, list):
             return type(value)(map(self._literal, value))
         is_plain = value is None or type(value) in (bool, int, float, str, torch.dtype)

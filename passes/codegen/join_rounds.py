@@ -3,11 +3,12 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import fx, nn
 
+from fxdp.passes.meta import Meta
 from fxdp.passes.outlining import outline
 from fxdp.runtime.modes import Checkpointed
 from fxdp.runtime.regions import JointBlock, Region
@@ -15,23 +16,25 @@ from fxdp.runtime.stage import Broadcast, Stage
 
 
 def join_rounds(root: nn.Module, graph: fx.Graph, leading: Sequence[fx.Node], written: set[int]) -> None:
-    """``leading`` holds the step, the split and the state. ``written`` lists the positions in it that change."""
-    for block, nodes in _marked(graph, "joint_block").items():
-        marks = {"region": nodes[0].meta["region"], "draws": any(node.meta["draws"] for node in nodes)}
-        wrap = functools.partial(_checkpointed, marks["draws"])
-        call = outline(root, f"checkpointed_{block.number}", nodes, leading, wrap)
+    """Outline each joint block, then each region.
+
+    ``leading`` holds the step, the split and the state. ``written`` lists the positions in it that change.
+    """
+    for block, nodes in _grouped(graph, lambda meta: meta.joint_block).items():
+        region, draws = Meta(nodes[0]).region, any(Meta(node).draws for node in nodes)
+        call = outline(root, f"checkpointed_{block.number}", nodes, leading, functools.partial(_checkpointed, draws))
         for node in (call, *call.users):
-            node.meta |= marks
-    for number, nodes in _marked(graph, "region").items():
-        draws = any(node.meta["draws"] for node in nodes)
+            Meta(node).region, Meta(node).draws = region, draws
+    for number, nodes in _grouped(graph, lambda meta: meta.region).items():
+        draws = any(Meta(node).draws for node in nodes)
         outline(root, f"region_{number}", nodes, leading, functools.partial(_region, number, draws, written))
 
 
-def _marked(graph: fx.Graph, mark: str) -> dict[Any, list[fx.Node]]:
+def _grouped(graph: fx.Graph, key: Callable[[Meta], Any]) -> dict[Any, list[fx.Node]]:
     found = defaultdict(list)
     for node in graph.nodes:
-        if node.meta.get(mark) is not None and node.op != "output":
-            found[node.meta[mark]].append(node)
+        if (group := key(Meta(node))) is not None and node.op != "output":
+            found[group].append(node)
     return found
 
 
@@ -50,7 +53,7 @@ def _region(number: int, draws: bool, written: set[int], body: fx.GraphModule, o
 
 
 def _state_read_by(body: Any) -> Iterator[int]:
-    """Also within its checkpointed blocks."""
+    """The positions in the state that ``body`` reads, also within its checkpointed blocks."""
     for graph in (body.graph, *(part.body.graph for part in body.modules() if isinstance(part, JointBlock))):
         state = graph.find_nodes(op="placeholder")[2]
         yield from (user.args[1] for user in state.users if user.target is operator.getitem)

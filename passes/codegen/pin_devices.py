@@ -9,6 +9,7 @@ from torch import fx, nn
 from fxdp import _torch
 from fxdp.errors import FxdpWarning
 from fxdp.passes.codegen.stage_body import StageBody
+from fxdp.passes.meta import Meta
 from fxdp.passes.normalize.open_blocks import close_blocks
 from fxdp.passes.normalize.record_modes import apply_modes
 from fxdp.passes.program import Program, location, operator_name
@@ -27,7 +28,7 @@ def pin_devices(program: Program) -> list[Row]:
     for plan in program.schedule.stages:
         graph = StageBody(program, plan).graph
         # Inductor would not repeat the random numbers of a checkpointed block.
-        redraws = any("block" in node.meta and program.analysis.traces[node].draws for node in plan.nodes)
+        redraws = any(Meta(node).block and program.analysis.traces[node].draws for node in plan.nodes)
         plan.compiled = program.inductor and not redraws and bool(plan.results)
         variants = [(device, index == 0 or plan.compiled) for index, device in enumerate(program.devices)]
         pinned = {variant: _pin(program.module, graph, home, *variant) for variant in set(variants)}
@@ -36,7 +37,7 @@ def pin_devices(program: Program) -> list[Row]:
         for node in graph.nodes:
             if names_device(node, home):
                 rows.append(Row(NAME, location(node), f"{operator_name(node)} on {home}", "on each replica's device"))
-    has_criterion = any(node.meta.get("criterion") for plan in program.schedule.stages for node in plan.nodes)
+    has_criterion = any(Meta(node).criterion for plan in program.schedule.stages for node in plan.nodes)
     copies = f"a copy each on {', '.join(map(str, program.devices))}"
     return [*rows, Row(NAME, "model and criterion" if has_criterion else "model", "per-sample work", copies)]
 
@@ -46,8 +47,8 @@ def _pin(root: nn.Module, graph: fx.Graph, home: torch.device, device: torch.dev
     copies: dict[fx.Node, fx.Node] = {}
     pinned.output(pinned.graph_copy(graph, copies))
     for node, copy in copies.items():
-        copy.meta["writes"] = [copies.get(origin) for origin in node.meta.get("writes", ())]
-        if node.meta.get("first_only") and not is_first:
+        Meta(copy).writes = [origin and copies.get(origin) for origin in Meta(node).writes]
+        if Meta(node).first_only and not is_first:
             pinned.erase_node(copy)
         elif device != home:
             retarget(copy, home, device)
@@ -84,10 +85,10 @@ def retarget(node: fx.Node, home: torch.device, device: torch.device | fx.Node) 
         node.args = tuple(device if _is_like(arg, home, node.target == "to") else arg for arg in node.args)
         if "device" in node.kwargs:
             node.update_kwarg("device", device)
-    elif node.meta.get("makes_tensor") and home.type == "cpu":
+    elif Meta(node).makes_tensor and home.type == "cpu":
         with node.graph.inserting_after(node):  # made on the default device
             moved = node.graph.call_method("to", (node, device))
-        moved.meta["block"] = node.meta.get("block")
+        Meta(moved).block = Meta(node).block
         node.replace_all_uses_with(moved, lambda user: user is not moved)
         return moved
     return node

@@ -1,12 +1,13 @@
 """Copying nodes of the analysed graph into a new one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import fx
 
 from fxdp import _torch
 from fxdp.passes.analysis.facts import symbols_in
+from fxdp.passes.meta import Meta, inherit
 
 
 def add_placeholder(graph: fx.Graph, name: str) -> fx.Node:
@@ -19,8 +20,17 @@ def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) 
     """Append ``node`` with its inputs replaced. Fake tensors stay behind, so that the trace can be freed."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), lookup)
     copy = graph.create_node(node.op, node.target, args, kwargs, node.name)  # type: ignore[arg-type]
-    copy.meta = {key: node.meta[key] for key in ("mode", "stack_trace") if key in node.meta}
-    return graph.call_method("clone", (copy,)) if node.meta.get("must_copy") else copy
+    inherit(copy, node)
+    return graph.call_method("clone", (copy,)) if Meta(node).must_copy else copy
+
+
+def last_node(graph: fx.Graph) -> fx.Node:
+    return next(iter(reversed(graph.nodes)))
+
+
+def nodes_after(node: fx.Node) -> Iterator[fx.Node]:
+    while (node := node.next).op != "root":
+        yield node
 
 
 class Sizes:

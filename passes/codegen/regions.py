@@ -1,6 +1,6 @@
 """Regions: runs of stages, with the exchanges between them, that one CUDA graph across all devices can hold.
 
-A graph for each stage and replica would cost the host more with every exchange.
+A CUDA graph for each stage and replica would cost the host more with every exchange.
 """
 
 import itertools
@@ -12,16 +12,19 @@ from torch import fx
 from fxdp.passes.analysis.facts import Value
 from fxdp.passes.codegen.replay_key import ReplayKey
 from fxdp.passes.codegen.stages import StagePlan, Unit, nodes_of
+from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program
 
-_FEWEST_STAGES = 3  # with a single exchange, a graph for each stage costs little
+_FEWEST_STAGES = 3  # with a single exchange, a CUDA graph for each stage costs little
 
 
 @dataclass
 class Regions:
-    """Attributes:
-    numbers: For each stage or other node of a region, that region's number.
-    key: What their graphs bake in.
+    """The regions of one program.
+
+    Attributes:
+        numbers: For each stage or other node of a region, that region's number.
+        key: What their CUDA graphs bake in.
     """
 
     numbers: dict[Unit, int] = field(default_factory=dict)
@@ -29,10 +32,10 @@ class Regions:
 
 
 def find_regions(program: Program) -> Regions:
-    """None for a program with few exchanges, or with messages to other processes."""
+    """A program's regions. It has none if it has few exchanges, or sends messages to other processes."""
     regions, units = Regions(), program.schedule.units
     is_worthwhile = len(program.schedule.stages) >= _FEWEST_STAGES or any(map(program.analysis.is_collective, units))
-    if not is_worthwhile or any("across_processes" in node.meta for node in program.graph.nodes):
+    if not is_worthwhile or any(Meta(node).across_processes for node in program.graph.nodes):
         return regions
     memory = _Memory(program)
     for run in _capturable_runs(program, memory):
@@ -44,12 +47,9 @@ def find_regions(program: Program) -> Regions:
 
 
 def _capturable_runs(program: Program, memory: "_Memory") -> list[list[Unit]]:
-    """A run ends at what needs the host, and where the user gets a tensor that is used further."""
+    """Cut the units into runs, at what needs the host and where the user gets a tensor that is used further."""
     runs: list[list[Unit]] = [[]]
-    by_block = itertools.groupby(
-        program.schedule.units, lambda unit: nodes_of(unit)[0].meta.get("joint_block") or id(unit)
-    )
-    for _, group in by_block:
+    for _, group in itertools.groupby(program.schedule.units, lambda u: Meta(nodes_of(u)[0]).joint_block or id(u)):
         units = list(group)
         is_gathered = [not program.analysis.gathered.isdisjoint(nodes_of(unit)) for unit in units]
         fits = all(ReplayKey().add(program, unit) is None and not memory.is_users(unit) for unit in units)
@@ -61,10 +61,10 @@ def _capturable_runs(program: Program, memory: "_Memory") -> list[list[Unit]]:
 
 
 def _trimmed(program: Program, memory: "_Memory", run: list[Unit]) -> list[Unit]:
-    """Work on the first device before or after all others needs no graph."""
+    """``run`` without the first device's work before and after all parallel work, which needs no CUDA graph."""
 
     def is_parallel(unit: Unit) -> bool:
-        return isinstance(unit, StagePlan) or program.analysis.is_collective(unit) or "joint_block" in unit.meta
+        return isinstance(unit, StagePlan) or program.analysis.is_collective(unit) or bool(Meta(unit).joint_block)
 
     if not (parallel := [index for index, unit in enumerate(run) if is_parallel(unit)]):
         return []
@@ -73,7 +73,7 @@ def _trimmed(program: Program, memory: "_Memory", run: list[Unit]) -> list[Unit]
 
 
 class _Memory:
-    """A region works on copies of its inputs and hands out copies of its results. That must not part two aliases."""
+    """Tells whether a region would part two aliases, as it copies its inputs and its results."""
 
     def __init__(self, program: Program) -> None:
         self._analysis, self._traces = program.analysis, program.analysis.traces

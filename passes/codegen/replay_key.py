@@ -8,6 +8,7 @@ from fxdp import _torch
 from fxdp.passes.analysis.facts import Value, symbols_in
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.codegen.stages import StagePlan, Unit, nodes_of
+from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program, location, needs_grad, operator_name
 from fxdp.runtime.modes import as_leaf
 
@@ -16,11 +17,13 @@ Obstacle = tuple[str, str]  # where, and what
 
 @dataclass
 class ReplayKey:
-    """Attributes:
-    numbers: Inputs whose value is baked in.
-    addresses: Inputs whose address is baked in.
-    stages: How many stages, from the first, can each be graphs of their own.
-    obstacle: What rules out the rest.
+    """The inputs that must be as they were at capture for a replay to be right.
+
+    Attributes:
+        numbers: Inputs whose value is baked in.
+        addresses: Inputs whose address is baked in.
+        stages: How many stages, from the first, can each be CUDA graphs of their own.
+        obstacle: What rules out the rest.
     """
 
     numbers: set[fx.Node] = field(default_factory=set)
@@ -29,7 +32,7 @@ class ReplayKey:
     obstacle: Obstacle | None = None
 
     def add(self, program: Program, unit: Unit) -> Obstacle | None:
-        """Take in what a graph of ``unit`` depends on, unless there can be none."""
+        """Take in what a CUDA graph of ``unit`` depends on, unless there can be none."""
         analysis, found = program.analysis, _Dependencies(program)
         if obstacle := _obstacle(program, unit):
             return obstacle
@@ -52,7 +55,7 @@ class ReplayKey:
 
 
 def replay_key(program: Program) -> ReplayKey:
-    """The key for a graph of each stage on each replica."""
+    """The key for a CUDA graph of each stage on each replica."""
     key = ReplayKey()
     if absent := _torch.missing(_torch.Feature.CUDA_GRAPHS):
         key.obstacle = "model", _torch.lack(absent)
@@ -120,11 +123,11 @@ def _obstacle(program: Program, unit: Unit) -> Obstacle | None:
     sources = [*unit.weights, *(feed.node for feed in unit.feeds)] if isinstance(unit, StagePlan) else []
     for node in nodes_of(unit):
         trace = program.analysis.traces[node]
-        stays_out = not is_stage and (trace.draws or _is_on_host(program, node) or node.meta.get("assertion"))
+        stays_out = not is_stage and (trace.draws or _is_on_host(program, node) or Meta(node).assertion)
         if stays_out or node.op == "output" or any(op.needs_host for op in trace.ops):
             return location(node), f"{operator_name(node)} needs the host"
         is_differentiable = any(isinstance(value, Value) and value.requires_grad for value in trace.results)
-        if trace.draws and (("block" in node.meta and is_differentiable) or "joint_block" in node.meta):
+        if trace.draws and ((Meta(node).block and is_differentiable) or Meta(node).joint_block):
             return location(node), "random numbers in a checkpointed block"
         if node.target is as_leaf and not any(map(needs_grad, sources)):
             return location(node), "a result that needs a gradient although no input does"

@@ -9,8 +9,9 @@ from torch import fx
 from fxdp.passes.analysis.facts import Value
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.analysis.tracing import is_projection, size
-from fxdp.passes.codegen.rebuild import Sizes, add_placeholder, copy_node
+from fxdp.passes.codegen.rebuild import Sizes, add_placeholder, copy_node, last_node, nodes_after
 from fxdp.passes.codegen.stages import Feed, StagePlan
+from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program, identifier
 
 
@@ -31,30 +32,30 @@ class StageBody:
             self._add(node)
         self.graph.output(tuple(self._local[node] for node in plan.results))
         for placeholder in reversed([self._weight_list, *self._owned.values(), self._rows, *self._feeds.values()]):
-            placeholder.meta.pop("block", None)
+            Meta(placeholder).block = None
             if placeholder is not (first := next(iter(self.graph.nodes))):
                 first.prepend(placeholder)
         plan.weights, plan.owned, plan.feeds = list(self._weights), list(self._owned), list(self._feeds)
 
     def _add(self, node: fx.Node) -> None:
         placement, trace = self._analysis.placements[node], self._analysis.traces[node]
-        last = next(iter(reversed(self.graph.nodes)))
+        last = last_node(self.graph)
         lookup = functools.partial(self._input, user=node)
         if reduction := placement.reduction:
             shard = lookup(*trace.inputs)
             if reduction.cast:
                 shard = self.graph.call_method("to", (shard, reduction.cast))
             copy = self.graph.call_function(reduction.partial, (shard, reduction.dims, *reduction.partial_options))
-            copy.meta = {"mode": node.meta["mode"]} if "mode" in node.meta else {}
+            Meta(copy).mode = Meta(node).mode
         else:
             copy = copy_node(self.graph, node, lookup)
         self._local[node] = copy
         changed = [source for source, value in trace.inputs.items() if value.storage in trace.written]
-        copy.meta["writes"] = [self._origin(source) for source in changed if source not in self._analysis.owned]
-        copy.meta["first_only"] = placement.where is Where.FIRST
-        copy.meta["makes_tensor"] = not trace.inputs and isinstance(trace.result, Value)
-        while (last := last.next).op != "root":
-            last.meta |= {"block": node.meta.get("block"), "draws": trace.draws}
+        Meta(copy).writes = [self._origin(source) for source in changed if source not in self._analysis.owned]
+        Meta(copy).first_only = placement.where is Where.FIRST
+        Meta(copy).makes_tensor = not trace.inputs and isinstance(trace.result, Value)
+        for added in nodes_after(last):
+            Meta(added).block, Meta(added).draws = Meta(node).block, trace.draws
 
     def _origin(self, node: fx.Node) -> fx.Node | None:
         """The node of this stage that allocates the memory of ``node``."""
@@ -73,19 +74,18 @@ class StageBody:
         if analysis.where(node) is Where.SHARED:
             if node not in self._local:
                 self._local[node] = copy_node(self.graph, node, functools.partial(self._input, user=node))
-                self._local[node].meta["makes_tensor"] = isinstance(value, Value) and not analysis.traces[node].inputs
+                Meta(self._local[node]).makes_tensor = isinstance(value, Value) and not analysis.traces[node].inputs
             return self._local[node]
         if analysis.is_split(node):
             return self._local.get(node) or self._feed(Feed(node, "carried"))
         if node in analysis.owned:
             buffer = self._placeholder(self._owned, node, node)
-            buffer.meta["buffer"] = True
+            Meta(buffer).buffer = True
             return buffer
         version = self._program.schedule.versions.get((user, node), 0)
         if node in placement.split_inputs:
-            return self._feed(
-                Feed(node, "scatter_row_numbers" if node in placement.row_indices else "scatter", version)
-            )
+            how = "scatter_row_numbers" if node in placement.row_indices else "scatter"
+            return self._feed(Feed(node, how, version))
         if not isinstance(value, Value) or value.device.type != self._program.devices[0].type:
             return self._feed(Feed(node, "as_is"))
         if self._is_weight(node):
@@ -93,14 +93,14 @@ class StageBody:
         return self._feed(Feed(node, "replicate", version))
 
     def _fetch_weight(self, node: fx.Node) -> fx.Node:
-        """Just before its first use, so that a CUDA graph can wait for it there."""
+        """Take a weight from the list just before its first use, so that a CUDA graph can wait for it there."""
         args, name = (self._weight_list, len(self._weights)), variable_name(self._program, node)
         self._weights[node] = self.graph.create_node("call_function", operator.getitem, args, name=name)
-        self._weights[node].meta["before_block"] = True
+        Meta(self._weights[node]).before_block = True
         return self._weights[node]
 
     def _is_weight(self, node: fx.Node) -> bool:
-        """Weights keep their address from call to call, and travel in flat buckets."""
+        """Whether ``node`` keeps its address from call to call and is only read, and so can travel in a bucket."""
         is_held = node in self._program.held_in_place
         return is_held and self._analysis.traces[node].result.storage not in self._analysis.written
 

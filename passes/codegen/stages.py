@@ -7,6 +7,7 @@ from torch import fx
 
 from fxdp.passes.analysis.facts import Trace, Value
 from fxdp.passes.analysis.placement import Where
+from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program
 from fxdp.reporting import Row
 
@@ -40,7 +41,7 @@ class StagePlan:
 
     @property
     def is_criterion(self) -> bool:
-        return all(node.meta.get("criterion") for node in self.nodes)
+        return all(Meta(node).criterion for node in self.nodes)
 
 
 Unit = StagePlan | fx.Node  # what the program does in one step
@@ -52,9 +53,11 @@ def nodes_of(unit: Unit) -> list[fx.Node]:
 
 @dataclass
 class Schedule:
-    """Attributes:
-    rounds: In order, a stage or the nodes that run once. Shared nodes are in neither.
-    versions: For a user and one of its inputs, how many in-place writes the input has had by then.
+    """The order in which a program's nodes run.
+
+    Attributes:
+        rounds: In order, a stage or the nodes that run once. Shared nodes are in neither.
+        versions: For a user and one of its inputs, how many in-place writes the input has had by then.
     """
 
     rounds: list[StagePlan | list[fx.Node]]
@@ -85,26 +88,26 @@ def schedule_stages(program: Program) -> list[Row]:
         if node.op == "placeholder" or where is Where.SHARED or _is_unused_constant(node, trace):
             continue
         on_replicas = where in _ON_REPLICAS and not analysis.is_collective(node)
-        if block != (block := node.meta.get("joint_block")):  # it gets rounds of its own
+        if block != (block := Meta(node).joint_block):  # it gets rounds of its own
             barrier = max(levels, default=-1) + 1
         bounds = [barrier, *(ready[source] for source in node.all_input_nodes)]
         bounds += [last_write[storage] for storage in trace.read] + [last_access[storage] for storage in trace.written]
-        if node.op == "output" or node.meta.get("assertion"):
+        if node.op == "output" or Meta(node).assertion:
             bounds += levels
         elif where is Where.FIRST:
             bounds.append(latest_stage)  # beside its layer, in case that is checkpointed
         elif on_replicas and any(op.needs_host for op in trace.ops):
             first_with_host = first_with_host or latest_stage + 1  # what comes before can still be a CUDA graph
             bounds.append(first_with_host)
-        elif "across_processes" in node.meta:  # every process must send its messages in the same order
+        elif Meta(node).across_processes:  # every process must send its messages in the same order
             bounds.append(last_message)
         elif not on_replicas and trace.draws:
             bounds.append(last_draw)
         level = max(bounds) + (max(bounds) % 2 != on_replicas)
 
         levels[level].append(node)
-        barrier = level if node.meta.get("assertion") else barrier
-        last_message = level if "across_processes" in node.meta else last_message
+        barrier = level if Meta(node).assertion else barrier
+        last_message = level if Meta(node).across_processes else last_message
         ready[node] = level + (where is Where.REDUCED or node in analysis.gathered)
         for source, value in trace.inputs.items():
             versions[node, source] = writes[value.storage]

@@ -32,7 +32,7 @@ def lower_attributes(program: Program) -> list[Row]:
 
 
 def attribute_rows(references: References) -> list[Row]:
-    """The same findings for the replica form, which needs no input."""
+    """The rows of `lower_attributes` for the replica form, which has no graph to give inputs to."""
     done = "copied to each replica"
     rows = [Row(NAME, references.path(t), _describe(references, t), done) for t in references.hidden_tensors()]
     rows += [
@@ -42,7 +42,7 @@ def attribute_rows(references: References) -> list[Row]:
 
 
 def side_effect() -> str | None:
-    """Inside a backend: the path of a Python object that the traced code leaves changed."""
+    """The path of a Python object that the traced code leaves changed. Call it inside a Dynamo backend."""
     for source in _torch.traced_side_effects():
         return "model." * source.startswith("L['model'].") + readable_source(source)
     return None

@@ -11,7 +11,7 @@ NAME = "lower bound methods"
 
 
 def lower_bound_methods(program: Program) -> list[Row]:
-    """Tracing has inlined them, so what they hold reaches the graph as inputs; this names each one."""
+    """Report each bound callable. Tracing has inlined them, so what they hold is among the graph's inputs."""
     return method_rows(program.references, "inlined into the graph")
 
 

@@ -2,25 +2,19 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import fx, nn
 
 from fxdp import _torch
 from fxdp.errors import CaptureError
+from fxdp.passes.meta import Block, Meta
 from fxdp.passes.outlining import outline
-from fxdp.passes.program import Program, location, needs_grad
+from fxdp.passes.program import Program, location, needs_grad, substitute
 from fxdp.reporting import Row
 from fxdp.runtime.modes import Checkpointed, apply_function
 
 NAME = "open blocks"
-
-
-class Block(NamedTuple):
-    """The mark of the nodes that one call of ``checkpoint`` ran."""
-
-    number: int
-    is_reentrant: bool
 
 
 def open_blocks(program: Program) -> list[Row]:
@@ -49,8 +43,9 @@ def _open(module: fx.GraphModule, numbers: Iterator[int], rows: list[Row]) -> No
 
 
 def _check_reentrant(node: fx.Node) -> None:
-    """This variant passes gradients only to the results that it returns, and only if an argument needs one.
+    """Refuse a reentrant checkpoint that may cut gradients off.
 
+    It passes gradients only to the results that it returns, and only if an argument needs one.
     The graph tells neither arguments from what the block closes over, nor what it returns from what it stores.
     """
     results = [user for user in node.users if user.users and needs_grad(user)]
@@ -76,7 +71,7 @@ def _inline(module: fx.GraphModule, node: Any, numbers: Iterator[int], rows: lis
         for inner in body.graph.nodes:
             if inner.op not in ("placeholder", "output"):
                 copy = copies[inner] = module.graph.node_copy(inner, copies.__getitem__)
-                copy.meta["block"] = block
+                Meta(copy).block = block
                 if inner.op == "get_attr":
                     copy.target = f"block_{block.number}_{inner.target}"
                     setattr(module, copy.target, getattr(body, inner.target))
@@ -86,13 +81,6 @@ def _inline(module: fx.GraphModule, node: Any, numbers: Iterator[int], rows: lis
     module.graph.erase_node(node)
     if not attribute.users:
         module.graph.erase_node(attribute)
-
-
-def substitute(node: fx.Node, value: Any) -> None:
-    """Erase ``node`` and give its users ``value``, which may be a node or a constant."""
-    for user in list(node.users):
-        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda arg: value if arg is node else arg)
-    node.graph.erase_node(node)
 
 
 def _restore_function(module: fx.GraphModule, node: Any) -> None:
@@ -129,22 +117,18 @@ def _restore_function(module: fx.GraphModule, node: Any) -> None:
 
 
 def close_blocks(root: nn.Module, graph: fx.Graph) -> None:
-    """Put each run of nodes from one checkpointed block back under ``checkpoint``.
-
-    A node's ``meta["writes"]`` lists the nodes whose memory it changes, other than those marked ``"buffer"``.
-    ``meta["draws"]`` is false if it is known to draw no random numbers.
-    """
-    nodes = list(graph.nodes)
-    runs = [(block, list(run)) for block, run in itertools.groupby(nodes, lambda node: node.meta.get("block"))]
+    """Put each run of nodes from one checkpointed block back under ``checkpoint``."""
+    nodes = list(graph.nodes)  # groupby would not end on fx's own iterator
+    runs = [(block, list(run)) for block, run in itertools.groupby(nodes, lambda node: Meta(node).block)]
     for block, run in runs:
         inside = set(run)
         # Recomputing a run that changes its own inputs would start from the changed values.
-        if block is not None and all(inside.issuperset(node.meta.get("writes", ())) for node in run):
-            _outline(root, graph, run)
+        if block is not None and all(inside.issuperset(Meta(node).writes) for node in run):
+            _outline(root, block, run)
 
 
-def _outline(root: nn.Module, graph: fx.Graph, run: list[fx.Node]) -> None:
-    hoisted = [node for node in run if node.meta.get("before_block")]
+def _outline(root: nn.Module, block: Block, run: list[fx.Node]) -> None:
+    hoisted = [node for node in run if Meta(node).before_block]
     run = [node for node in run if node not in hoisted]
     if not run:
         return
@@ -152,8 +136,8 @@ def _outline(root: nn.Module, graph: fx.Graph, run: list[fx.Node]) -> None:
         run[0].prepend(node)
     inside = set(run)
     sources = (source for node in run for source in node.all_input_nodes if source not in inside)
-    buffers = list(dict.fromkeys(source for source in sources if source.meta.get("buffer")))
-    draws = any(node.meta.get("draws", True) for node in run)
-    stops_early = not (buffers and run[0].meta["block"].is_reentrant)  # that variant repeats even the last update
+    buffers = list(dict.fromkeys(source for source in sources if Meta(source).buffer))
+    draws = any(Meta(node).draws for node in run)
+    stops_early = not (buffers and block.is_reentrant)  # that variant repeats even the last update
     name = f"checkpointed_{len(list(root.children()))}"
     outline(root, name, run, buffers, lambda body, _: Checkpointed(body, len(buffers), draws, stops_early))

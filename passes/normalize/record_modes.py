@@ -7,13 +7,14 @@ from torch import fx
 
 from fxdp import _torch
 from fxdp.errors import CaptureError
+from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program, location, needs_grad
 from fxdp.reporting import Row
 from fxdp.runtime.modes import InMode, Mode
 
 
 def record_modes(program: Program) -> list[Row]:
-    """Nodes can then be reordered and sent to other devices."""
+    """Mark each node with its mode and erase the switches, so that nodes can be reordered and sent elsewhere."""
     callers_grad = torch.is_grad_enabled()
     mode = Mode()
     outer: dict[fx.Node, Mode] = {}
@@ -33,7 +34,7 @@ def record_modes(program: Program) -> list[Row]:
                 # Turning them on changes nothing where no tensor needs one, as in the properties of a distribution.
                 if mode.grad is not None and not callers_grad and any(map(needs_grad, (node, *node.all_input_nodes))):
                     raise CaptureError(f"the model turns gradients on while the caller has them off ({location(node)})")
-                node.meta["mode"] = mode
+                Meta(node).mode = mode
             continue
         switches.append(node)
     if mode != Mode():
@@ -46,7 +47,7 @@ def record_modes(program: Program) -> list[Row]:
 def apply_modes(graph: fx.Graph, kinds: dict[str, str]) -> None:
     """Make each node enter its recorded mode. ``kinds`` renames the device types of autocast."""
     for node in graph.nodes:
-        mode = node.meta.pop("mode", None)
-        if mode is not None:
+        if mode := Meta(node).mode:
+            Meta(node).mode = None
             autocasts = tuple((kinds.get(kind, kind), *rest) for kind, *rest in mode.autocasts)
             node.op, node.target = "call_function", InMode(node.target, mode._replace(autocasts=autocasts))

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fxdp.passes.normalize.open_blocks import substitute
-from fxdp.passes.program import Program, add_call, location, operator_name
+from fxdp.passes.meta import Meta
+from fxdp.passes.program import Program, add_call, location, operator_name, substitute
 from fxdp.reporting import Row
 from fxdp.runtime.ops.losses import target_weights
 from fxdp.runtime.ops.reductions import widen
@@ -36,12 +36,10 @@ def split_criterion(program: Program) -> list[Row]:
     in_criterion = False
     for node in program.graph.nodes:
         in_criterion = in_criterion or (node.op.startswith("call") and CRITERION_FRAME in (node.stack_trace or ""))
-        node.meta["criterion"] = in_criterion and node.op.startswith("call")
+        Meta(node).criterion = in_criterion and node.op.startswith("call")
     rows = [_rewrite(program, node) for node in list(program.graph.nodes) if _is_loss(node.target)]
     if in_criterion:
-        rows.insert(
-            0, Row(NAME, "criterion", "applied to the model's output", "traced with the model and split with it")
-        )
+        rows[:0] = [Row(NAME, "criterion", "applied to the model's output", "traced with the model and split with it")]
     return [row for row in rows if row]
 
 
@@ -62,7 +60,7 @@ def _rewrite(program: Program, node: Any) -> Row | None:
         return add_call(node, target, *args, **kwargs)
 
     unreduced = call(node.target, **{**given, "reduction": "none"})
-    unreduced.meta["loss_terms"] = True
+    Meta(unreduced).loss_terms = True
     terms = call(widen, unreduced)
     if reduction == "sum":
         loss, divisor = call(torch.sum, terms), ""
