@@ -1,4 +1,4 @@
-"""What only `fxdp.check` uses."""
+"""Intercepting ATen kernels, for `fxdp.check`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""What only CUDA graphs use."""
+"""Memory pools, pytrees and autograd's state, for CUDA graphs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

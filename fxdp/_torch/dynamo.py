@@ -71,7 +71,7 @@ for _settings, _feature in ((_FOR_RIGHT_RESULTS, Feature.GRAPH_FORM), (_FOR_MORE
 
 
 def pin_fake_cuda() -> None:
-    """Without a GPU, torch 2.11 lets the first thread that traces lend a fake one, and crashes once it has ended."""
+    """Set up fake CUDA on the main thread. Torch 2.11 lets the first tracing thread do so, and crashes once it ends."""
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and torch.__version__ < "2.14" and not torch.cuda.is_available():
         _install_fake_cuda()
@@ -105,7 +105,7 @@ def compile_whole(function: Callable, backend: Callable) -> Callable:
 
 
 def stance_is_safe() -> bool:
-    """``torch.compiler.set_stance`` can hand a graph to another backend than the caller's, or skip the guards."""
+    """Whether ``torch.compiler.set_stance`` leaves graphs with the caller's backend, and keeps their guards."""
     stance = torch._dynamo.eval_frame._stance
     return stance.stance in _SAFE_STANCES and stance.backend is None and not stance.skip_guard_eval_unsafe
 
@@ -142,7 +142,7 @@ def forget_compiled(code: Any) -> None:
 
 
 def stop_skipping(code: Any) -> None:
-    """Having skipped ``code`` once, as under a dispatch mode, torch 2.11 would skip it for good."""
+    """Have Dynamo trace ``code`` again. Having skipped it once, as under a dispatch mode, 2.11 would for good."""
     from torch._dynamo.eval_frame import set_code_exec_strategy
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
@@ -162,14 +162,14 @@ def source_name(placeholder: fx.Node) -> str:
 
 
 def traced_code() -> list[Any]:
-    """Inside a backend: the code object of each function that was traced."""
+    """The code object of each function that was traced. Call it inside a backend."""
     from torch._guards import TracingContext
 
     return TracingContext.get_traced_code() or []
 
 
 def traced_objects() -> list[tuple[Any, int | None, list[str]]]:
-    """Inside a backend: each existing object that the traced code used.
+    """Each existing object that the traced code used. Call it inside a backend.
 
     With it come the length that the trace leaves it with, if it is a sequence, and the attributes that the trace sets.
     """
@@ -187,7 +187,7 @@ def traced_objects() -> list[tuple[Any, int | None, list[str]]]:
 
 
 def is_changed(value: Any) -> bool:
-    """In a trace or a backend: whether the traced code has changed this existing object."""
+    """Whether the traced code has changed this existing object. Call it in a trace or a backend."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     effects: Any = InstructionTranslator.current_tx().output.side_effects
@@ -195,7 +195,7 @@ def is_changed(value: Any) -> bool:
 
 
 def traced_side_effects() -> list[str]:
-    """Inside a backend: the existing Python objects and attributes that the traced code leaves changed."""
+    """The existing objects and attributes that the traced code leaves changed. Call it inside a backend."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables import ConstantVariable, LazyVariableTracker, ListVariable
 
@@ -248,7 +248,7 @@ def symbols_equal_to(fake_mode: Any, symbol: Any) -> int:
 
 @contextmanager
 def quiet_fake_tensors() -> Iterator[None]:
-    """They log a long traceback for each operator that fails in a trace, though the caller handles that."""
+    """Silence the traceback that fake tensors log for each operator that fails in a trace."""
     logger, thread = _FAKE_TENSOR_LOG, threading.get_ident()
 
     def is_from_elsewhere(record: logging.LogRecord) -> bool:

@@ -63,7 +63,7 @@ if HAS_CUDA:
 
 
 def is_current_stream(stream: torch.cuda.Stream) -> bool:
-    """Many times quicker than comparing with ``torch.cuda.current_stream``."""
+    """Whether ``stream`` is its device's current one, many times quicker than by ``torch.cuda.current_stream``."""
     return _raw_stream(stream.device_index) == stream.cuda_stream
 
 
@@ -86,12 +86,12 @@ def call_hooks(module: nn.Module) -> dict[str, Any]:
 
 
 def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
-    """Unlike ``named_children``, it has a shared child under each of its names."""
+    """The children of ``module`` by name. Unlike ``named_children``, it has a shared one under each name."""
     return module._modules
 
 
 def mark_as_replica(module: nn.Module) -> None:
-    """As ``nn.DataParallel`` expects of the copy that a module makes of itself."""
+    """Mark ``module`` as ``nn.DataParallel`` expects of the copy that a module makes of itself."""
     vars(module).update(_parameters={}, _is_replica=True)
 
 

@@ -66,7 +66,7 @@ def _as_node(function: Callable, arity: int) -> Any:
 
 
 class _OnPlainNumbers(_OnSymbols):
-    """The emitted code runs on ints and floats, where torch's own version expects symbolic ones."""
+    """Emits sympy's functions for ints and floats, where torch's own version expects symbolic ones."""
 
     to_dtype, trunc_to_int, round_to_int = _as_node(float, 1), _as_node(math.trunc, 1), _as_node(round, 1)
     floor_to_int, ceil_to_int = _as_node(math.floor, 1), _as_node(math.ceil, 1)

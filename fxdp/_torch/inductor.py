@@ -1,4 +1,4 @@
-"""What only ``compile=True`` uses. Inductor is slow to import, and so is loaded on first use."""
+"""Inductor, for ``compile=True``. It is slow to import, and so is loaded on first use."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

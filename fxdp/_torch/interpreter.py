@@ -158,7 +158,7 @@ def node_of(variable: Variable) -> fx.Node | None:
 
 
 def constant_value(variable: Variable) -> Any:
-    """Its value if that is the same in every call that the guards admit, else `UNKNOWN`."""
+    """The value of ``variable`` if that is the same in every call that the guards admit, else `UNKNOWN`."""
     return variable.as_python_constant() if variable.is_python_constant() else UNKNOWN
 
 
@@ -181,7 +181,7 @@ def tensors_of(variable: Variable) -> Iterator[Tensor]:
 
 
 def is_preexisting(variable: Variable) -> bool:
-    """Whether it was there before the traced call."""
+    """Whether the object behind ``variable`` was there before the traced call."""
     return variable.source is not None
 
 
@@ -190,7 +190,7 @@ def tuple_of(items: list[Variable]) -> Variable:
 
 
 def rebind(tensor: Variable, value: Variable) -> None:
-    """From here on, every name of ``tensor`` means ``value``."""
+    """Make every name of ``tensor`` mean ``value`` from here on."""
     tensor.proxy, tensor.requires_grad = value.proxy, value.requires_grad
 
 

@@ -1,5 +1,6 @@
 """Module calls, torch function modes and checkpoints: what islands use."""
 
+import functools
 import inspect
 import sys
 import threading
@@ -127,17 +128,23 @@ def enclosing_functions() -> list[Any]:
     return found or [None] * (not torch.is_inference_mode_enabled())
 
 
-def wrap_backward(node: Any, context: Callable[[], AbstractContextManager]) -> None:
-    """Have the ``backward`` of one call of a custom autograd function run in ``context()``."""
+def intercept_backward(node: Any, around: Callable) -> None:
+    """Have autograd call ``around(backward, *grads)`` for one call of a custom autograd function."""
     reference = weakref.ref(node)  # a cycle would keep the activations until a collection
 
-    def wrapped(method: Callable) -> Callable:
-        def apply(*grads: Any) -> Any:
-            with context():
-                return method(reference(), *grads)
-
-        return apply
+    def apply(method: Callable, *grads: Any) -> Any:
+        return around(functools.partial(method, reference()), *grads)
 
     for name in ("apply", "apply_boxed"):  # autograd looks these up on the node
         if hasattr(type(node), name):
-            vars(node).setdefault(name, wrapped(getattr(type(node), name)))
+            vars(node).setdefault(name, functools.partial(apply, getattr(type(node), name)))
+
+
+def wrap_backward(node: Any, context: Callable[[], AbstractContextManager]) -> None:
+    """Have the ``backward`` of one call of a custom autograd function run in ``context()``."""
+
+    def around(backward: Callable, *grads: Any) -> Any:
+        with context():
+            return backward(*grads)
+
+    intercept_backward(node, around)

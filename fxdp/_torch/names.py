@@ -30,13 +30,13 @@ DECLARED: dict[Feature, list[str]] = {feature: [] for feature in Feature}
 
 
 def declare(paths: str, *features: Feature) -> None:
-    """For names that are looked up where they are used. This imports nothing."""
+    """Record that ``features`` need these names, which are looked up where they are used. This imports nothing."""
     for feature in features:
         DECLARED[feature] += paths.split()
 
 
 def find(path: str, *features: Feature, instead: Any = None) -> Any:
-    """Torch's own object, so that a call costs no more. Failing that ``instead``, or one that raises when used."""
+    """Declare a name and return torch's own object. Failing that ``instead``, or one that raises when used."""
     declare(path, *features)
     try:
         return _resolve(path)
@@ -81,7 +81,7 @@ def _exists(path: str) -> bool:
 
 
 class _Missing(type):
-    """A class, since it may stand for one that fxdp derives from."""
+    """Stands for a name that torch lacks. It is a class, since fxdp may derive from it."""
 
     complaint: str
 

@@ -28,7 +28,7 @@ def modernize_graph(module: fx.GraphModule) -> None:
 
 
 def _modernize_function(module: fx.GraphModule, node: Any) -> None:
-    """Its graphs took a context, gave a single result bare, and gave no gradient for what they closed over."""
+    """Rewrite a custom function's graphs, which took a context, gave one result bare and no closure's gradient."""
     forward, backward = (getattr(module, attribute.target) for attribute in node.args[:2])
     for body in (forward, backward):
         context = body.graph.find_nodes(op="placeholder", sort=False)[0]

@@ -1,4 +1,4 @@
-"""What only virtual devices use."""
+"""The dispatcher and the hooks of a Python backend, for virtual devices."""
 
 import contextlib
 import ctypes
@@ -86,7 +86,7 @@ def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def plain_dispatch() -> Iterator[None]:
-    """Function modes and autocast have seen the call already, and must not see its CPU half too."""
+    """Turn off function modes and autocast, which have seen the call and must not see its CPU half too."""
     with without_torch_function(), without_autocast():
         yield
 
@@ -123,7 +123,7 @@ _raise_pending_error = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyErr_Occurred", cty
 
 
 class _DeviceGuard(_PythonDeviceGuard):
-    """Torch calls ``type_`` from destructors, and aborts if it raises."""
+    """The backend's device guard. Torch calls ``type_`` from destructors, and aborts if it raises."""
 
     lock, backwards = threading.Lock(), 0
 
@@ -136,7 +136,7 @@ class _DeviceGuard(_PythonDeviceGuard):
             cls.type_ = cls.type_in_backward if cls.backwards else plain
 
     def type_in_backward(self) -> Any:
-        """A hook's error may be pending. It is taken aside here, and raised again once backward has ended."""
+        """Give the device type while a hook's error may be pending. That is raised again once backward has ended."""
         try:
             _raise_pending_error()
         except BaseException as error:
@@ -150,7 +150,7 @@ def install_backend(name: str, device_module: DeviceModuleBase) -> None:
 
 
 def keep_backward_in_calling_thread() -> None:
-    """A Python backend claims one device, so autograd has no worker thread for the others."""
+    """Run backward without worker threads. A Python backend claims one device, so the others would have none."""
     run_backward = torch.autograd._engine_run_backward
 
     @functools.wraps(run_backward)
@@ -174,7 +174,7 @@ def keep_backward_in_calling_thread() -> None:
 
 
 def allocate_storages_as_tensors(device_type: str) -> None:
-    """A Python backend has no C++ allocator, which ``deepcopy`` and ``torch.load`` would reach for."""
+    """Allocate storages through tensors, for ``deepcopy`` and ``torch.load``: a Python backend has no allocator."""
 
     def new_storage(cls: Any, *args: Any, **kwargs: Any) -> Any:
         device = kwargs.get("device")
@@ -196,12 +196,12 @@ def collective_patches(broadcast: object, scatter: object, gather: object) -> li
 
 
 def no_attention_fast_path() -> Patch:
-    """The fast path of ``nn.TransformerEncoder`` makes nested tensors."""
+    """Turn off the fast path of ``nn.TransformerEncoder``, which makes nested tensors."""
     return torch.backends.mha, "_is_fastpath_enabled", False
 
 
 def no_caching_allocator() -> Patch:
-    """``torch.accelerator.empty_cache`` would fail an internal assertion."""
+    """Keep ``torch.accelerator.empty_cache`` from the allocator, where it would fail an internal assertion."""
     return torch._C, "_accelerator_isAllocatorInitialized", lambda: False
 
 

@@ -32,11 +32,13 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """Attributes:
-    values: The arguments by name, the positional ones first.
-    positional: How many were passed by position.
-    rows: The batch size; 0 if there is no batch.
-    target_key: The name of the criterion's target, if this call has one.
+    """The arguments of one call of the model, with their roles.
+
+    Attributes:
+        values: The arguments by name, the positional ones first.
+        positional: How many were passed by position.
+        rows: The batch size; 0 if there is no batch.
+        target_key: The name of the criterion's target, if this call has one.
         open_axes: In place of the slots' roles: the batch axis, then others that may hold the batch. The trace tells.
     """
 
@@ -87,7 +89,7 @@ class Call:
         return replace(self, values=_substitute(self.values, (), changed, touched), slots=slots)
 
     def _stays(self, slot: Slot, tensor: Tensor) -> bool:
-        """Beside a batch on an accelerator, a tensor on the CPU is there on purpose, as lengths are."""
+        """Whether a CPU tensor stays there. Beside a batch on an accelerator it is there on purpose, as lengths are."""
         return tensor.is_cpu and slot.path[0] != self.target_key and any(not first.is_cpu for first, _ in self.axes[:1])
 
     def _move(self, slot: Slot, value: Any, device: torch.device) -> Any:

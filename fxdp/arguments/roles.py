@@ -48,7 +48,7 @@ class Roles:
         return len(self._learnt)
 
     def forget_since(self, known: int) -> None:
-        """A call that fails teaches nothing: its shapes may be the very fault."""
+        """Forget the roles that a failed call has taught: its shapes may be the very fault."""
         while len(self._learnt) > known:
             self._learnt.popitem()
 
@@ -86,7 +86,7 @@ class Roles:
                 yield from self._sizes(part, (*path, key), tree.subtree(spec, key, _AUTO), inputs, depth + 1)
 
     def _read_first_list(self, value: list, path: tree.Path, inputs: dict[str, Any]) -> None:
-        """No batch size is known yet, so a list of tensors may be the samples or several batches."""
+        """Decide, before any batch size is known, whether a list of tensors is the samples or several batches."""
         if len(value) < 2 or not all(isinstance(item, Tensor) and item.dim() > max(self._dim, 0) for item in value):
             return
         shapes = {item.shape for item in value}

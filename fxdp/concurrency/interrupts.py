@@ -13,7 +13,7 @@ LONGEST_WAIT_SECONDS = 2
 
 @contextmanager
 def deferred_interrupt() -> Iterator[None]:
-    """Ctrl-C is raised when the block ends, unless that takes long or it is pressed again."""
+    """Hold Ctrl-C back until the block ends, unless that takes long or it is pressed again."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield

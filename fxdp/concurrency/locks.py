@@ -6,7 +6,7 @@ import weakref
 
 
 class ForkSafeLock:
-    """Write ``with lock.current:``. That is a plain ``RLock``, which Ctrl-C cannot catch half taken or released."""
+    """A lock for ``with lock.current:``. That is a plain ``RLock``, which Ctrl-C cannot catch half taken."""
 
     def __init__(self) -> None:
         self.current = threading.RLock()

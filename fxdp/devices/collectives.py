@@ -16,13 +16,13 @@ _NCCL = ForkSafeLock()  # torch keeps one communicator per list of devices, and 
 
 
 def nccl_broadcast(buffers: Sequence[Tensor]) -> None:
-    """From the first buffer, on each device's current stream."""
+    """Fill the other buffers from the first, on each device's current stream."""
     with _NCCL.current:
         torch.cuda.nccl.broadcast(buffers)
 
 
 def nccl_reduce(parts: Sequence[Tensor], total: Tensor) -> None:
-    """Into ``total``, which lies on the first part's device and may be that part."""
+    """Sum ``parts`` into ``total``, which lies on the first part's device and may be that part."""
     with _NCCL.current:
         torch.cuda.nccl.reduce(parts, total)
 
@@ -32,7 +32,7 @@ def can_use_nccl(buffers: Sequence[Tensor]) -> bool:
 
 
 def _takes_nccl(like: Tensor, devices: tuple[torch.device, ...], may_set_up: bool) -> bool:
-    """NCCL needs distinct GPUs."""
+    """Whether NCCL is to carry a buffer such as ``like`` among ``devices``. It needs distinct GPUs."""
     on_own_gpus = len(set(devices)) == len(devices) > 1 and all(device.type == DEVICE_TYPE for device in devices)
     is_supported = like.dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64) and like.numel() > 0
     return on_own_gpus and is_supported and transport.choose(devices, like.nbytes, may_set_up).uses_nccl

@@ -51,7 +51,7 @@ def send(value: Any, device: torch.device, **options: Any) -> Any:
 
 
 def _copy_subclass(tensor: Tensor, device: torch.device) -> Tensor:
-    """Its own ``to`` may take no ``copy``, quantize the values, or move attributes that the original still needs."""
+    """Copy a subclass past its own ``to``, which may take no ``copy``, quantize, or move the original's attributes."""
     if not is_wrapper(tensor):
         return dressed_like(tensor, send(stripped(tensor), device, copy=True))
     return tensor.clone() if tensor.device == device else _routed(tensor, device).to(device)

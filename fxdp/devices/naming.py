@@ -55,11 +55,11 @@ def resolve_devices(names: Any) -> tuple[torch.device, ...]:
 
 
 class WrongDevice(FxdpError, RuntimeError):
-    """The class is also the one that ``nn.DataParallel`` raises."""
+    """A module's tensor is not on the first device. It is a ``RuntimeError``, as ``nn.DataParallel`` raises."""
 
 
 class Uninitialized(WrongDevice, ValueError):
-    """``nn.DataParallel`` raises a ``RuntimeError`` or a ``ValueError``, depending on the device."""
+    """A lazy parameter has no values yet. ``nn.DataParallel`` raises either base class, depending on the device."""
 
 
 def require_on(device: torch.device, module: torch.nn.Module, copied: bool = True) -> None:
@@ -96,7 +96,7 @@ class Autocast:
 
     @contextmanager
     def on(self, device: torch.device) -> Iterator[None]:
-        """A replica on another type of device computes in the precision of the first one."""
+        """Enter this state for ``device``. One of another type computes in the precision of the first device."""
         dtypes = dict(self.dtypes)
         with ExitStack() as stack:
             for kind in {device.type, "cpu"}:

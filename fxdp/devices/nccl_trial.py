@@ -30,7 +30,7 @@ def with_nccl(parts: Sequence[Tensor]) -> None:
 
 
 def with_copies(parts: Sequence[Tensor]) -> None:
-    """The same, along the chain of devices."""
+    """Do what `with_nccl` does, by copies along the chain of devices."""
     for source, target in itertools.pairwise(reversed(parts)):
         target.add_(source.to(target.device))
     for source, target in itertools.pairwise(parts):

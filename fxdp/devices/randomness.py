@@ -43,7 +43,7 @@ def seeded(device: torch.device, seed: int | None) -> Iterator[None]:
 
 
 def separate_generators(devices: Sequence[torch.device]) -> None:
-    """``torch.manual_seed`` gives every GPU the same seed, and so would give them the same dropout masks."""
+    """Reseed the GPUs that have the first one's seed, as after ``torch.manual_seed``, so that their dropout differs."""
     first = generator_of(devices[0])
     for device in devices[1:]:
         generator = generator_of(device)

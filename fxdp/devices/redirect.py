@@ -19,7 +19,7 @@ _CROSSES_DEVICES = (Tensor.copy_, Tensor.to, Tensor.type_as)
 
 
 class Redirect(TorchFunctionMode):
-    """A named accelerator means ``device``, and an operand that lies elsewhere is brought over.
+    """Makes any named accelerator mean ``device``, and brings over an operand that lies elsewhere.
 
     Dynamo traces through this class, so it must stay simple.
 

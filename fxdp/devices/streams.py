@@ -16,7 +16,7 @@ class CallerStreams:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """This changes the current device."""
+        """Make these streams current. This also changes the current device."""
         with ExitStack() as stack:
             for stream in self._streams:
                 stack.enter_context(torch.cuda.stream(stream))
@@ -24,7 +24,7 @@ class CallerStreams:
 
     @contextmanager
     def fenced(self) -> Iterator[None]:
-        """For a backward that spans devices: autograd restores, and waits for, the stream of only one of them."""
+        """Order a backward with the caller's streams on all devices, where autograd would do so for only one."""
         others = [stream for stream in self._streams if not _torch.is_current_stream(stream)]
         pairs = [(stream, torch.cuda.current_stream(stream.device)) for stream in others]
         for callers, current in pairs:

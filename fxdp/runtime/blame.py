@@ -4,7 +4,6 @@ import functools
 import linecache
 import re
 import traceback
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -25,7 +24,7 @@ _REMEMBERED_COUNTS = 256
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """Also for a frozen dataclass, which refuses the attribute that holds the notes."""
+    """Add a note to ``error``, even to a frozen dataclass, which refuses the attribute that holds the notes."""
     vars(error).setdefault("__notes__", [])
     error.add_note(note)
 
@@ -36,7 +35,7 @@ def blame(error: BaseException, index: int, device: torch.device) -> BaseExcepti
 
 
 def require(condition: Tensor, message: str, line: str) -> None:
-    """The user's ``assert`` at ``line``."""
+    """Run the user's ``assert`` at ``line``."""
     if not condition:
         error = AssertionError(message)
         error.add_note(f"Asserted at {line}, of the whole batch.")
@@ -45,7 +44,7 @@ def require(condition: Tensor, message: str, line: str) -> None:
 
 @contextmanager
 def as_replica(place: Place | None, body: Any = None) -> Iterator[None]:
-    """``body`` is the generated module that is about to run, if any."""
+    """Name the replica, and the user's line behind the generated module ``body``, in any error of the block."""
     token = current_replica.set(place)
     try:
         yield
@@ -71,16 +70,16 @@ def _traced_stack(error: Exception, body: fx.GraphModule) -> str:
 
 
 class BackwardBlame:
-    """Autograd calls a model's custom functions and hooks with no frame of fxdp's on the stack, so they are marked."""
+    """Makes a replica's custom functions and hooks name it in errors, as autograd calls them outside `as_replica`."""
 
     def __init__(self) -> None:
-        # Finding them takes a walk, which is skipped for a graph with as many nodes as one that had none.
+        # Finding them takes a walk, which is skipped for an autograd history with as many nodes as one without.
         self._counts_without: set[int] = set()
         # Seeing hooks takes a mode that slows every operator, so it stays on only for a model that registers any.
         self._hookless: set[int] = set()
 
     def call(self, replica: Callable[[], Any], given: Any, index: int, devices: Sequence[torch.device]) -> Any:
-        """``given`` holds the tensors that were made before ``replica`` began."""
+        """Run ``replica`` and mark what it leaves for backward. ``given`` holds the tensors made before it."""
         first = _torch.next_node_number()
         hooks = _HookMarker((index, devices[index]))
         is_watching = torch.is_grad_enabled() and index not in self._hookless
@@ -93,7 +92,7 @@ class BackwardBlame:
             behind = nodes_behind(tree.tensors(output), stop=tree.tensors(given))
             nodes = [node for node in behind if isinstance(node, torch.autograd.function.BackwardCFunction)]
             for node in nodes:
-                _mark(node, index, devices)
+                _torch.intercept_backward(node, functools.partial(_run_backward, index, devices))
             if not nodes and len(self._counts_without) < _REMEMBERED_COUNTS:
                 self._counts_without.add(count)
         return output
@@ -120,21 +119,11 @@ def _run_hook(place: Place, hook: Callable, grad: Tensor) -> Any:
         raise
 
 
-def _mark(node: Any, index: int, devices: Sequence[torch.device]) -> None:
-    reference = weakref.ref(node)  # a cycle would keep the activations until a collection
-
-    def marked(method: Callable) -> Callable:
-        def apply(*grads: Any) -> Any:
-            try:
-                return method(reference(), *grads)
-            except Exception as error:
-                # Under sync_batchnorm one replica's walk reaches the nodes of the others.
-                device = next((t.device for t in tree.tensors(grads) if t.device in devices), devices[index])
-                blame(error, index if devices[index] == device else devices.index(device), device)
-                raise
-
-        return apply
-
-    for name in ("apply", "apply_boxed"):  # autograd looks these up on the node
-        if hasattr(type(node), name):
-            vars(node).setdefault(name, marked(getattr(type(node), name)))
+def _run_backward(index: int, devices: Sequence[torch.device], backward: Callable, *grads: Any) -> Any:
+    try:
+        return backward(*grads)
+    except Exception as error:
+        # Under sync_batchnorm one replica's walk reaches the nodes of the others.
+        device = next((t.device for t in tree.tensors(grads) if t.device in devices), devices[index])
+        blame(error, index if devices[index] == device else devices.index(device), device)
+        raise

@@ -82,8 +82,9 @@ def broadcast(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> lis
 
 
 class _Broadcast(torch.autograd.Function):
-    """Autograd runs a node on the stream of its first output, and warns unless that is also the weights' stream.
+    """Copies tensors to devices, and sums their gradients.
 
+    Autograd runs a node on the stream of its first output, and warns unless that is also the weights' stream.
     So an empty tensor on their device comes before the copies.
     """
 
@@ -115,7 +116,7 @@ class _Broadcast(torch.autograd.Function):
 
 
 def _add_replicas(homes: Sequence[torch.device], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """``grads`` holds one replica's gradients after another's."""
+    """Sum each tensor's gradients on its own device. ``grads`` holds one replica's after another's."""
     totals: dict[int, Tensor] = {}
     alike: dict[tuple, dict[int, list[Tensor]]] = defaultdict(dict)
     for index, home in enumerate(homes):

@@ -40,12 +40,12 @@ class DataEdits:
         self._touched: list[Any] = []  # kept alive, with the memory that they had
 
     def touch(self, tensor: Tensor) -> None:
-        """Call this before ``.data`` is read or assigned."""
+        """Note that ``.data`` of ``tensor`` is about to be read or assigned."""
         if self._copies and is_plain(tensor):
             self._touched.append((tensor, tensor.untyped_storage()))
 
     def add(self, source: Tensor, cut: Cut, copies: Sequence[Tensor]) -> None:
-        """The copies are let go with their source's memory, which nobody can edit then."""
+        """Remember ``copies`` until their source's memory is freed, after which nobody can edit it."""
         number, table = next(self._numbers), self._copies
         if is_plain(source):
             table[number] = _Source(source, lambda _: table.pop(number, None)), cut, copies

@@ -1,4 +1,4 @@
-"""Walking autograd's graph."""
+"""Walking the autograd history."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -15,7 +15,7 @@ MOST_SHAPES = 8  # a compilation takes up to minutes; further shapes run as they
 
 
 class CompiledBody:
-    """Replicas on one device share this object. Inductor's code names its device, so others compile their own."""
+    """Runs a stage through Inductor. Only replicas on one device share it, as the compiled code names the device."""
 
     def __init__(self, body: fx.GraphModule) -> None:
         self._body = body

@@ -57,8 +57,6 @@ class ProgramPart(nn.Module):
 class Checkpointed(ProgramPart):
     """A block whose activations are recomputed in backward. Its first ``buffers`` arguments may change in place."""
 
-    stops_early = True  # for a stored module that lacks it
-
     def __init__(self, body: nn.Module, buffers: int, draws: bool, stops_early: bool) -> None:
         super().__init__()
         self.body, self.buffers_written, self.draws, self.stops_early = body, buffers, draws, stops_early
@@ -85,19 +83,19 @@ class _TracedFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: nn.Module, backward: nn.Module, constant: tuple[int, ...], *args: Any) -> tuple:
         results, saved = forward.forward(*args)
-        ctx.graph, ctx.replica = backward, current_replica.get()
+        ctx.body, ctx.replica = backward, current_replica.get()
         save_values(ctx, saved)
         ctx.mark_non_differentiable(*(results[index] for index in constant))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple:
-        with as_replica(ctx.replica, ctx.graph):
-            return None, None, None, *ctx.graph.forward(*grads, *saved_values(ctx))
+        with as_replica(ctx.replica, ctx.body):
+            return None, None, None, *ctx.body.forward(*grads, *saved_values(ctx))
 
 
 def save_values(ctx: Any, values: Sequence[Any]) -> None:
-    """Saved this way, tensors come back with their history, which second derivatives need."""
+    """Save tensors and numbers for backward. The tensors keep their history, which second derivatives need."""
     ctx.numbers = [None if isinstance(value, Tensor) else value for value in values]
     ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
 

@@ -18,7 +18,7 @@ class Snapshot:
 
     @property
     def is_complete(self) -> bool:
-        """A write to a tensor that has a history also changes that, which cannot be undone."""
+        """Whether `restore` undoes everything. It cannot undo what a write does to a tensor's autograd history."""
         return all(tensor.grad_fn is None for tensor, _, _ in self._tensors)
 
     def restore(self) -> None:

@@ -59,7 +59,7 @@ class Launch:
         self._copies |= self.copy_weights(self.weights, replicas)
 
     def use_weights(self, copies: dict[int, Any]) -> None:
-        """For replicas that have their weights already."""
+        """Take the weights of replicas that have them already, by replica."""
         self._copies |= copies
 
     def copy_weights(self, weights: list[Tensor], replicas: Sequence[int]) -> dict[int, list[Tensor]]:
@@ -76,7 +76,7 @@ class Launch:
             return self.call(index, body, self._copies.pop(index), self.buffers(index), inputs)
 
     def buffers(self, index: int) -> list[Tensor]:
-        """The other replicas' updates are left out, or go to waste."""
+        """The owned buffers for one replica. Any but the first gets none, or copies that go to waste."""
         if index and self.stage.compiled:
             return [self.split.send(buffer, self.split.devices[index], copy=True) for buffer in self.owned]
         return [] if index else self.owned
@@ -106,7 +106,7 @@ class Step:
         return launch
 
     def finish(self) -> None:
-        """Called once the whole program has run."""
+        """End the call, once the whole program has run."""
 
 
 class Broadcast(ProgramPart):

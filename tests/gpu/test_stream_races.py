@@ -32,8 +32,8 @@ def as_on_distinct_cards(monkeypatch):
     def with_own_transfers(pool, devices):
         make(pool, devices)
         if len(set(devices)) < len(devices):
-            pool.all_transfers = {
-                index: TransferStreams(transfers.device) for index, transfers in pool.all_transfers.items()
+            pool.transfer_streams = {
+                index: TransferStreams(transfers.device) for index, transfers in pool.transfer_streams.items()
             }
         for index, stream in pool.streams.items():
             stream.name = "other replicas" if index else "first replica"

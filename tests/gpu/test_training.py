@@ -109,12 +109,12 @@ def test_deleted_nets_leave_no_more_memory_than_the_first():
 
 def test_nccl_calls_on_the_side_streams():
     """With one card, NCCL has one rank: this checks the calls, not the links."""
-    all_transfers = {index: TransferStreams(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
-    weights = store.WeightStore([torch.ones(64, device="cuda", requires_grad=True)], all_transfers, frees_weights=True)
-    chain = [replica_buckets[0] for replica_buckets in weights.replica_buckets.values()]
-    flats = [torch.full((64,), 3.0 * (index == 0), device=index) for index in all_transfers]
+    streams = {index: TransferStreams(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
+    weights = store.WeightStore([torch.ones(64, device="cuda", requires_grad=True)], streams, frees_weights=True)
+    chain = [buckets[0] for buckets in weights.by_replica.values()]
+    flats = [torch.full((64,), 3.0 * (index == 0), device=index) for index in streams]
     with weights._on_side_streams("test"):
         store._broadcast_with_nccl(chain, flats)
         store._reduce_with_nccl(chain, flats)
     weights.close()
-    assert flats[0].tolist() == [3.0 * len(all_transfers)] * 64
+    assert flats[0].tolist() == [3.0 * len(streams)] * 64

@@ -20,14 +20,14 @@ from fxdp.runtime.stage import Step
 MOST_RECORDINGS = 32
 _REMEMBERED_SHAPES = 1024
 _IDLE_CALLS = 256  # a recording unused for this long gives way to a new shape
-_PATIENCE = 16  # calls in a row that may find the pool taken before it is left to its tenant
+_MOST_BLOCKED_CALLS = 16  # in a row; the pool is then left to the backward that holds it, and a new one made
 
 
 class CudaGraphCache:
     """The recordings of one parallel module.
 
     Args:
-        most_bytes: The cap on the memory that graphs hold on any one device; by default half of the device's.
+        most_bytes: The cap on the memory that CUDA graphs hold on any one device; by default half of it.
     """
 
     def __init__(self, devices: Sequence[torch.device], most_bytes: int | None) -> None:
@@ -48,12 +48,12 @@ class CudaGraphCache:
 
     @property
     def bytes(self) -> int:
-        """What it and its siblings held after their latest captures."""
+        """The memory that it and its siblings held after their latest captures."""
         return sum(cache._bytes for cache in self._family)
 
     @property
     def replays(self) -> int:
-        """Its siblings' too."""
+        """How many CUDA graphs it and its siblings have replayed."""
         return sum(cache._own_replays for cache in self._family)
 
     @property
@@ -62,19 +62,20 @@ class CudaGraphCache:
         return self._past_replays + sum(stream.replays for stream in streams)
 
     def step(self, split: Split, key: Hashable, stages: int, lends: bool, has_regions: bool) -> Step:
-        """``key`` holds everything that a graph bakes in. The first ``stages`` are captured when it repeats.
+        """Choose how one call runs. ``key`` holds everything that a CUDA graph bakes in.
 
-        ``lends`` says that the program has no others, and that its inputs need no copies of their own.
-        A program that ``has_regions`` has these captured in place of its stages, if one graph can span the devices.
+        The first ``stages`` are captured when it repeats. ``lends`` says that the program has no others, and that
+        its inputs need no copies of their own.
+        A program that ``has_regions`` has these captured in place of its stages, if a CUDA graph can span the devices.
         """
         recording = self._look_up(key)
         # Saved-tensor hooks must see each operator, and a checkpoint's second run must save what its first did.
-        ungraphed = Step(split, repeats=recording.calls > 1 and _torch.saved_tensor_hooks() is None)
-        is_wanted = (stages or has_regions) and ungraphed.repeats and recording.pays_off
-        if not (is_wanted and self._can_replay() and self._is_vacant()):
-            return ungraphed
+        plain = Step(split, repeats=recording.calls > 1 and _torch.saved_tensor_hooks() is None)
+        is_wanted = (stages or has_regions) and plain.repeats and recording.pays_off
+        if not (is_wanted and self._can_replay() and self._is_pool_free()):
+            return plain
         if not recording.stages and not self._make_room():
-            return ungraphed
+            return plain
         if self._pool is None:
             try:
                 with capturable():
@@ -82,19 +83,19 @@ class CudaGraphCache:
             except torch.OutOfMemoryError as error:
                 recording.failure = describe_failure(error)
                 self._after_capture(recording)
-                return ungraphed
+                return plain
         with capturable() if has_regions and not recording.stages else nullcontext():
             if has_regions and self._pool.joint_stream(len(split.devices)):
                 return JointStep(split, self._pool, recording, stages, self._after_capture)
         if not stages:
-            return ungraphed
+            return plain
         if lends and recording.stages and len(self._pool.streams) == len(self._devices):
             split = Split(split.devices, split.sizes, lends=True)
         return ReplayStep(split, self._pool, recording, stages, self._after_capture)
 
     @contextmanager
     def running(self, step: Step) -> Iterator[None]:
-        """Around the program's run."""
+        """Finish ``step`` after the program's run, or recover from its error."""
         try:
             yield
             step.finish()
@@ -115,7 +116,7 @@ class CudaGraphCache:
             self.release()
 
     def _can_replay(self) -> bool:
-        """Dispatch modes and anomaly mode must see each operator, which a replay would hide."""
+        """Whether a replay is allowed now. Dispatch modes and anomaly mode must see each operator."""
         observed = _torch.is_being_watched() or torch.is_anomaly_enabled()
         # In a recomputation, a capture's own backward would also run the nodes that the outer one has ready.
         return not observed and not _torch.is_in_backward() and ReplicaStream.supports(self._devices[0])
@@ -129,10 +130,10 @@ class CudaGraphCache:
             del self._recordings[next(iter(self._recordings))]
         return recording
 
-    def _is_vacant(self) -> bool:
-        """An earlier forward may still be waiting for its backward, perhaps for ever."""
+    def _is_pool_free(self) -> bool:
+        """Whether no earlier forward is still waiting for its backward, which may never come."""
         self._blocked = self._blocked + 1 if self._pool and self._pool.pending_backwards else 0
-        if self._blocked > _PATIENCE:
+        if self._blocked > _MOST_BLOCKED_CALLS:
             self.release()
         return not self._blocked
 
@@ -162,7 +163,7 @@ class CudaGraphCache:
             warnings.warn(message, FxdpWarning, stacklevel=2)
 
     def release(self) -> None:
-        """Drop every graph and its memory. Shapes that repeat are captured again."""
+        """Drop every CUDA graph and its memory. Shapes that repeat are captured again."""
         if self._pool:
             self._pool.drain()
         self._past_replays, self._pool = self._own_replays, None

@@ -1,4 +1,4 @@
-"""Running a program's regions by replay: one forward and one backward graph each, for all devices."""
+"""Running a program's regions by replay: one forward and one backward CUDA graph each, for all devices."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -107,7 +107,7 @@ class JointLaunch(ReplayLaunch):
 
 
 class _StepInRegion(Step):
-    """Its stages find their weights on the devices already, and draw from the generators as the region has set them."""
+    """A step inside a region, whose stages find their weights in place and their generators seeded."""
 
     def __init__(self, split: Split, positions: Sequence[int], copies: Sequence[Shards]) -> None:
         super().__init__(split, repeats=True)
@@ -121,7 +121,7 @@ class _StepInRegion(Step):
 
 
 class _Selection(Sequence):
-    """Some of a replica's weights, each fetched only when it is asked for, as that is where a graph waits for it."""
+    """Some of a replica's weights, each fetched only when asked for, as that is where a CUDA graph waits for it."""
 
     def __init__(self, weights: Shards, numbers: Sequence[int]) -> None:
         self._weights, self._numbers = weights, numbers

@@ -1,4 +1,4 @@
-"""One CUDA graph across several devices. Separate graphs cannot exchange values, as their waits bind at launch."""
+"""One CUDA graph across several devices. Separate ones cannot exchange values, as their waits bind at launch."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 
 class JointStream:
-    """The streams of distinct devices as one. The first launches the graph, and the others join it by events."""
+    """The streams of distinct devices as one. The first launches the CUDA graph; the others join it by events."""
 
     def __init__(self, streams: Sequence[ReplicaStream]) -> None:
         self._streams, (self._lead, *self._others) = streams, streams
@@ -74,7 +74,7 @@ class JointStream:
     def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
         try:
             for stream in self._others:
-                torch.zeros(1, device=stream.device)  # a stream cannot join through an event of an empty graph
+                torch.zeros(1, device=stream.device)  # a stream cannot join through an event of an empty capture
                 self._lead.handle.wait_stream(stream.handle)
         finally:
             self._lead.end_capture(graph)
@@ -88,7 +88,7 @@ class JointStream:
         self._lead.replay(captured[0], seeds[self._lead.device] if seeds else None)
 
     def _seed(self, stream: ReplicaStream, seed: int) -> None:
-        """A replay writes each seed on its device's stream, and does not wait for it. So the seed is written before."""
+        """Write a device's seed ahead of a replay, which writes it on that device's stream and does not wait."""
         if stream not in self._seeders:
             self._seeders[stream] = stream.capture(lambda: torch.rand(1, device=stream.device))[0]
         stream.replay(self._seeders[stream], seed)
@@ -103,7 +103,7 @@ class JointStream:
         self._is_running = False
 
     def send(self, value: Tensor, device: torch.device, **options: Any) -> Tensor:
-        """`links.send`, by a way that a graph can hold."""
+        """`links.send`, by a way that a CUDA graph can hold."""
         if self._pinned is None or value.device == device or has_direct_link(value.device, device):
             return links.send(value, device, **options)
         return _ThroughHost.apply(value, device, self).to(options.get("dtype") or value.dtype)
@@ -124,7 +124,7 @@ class JointStream:
 
 
 class _ThroughHost(torch.autograd.Function):
-    """Without peer access, torch's own copy of an expandable segment cannot be captured."""
+    """Copies through pinned memory. Without peer access, torch's copy of an expandable segment cannot be captured."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, device: torch.device, stream: JointStream) -> Tensor:
@@ -143,7 +143,7 @@ def has_direct_link(first: torch.device, second: torch.device) -> bool:
 
 
 def spanning_fault(devices: Sequence[torch.device]) -> str | None:
-    """What goes wrong in a small graph across ``devices``, or ``None``. It draws from no generator of the user's."""
+    """What fails in a small CUDA graph across ``devices``, or ``None``. The user's generators are untouched."""
     for pair in itertools.combinations(devices, 2):
         has_direct_link(*pair)  # which tests the link, as cannot be done in a capture
     try:
@@ -156,10 +156,8 @@ def spanning_fault(devices: Sequence[torch.device]) -> str | None:
 
 
 def _try_spanning(devices: Sequence[torch.device]) -> str | None:
-    stream, inputs = (
-        JointStream([ReplicaStream(device) for device in devices]),
-        [torch.zeros(256, device=d) for d in devices],
-    )
+    stream = JointStream([ReplicaStream(device) for device in devices])
+    inputs = [torch.zeros(256, device=device) for device in devices]
 
     def exchange() -> tuple[list[Tensor], list[Tensor]]:
         total = torch.stack([stream.send(2 * part, devices[0]) for part in inputs]).sum(0)
@@ -180,7 +178,7 @@ def _try_spanning(devices: Sequence[torch.device]) -> str | None:
 
 @functools.cache
 def can_span(devices: tuple[torch.device, ...]) -> bool:
-    """Whether one graph can span these distinct GPUs. It is tested once, with a warning if not."""
+    """Whether one CUDA graph can span these distinct GPUs. It is tested once, with a warning if not."""
     if len(devices) > 1 and (fault := spanning_fault(devices)):
         message = (
             f"A CUDA graph cannot span these GPUs ({fault}), so fxdp launches the work between two exchanges by "

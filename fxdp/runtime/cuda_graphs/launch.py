@@ -28,8 +28,8 @@ class ReplayStep(Step):
     """A call that replays a recording of its first ``count`` stages, capturing it on the way if it is new.
 
     Attributes:
-        backward_floor: Backward graphs reuse the memory of their own and later stages. Stages from this one on
-            have lost their activations.
+        backward_floor: Backward CUDA graphs reuse the memory of their own and later stages. Stages from this one
+            on have lost their activations.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class ReplayStep(Step):
 
     def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:
         if stage.index >= self._count:
-            launch = _AfterGraphs(stage, self, state)
+            launch = _UncapturedLaunch(stage, self, state)
             launch.send_weights(range(len(self.split.devices)))
             return launch
         if self.is_capturing:
@@ -79,7 +79,7 @@ class ReplayStep(Step):
                 segment.lend_memory()
 
     def attempt(self, capture: Callable[[], None]) -> bool:
-        """A failed capture has computed nothing, so the call goes on without graphs."""
+        """Run ``capture`` and say whether all have succeeded. A failed one computes nothing, so the call goes on."""
         if self.recording.failure is None:
             try:
                 with capturable():
@@ -90,8 +90,8 @@ class ReplayStep(Step):
         return self.recording.failure is None
 
 
-class _AfterGraphs(Launch):
-    """A stage that cannot be a graph. It may save its inputs for backward, so it must not be given static memory."""
+class _UncapturedLaunch(Launch):
+    """One run of a stage that cannot be captured. It may save its inputs for backward, so it gets no static memory."""
 
     def run(self, index: int, body: Callable, inputs: Sequence[Any]) -> Shards:
         own = [
@@ -101,7 +101,7 @@ class _AfterGraphs(Launch):
 
 
 class ReplayLaunch(Launch):
-    """One run of a stage, in which the CUDA replicas replay graphs and any others run as usual."""
+    """One run of a stage, in which the CUDA replicas replay CUDA graphs and any others run as usual."""
 
     def __init__(self, stage: Stage, step: ReplayStep, state: Sequence[Tensor]) -> None:
         super().__init__(stage, step, state)
@@ -145,10 +145,9 @@ class ReplayLaunch(Launch):
         self._inputs = {}  # autograd keeps them for as long as they are needed
         if not any(any(segment.differentiable) for segment in segments.values()):
             return super().join(*results)
-        for weight, copies in (
-            zip(self.weights, self._recorded.store.copies, strict=False) if current_edits.get() else ()
-        ):
-            follow_edits(weight, copies)
+        if current_edits.get():
+            for weight, copies in zip(self.weights, self._recorded.store.copies, strict=False):
+                follow_edits(weight, copies)
         self._versions = _torch.versions(self.weights)
         self._step.pool.pending_backwards.add(self)
         attached = self.by_replica(_torch.apply_directly(_Replayed, self, *self.weights, *inputs))
@@ -200,7 +199,7 @@ class ReplayLaunch(Launch):
     def _recompute_backward(self, inputs: Sequence[Any], grads: Grads) -> Grads:
         """Run the stage again with the same random numbers, and differentiate that.
 
-        This serves what a backward graph cannot: ``create_graph``, a second backward, other outputs than expected.
+        This serves what a replay cannot: ``create_graph``, a second backward, other outputs than expected.
         """
         self._check_unchanged(range(len(self.weights)))
         self._step.recording.recomputes += 1
@@ -232,7 +231,7 @@ class ReplayLaunch(Launch):
 
 
 class _Replayed(torch.autograd.Function):
-    """Stands in autograd's graph for the replays that a launch has already started."""
+    """Stands in the autograd history for the replays that a launch has already started."""
 
     @staticmethod
     def forward(ctx: Any, launch: ReplayLaunch, *sources: Any) -> tuple[Tensor, ...]:

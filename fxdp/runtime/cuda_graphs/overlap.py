@@ -1,4 +1,4 @@
-"""What a capture adds to a graph so that transfers can run beside it: waits for weights, and signals for gradients."""
+"""What a CUDA graph holds so that transfers can run beside it: waits for weights, and signals for gradients."""
 
 import functools
 import itertools
@@ -18,19 +18,19 @@ _PENDING_BYTES = 16 * 2**20  # gradients are packed this many at a time, and the
 
 
 class ArrivingWeights(Sequence):
-    """A stage fetches each weight just before its first use. The first from a bucket waits for that bucket."""
+    """A replica's weights during a capture. Fetching the first of a bucket waits for that bucket to arrive."""
 
-    def __init__(self, weights: Sequence[Tensor], replica_buckets: Sequence[ReplicaBucket]) -> None:
+    def __init__(self, weights: Sequence[Tensor], buckets: Sequence[ReplicaBucket]) -> None:
         self._weights = weights
-        self._numbers = {position: number for number, p in enumerate(replica_buckets) for position in p.bucket.members}
-        self._awaited = dict(enumerate(replica_buckets))
+        self._numbers = {position: number for number, part in enumerate(buckets) for position in part.bucket.members}
+        self._awaited = dict(enumerate(buckets))
 
     def __len__(self) -> int:
         return len(self._weights)
 
     def __getitem__(self, position: Any) -> Any:
-        if replica_bucket := self._awaited.pop(self._numbers.get(position, -1), None):
-            replica_bucket.arrived.wait()
+        if part := self._awaited.pop(self._numbers.get(position, -1), None):
+            part.arrived.wait()
         return self._weights[position]
 
 
@@ -44,19 +44,17 @@ class GradientPacker:
         loose: On the first replica, which has no flat buffer, the gradients by weight.
     """
 
-    def __init__(self, weights: Sequence[Tensor], replica_buckets: Sequence[ReplicaBucket], reached: set[int]) -> None:
+    def __init__(self, weights: Sequence[Tensor], buckets: Sequence[ReplicaBucket], reached: set[int]) -> None:
         self.loose: dict[int, Tensor] = {}
         self._pending: list[tuple[Tensor, Tensor]] = []
         self._missing: dict[int, set[int]] = {}
-        self._replica_buckets = replica_buckets
-        for number, replica_bucket in enumerate(replica_buckets):
-            if not replica_bucket.bucket.trainable:
+        self._buckets = buckets
+        for number, part in enumerate(buckets):
+            if not part.bucket.trainable:
                 continue
             self._missing[number] = set()
-            slots: list[Any] = (
-                [] if replica_bucket.gradients is None else replica_bucket.bucket.views(replica_bucket.gradients)
-            )
-            for position, slot in itertools.zip_longest(replica_bucket.bucket.members, slots):
+            slots: list[Any] = [] if part.gradients is None else part.bucket.views(part.gradients)
+            for position, slot in itertools.zip_longest(part.bucket.members, slots):
                 if id(weights[position]) in reached:
                     self._missing[number].add(position)
                     weights[position].register_hook(
@@ -91,8 +89,8 @@ class GradientPacker:
     def _complete(self, number: int) -> None:
         self._pack()
         del self._missing[number]
-        with as_current(self._replica_buckets[number].transfers.device):
-            self._replica_buckets[number].computed.record()
+        with as_current(self._buckets[number].transfers.device):
+            self._buckets[number].computed.record()
 
     def finish(self) -> None:
         for number in list(self._missing):

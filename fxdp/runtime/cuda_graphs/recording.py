@@ -20,7 +20,7 @@ _TOLERATED_RECOMPUTES = 3
 
 
 class GraphPool:
-    """One stream per CUDA replica. Recordings share its pools, so only one call at a time may use it.
+    """The streams and memory pools that all recordings share, so only one call at a time may use them.
 
     Attributes:
         pending_backwards: The launches whose backward has yet to read the static memory.
@@ -30,10 +30,8 @@ class GraphPool:
         self.streams = {
             index: ReplicaStream(device) for index, device in enumerate(devices) if ReplicaStream.supports(device)
         }
-        all_transfers = {
-            device: TransferStreams(device) for device in {stream.device for stream in self.streams.values()}
-        }
-        self.all_transfers = {index: all_transfers[stream.device] for index, stream in self.streams.items()}
+        by_device = {device: TransferStreams(device) for device in {stream.device for stream in self.streams.values()}}
+        self.transfer_streams = {index: by_device[stream.device] for index, stream in self.streams.items()}
         self._devices, self._joint_streams = devices, dict[int, JointStream | None]()
         self.pending_backwards: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stores: weakref.WeakValueDictionary[tuple, WeightStore] = weakref.WeakValueDictionary()
@@ -52,8 +50,8 @@ class GraphPool:
         key = stage.index, stage.frees_weights, count, *weights
         store = self._stores.get(key)
         if store is None:
-            all_transfers = {index: transfers for index, transfers in self.all_transfers.items() if index < count}
-            store = self._stores[key] = WeightStore(masters, all_transfers, stage.frees_weights)
+            used = {index: streams for index, streams in self.transfer_streams.items() if index < count}
+            store = self._stores[key] = WeightStore(masters, used, stage.frees_weights)
         return store
 
     def drain(self) -> None:
@@ -62,11 +60,11 @@ class GraphPool:
             joint.claim()
         for stream in self.streams.values():
             stream.claim()
-        for transfers in set(self.all_transfers.values()):
+        for transfers in set(self.transfer_streams.values()):
             transfers.close()
 
     def bytes_held(self, recordings: Iterable["Recording"]) -> int:
-        """On the device that holds the most: the pools, the replicas' weights and the static inputs."""
+        """The bytes of the pools, the replicas' weights and the static inputs, on the device that holds the most."""
         held: Counter[torch.device] = Counter()
         for stream in self.streams.values():
             held[stream.device] += stream.pool_bytes()
@@ -82,7 +80,7 @@ class GraphPool:
 
 @dataclass
 class RecordedStage:
-    """The graphs of a stage by replica, or the one segment of a region.
+    """The CUDA graphs of a stage by replica, or the one segment of a region.
 
     Attributes:
         local: For a region, the weights that only the first device reads.
@@ -101,10 +99,10 @@ class RecordedStage:
 
 @dataclass
 class Recording:
-    """What is known about one shape. It outlives its graphs, which are dropped when they stop fitting.
+    """What is known about one shape. It outlives its CUDA graphs, which are dropped when they stop fitting.
 
     Attributes:
-        stages: The graphs, once they are all captured.
+        stages: The CUDA graphs, once they are all captured.
         reached: Per stage, the outputs that backward was seen to reach, where that is not all of them.
         failure: Why the shape could not be captured.
     """
@@ -118,5 +116,5 @@ class Recording:
 
     @property
     def pays_off(self) -> bool:
-        """A recomputed backward costs more than never having replayed the forward."""
+        """Whether the shape is worth replaying. A recomputed backward costs more than the replay has saved."""
         return self.failure is None and self.recomputes <= _TOLERATED_RECOMPUTES + self.calls // 8

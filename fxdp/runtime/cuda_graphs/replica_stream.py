@@ -18,9 +18,9 @@ _SMALL_BYTES = 2**20  # torch keeps smaller tensors in blocks of another kind
 
 
 class ReplicaStream:
-    """Where one replica's graphs are captured and replayed.
+    """Where one replica's CUDA graphs are captured and replayed.
 
-    The stream touches only memory that the graphs own. Everything else is copied in and out on the caller's
+    The stream touches only memory that they own. Everything else is copied in and out on the caller's
     stream, before `replay` and after `join`, so no allocation needs ``record_stream``.
     """
 
@@ -32,21 +32,21 @@ class ReplicaStream:
         self._caller = torch.cuda.current_stream(device)
         self._mark = torch.cuda.Event()
         self.pool_id = torch.cuda.graph_pool_handle()
-        # Graphs that share a generator share the memory that its seed is read from, and would race.
+        # CUDA graphs that share a generator share the memory that its seed is read from, and would race.
         self.generator = torch.Generator(device)
         self._first_block = 0
         self._is_pool_new = True
-        # A pool cannot be used again once its last graph is gone.
-        self._keeper = self.capture(lambda: None)
+        # A pool cannot be used again once its last CUDA graph is gone.
+        self._keeps_pool_alive = self.capture(lambda: None)
 
     @staticmethod
     def supports(device: torch.device) -> bool:
-        """Graphs borrow memory from a pool and measure it, and the cudaMallocAsync allocator has neither."""
+        """Whether CUDA graphs can be captured here. They need memory pools, which cudaMallocAsync lacks."""
         is_native = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
         return is_native and not torch.cuda.is_current_stream_capturing()
 
     def claim(self) -> None:
-        """Order the caller's stream after whichever last used the stream's memory."""
+        """Order the caller's stream after whichever stream last used this replica's static memory."""
         if self._is_running:  # an error came between a replay and its join
             self.join()
         if not _torch.is_current_stream(self._caller):
@@ -85,7 +85,7 @@ class ReplicaStream:
                 graph.capture_begin(self.pool_id, capture_error_mode="thread_local")
                 self.start_pool()
                 result = work()
-                torch.zeros(1, device=self.device)  # torch warns of a graph that holds only views
+                torch.zeros(1, device=self.device)  # torch warns of a CUDA graph that holds only views
             finally:
                 if torch.cuda.is_current_stream_capturing():
                     self.end_capture(graph)
@@ -169,7 +169,7 @@ class ReplicaStream:
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """Destroying an old graph during a capture would invalidate the capture."""
+    """Pause the garbage collector: destroying an old CUDA graph during a capture would invalidate it."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -26,13 +26,13 @@ class WeightGroup(NamedTuple):
 
     weights: Shards
     trainable: Sequence[bool]
-    replica_buckets: Sequence[ReplicaBucket]
+    buckets: Sequence[ReplicaBucket]
     awaited: Sequence[ReplicaBucket]
 
     @classmethod
     def of(cls, store: WeightStore, replica: int, trainable: Sequence[bool]) -> "WeightGroup":
-        replica_buckets = store.replica_buckets[replica]
-        return cls(store.weights(replica), trainable, replica_buckets, replica_buckets if replica else ())
+        buckets = store.by_replica[replica]
+        return cls(store.weights(replica), trainable, buckets, buckets if replica else ())
 
 
 def is_differentiable(value: Any) -> bool:
@@ -54,7 +54,7 @@ def differentiate(outputs: Shards, grads: Sequence[Tensor | None], sources: Sequ
 
 @contextmanager
 def capturable() -> Iterator[None]:
-    """Make tensors that any later call may write, and keep autocast from caching a cast across graphs."""
+    """Make tensors that any later call may write, and keep autocast from caching a cast across captures."""
     grad, cached = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -65,7 +65,7 @@ def capturable() -> Iterator[None]:
 
 
 class Segment:
-    """The graphs and their static tensors. Capturing computes nothing and changes no buffer.
+    """A forward and a backward CUDA graph with their static tensors. Capturing computes nothing and changes no buffer.
 
     Attributes:
         outputs: Static memory that `forward` fills.
@@ -89,7 +89,7 @@ class Segment:
         self._output_grads: list[Any] = []
         self._input_grads: list[Any] = []
         self._history: tuple[list[list[Tensor]], list[Any], Shards] = [], [], ()  # weights, inputs and outputs
-        self._replica_buckets: list[Sequence[ReplicaBucket]] = []
+        self._buckets: list[Sequence[ReplicaBucket]] = []
 
     def capture_forward(self, body: Body, groups: Sequence[WeightGroup]) -> None:
         def leaves() -> tuple[list[list[Tensor]], list[Any]]:
@@ -100,7 +100,7 @@ class Segment:
         weights, inputs = leaves()
         arriving = [ArrivingWeights(own, group.awaited) for own, group in zip(weights, groups, strict=True)]
         self._forward, roots = self.stream.capture(lambda: body(arriving, self._owned, inputs))
-        self._history, self._replica_buckets = (weights, inputs, roots), [group.replica_buckets for group in groups]
+        self._history, self._buckets = (weights, inputs, roots), [group.buckets for group in groups]
         self.outputs = [root.detach() for root in roots]
         self.differentiable = [root.requires_grad for root in roots]
 
@@ -127,10 +127,7 @@ class Segment:
         groups, inputs, roots = self._history
         weights = list(chain.from_iterable(groups))
         leaves = leaves_behind([root for root, flag in zip(roots, reached, strict=True) if flag])
-        packers = [
-            GradientPacker(own, replica_buckets, leaves)
-            for own, replica_buckets in zip(groups, self._replica_buckets, strict=True)
-        ]
+        packers = [GradientPacker(own, buckets, leaves) for own, buckets in zip(groups, self._buckets, strict=True)]
 
         def work() -> tuple[list[Any], list[Any]]:
             grads = [torch.empty_like(root) if flag else None for root, flag in zip(roots, reached, strict=True)]
@@ -156,11 +153,11 @@ class Segment:
             tensors[:] = [None if tensor is None else self.stream.borrow(tensor) for tensor in tensors]
 
     def buffers(self) -> list[Tensor]:
-        """What it holds outside the pool."""
+        """The static inputs, which it holds outside the pool."""
         return [self._inputs[position] for position in self._copied]
 
     def forward(self, inputs: Sequence[Any], seed: Any) -> list[Any]:
-        """Returns the inputs for backward to keep, in which none is the caller's own memory."""
+        """Replay forward. Returns the inputs for backward to keep, in which none is the caller's own memory."""
         kept = list(inputs)
         for position in self._copied:
             value, static = inputs[position], self._inputs[position]
@@ -181,7 +178,7 @@ class Segment:
         self.stream.replay(self._backward)
 
     def input_grads(self) -> list[Tensor | None]:
-        """Only an earlier segment may be handed static memory: other gradients can reach the user."""
+        """The inputs' gradients. They may reach the user, so only an earlier segment is handed static memory."""
         grads = enumerate(self._input_grads)
         return [grad.clone() if grad is not None and i in self._copied else grad for i, grad in grads]
 

@@ -10,14 +10,14 @@ Event = Any
 
 
 class TransferStreams:
-    """torch runs a copy between GPUs on the sender's current stream, and has the receiver's wait before and after.
+    """One stream for each direction, so that a device can pass one bucket on while it receives the next.
 
-    With one stream for each direction, a device can pass one bucket on while it receives the next.
+    torch runs a copy between GPUs on the sender's current stream, and has the receiver's wait before and after.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._inbound = torch.cuda.Stream(device, priority=-2)  # ahead of the streams
+        self._inbound = torch.cuda.Stream(device, priority=-2)  # ahead of the replicas' streams
         self._outbound = torch.cuda.Stream(device, priority=-2)
         self._caller = torch.cuda.current_stream(device)
         self._mark = torch.cuda.Event()

@@ -1,4 +1,4 @@
-"""The streams that graphs are captured on, and cuBLAS's workspace for each, which must outlive those graphs."""
+"""The streams that CUDA graphs are captured on, and cuBLAS's workspace for each, which must outlive them."""
 
 import weakref
 from collections import defaultdict
@@ -12,7 +12,7 @@ _idle: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 def lend_stream(device: torch.device, owner: Any) -> torch.cuda.Stream:
-    """It passes to another owner when this one is gone, since each further stream would cost a workspace for good."""
+    """A stream for ``owner``, reused once that is gone, since each further stream costs a workspace for good."""
     # torch hands out each priority's streams in turn. One that the user had may have a workspace already.
     stream = _idle[device].pop() if _idle[device] else torch.cuda.Stream(device, priority=-1)
     weakref.finalize(owner, _idle[device].append, stream)
@@ -22,7 +22,7 @@ def lend_stream(device: torch.device, owner: Any) -> torch.cuda.Stream:
 def pin_workspace() -> None:
     """Have the current stream's workspace made in a pool that nothing else uses and that is never released.
 
-    A graph bakes in its address, and ``torch.compile(mode="reduce-overhead")`` frees every workspace of the process.
+    A CUDA graph bakes in its address, and ``torch.compile(mode="reduce-overhead")`` frees every workspace.
     """
     stream = torch.cuda.current_stream()
     if stream not in POOLS:

@@ -19,7 +19,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, 
 
 
 def _written_out(mask: Any) -> Any:
-    """No fused kernel takes a mask that is broadcast along the keys, as transformers builds one while it is traced."""
+    """``mask`` with its own memory along the keys. No fused kernel takes one that is broadcast along them."""
     return mask.contiguous() if mask is not None and mask.dim() and mask.stride(-1) == 0 else mask
 
 

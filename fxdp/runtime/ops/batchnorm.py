@@ -175,7 +175,7 @@ def _kernels_for(shards: Shards) -> type[Formula]:
 
 
 class _OverShards(torch.autograd.Function):
-    """One node for all devices, which saves no more than plain BatchNorm does."""
+    """BatchNorm as one autograd node for all devices, which saves no more than plain BatchNorm does."""
 
     @staticmethod
     def forward(ctx: Any, layer: _Layer, running: Running, weight: Any, bias: Any, *shards: Tensor) -> Shards:

@@ -28,7 +28,7 @@ def _along_channels(x: Tensor, *vectors: Tensor) -> list[Tensor]:
 
 
 class Formula:
-    """In ordinary operators, so that it runs anywhere and has derivatives of every order."""
+    """The steps in ordinary operators, so that they run anywhere and have derivatives of every order."""
 
     @staticmethod
     def moments(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -59,7 +59,7 @@ class Formula:
     def input_gradient(
         grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor, averages: Tensor
     ) -> Tensor:
-        """``averages`` holds the two `gradient_sums` of the whole batch, divided by its number of values."""
+        """One shard's input gradient. ``averages`` holds the whole batch's two `gradient_sums` per value."""
         mean, gain, shift, slope = _along_channels(x, mean, scale * weight, averages[0], averages[1] * scale.square())
         return ((grad - shift - (x - mean) * slope) * gain).to(x.dtype)
 

@@ -11,7 +11,7 @@ _MOST_PIECES = 8
 
 
 def cross_entropy_in_pieces(input: Tensor, target: Tensor, **options: Any) -> Tensor:
-    """The same terms, with smaller temporaries. Each replica's graphs would hold several the size of its logits."""
+    """Unreduced ``cross_entropy``, a few rows at a time. CUDA graphs would hold temporaries the size of the logits."""
     count = min(-(-input.nbytes // _PIECE_BYTES), _MOST_PIECES)
     if count < 2 or input.dim() != 2 or target.shape[:1] != input.shape[:1]:
         return F.cross_entropy(input, target, **options)

@@ -15,7 +15,7 @@ Dims = tuple[int, ...]
 
 
 def widen(x: Tensor) -> Tensor:
-    """Half precision overflows in a long sum."""
+    """Cast half precision up, since it overflows in a long sum."""
     return x.to(_accumulator(x))
 
 
