@@ -49,5 +49,5 @@ def apply_modes(graph: fx.Graph, kinds: dict[str, str]) -> None:
     for node in graph.nodes:
         if mode := Meta(node).mode:
             Meta(node).mode = None
-            autocasts = tuple((kinds.get(kind, kind), *rest) for kind, *rest in mode.autocasts)
+            autocasts = tuple((kinds.get(kind, kind), dtype, is_on) for kind, dtype, is_on in mode.autocasts)
             node.op, node.target = "call_function", InMode(node.target, mode._replace(autocasts=autocasts))
