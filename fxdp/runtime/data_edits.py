@@ -41,7 +41,7 @@ class DataEdits:
         self._exposed: weakref.WeakSet = weakref.WeakSet()  # memory that was touched before any copy was made
 
     def touch(self, tensor: Any) -> None:
-        """Call this before ``.data`` is read or assigned, or the tensor's memory is otherwise written."""
+        """Note that the memory of ``tensor`` may be written without autograd seeing it."""
         if isinstance(tensor, Tensor) and is_plain(tensor):
             if self._copies:
                 self._touched.append((tensor, tensor.untyped_storage()))
@@ -49,7 +49,7 @@ class DataEdits:
                 self._exposed.add(tensor.untyped_storage())
 
     def add(self, source: Tensor, cut: Cut, copies: Sequence[Tensor]) -> None:
-        """The copies are let go with their source's memory, which nobody can edit then."""
+        """Remember ``copies`` until their source's memory is freed, after which nobody can edit it."""
         number, table = next(self._numbers), self._copies
         if is_plain(source):
             if self._exposed and (storage := source.untyped_storage()) in self._exposed:
