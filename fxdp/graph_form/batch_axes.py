@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fxdp import tree
 from fxdp.arguments.call import Call, Slot
 from fxdp.capture.failures import Uncaptured
+from fxdp.passes.analysis.work import LITTLE_SPREAD
 
 OpenAxes = tuple[tuple[tree.Path, int], ...]
 
@@ -18,10 +19,14 @@ _TOLERANCE = 0.05
 
 
 class PoorSplit(Exception):
-    """The program spreads so little that the batch may lie on another axis. Nothing has run."""
+    """The program spreads so little that the batch may lie on another axis. Nothing has run.
 
-    def __init__(self, spread: float) -> None:
-        self.spread = spread
+    Attributes:
+        tie: Set if no guess is left, and islands should do better: the failure that started the search.
+    """
+
+    def __init__(self, spread: float, tie: Uncaptured | None = None) -> None:
+        self.spread, self.tie = spread, tie
 
 
 class BatchSearch:
@@ -54,6 +59,8 @@ class BatchSearch:
             is_poor &= spread < self._usual - _TOLERANCE
         if is_poor and not self._is_over and (self._best or self._guesses):
             raise PoorSplit(spread)
+        if self.tie and self._usual is None and spread < LITTLE_SPREAD:
+            raise PoorSplit(spread, self.tie)
         self.accepted = spread
 
     def after_poor_split(self, tried: OpenAxes, spread: float) -> OpenAxes:

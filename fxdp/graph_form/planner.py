@@ -144,7 +144,11 @@ class Planner:
             try:
                 return self._settle(request, kind, plan, search)
             except PoorSplit as poor:
-                plan = replace(plan, open_axes=search.after_poor_split(plan.open_axes, poor.spread))
+                if poor.tie:
+                    self._remember(request, kind, plan := self._retreat(plan, poor.tie, request))
+                    search = BatchSearch(lambda: self._guesses(request), None)
+                else:
+                    plan = replace(plan, open_axes=search.after_poor_split(plan.open_axes, poor.spread))
             except SwitchedOff as error:
                 return None, replace(plan, failure=str(error), fix=error.fix, is_off=True)
             except Uncaptured as error:

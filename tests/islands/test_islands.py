@@ -312,6 +312,14 @@ def test_an_argument_whose_length_misleads(devices, name, comes_first):
         trains(build, devices, lambda rows: (torch.randn(rows, 4), other(rows))[order], rows=(6, 9), spread=False)
 
 
+def test_a_graph_that_leaves_an_argument_whole_gives_way_to_islands(devices):
+    def forward(self, x, images):
+        return self.b(x + torch.stack(list(self.a(images))).mean(0))
+
+    net = trains(model_of(forward), devices, lambda rows: (torch.randn(rows, 4), torch.randn(rows, 4)))
+    assert islands_of(net) == ["a", "b"]
+
+
 # --- Checkpoints ---
 
 
