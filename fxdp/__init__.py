@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from fxdp.errors import CaptureError, FxdpError, FxdpWarning
 
 if TYPE_CHECKING:
-    from fxdp.api import parallelize, report
+    from fxdp.api import parallelize, parallelize_, release, report
     from fxdp.checking import CheckResult, check
     from fxdp.compat.encoding import DataParallelCriterion, DataParallelModel, allreduce
     from fxdp.compat.gathering import gather
     from fxdp.compat.parallel import DataParallel, data_parallel
     from fxdp.compat.replicas import parallel_apply, replicate
     from fxdp.compat.scattering import scatter
+    from fxdp.integrations.transformers import parallel_trainer
     from fxdp.lowering import lower
     from fxdp.module import ParallelModule
     from fxdp.reporting import Report
@@ -35,7 +36,10 @@ __all__ = [
     "gather",
     "lower",
     "parallel_apply",
+    "parallel_trainer",
     "parallelize",
+    "parallelize_",
+    "release",
     "replicate",
     "report",
     "scatter",
@@ -56,7 +60,10 @@ _HOMES = {
     "gather": "fxdp.compat.gathering",
     "lower": "fxdp.lowering",
     "parallel_apply": "fxdp.compat.replicas",
+    "parallel_trainer": "fxdp.integrations.transformers",
     "parallelize": "fxdp.api",
+    "parallelize_": "fxdp.api",
+    "release": "fxdp.api",
     "replicate": "fxdp.compat.replicas",
     "report": "fxdp.api",
     "scatter": "fxdp.compat.scattering",

@@ -1,4 +1,4 @@
-"""`parallelize` and `report`."""
+"""`parallelize`, `parallelize_`, `release` and `report`."""
 
 import dataclasses
 import functools
@@ -9,9 +9,12 @@ from typing import Any, Literal, TypeVar, cast
 
 from torch import nn
 
+from fxdp import in_place
 from fxdp.compat.parallel import DataParallel
 from fxdp.devices.naming import DeviceLike, resolve_device, resolve_devices
 from fxdp.errors import FxdpError
+from fxdp.function import ParallelFunction
+from fxdp.model.function import Function
 from fxdp.model.references import References
 from fxdp.model.wrappers import refuse_inner_data_parallel, unwrap
 from fxdp.module import ParallelModule
@@ -19,6 +22,7 @@ from fxdp.options import Options
 from fxdp.reporting import Report
 
 _Function = TypeVar("_Function", bound=Callable)
+_Model = TypeVar("_Model", bound=nn.Module)
 _STATED_TRUE: Any = object()
 
 
@@ -34,9 +38,20 @@ def _telling_stated_sync(function: _Function) -> _Function:
     return cast(_Function, call)
 
 
+def _also_as_decorator(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Without its first argument, ``function`` returns a decorator that has the others."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if args or "model" in kwargs else functools.partial(call, **kwargs)
+
+    return call
+
+
+@_also_as_decorator
 @_telling_stated_sync
 def parallelize(
-    model: nn.Module,
+    model: nn.Module | Callable,
     devices: Sequence[DeviceLike] | None = None,
     criterion: Callable | None = None,
     target_key: str = "target",
@@ -54,12 +69,13 @@ def parallelize(
     max_graph_bytes: int | None = None,
     pad_value: Any = None,
     methods: Mapping[str, Mapping[str, Any]] | None = None,
-) -> ParallelModule:
+) -> ParallelModule | ParallelFunction:
     """Spread each batch over ``devices``, with the result that ``model`` gives on one.
 
     Args:
         model: Any module. It moves to the first device and keeps its own parameters. A ``torch.compile`` or
             ``nn.DataParallel`` around it is taken off; the latter's devices and ``dim`` are then the defaults.
+            Or a function of a batch, which may use several models; ``@parallelize(devices=...)`` decorates one.
         devices: Indices, names or devices; repeats and mixed types are allowed. By default every accelerator,
             else the CPU.
         criterion: Called as ``criterion(output, target)``, on each device as far as the loss allows.
@@ -89,8 +105,10 @@ def parallelize(
     Raises:
         FxdpError: An option is wrong. The model is left as it was.
     """
-    model, wrapper = unwrap(model)
+    is_function = callable(model) and not isinstance(model, (nn.Module, type, ParallelFunction))
+    model, wrapper = (Function(model), None) if is_function else unwrap(model)
     require_module(model, "parallelize")
+    assert isinstance(model, nn.Module)
     if wrapper is not None:
         dim = dim or getattr(wrapper, "dim", 0)  # without an accelerator it has none
         if devices is None and wrapper.device_ids:
@@ -130,20 +148,69 @@ def parallelize(
         if isinstance(module, nn.Module):
             module.to(resolved[0])
     net = ParallelModule(model, options)
+    function = ParallelFunction(net) if is_function else None
     if isinstance(example_inputs, tuple):
         net._dispatcher.prepare(example_inputs, {})
     elif example_inputs is not None:
         net._dispatcher.prepare((), dict(example_inputs))
-    return net
+    return function or net
+
+
+def parallelize_(model: _Model, devices: Sequence[DeviceLike] | None = None, **options: Any) -> _Model:
+    """Spread the calls of ``model`` itself over ``devices``, and those of its parts from its other methods.
+
+    The model keeps its class, signature, ``state_dict`` and methods, and its copies and pickles are plain models.
+    It moves to the first device. While it is anywhere else, it runs there alone.
+
+    Args:
+        options: Those of `parallelize`, but for ``criterion``.
+
+    Returns:
+        ``model``.
+
+    Raises:
+        FxdpError: An option is wrong. The model is left as it was.
+    """
+    require_module(model, "parallelize_")
+    if unwrap(model)[0] is not model:
+        raise FxdpError(f"parallelize_ was given a {type(model).__name__}. Pass the model inside it, and call that.")
+    if options.get("criterion") is not None:
+        raise FxdpError(
+            "parallelize_ keeps the model's signature, so it takes no criterion. Compute the loss from the output, "
+            "or use fxdp.parallelize(model, criterion=...)."
+        )
+    in_place.install(parallelize(model, devices, **options))
+    return model
+
+
+def release(model: _Model) -> _Model:
+    """Undo `parallelize_`, and free the other devices. ``model`` stays where it is; a plain one is left alone."""
+    if not isinstance(model, nn.Module) or isinstance(model, ParallelModule):
+        raise FxdpError(
+            f"release needs a model that was given to fxdp.parallelize_, not a {type(model).__name__}. "
+            "What fxdp.parallelize returned frees its devices when it is deleted."
+        )
+    in_place.remove(model)
+    return model
+
+
+def net_of(subject: Any) -> Any:
+    """The `ParallelModule` that serves a function or a model that is parallel in place; otherwise ``subject``."""
+    if isinstance(subject, ParallelFunction):
+        return subject.net
+    net = in_place.net_of(subject) if isinstance(subject, nn.Module) else None
+    return subject if net is None else net
 
 
 def require_module(model: Any, function: str) -> None:
     if isinstance(model, type) and issubclass(model, nn.Module):
         raise FxdpError(f"{function} was given the class {model.__name__}. Pass an instance: {model.__name__}(...).")
+    if isinstance(model, ParallelFunction):
+        raise FxdpError(f"{function} was given a function that is parallel already. Pass its .__wrapped__ instead.")
     if not isinstance(model, nn.Module):
         raise FxdpError(
-            f"{function} needs a torch.nn.Module, not a {type(model).__name__}. Pass the model itself, or wrap a "
-            "function in a module whose forward calls it."
+            f"{function} needs a torch.nn.Module, not a {type(model).__name__}. Pass the model itself. "
+            "fxdp.parallelize also takes a function, as in fxdp.parallelize(step, devices=[0, 1])."
         )
     if isinstance(model, ParallelModule):
         raise FxdpError(f"{function} was given a module that is parallel already. Pass its .module instead.")
@@ -158,12 +225,17 @@ def _thinks_it_is_on_the_cpu(model: nn.Module) -> bool:
     return stored == {"cpu"} and all(parameter.is_cpu for parameter in model.parameters())
 
 
-def report(net: ParallelModule | DataParallel) -> Report:
+def report(net: nn.Module | ParallelFunction) -> Report:
     """What fxdp did for the latest call of ``net``; before any call, what it found in the model."""
     if isinstance(net, DataParallel):
         if not net.device_ids:
             raise FxdpError("Without an accelerator fxdp.DataParallel only calls its module, so it has no report.")
         return net.dispatcher().report()
-    if not isinstance(net, ParallelModule):
-        raise FxdpError(f"report needs a net from fxdp.parallelize or fxdp.DataParallel, not a {type(net).__name__}.")
+    if isinstance(function := getattr(net, "__func__", net), ParallelFunction):
+        return function.report()
+    if not isinstance(net := net_of(net), ParallelModule):
+        raise FxdpError(
+            "report needs a net from fxdp.parallelize or fxdp.DataParallel, or a model after fxdp.parallelize_, "
+            f"not a {type(net).__name__}."
+        )
     return net._dispatcher.report()

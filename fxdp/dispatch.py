@@ -290,6 +290,20 @@ class Dispatcher:
         self._conclude(self._islands_outcome(scope.record, reason))
         return result
 
+    def call_part(self, part: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Serve a call of a submodule that the user's code makes outside any call of the model."""
+        scope = Scope(self._islands)
+        with self._resources.lock, as_current(self._home):
+            with scope:
+                result = scope.call_module(part, *args, **kwargs)
+            if scope.record.islands or self._resources.outcome is None:
+                self._show(self._islands_outcome(scope.record, "another method called a part of the model"))
+        return result
+
+    def has_work(self, part: nn.Module) -> bool:
+        """Whether `call_part` could spread anything of ``part``."""
+        return len(self.options.devices) > 1 and self._islands.module_site(part).planner is not None
+
     def _islands_outcome(self, record: Record, reason: str) -> Outcome:
         """Also that of a call without any island, which has used one device."""
         name_of = functools.cache(functools.partial(namer, self.model, self.options.criterion))

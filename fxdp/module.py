@@ -2,17 +2,20 @@
 
 import copy
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, Self
 
 import torch
 from torch import fx, nn
 
-from fxdp import _torch
-from fxdp.devices.naming import as_current
+from fxdp import _torch, tree
+from fxdp.devices.naming import CPU, accelerators, as_current
 from fxdp.dispatch import Dispatcher
 from fxdp.errors import FxdpError
+from fxdp.model.location import other_device
+from fxdp.model.method import follow
 from fxdp.model.wrappers import without_wrapper_prefix
 from fxdp.options import Options
 
@@ -23,7 +26,7 @@ _MODEL_STATE = ("training", *_torch.MODULE_TABLES)
 
 # The model may override these, so its own are called.
 _MODEL_METHODS = """
-    add_module apply buffers children eval get_buffer get_extra_state get_parameter modules named_buffers
+    add_module apply buffers children eval get_buffer get_extra_state get_parameter named_buffers
     named_children named_modules named_parameters parameters register_buffer register_load_state_dict_post_hook
     register_load_state_dict_pre_hook register_module register_parameter register_state_dict_post_hook
     register_state_dict_pre_hook requires_grad_ set_extra_state set_submodule share_memory state_dict train zero_grad
@@ -51,7 +54,29 @@ class ParallelModule(fx.GraphModule):
         vars(self).update(own, module=model, meta={}, _dispatcher=Dispatcher(model, options))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._stays_on_the_cpu(args, kwargs):
+            return self._call_on_the_cpu(args, kwargs)
         return self._dispatcher.call(args, kwargs)
+
+    def _stays_on_the_cpu(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        """Whether the model has been moved to the CPU, and the batch is there too."""
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._stays_on_the_cpu)(args, kwargs)
+        is_there = other_device(self.module, self._dispatcher.options.devices[0]) == CPU
+        return is_there and all(tensor.is_cpu for tensor in tree.tensors((args, kwargs)))
+
+    def _call_on_the_cpu(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        options = self._dispatcher.options
+        if options.criterion is None or options.target_key not in kwargs:
+            return self.module(*args, **kwargs)
+        target = kwargs.pop(options.target_key)
+        output = self.module(*args, **kwargs)
+        loss = options.criterion(output, target)
+        return (loss, output) if options.return_outputs else loss
+
+    def _free_devices(self) -> None:
+        """Drop the programs, with the copies of the weights and the CUDA graphs that they hold."""
+        vars(self)["_dispatcher"] = Dispatcher(self.module, self._dispatcher.options)
 
     def run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call another method of the model in parallel, as in ``net.run("encode", x)``.
@@ -61,7 +86,10 @@ class ParallelModule(fx.GraphModule):
         """
         if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile must not trace fxdp
             return torch.compiler.disable(self.run)(method, *args, **kwargs)
-        return self._dispatcher.of_method(method).call(args, kwargs)
+        dispatcher = self._dispatcher.of_method(method)
+        if self._stays_on_the_cpu(args, kwargs):
+            return follow(self.module, method)(*args, **kwargs)
+        return dispatcher.call(args, kwargs)
 
     @property  # type: ignore[misc]
     def graph(self) -> fx.Graph:
@@ -111,6 +139,15 @@ class ParallelModule(fx.GraphModule):
     def __bool__(self) -> bool:
         return bool(self.module)
 
+    def modules(self, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
+        """The model's. ``nn.DataParallel`` would replicate these, and so run without fxdp."""
+        if not torch.compiler.is_dynamo_compiling() and sys._getframe(1).f_code is nn.parallel.replicate.__code__:
+            raise FxdpError(
+                "nn.DataParallel is replicating a module that is parallel already. Call the module without it. If "
+                "transformers' Trainer added it, give the plain model to fxdp.parallel_trainer(Trainer)."
+            )
+        return self.module.modules(*args, **kwargs)
+
     def get_submodule(self, target: str) -> nn.Module:
         try:
             return self.module.get_submodule(target)
@@ -132,14 +169,17 @@ class ParallelModule(fx.GraphModule):
         return self._convert(lambda module: module._apply(fn, recurse))
 
     def _convert(self, change: Callable[[nn.Module], Any]) -> Self:
-        """Convert the model and the criterion, unless that would take them off the first device."""
+        """Convert the model and the criterion, unless that would take them to an accelerator but the first."""
         options, probe = self._dispatcher.options, nn.Module()
-        options.require_devices()
         home = options.devices[0]
-        probe.register_buffer("weight", torch.empty(0, device=home))
-        with as_current(home):  # so that a plain "cuda" means that device
+        start = CPU if other_device(self.module, home) == CPU else home
+        if start != CPU:
+            options.require_devices()
+        probe.register_buffer("weight", torch.empty(0, device=start))
+        with as_current(home if home in accelerators() else CPU):  # so that a plain "cuda" means that device
             change(probe)
-            if (moved := probe.get_buffer("weight").device) != home:
+            if (moved := probe.get_buffer("weight").device) not in (home, CPU):
+                options.require_devices()
                 raise FxdpError(
                     f"This module keeps its weights on {home}, its first device, and cannot move to {moved}. "
                     "Move net.module to use the model alone, or parallelize it again with other devices."
@@ -147,6 +187,8 @@ class ParallelModule(fx.GraphModule):
             for module in (self.module, options.criterion):
                 if isinstance(module, nn.Module):
                     change(module)
+        if moved == CPU != start:
+            self._free_devices()
         return self
 
     def __reduce__(self) -> tuple:

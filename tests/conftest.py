@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import fxdp
+from fxdp import in_place
 from tests.support.simulated_graphs import simulate_graphs
 
 torch.set_num_threads(1)
@@ -46,3 +47,11 @@ def graph_devices(request):
 def capture(request):
     """Runs a test in both forms."""
     return request.param
+
+
+@pytest.fixture
+def released():
+    """Releases the models that a test leaves parallel in place, so that they do not wait for a collection."""
+    yield
+    for own in in_place._MODELS.living():
+        fxdp.release(own.net.module)

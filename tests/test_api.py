@@ -61,7 +61,7 @@ def test_bad_options_name_the_fix_and_leave_the_model_alone(devices, options, me
     assert model.a.weight.is_cpu
 
 
-@pytest.mark.parametrize(("model", "message"), [(torch.relu, "needs a torch.nn.Module"), (nn.ReLU, "Pass an instance")])
+@pytest.mark.parametrize(("model", "message"), [("model", "needs a torch.nn.Module"), (nn.ReLU, "Pass an instance")])
 def test_non_module(model, message):
     for function in (fxdp.parallelize, fxdp.lower):
         with pytest.raises(fxdp.FxdpError, match=message):

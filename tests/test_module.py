@@ -89,16 +89,42 @@ def test_conversions_after_calls_reach_the_criterion(devices, capture):
         assert_same((losses[0], gradients(net)), (losses[1], gradients(twin)), max(8 * torch.finfo(dtype).eps, 1e-5))
 
 
-def test_moving_is_refused_unless_it_means_the_first_device():
+def test_moving_to_another_gpu_is_refused():
     with fxdp.virtual_devices(3, redirect_cuda=True) as (first, *devices):
         net, twin = pair(devices, capture="eager")
         assert net.cuda() is net.to("cuda") is net.to(devices[0]) is net.to(devices[0].type) is net
-        for move in (net.cpu, lambda: net.to(first, torch.float64), lambda: net.cuda(2), nn.Sequential(net).cpu):
+        for move in (lambda: net.to(first, torch.float64), lambda: net.cuda(2), lambda: nn.Sequential(net).to(first)):
             with pytest.raises(fxdp.FxdpError, match=r"keeps its weights on vdev:1.*Move net.module"):
                 move()
         assert_agree(net, twin, batch(devices), devices)
         net.module.cpu()
         assert_agree(net.cuda(), twin, batch(devices), devices)
+
+
+@pytest.mark.parametrize("move", [lambda net: net.cpu(), lambda net: nn.Sequential(net).to("cpu")[0]])
+def test_it_moves_to_the_cpu_and_back(devices, capture, move):
+    weight = torch.tensor([1.0, 2, 3])
+    net, twin = pair(devices, criterion=nn.CrossEntropyLoss(weight), capture=capture)
+    assert_agree(net, twin, batch(devices), devices)
+    assert move(net) is net
+    x, target = torch.randn(7, 4), torch.randint(3, (7,))
+    assert_same(net(x), twin.cpu()(x))
+    assert_same(net(x, target=target), nn.functional.cross_entropy(twin(x), target, weight))
+    assert_same(net.run("0", x), twin[0](x))
+    assert net.double()[0].weight.is_cpu
+    assert_agree(net.to(devices[0], torch.float32), twin.to(devices[0]), batch(devices), devices)
+
+
+def test_timms_average_on_the_cpu(devices):
+    utils, found = pytest.importorskip("timm.utils"), []
+    x = torch.randn(7, 4)
+    for module in pair(devices):
+        average = utils.ModelEmaV3(module, decay=0.5, device="cpu")
+        module(x.to(devices[0])).square().sum().backward()
+        torch.optim.SGD(module.parameters(), 0.1).step()
+        average.update(module)
+        found.append(average(x))
+    assert_same(*found)
 
 
 def test_a_net_loaded_onto_the_cpu_still_gives_the_result(devices, capture):
@@ -224,9 +250,9 @@ def test_a_net_loaded_without_its_devices_gives_its_model_and_explains_a_call():
         torch.save(fxdp.parallelize(network(), devices[1:]), file := io.BytesIO())
     with fxdp.virtual_devices(1):
         net, x = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False), torch.randn(6, 4)
-        assert_same(net.module(x), network()(x))
+        assert_same((net.module(x), net(x)), (network()(x),) * 2)
         with pytest.raises(fxdp.FxdpError, match=r"vdev:1.*fxdp.parallelize\(net.module"):
-            net(x)
+            net(x.to(devices[0]))
 
 
 class Versioned(nn.Linear):

@@ -36,6 +36,43 @@ def call_without_dispatch(module: nn.Module, /, *args: Any, **kwargs: Any) -> An
     return module._call_impl(*args, **kwargs)
 
 
+class Attachment:
+    """An object that a module keeps alive, and that its deep copies and pickles lack.
+
+    It lies in the slot that ``module.compile()`` fills, and keeps what belongs there.
+    """
+
+    compiled: Callable | None = None
+
+    @staticmethod
+    def of(module: nn.Module) -> "Attachment | None":
+        """A shallow copy of a module has the attachment of its original."""
+        found = vars(module).get(COMPILED_CALL)
+        return found if isinstance(found, Attachment) else None
+
+    def attach(self, module: nn.Module) -> None:
+        found = vars(module).get(COMPILED_CALL)
+        self.compiled = found.compiled if isinstance(found, Attachment) else found
+        vars(module)[COMPILED_CALL] = self
+
+    def detach(self, module: nn.Module) -> None:
+        del vars(module)[COMPILED_CALL]
+        if self.compiled is not None:
+            vars(module)[COMPILED_CALL] = self.compiled
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Reached only from a shallow copy that has outlasted `ModuleCalls`. Torch does not say which module calls."""
+        return call_without_dispatch(sys._getframe(1).f_locals["self"], *args, **kwargs)
+
+    def __reduce__(self) -> tuple:
+        """For modules such as ``nn.LSTM``, whose ``__getstate__`` keeps the slot."""
+        return type(None), ()
+
+
+def is_stock_replica(module: nn.Module) -> bool:
+    return vars(module).get("_is_replica", False)
+
+
 class ModuleCalls:
     """While it has a user, each call of a module first asks ``handler_of`` for a function to run in its place.
 
@@ -44,13 +81,18 @@ class ModuleCalls:
     """
 
     def __init__(self, handler_of: Callable[[nn.Module], Callable | None]) -> None:
+        @torch.jit.unused  # or TorchScript would compile it with every module
         def read(module: nn.Module) -> Callable | None:
             if torch.compiler.is_dynamo_compiling():
                 return None
-            return handler_of(module) or vars(module).get(COMPILED_CALL)
+            own = vars(module).get(COMPILED_CALL)
+            return handler_of(module) or (None if isinstance(own, Attachment) else own)
 
         def write(module: nn.Module, value: Any) -> None:
-            vars(module)[COMPILED_CALL] = value
+            if (attachment := Attachment.of(module)) is None:
+                vars(module)[COMPILED_CALL] = value
+            else:
+                attachment.compiled = value
 
         self._slot = property(read, write, lambda module: vars(module).pop(COMPILED_CALL))
         self._users: set[object] = set()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fxdp.api import net_of
 from fxdp.checking.advice import advise
 from fxdp.checking.judging import judge
 from fxdp.checking.layers import Culprit, first_difference
@@ -25,7 +26,7 @@ _FINDINGS = {
 }
 
 
-def check(net: ParallelModule, /, *args: Any, **kwargs: Any) -> CheckResult:
+def check(net: Any, /, *args: Any, **kwargs: Any) -> CheckResult:
     """Compare ``net(*args, **kwargs)`` with the same call on one device: outputs, gradients and buffers.
 
     Both sides run on copies, in the current gradient and autocast modes, with dropout and other noise held still.
@@ -35,7 +36,7 @@ def check(net: ParallelModule, /, *args: Any, **kwargs: Any) -> CheckResult:
         A result that prints as a table. Its ``ok`` says that no difference was found.
 
     Raises:
-        FxdpError: ``net`` does not come from `parallelize`, or the arguments cannot be split.
+        FxdpError: ``net`` does not come from `parallelize` or `parallelize_`, or the arguments cannot be split.
         Exception: Whatever the model raises for these arguments on one device.
     """
     if isinstance(net, torch.nn.DataParallel):
@@ -44,7 +45,7 @@ def check(net: ParallelModule, /, *args: Any, **kwargs: Any) -> CheckResult:
             "comes back once per replica, so it is not meant to match one device. To check the same model on the "
             "same devices, write fxdp.check(fxdp.parallelize(net), x)."
         )
-    if not isinstance(net, ParallelModule):
+    if not isinstance(net := net_of(net), ParallelModule):
         raise FxdpError(
             f"check needs the module that fxdp.parallelize returned, not a {type(net).__name__}. "
             "Write fxdp.check(fxdp.parallelize(model), x)."

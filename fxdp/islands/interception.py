@@ -15,11 +15,26 @@ _current: ContextVar["OneDevice | None"] = ContextVar("current_scope", default=N
 
 
 def _handler_of(module: nn.Module) -> Callable | None:
-    scope = _current.get()
+    scope: Any = _current.get(_NO_CALL)
+    if scope is _NO_CALL:
+        return next(filter(None, (watcher(module) for watcher in tuple(_watchers))), None)
     return None if scope is None else scope.handler_of(module)
 
 
 _MODULE_CALLS = _torch.ModuleCalls(_handler_of)
+_NO_CALL = object()  # within a call of fxdp the scope is set, if only to None
+_watchers: set[Callable] = set()
+
+
+def watch_calls(handler_of: Callable[[nn.Module], Callable | None]) -> None:
+    """Ask ``handler_of`` about each call of a module, on any thread, that is not within a call of fxdp."""
+    _watchers.add(handler_of)
+    _MODULE_CALLS.add(handler_of)
+
+
+def stop_watching(handler_of: Callable) -> None:
+    _watchers.discard(handler_of)
+    _MODULE_CALLS.discard(handler_of)
 
 
 class OneDevice(EagerRedirect):

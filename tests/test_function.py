@@ -1,0 +1,163 @@
+"""`parallelize` on a function that uses several models."""
+
+import copy
+import functools
+import inspect
+import pickle
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxdp
+from fxdp import virtual
+from tests.support.parity import assert_same, assert_work_is_shared, gradients
+
+
+def networks(device="cpu"):
+    torch.manual_seed(0)
+    layers = (nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 4)) for _ in range(2))
+    return nn.ModuleList(layers).to(device)
+
+
+def distil(student, teacher, x):
+    with torch.no_grad():
+        wanted = teacher(x).softmax(1)
+    return F.kl_div(student(x).log_softmax(1), wanted, reduction="batchmean")
+
+
+def distillation(models):
+    student, teacher = models
+    return lambda x: distil(student, teacher, x)
+
+
+def gan(models):
+    """It runs backward and an optimizer itself, so it cannot be one graph."""
+    generator, critic = models
+    optimizer = torch.optim.SGD(critic.parameters(), 0.1)
+
+    def step(x):
+        fake = generator(x)
+        (F.softplus(critic(fake.detach())).mean() + F.softplus(-critic(x)).mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return F.softplus(-critic(fake)).mean()
+
+    return step
+
+
+def named(function):
+    return {row.location: row.found for row in fxdp.report(function).rows if row[0] == "function"}
+
+
+@pytest.mark.parametrize(("make", "form"), [(distillation, "graph"), (gan, "islands")])
+def test_it_gives_one_devices_result_in_each_mode(devices, make, form):
+    models, twins = networks(), networks(devices[0])
+    step, plain = fxdp.parallelize(make(models), devices), make(twins)
+    for modes in [(True, True), (True, False), (False, False), (True, True)]:
+        x, found = torch.randn(7, 4).to(devices[0]), []
+        for function, own in ((plain, twins), (step, models)):
+            own.zero_grad()
+            for module, mode in zip(own, modes, strict=True):
+                module.train(mode)
+            needed = sum(virtual.products.values())
+            virtual.products.clear()
+            (loss := function(x)).backward()
+            found.append((loss, gradients(own), copy.deepcopy(dict(own.state_dict()))))
+        assert_work_is_shared(devices, needed)
+        assert_same(found[1], found[0])
+        assert fxdp.report(step).form == form
+        assert ["training" in text for text in named(step).values()].count(True) == sum(modes)
+
+
+TEACHER = None
+
+
+def of_a_global(x):
+    return TEACHER(x)
+
+
+@fxdp.parallelize(devices=["cpu", "cpu"])
+def decorated(x, scale=2):
+    """Scores."""
+    return of_a_global(x) * scale
+
+
+def test_a_decorated_function_follows_globals_that_are_set_later(monkeypatch):
+    assert (decorated.__name__, decorated.__doc__) == ("decorated", "Scores.")
+    assert str(inspect.signature(decorated)) == "(x, scale=2)"
+    assert pickle.loads(pickle.dumps(decorated)) is decorated is copy.deepcopy(decorated)
+    x = torch.randn(7, 4)
+    for model in networks().eval():
+        monkeypatch.setitem(globals(), "TEACHER", model)
+        assert_same(decorated(x), model(x) * 2)
+        assert named(decorated) == {"TEACHER": "Sequential in evaluation mode"}
+    assert fxdp.check(decorated, x).ok
+
+
+class Recipe:
+    def __init__(self, models):
+        self.models, self.unused = dict(zip(("student", "teacher"), models, strict=True)), nn.Linear(1, 1)
+
+    def loss(self, x):
+        return distil(self.models["student"], self.models["teacher"], x)
+
+    __call__ = loss
+
+
+IN_A_DICT = ["self.models['student']", "self.models['teacher']"]
+
+
+@pytest.mark.parametrize(
+    ("make", "given", "names"),
+    [
+        (distillation, 0, ["student", "teacher"]),
+        (lambda models: functools.partial(distil, *models), 0, ["student", "teacher"]),
+        (lambda models: distil, 2, ["student", "teacher"]),
+        (lambda models: Recipe(models).loss, 0, IN_A_DICT),
+        (Recipe, 0, IN_A_DICT),
+        (lambda models: torch.enable_grad()(distillation(models)), 0, ["student", "teacher"]),
+    ],
+    ids=["closure", "partial", "arguments", "method", "object", "decorated"],
+)
+def test_it_finds_moves_and_names_the_modules(devices, make, given, names):
+    models, x = networks(), torch.randn(7, 4).to(devices[0])
+    step, expected = fxdp.parallelize(make(models), devices), distil(*networks(devices[0]), x)
+    virtual.products.clear()
+    assert_same(step(*models[:given], x), expected)
+    assert all(virtual.products[device.index] for device in devices)
+    assert sorted(named(step)) == names
+    assert {weight.device for weight in models.parameters()} == {devices[0]}
+    assert fxdp.check(step, *models[:given], x).ok
+
+
+def test_it_decorates_a_method(devices):
+    class Parallel(Recipe):
+        loss = fxdp.parallelize(Recipe.loss)
+
+    recipe, x = Parallel(networks()), torch.randn(7, 4).to(devices[0])
+    assert_same(recipe.loss(x), distil(*networks(devices[0]), x))
+    assert fxdp.report(recipe.loss).spread == 1 and list(named(recipe.loss)) == IN_A_DICT
+
+
+def test_a_model_that_the_user_keeps_on_the_cpu_stays_there(devices):
+    held = types.SimpleNamespace(model=networks(devices[0])[0].eval(), average=networks()[1].eval())
+
+    def step(x):
+        return held.model(x) + held.average(x.cpu()).to(x.device)
+
+    x = torch.randn(7, 4).to(devices[0])
+    expected = step(x)
+    assert_same(fxdp.parallelize(step, devices)(x), expected)
+    assert held.average[0].weight.is_cpu
+
+
+def test_bad_input_moves_nothing(devices):
+    models = networks()
+    with pytest.raises(fxdp.FxdpError, match="in_dims names 'y'"):
+        fxdp.parallelize(distillation(models), devices, in_dims={"y": None})
+    assert models[0][0].weight.is_cpu
+    with pytest.raises(fxdp.FxdpError, match="parallel already"):
+        fxdp.parallelize(decorated)
