@@ -1,0 +1,156 @@
+"""transformers' ``Trainer`` and its subclasses, such as TRL's.
+
+The trainer is told that there is one GPU, and its models are made parallel in place. So it takes none of its branches
+for ``nn.DataParallel``, and computes, logs and saves what it would on one device.
+"""
+
+import copy
+import weakref
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import nn
+
+from fxdp import in_place
+from fxdp.api import parallelize, parallelize_
+from fxdp.devices.naming import CPU, DeviceLike, accelerators, resolve_device, resolve_devices
+from fxdp.errors import FxdpError
+from fxdp.model.location import other_device
+from fxdp.model.wrappers import unwrap
+from fxdp.module import ParallelModule
+
+_Trainer = TypeVar("_Trainer", bound=type)
+_BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
+
+# Arguments whose batch sizes are totals already, as when those of one trainer are given to the next.
+_totalled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def parallel_trainer(trainer: _Trainer, devices: Sequence[DeviceLike] | None = None, **options: Any) -> _Trainer:
+    """A subclass of ``trainer`` that spreads each batch over ``devices``, in one process.
+
+    A batch has ``per_device_train_batch_size`` rows for each device, and gives what it would on one device.
+
+    Args:
+        trainer: ``transformers.Trainer`` or a subclass.
+        devices: By default every accelerator. The first must be the trainer's own device.
+        options: Those of `parallelize_`.
+    """
+    from transformers import Trainer
+
+    if not (isinstance(trainer, type) and issubclass(trainer, Trainer)):
+        given = f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
+        raise FxdpError(
+            f"parallel_trainer needs transformers' Trainer class or a subclass, not {given}. Write "
+            "Trainer = fxdp.parallel_trainer(Trainer) before you make the trainer."
+        )
+    if devices is not None:
+        resolve_devices(devices)
+    if options.get("capture", "auto") != "auto" or options.get("criterion") is not None:
+        raise FxdpError("parallel_trainer takes neither capture nor criterion, which would change the trainer's loss.")
+    settings = {"fxdp_devices": devices, "fxdp_options": options, "__module__": trainer.__module__}
+    # A notebook may run the line twice.
+    bases = (trainer,) if issubclass(trainer, _Parallel) else (_Parallel, trainer)
+    return type(trainer)(trainer.__name__, bases, settings)
+
+
+class _Parallel:
+    """What `parallel_trainer` adds to a trainer class."""
+
+    fxdp_devices: ClassVar[Sequence[DeviceLike] | None]
+    fxdp_options: ClassVar[dict[str, Any]]
+    args: Any
+    model: nn.Module
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for value in (*args, *kwargs.values()):
+            _refuse_wrapper(value)
+        super().__init__(*map(_own_copy, args), **{name: _own_copy(value) for name, value in kwargs.items()})
+        self._parallelize_models()
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The first step of ``Trainer.__init__``. By then a subclass has made or converted its arguments."""
+        self._devices = _devices_for(self.args, self.fxdp_devices)
+        parallelize(nn.Identity(), self._devices, **self.fxdp_options)  # a wrong option raises before anything moves
+        _refuse_device_map(self.model)
+        vars(self.args)["_n_gpu"] = min(self.args.n_gpu, 1)  # as Trainer does for a model that is split over GPUs
+        if _totalled.get(id(self.args)) is not self.args:
+            for name in _BATCH_SIZES:
+                setattr(self.args, name, getattr(self.args, name) * len(self._devices))
+            _totalled[id(self.args)] = self.args
+        super().create_accelerator_and_postprocess()  # type: ignore[misc]
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._parallelize_models()
+        return super().training_step(*args, **kwargs)  # type: ignore[misc]
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._parallelize_models()
+        return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
+
+    def _parallelize_models(self) -> None:
+        """The model, which ``model_init`` may have replaced, and any other on its device, such as a reference model."""
+        model = unwrap(self.model)[0]
+        net = in_place.net_of(model)
+        if net is None or net._dispatcher.options.devices != self._devices:
+            _refuse_device_map(model)
+            parallelize_(model, self._devices, **self.fxdp_options)
+        for other in vars(self).values():
+            if isinstance(other, nn.Module) and _is_further_model(other, model, self._devices[0]):
+                parallelize_(other, self._devices, **self.fxdp_options)
+
+
+def _is_further_model(other: nn.Module, model: nn.Module, home: torch.device) -> bool:
+    if in_place.net_of(other) is not None or isinstance(other, ParallelModule) or unwrap(other)[0] is not other:
+        return False
+    is_here = next(other.parameters(), None) is not None and other_device(other, home) is None
+    return is_here and not _is_split(other) and all(part is not model for part in other.modules())
+
+
+def _own_copy(value: Any) -> Any:
+    """The user's ``TrainingArguments`` stay as they are."""
+    from transformers import TrainingArguments
+
+    if not isinstance(value, TrainingArguments) or _totalled.get(id(value)) is value:
+        return value
+    own: Any = copy.copy(value)
+    if hasattr(own, "model_init_kwargs") and own.n_gpu > 1:  # or TRL would split a model that it loads over the GPUs
+        own.model_init_kwargs = {"device_map": None, **(own.model_init_kwargs or {})}
+    return own
+
+
+def _devices_for(args: Any, given: Sequence[DeviceLike] | None) -> tuple[torch.device, ...]:
+    if args.parallel_mode.value == "distributed":
+        raise FxdpError(
+            "parallel_trainer uses all the GPUs from one process, but a launcher has started this one. Run the script "
+            "with python, or use the plain Trainer."
+        )
+    home = resolve_device(args.device, "The trainer's device")
+    devices = resolve_devices(given if given is not None else [CPU] if home == CPU else accelerators())
+    if devices[0] != home:
+        raise FxdpError(
+            f"The trainer runs on {home}, so that must be the first of devices, not {devices[0]}. To use other GPUs, "
+            "set CUDA_VISIBLE_DEVICES."
+        )
+    return devices
+
+
+def _refuse_wrapper(value: Any) -> None:
+    if isinstance(value, (ParallelModule, nn.DataParallel)):
+        raise FxdpError(
+            f"The trainer was given a {type(value).__name__}, whose checkpoints would not be the model's. Pass its "
+            ".module, which the trainer spreads itself."
+        )
+
+
+def _is_split(model: Any) -> bool:
+    return len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
+
+
+def _refuse_device_map(model: Any) -> None:
+    if _is_split(model):
+        raise FxdpError(
+            "The model's device_map splits it over several devices, and fxdp needs all of it on the first. Load it "
+            "without device_map."
+        )
