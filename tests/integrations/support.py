@@ -11,6 +11,7 @@ from fxdp import virtual
 from tests.support.parity import assert_same
 
 WORDS = ["<pad>", "<eos>", "<unk>", *(f"w{number}" for number in range(29))]
+NO_KERNELS = {"use_kernels": False}  # transformers would download them, and has none for virtual devices
 SIZES = {"vocab_size": len(WORDS), "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
 
 
@@ -88,6 +89,19 @@ def t5():
     sizes = {"vocab_size": len(WORDS), "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(dropout_rate=0, decoder_start_token_id=0, **sizes)
     return transformers.T5ForConditionalGeneration(config)
+
+
+def unet():
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "mid_block_type": None}
+    sizes = {"sample_size": 4, "block_out_channels": [8], "layers_per_block": 1, "norm_num_groups": 2}
+    return pytest.importorskip("diffusers").UNet2DModel(**sizes, **blocks)
+
+
+def sentence_encoder(folder, device):
+    library = pytest.importorskip("sentence_transformers")
+    bert("BertModel").save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return library.SentenceTransformer(str(folder), device=str(device), model_kwargs=dict(NO_KERNELS))
 
 
 def token_rows(count, classes=None):

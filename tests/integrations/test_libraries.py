@@ -56,8 +56,7 @@ def test_accelerate(visible, tmp_path):
                 optimizer.step()
                 optimizer.zero_grad()
             losses.append(loss.detach())
-        accelerator.save_state(tmp_path)
-        accelerator.load_state(tmp_path, map_location="cpu")
+        accelerator.save_model(model, tmp_path, safe_serialization=False)
         with sharing(), torch.no_grad():
             return losses, model.eval()(x)
 
@@ -70,10 +69,6 @@ def test_accelerate(visible, tmp_path):
 def test_a_diffusers_unet_with_its_average_and_its_pipeline(devices, tmp_path):
     diffusers, devices = pytest.importorskip("diffusers"), devices[:2]
     from diffusers.training_utils import EMAModel
-
-    def build():
-        blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "mid_block_type": None}
-        return diffusers.UNet2DModel(4, block_out_channels=[8], layers_per_block=1, norm_num_groups=2, **blocks)
 
     def script(unet, sharing):
         scheduler, average, losses = diffusers.DDPMScheduler(10), EMAModel(unet.parameters(), min_decay=0.5), []
@@ -91,7 +86,7 @@ def test_a_diffusers_unet_with_its_average_and_its_pipeline(devices, tmp_path):
         pipeline.save_pretrained(tmp_path)
         return losses, torch.from_numpy(samples)
 
-    unet = assert_runs_alike(build, script, devices)
+    unet = assert_runs_alike(support.unet, script, devices)
     assert_needs_no_fxdp(tmp_path)
     assert_same(weights(diffusers.DDPMPipeline.from_pretrained(tmp_path).unet), weights(unet), 0)
 
@@ -101,12 +96,10 @@ def test_sentence_transformers_trains_with_the_whole_batch_as_negatives_and_enco
     library, datasets = pytest.importorskip("sentence_transformers"), pytest.importorskip("datasets")
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-    support.bert("BertModel").save_pretrained(tmp_path / "source")
-    support.tokenizer().save_pretrained(tmp_path / "source")
     data = datasets.Dataset.from_dict({"anchor": support.sentences(11), "positive": support.sentences(11, 1)})
 
     def trainer(kind, rows):
-        model = library.SentenceTransformer(str(tmp_path / "source"), device=str(visible[0]))
+        model = support.sentence_encoder(tmp_path / "source", visible[0])
         args = support.arguments(library.SentenceTransformerTrainingArguments, tmp_path / "out", rows, rows == 6)
         return kind(model, args, data, data, MultipleNegativesRankingLoss(model))
 

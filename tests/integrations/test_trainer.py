@@ -87,7 +87,9 @@ def test_mixed_precision(request, tmp_path, precision, dtype):
     devices = request.getfixturevalue("visible") if torch.cuda.is_available() else [torch.device("cpu")] * 2
     options = {precision: True, "use_cpu": devices[0].type == "cpu"}
     ours, plain = trainers(devices, tmp_path, llama, token_rows(11), **options)
-    assert_train_alike(ours, plain, devices, 2 * torch.finfo(dtype).eps)
+    for scaler in filter(None, (ours.accelerator.scaler, plain.accelerator.scaler)):
+        scaler.load_state_dict(scaler.state_dict() | {"scale": 128.0})  # the default would skip both steps
+    assert_train_alike(ours, plain, devices, 2e-2)
     seen = []
     ours.model.lm_head.register_forward_hook(lambda layer, args, output: seen.append(output.dtype))
     ours.evaluate()

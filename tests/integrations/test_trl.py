@@ -4,6 +4,7 @@ import pytest
 
 import fxdp
 from tests.integrations.support import (
+    NO_KERNELS,
     arguments,
     assert_needs_no_fxdp,
     assert_train_alike,
@@ -25,8 +26,11 @@ def train(kind, config, devices, folder, columns):
     llama().save_pretrained(source := folder / "source")
     data = datasets.Dataset.from_dict({name: sentences(11, seed) for seed, name in enumerate(columns)})
     given = {"train_dataset": data, "eval_dataset": data, "processing_class": tokenizer()}
-    alone = arguments(config, folder / "plain", 6, True, model_init_kwargs={"device_map": None})
-    plain, args = kind(str(source), args=alone, **given), arguments(config, folder / "ours", 3)
+    alone = arguments(config, folder / "plain", 6, True, model_init_kwargs={"device_map": None, **NO_KERNELS})
+    plain, args = (
+        kind(str(source), args=alone, **given),
+        arguments(config, folder / "ours", 3, model_init_kwargs=NO_KERNELS),
+    )
     ours = fxdp.parallel_trainer(kind, devices)(str(source), args=args, **given)
     assert_train_alike(ours, plain, devices)
     ours.save_model()

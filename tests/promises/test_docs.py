@@ -1,7 +1,6 @@
 """The manual's Python runs, on two virtual devices, and its links lead somewhere."""
 
 import re
-import types
 import warnings
 
 import pytest
@@ -39,7 +38,7 @@ class Model(nn.Module):
 def what_a_reader_has(block, device):
     model, x, y = Model().to(device), torch.randn(8, 4).to(device), torch.randint(3, (8,)).to(device)
     names = {"model": model, "x": x, "y": y, "images": x, "labels": y, "codebook": torch.randn(5, 6).to(device)}
-    names |= {"optimizer": torch.optim.SGD(model.parameters(), 0.1), "trainer": types.SimpleNamespace(model=model)}
+    names |= {"optimizer": torch.optim.SGD(model.parameters(), 0.1)}
     if "language_model" in block:
         transformers = pytest.importorskip("transformers")
         sizes = {"vocab_size": 16, "n_embd": 8, "n_layer": 1, "n_head": 1, "bos_token_id": 0, "eos_token_id": 0}
@@ -52,7 +51,11 @@ def what_a_reader_has(block, device):
     return names
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+# The page on frameworks is run with their tests.
+PAGES_WITH_CODE = [page for page in PAGES if blocks(page, "python") and page.name != "frameworks.md"]
+
+
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
 def test_python_blocks_run(page, devices):
     names = {"torch": torch, "nn": nn, "fxdp": fxdp}
     for block in blocks(page, "python"):

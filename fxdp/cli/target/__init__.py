@@ -59,7 +59,8 @@ def add_target_options(parser: argparse.ArgumentParser, default_devices: str = s
         "target",
         metavar="TARGET",
         help="model.py, model.py:name or package.module:name, where name is a module, its class or a function that "
-        "builds it. The file is executed, as by an import",
+        "builds it. The file is executed, as by an import. Or a transformers model: a Hub name such as "
+        "distilbert/distilgpt2, or a folder from save_pretrained",
     )
     group = parser.add_argument_group("the model and its inputs")
     group.add_argument(
@@ -126,12 +127,15 @@ def load_target(options: argparse.Namespace, devices: Sequence["torch.device"], 
     from fxdp.cli.target.discovery import find_model, parse_arguments
     from fxdp.cli.target.inputs import parse_inputs
     from fxdp.cli.target.loading import load
+    from fxdp.cli.target.pretrained import is_pretrained, load_pretrained
     from fxdp.cli.virtual_gpus import with_fake_gpus
 
     torch.manual_seed(0)
     arguments, specs = parse_arguments(options.arguments), parse_inputs(options.inputs)
 
     def build() -> tuple["ModelFile", str, "torch.nn.Module"]:
+        if is_pretrained(options.target):
+            return load_pretrained(options.target, arguments, devices)
         file, name = load(options.target)
         return file, *find_model(file, name, arguments)
 
