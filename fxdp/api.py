@@ -194,10 +194,16 @@ def release(model: _Model) -> _Model:
     return model
 
 
-def net_of(subject: Any) -> Any:
-    """The `ParallelModule` that serves a function or a model that is parallel in place; otherwise ``subject``."""
+def as_call_of_net(subject: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tuple, dict[str, Any]]:
+    """A call of a parallel function, or of a model that is parallel in place, as one of a `ParallelModule`."""
+    if inspect.ismethod(subject) and isinstance(subject.__func__, ParallelFunction):
+        subject, args = subject.__func__, (subject.__self__, *args)
     if isinstance(subject, ParallelFunction):
-        return subject.net
+        return subject.holding_models(args, kwargs)
+    return _net_of(subject), args, kwargs
+
+
+def _net_of(subject: Any) -> Any:
     net = in_place.net_of(subject) if isinstance(subject, nn.Module) else None
     return subject if net is None else net
 
@@ -233,7 +239,7 @@ def report(net: nn.Module | ParallelFunction) -> Report:
         return net.dispatcher().report()
     if isinstance(function := getattr(net, "__func__", net), ParallelFunction):
         return function.report()
-    if not isinstance(net := net_of(net), ParallelModule):
+    if not isinstance(net := _net_of(net), ParallelModule):
         raise FxdpError(
             "report needs a net from fxdp.parallelize or fxdp.DataParallel, or a model after fxdp.parallelize_, "
             f"not a {type(net).__name__}."

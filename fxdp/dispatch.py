@@ -295,7 +295,7 @@ class Dispatcher:
         scope = Scope(self._islands)
         with self._resources.lock, as_current(self._home):
             with scope:
-                result = scope.call_module(part, *args, **kwargs)
+                result = (scope.handler_of(part) or part)(*args, **kwargs)
             if scope.record.islands or self._resources.outcome is None:
                 self._show(self._islands_outcome(scope.record, "another method called a part of the model"))
         return result

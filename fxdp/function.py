@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from fxdp.model.function import Function, named_arguments, reached_modules
+from fxdp.model.function import Function, leads_to_modules, named_arguments, reached_modules
 from fxdp.model.location import other_device
 from fxdp.module import ParallelModule
 from fxdp.reporting import Report, Row
@@ -53,6 +53,25 @@ class ParallelFunction:
             Row("function", name, f"{type(module).__name__} in {_mode(module)} mode", "followed at each call")
             for name, module in modules.items()
         ]
+
+    def holding_models(self, args: tuple, kwargs: dict[str, Any]) -> tuple[ParallelModule, tuple, dict[str, Any]]:
+        """The same call as one of a net that holds the models among the arguments, so that a copy of it has them."""
+        function, given = self._model.forward, dict(enumerate(args)) | kwargs
+        self._find_modules(named_arguments(function, args, kwargs))
+        modules = dict(self._model.named_children())
+        held = {key: value for key, value in given.items() if leads_to_modules(function, value)}
+
+        @functools.wraps(function, updated=())
+        def call(*own: Any, **named: Any) -> Any:
+            return function(
+                *(held.get(index, value) for index, value in enumerate(own)),
+                **{name: held.get(name, value) for name, value in named.items()},
+            )
+
+        (model := Function(call)).adopt(modules)
+        net = ParallelModule(model, self.net._dispatcher.options)
+        args = tuple(None if index in held else value for index, value in enumerate(args))
+        return net, args, {name: None if name in held else value for name, value in kwargs.items()}
 
     def report(self) -> Report:
         found = self.net._dispatcher.report()

@@ -86,10 +86,12 @@ def _call_plainly(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any
 
 
 def _is_called_by_own_method(model: nn.Module) -> bool:
+    """Never within a reentrant checkpoint, whose second run could not tell."""
+    if _torch.enclosing_functions():
+        return False
     frame = inspect.currentframe()
     while frame and (frame.f_code.co_filename.startswith((_TORCH, __file__)) or frame.f_code.co_name == "__call__"):
         frame = frame.f_back
-    # Reading the locals of a frame keeps them alive, so the names are looked at first.
     return frame is not None and frame.f_code.co_varnames[:1] == ("self",) and _defines(model, frame.f_code)
 
 

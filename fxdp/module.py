@@ -139,7 +139,7 @@ class ParallelModule(fx.GraphModule):
     def __bool__(self) -> bool:
         return bool(self.module)
 
-    def modules(self, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
+    def modules(self, /, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
         """The model's. ``nn.DataParallel`` would replicate these, and so run without fxdp."""
         if not torch.compiler.is_dynamo_compiling() and sys._getframe(1).f_code is nn.parallel.replicate.__code__:
             raise FxdpError(

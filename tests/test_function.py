@@ -107,6 +107,11 @@ class Recipe:
     __call__ = loss
 
 
+def assert_check_compares_gradients(function, *args):
+    result = fxdp.check(function, *args)
+    assert result.ok and result.is_parallel and "There were no gradients to compare." not in result.notes
+
+
 IN_A_DICT = ["self.models['student']", "self.models['teacher']"]
 
 
@@ -130,7 +135,7 @@ def test_it_finds_moves_and_names_the_modules(devices, make, given, names):
     assert all(virtual.products[device.index] for device in devices)
     assert sorted(named(step)) == names
     assert {weight.device for weight in models.parameters()} == {devices[0]}
-    assert fxdp.check(step, *models[:given], x).ok
+    assert_check_compares_gradients(step, *models[:given], x)
 
 
 def test_it_decorates_a_method(devices):
@@ -140,6 +145,7 @@ def test_it_decorates_a_method(devices):
     recipe, x = Parallel(networks()), torch.randn(7, 4).to(devices[0])
     assert_same(recipe.loss(x), distil(*networks(devices[0]), x))
     assert fxdp.report(recipe.loss).spread == 1 and list(named(recipe.loss)) == IN_A_DICT
+    assert_check_compares_gradients(recipe.loss, x)
 
 
 def test_a_model_that_the_user_keeps_on_the_cpu_stays_there(devices):

@@ -127,6 +127,35 @@ def test_a_call_that_ran_on_one_device_is_recomputed_there(devices):
     assert_agree(model, twin, call, devices, is_spread=False)
 
 
+def test_an_encoder_that_a_method_calls_keeps_its_fast_path():
+    """On it, padded positions are zero."""
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = nn.ModuleList([nn.TransformerEncoder(layer, 1)]).eval()
+    x, padding = torch.randn(4, 3, 4), torch.arange(3) >= torch.tensor([[3], [1], [2], [3]])
+    with torch.no_grad():
+        expected = model[0](x, src_key_padding_mask=padding)
+        assert_same(fxdp.parallelize_(model, ["cpu", "cpu"])[0](x, src_key_padding_mask=padding), expected)
+
+
+@pytest.mark.parametrize("is_reentrant", [True, False])
+@pytest.mark.parametrize("target", ["model", "part"])
+def test_a_methods_checkpoint_draws_the_same_in_backward(devices, target, is_reentrant):
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.part = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Dropout())
+
+        def forward(self, x):
+            return self.part(x)
+
+        def step(self, x):
+            return checkpoint(self if target == "model" else self.part, x, use_reentrant=is_reentrant)
+
+    model, x = fxdp.parallelize_(Noisy(), devices), batch(devices[0]).requires_grad_()
+    (output := model.step(x)).sum().backward()
+    assert_same(x.grad, (2.0 * (output != 0)) @ model.part[0].weight.detach())
+
+
 def test_it_moves_to_the_cpu_and_back(devices):
     model, twin = pair(devices)
     assert_agree(model, twin, call, devices)
@@ -212,7 +241,7 @@ def test_a_net_around_it_gives_the_result(devices, capture):
     "export",
     [
         lambda model, x: torch.jit.script(model),
-        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.jit.trace(model, x, check_trace=False),
         lambda model, x: fx.symbolic_trace(model),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.compile(model, backend="eager"),

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxdp.api import net_of
+from fxdp.api import as_call_of_net
 from fxdp.checking.advice import advise
 from fxdp.checking.judging import judge
 from fxdp.checking.layers import Culprit, first_difference
@@ -45,7 +45,8 @@ def check(net: Any, /, *args: Any, **kwargs: Any) -> CheckResult:
             "comes back once per replica, so it is not meant to match one device. To check the same model on the "
             "same devices, write fxdp.check(fxdp.parallelize(net), x)."
         )
-    if not isinstance(net := net_of(net), ParallelModule):
+    net, args, kwargs = as_call_of_net(net, args, kwargs)
+    if not isinstance(net, ParallelModule):
         raise FxdpError(
             f"check needs the module that fxdp.parallelize returned, not a {type(net).__name__}. "
             "Write fxdp.check(fxdp.parallelize(model), x)."

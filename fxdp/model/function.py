@@ -31,8 +31,8 @@ class Function(nn.Module):
     def forward(self) -> Callable:  # type: ignore[override]
         return vars(self)["function"]
 
-    @property
-    def training(self) -> tuple[bool, ...]:  # type: ignore[override]
+    @property  # type: ignore[override]
+    def training(self) -> tuple[bool, ...]:
         """Calls are of one kind only if each of the modules is in the same mode."""
         return tuple(module.training for module in self.children())
 
@@ -67,6 +67,11 @@ def reached_modules(function: Callable, arguments: Mapping[str, Any]) -> dict[st
             for path, part, is_step in _members(name, value, attributes, package):
                 (pending.append if is_step else pending.appendleft)((path, part, depth + is_step))
     return found
+
+
+def leads_to_modules(function: Callable, argument: Any) -> bool:
+    """Whether ``function`` reaches more modules with ``argument`` than without."""
+    return len(reached_modules(function, {"argument": argument})) > len(reached_modules(function, {}))
 
 
 def _members(name: str, value: Any, attributes: set[str], package: str) -> Iterator[tuple[str, Any, bool]]:
