@@ -160,3 +160,13 @@ def test_a_graph_network(devices, tmp_path):
 
     model = assert_runs_alike(lambda: GraphSAGE(4, 8, 2, 3, norm="batch_norm"), script, devices)
     assert_pickles_without_fxdp(model, tmp_path)
+
+
+def test_generate_with_padded_prompts_and_a_cache(devices):
+    tokens = torch.randint(3, len(support.WORDS), (5, 4))
+    mask = (torch.arange(4) >= torch.tensor([[0], [2], [1], [0], [3]])).long()
+    inputs = moved({"input_ids": tokens * mask, "attention_mask": mask, "max_new_tokens": 3}, devices[0])
+    model = support.llama().eval().to(devices[0])
+    expected = model.generate(**inputs)
+    with shared_by(devices[:2]):
+        assert_same(fxdp.parallelize_(model, devices[:2]).generate(**inputs), expected, 0)
