@@ -150,11 +150,11 @@ def test_with_two_inputs_the_warning_still_names_the_users_line(devices):
         fxdp.parallelize(model, devices)(*torch.randn(2, 7, 4))
 
 
-def test_a_model_that_needs_a_new_trace_for_every_call_takes_the_replica_form(devices):
+def test_a_model_that_needs_a_new_trace_for_every_call_goes_on_in_islands(devices):
     build = model_of(lambda self, x: layers(self, x) * len(self.name), name=lambda _: "")
     between = lambda model, step: setattr(model, "name", "n" * (step + 1))  # noqa: E731
-    with pytest.warns(fxdp.FxdpWarning, match="new trace for every call"):
-        assert_trains_like_one_device(build, devices, capture="auto", between=between, rows=(6,) * 10)
+    net = assert_trains_like_one_device(build, devices, capture="auto", between=between, rows=(6,) * 12)
+    assert fxdp.report(net).form == "islands" and "keeps needing new traces" in fxdp.report(net).reason
 
 
 def test_the_models_own_error_arrives_as_it_is_and_the_next_call_is_captured(devices):
