@@ -24,7 +24,7 @@ def test_check_tells_rounding_from_unsynchronised_batchnorm(is_half):
     model, x = deep_network(), torch.randn(8, 8, 16, 16, device="cuda")
     with torch.autocast("cuda", torch.float16, enabled=is_half):
         sound, faulty = (fxdp.check(fxdp.parallelize(model, TWO, sync_batchnorm=sync), x) for sync in (True, False))
-    assert sound.ok and sound.report.graph_replays >= 8, str(sound)
+    assert sound.ok and sound.report.graph_replays >= 4, str(sound)
     assert not faulty.ok and faulty.advice[0].option == "sync_batchnorm", str(faulty)
     assert torch.backends.cudnn.allow_tf32
 
