@@ -81,5 +81,22 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
 
 
+def test_the_imports_follow_the_path_of_a_call():
+    section = (ROOT / "docs/architecture.md").read_text().split("\n## ")[1]
+    files = re.findall(r"^\| `(.*\.py)`", section, re.MULTILINE)
+    names = ["fxdp." + re.sub(r"^fxdp/|(/__init__)?\.py$", "", file).replace("/", ".") for file in files]
+    imports = [set(re.findall(r"^from (\S+) import", (ROOT / file).read_text(), re.MULTILINE)) for file in files]
+    assert len(files) > 10
+    for row, name in enumerate(names[1:], 1):
+        assert any(name in above for above in imports[:row]), f"no file above imports {name}"
+        assert not imports[row] & set(names[:row]), f"{name} imports a file above it"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"\b(?:fxdp|passes|tests|benchmarks)/[\w/.]+\.(?:py|txt)", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
