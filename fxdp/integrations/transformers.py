@@ -5,7 +5,6 @@ for ``nn.DataParallel``, and computes, logs and saves what it would on one devic
 """
 
 import copy
-import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -23,8 +22,8 @@ from fxdp.module import ParallelModule
 _Trainer = TypeVar("_Trainer", bound=type)
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
 
-# Arguments whose batch sizes are totals already, as when those of one trainer are given to the next.
-_totalled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# Marks arguments whose batch sizes are totals already. As an attribute, it stays with their copies and pickles.
+_TOTALLED = "_batch_sizes_are_totals"
 
 
 def parallel_trainer(trainer: _Trainer, devices: Sequence[DeviceLike] | None = None, **options: Any) -> _Trainer:
@@ -67,7 +66,7 @@ class _Parallel:
         for value in (*args, *kwargs.values()):
             _refuse_wrapper(value)
         super().__init__(*map(_own_copy, args), **{name: _own_copy(value) for name, value in kwargs.items()})
-        self._parallelize_models()
+        self._parallelize_models(has_new_options=bool(self.fxdp_options))
 
     def create_accelerator_and_postprocess(self) -> None:
         """The first step of ``Trainer.__init__``. By then a subclass has made or converted its arguments."""
@@ -75,11 +74,20 @@ class _Parallel:
         parallelize(nn.Identity(), self._devices, **self.fxdp_options)  # a wrong option raises before anything moves
         _refuse_device_map(self.model)
         vars(self.args)["_n_gpu"] = min(self.args.n_gpu, 1)  # as Trainer does for a model that is split over GPUs
-        if _totalled.get(id(self.args)) is not self.args:
+        if not hasattr(self.args, _TOTALLED):
             for name in _BATCH_SIZES:
                 setattr(self.args, name, getattr(self.args, name) * len(self._devices))
-            _totalled[id(self.args)] = self.args
+            setattr(self.args, _TOTALLED, True)
         super().create_accelerator_and_postprocess()  # type: ignore[misc]
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """It precedes each step, even where a subclass has a ``training_step`` that calls no other."""
+        self._parallelize_models()
+        return super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._parallelize_models()
+        return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._parallelize_models()
@@ -89,20 +97,24 @@ class _Parallel:
         self._parallelize_models()
         return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
 
-    def _parallelize_models(self) -> None:
+    def _parallelize_models(self, has_new_options: bool = False) -> None:
         """The model, which ``model_init`` may have replaced, and any other on its device, such as a reference model."""
         model = unwrap(self.model)[0]
-        net = in_place.net_of(model)
-        if net is None or net._dispatcher.options.devices != self._devices:
+        if has_new_options or not self._is_spread(model):
             _refuse_device_map(model)
             parallelize_(model, self._devices, **self.fxdp_options)
         for other in vars(self).values():
-            if isinstance(other, nn.Module) and _is_further_model(other, model, self._devices[0]):
+            is_due = isinstance(other, nn.Module) and (has_new_options or in_place.net_of(other) is None)
+            if is_due and _is_further_model(other, model, self._devices[0]):
                 parallelize_(other, self._devices, **self.fxdp_options)
+
+    def _is_spread(self, model: nn.Module) -> bool:
+        net = in_place.net_of(model)
+        return net is not None and net._dispatcher.options.devices == self._devices
 
 
 def _is_further_model(other: nn.Module, model: nn.Module, home: torch.device) -> bool:
-    if in_place.net_of(other) is not None or isinstance(other, ParallelModule) or unwrap(other)[0] is not other:
+    if isinstance(other, ParallelModule) or unwrap(other)[0] is not other:
         return False
     is_here = next(other.parameters(), None) is not None and other_device(other, home) is None
     return is_here and not _is_split(other) and all(part is not model for part in other.modules())
@@ -112,7 +124,7 @@ def _own_copy(value: Any) -> Any:
     """The user's ``TrainingArguments`` stay as they are."""
     from transformers import TrainingArguments
 
-    if not isinstance(value, TrainingArguments) or _totalled.get(id(value)) is value:
+    if not isinstance(value, TrainingArguments) or hasattr(value, _TOTALLED):
         return value
     own: Any = copy.copy(value)
     if hasattr(own, "model_init_kwargs") and own.n_gpu > 1:  # or TRL would split a model that it loads over the GPUs

@@ -1,5 +1,7 @@
 """transformers' trainers through `parallel_trainer`, beside the plain ones on one device at the same total batch."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -18,7 +20,7 @@ from tests.integrations.support import (
     token_rows,
     weights,
 )
-from tests.support.parity import assert_same
+from tests.support.parity import assert_same, saved_and_loaded
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -113,11 +115,44 @@ def test_model_init_and_a_subclass_with_a_teacher(visible, tmp_path):
     assert logged(ours) == pytest.approx(logged(plain), rel=1e-3)
 
 
+def test_a_subclass_whose_steps_call_no_others(visible, tmp_path):
+    def make(base, args):
+        class Own(base):
+            def training_step(self, model, inputs, count=None):
+                self.accelerator.backward(loss := model(**self._prepare_inputs(inputs)).loss)
+                return loss.detach()
+
+            def prediction_step(self, model, inputs, *args, **options):
+                return self.teacher(**self._prepare_inputs(inputs)).loss.detach(), None, None
+
+        return Own(args=args, model_init=lambda: bert(), train_dataset=token_rows(12, 5))
+
+    plain = make(Trainer, arguments(TrainingArguments, tmp_path, 6, True))
+    ours = make(fxdp.parallel_trainer(Trainer, visible), arguments(TrainingArguments, tmp_path, 3))
+    plain.train()
+    with shared_by(visible, lambda: fxdp.report(ours.model)):
+        ours.train()
+    ours.teacher, plain.teacher = bert().to(visible[0]), bert().to(visible[0])
+    plain.evaluate(token_rows(6, 5))
+    with shared_by(visible, ours.teacher):
+        ours.evaluate(token_rows(6, 5))
+    assert logged(ours) == pytest.approx(logged(plain), rel=1e-3)
+
+
+def test_a_second_trainer_applies_its_own_options(visible, tmp_path):
+    model, args = bert(), arguments(TrainingArguments, tmp_path, 3)
+    fxdp.parallel_trainer(Trainer, visible, shares=[5, 1])(model, args)
+    second = fxdp.parallel_trainer(Trainer, visible, shares=[1, 1])(model, args)
+    with shared_by(visible, model, least=0.9):
+        second.evaluate(token_rows(6, 5))
+
+
 def test_the_batch_is_multiplied_once_and_the_users_arguments_stay(visible, tmp_path):
     args = arguments(TrainingArguments, tmp_path, 3)
     kind = fxdp.parallel_trainer(fxdp.parallel_trainer(Trainer), visible)  # as when a notebook's cell runs twice
     first = kind(bert(), args)
-    for trainer in (first, kind(bert(), args=args), kind(bert(), first.args)):
+    given = (args, first.args, copy.deepcopy(first.args), saved_and_loaded(first.args))
+    for trainer in (first, *(kind(bert(), args=own) for own in given)):
         assert (trainer.args.train_batch_size, trainer.args.eval_batch_size, trainer.args.n_gpu) == (6, 6, 1)
     assert (args.per_device_train_batch_size, args.n_gpu) == (3, 2)
     assert type(first.args) is TrainingArguments
