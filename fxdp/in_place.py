@@ -23,6 +23,7 @@ from fxdp.module import ParallelModule
 from fxdp.reporting.outcome import Warnings
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_length: Callable[[Any], int] = nn.ModuleList.__len__  # counts the children, whatever a subclass's own does
 
 
 class InPlace(_torch.Attachment):
@@ -31,10 +32,23 @@ class InPlace(_torch.Attachment):
     def __init__(self, net: ParallelModule) -> None:
         self.net = net
         self._warnings, self._is_away = Warnings(), False
+        self._lists: list[tuple[weakref.ref, int]] = []
 
     @functools.cached_property
     def parts(self) -> weakref.WeakValueDictionary[int, nn.Module]:
-        return weakref.WeakValueDictionary({id(module): module for module in self.net.module.modules()})
+        modules = list(self.net.module.modules())
+        lists = (module for module in modules if isinstance(module, (nn.ModuleList, nn.Sequential)))
+        self._lists = [(weakref.ref(module), _length(module)) for module in lists]
+        return weakref.WeakValueDictionary({id(module): module for module in modules})
+
+    def has_part(self, module: nn.Module) -> bool:
+        """A list's ``insert`` calls no registration hook, so its length has to tell."""
+        if self.parts.get(id(module)) is module:
+            return True
+        if all((found := reference()) is None or _length(found) == length for reference, length in self._lists):
+            return False
+        vars(self).pop("parts", None)
+        return self.parts.get(id(module)) is module
 
     def forget_parts_below(self, parent: nn.Module) -> None:
         if id(parent) in vars(self).get("parts", ()):
@@ -137,7 +151,7 @@ class _Models:
                 "Trainer = fxdp.parallel_trainer(Trainer) in place of fxdp.parallelize_."
             )
         for own in reversed(living):
-            if own.parts.get(id(module)) is module:
+            if own.has_part(module):
                 return functools.partial(own.call, module)
         return None
 

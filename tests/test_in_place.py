@@ -113,6 +113,15 @@ def test_parts_that_are_put_in_later_are_spread(devices):
     assert_agree(model, twin, CALLS["method"], devices)
 
 
+def test_a_part_that_is_inserted_in_a_list_is_spread(devices):
+    model, twin = pair(devices)
+    assert_agree(model, twin, Model.encode, devices)
+    for module in (model, twin):
+        torch.manual_seed(1)
+        module.encoder.insert(0, nn.Linear(4, 4).to(devices[0]))
+    assert_agree(model, twin, lambda module, x: module.encoder[0](x), devices)
+
+
 def test_a_call_that_ran_on_one_device_is_recomputed_there(devices):
     class Checkpointed(Model):
         def __init__(self):
