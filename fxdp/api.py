@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any, Literal, TypeVar, cast
 
@@ -149,10 +150,10 @@ def parallelize(
             module.to(resolved[0])
     net = ParallelModule(model, options)
     function = ParallelFunction(net) if is_function else None
-    if isinstance(example_inputs, tuple):
-        net._dispatcher.prepare(example_inputs, {})
-    elif example_inputs is not None:
-        net._dispatcher.prepare((), dict(example_inputs))
+    if example_inputs is not None:
+        args, kwargs = (example_inputs, {}) if isinstance(example_inputs, tuple) else ((), dict(example_inputs))
+        with function.reaching(args, kwargs) if function else nullcontext():
+            net._dispatcher.prepare(args, kwargs)
     return function or net
 
 

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import inspect
 import pickle
 import types
+import weakref
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from torch import nn
 
 import fxdp
 from fxdp import virtual
-from tests.support.parity import assert_same, assert_work_is_shared, gradients
+from tests.support.parity import assert_same, assert_work_is_shared, gradients, saved_and_loaded
 
 
 def networks(device="cpu"):
@@ -167,3 +169,98 @@ def test_bad_input_moves_nothing(devices):
     assert models[0][0].weight.is_cpu
     with pytest.raises(fxdp.FxdpError, match="parallel already"):
         fxdp.parallelize(decorated)
+
+
+class Learner(nn.Module):
+    """Its step reads an attribute named ``step``, which is also the name of the parallel function."""
+
+    def __init__(self, devices=None):
+        super().__init__()
+        self.models = networks(devices[0] if devices else "cpu")
+        self.optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        self.step = fxdp.parallelize(self.update, devices) if devices else self.update
+
+    def update(self, x):
+        self.optimizer.zero_grad()
+        (loss := distil(*self.models, x)).backward()
+        self.optimizer.step()
+        return loss
+
+    @staticmethod
+    @fxdp.parallelize(devices=["cpu", "cpu"])
+    def double(x):
+        return 2 * x
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_model_that_holds_its_parallel_method_can_be_copied(duplicate):
+    learner, plain, x = Learner(["cpu", "cpu"]), Learner(), torch.randn(7, 4)
+    assert_same(learner.step(x), plain.step(x))
+    other, expected = duplicate(learner), plain.step(x)
+    assert_same(other.step(x), expected)
+    assert_same(learner.step(x), expected)
+    assert duplicate(Learner.double) is Learner.double
+
+
+def test_a_copy_that_is_put_on_the_cpu_stays_there(devices):
+    average, x = copy.deepcopy(Learner(devices)).cpu(), torch.randn(7, 4)
+    assert_same(average.step(x), Learner().step(x))
+
+
+def test_it_may_reach_itself(devices):
+    class Holder:
+        def __init__(self, wrap):
+            self.model = networks(devices[0])[0]
+            self.step = wrap(self.repeat)
+
+        def repeat(self, x, times):
+            return self.step(self.model(x), times - 1) if times else x
+
+    ours, plain = Holder(fxdp.parallelize(devices=devices)), Holder(lambda method: method)
+    x = torch.randn(7, 4).to(devices[0])
+    assert_same(ours.step(x, 2), plain.step(x, 2))
+    assert list(named(ours.step)) == ["self.model"]
+
+
+@pytest.mark.parametrize("make", [lambda models: Recipe(models).loss, Recipe, lambda m: functools.partial(distil, *m)])
+def test_as_a_class_attribute_only_a_function_is_bound(devices, make):
+    owner, x = type("Owner", (), {"loss": fxdp.parallelize(make(networks()), devices)})(), torch.randn(7, 4)
+    assert_same(owner.loss(x.to(devices[0])), distil(*networks(devices[0]), x.to(devices[0])))
+
+
+def test_one_graph_keeps_no_argument_alive(devices):
+    step, models = fxdp.parallelize(lambda models, x: distil(*models, x), devices), networks()
+    step(models, torch.randn(7, 4).to(devices[0])).backward()
+    references = [weakref.ref(part) for part in (*models.modules(), *models.parameters())]
+    del models
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
+    assert fxdp.report(step).spread > 0.5
+
+
+def test_a_model_on_the_cpu_that_comes_later_stays_there(devices):
+    model, average = networks(devices[0])[0].eval(), networks()[1].eval()
+
+    def step(other, x):
+        return model(x) + other(x.cpu()).to(x.device)
+
+    x = torch.randn(7, 4).to(devices[0])
+    expected = step(average, x)
+    assert_same(fxdp.parallelize(step, devices)(average, x), expected)
+    assert average[0].weight.is_cpu
+
+
+def test_a_template_on_the_meta_device_stays_there(devices):
+    template, model, x = networks("meta")[0], networks()[0], torch.randn(7, 4).to(devices[0])
+    step = fxdp.parallelize(lambda x: model(x) * len(template), devices)
+    assert_same(step(x), networks(devices[0])[0](x) * len(template))
+
+
+@pytest.mark.parametrize("parallelize", [fxdp.parallelize, fxdp.parallelize_])
+def test_a_model_that_is_parallel_already_keeps_its_devices(devices, parallelize, released):
+    def make(student, teacher):
+        return lambda x: student(x) + teacher(x.to(devices[1])).to(x.device)
+
+    (student, teacher), x = networks(), torch.randn(7, 4).to(devices[0])
+    step = fxdp.parallelize(make(student, parallelize(teacher, devices[1:])), devices)
+    assert_same(step(x), make(networks(devices[0])[0], networks(devices[1])[1])(x))

@@ -4,9 +4,11 @@ import dis
 import functools
 import inspect
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, cast
 
 from torch import nn
 
@@ -22,6 +24,7 @@ class Function(nn.Module):
     def __init__(self, function: Callable) -> None:
         super().__init__()
         vars(self)["function"] = function
+        self.is_running = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Not by way of ``nn.Module``, whose global hooks would see a call that the user did not make."""
@@ -42,6 +45,19 @@ class Function(nn.Module):
 
     def adopt(self, modules: Mapping[str, nn.Module]) -> None:
         _torch.replace_children(self, dict(modules))
+
+    def holding(self, modules: Mapping[str, nn.Module]) -> AbstractContextManager:
+        """Adopt ``modules`` for one call. Afterwards the report can still name them, but they are not kept alive."""
+        outer = dict(self.named_children()) if self.is_running else None  # the function may call itself
+        self.adopt(modules)
+        self.is_running = True
+        (stack := ExitStack()).callback(self._leave, outer)
+        return stack
+
+    def _leave(self, outer: dict[str, nn.Module] | None) -> None:
+        self.is_running = outer is not None
+        children = weakref.WeakValueDictionary(self.named_children()) if outer is None else outer
+        _torch.replace_children(self, cast(dict, children))
 
 
 def reached_modules(function: Callable, arguments: Mapping[str, Any]) -> dict[str, nn.Module]:
@@ -91,6 +107,9 @@ def _members(name: str, value: Any, attributes: set[str], package: str) -> Itera
         items = value.items() if isinstance(value, dict) else enumerate(value)
         yield from ((f"{name}[{key!r}]", part, True) for key, part in (items if len(value) <= _LONGEST else ()))
     elif not isinstance(value, (type, types.ModuleType)) and isinstance(own := getattr(value, "__dict__", None), dict):
+        if isinstance(own.get("_model"), Function):  # a parallel function, whose own modules are fxdp's
+            yield name, own["__wrapped__"], False
+            return
         _add_those_of_methods(attributes, type(value))
         yield from ((f"{name or 'self'}.{key}", part, True) for key, part in own.items() if key in attributes)
 
