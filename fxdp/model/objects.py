@@ -74,7 +74,7 @@ def _size(value: Any, sizes: dict[int, int], depth: int) -> int:
     if not depth or is_opaque(value) or isinstance(value, (Tensor, nn.Module, *CALLABLES)):
         return 0
     if id(value) not in sizes:
-        held = value if isinstance(value, (*CONTAINERS, tuple)) else getattr(value, "__dict__", ())
+        held = value if isinstance(value, (*CONTAINERS, tuple)) else attributes(value) or ()
         total = sizes[id(value)] = len(held)
         for part in held.values() if isinstance(held, dict) else held:
             size = _size(part, sizes, depth - 1)
@@ -93,7 +93,8 @@ def _is_plain_class(kind: Any) -> bool:
     if (package in sys.stdlib_module_names and package != "abc") or package == "fxdp" or hasattr(kind, "__del__"):
         return False
     try:
-        return hasattr(object.__new__(kind), "__dict__") or bool(slots(kind))
+        object.__new__(kind)
+        return bool(kind.__dictoffset__ or slots(kind))
     except TypeError:  # it keeps state in C
         return False
 
@@ -118,7 +119,7 @@ def attributes(value: Any) -> dict[str, Any] | None:
     """The ``__dict__`` of a shell, a tensor, or a subclass of a container."""
     if is_composite(value) or (isinstance(value, Tensor) and is_wrapper(value)) or type(value) is OrderedDict:
         return None
-    return getattr(value, "__dict__", None)
+    return vars(value) if type(value).__dictoffset__ else None
 
 
 def entries(holder: Any) -> dict[Any, Any]:

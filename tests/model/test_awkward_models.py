@@ -174,3 +174,19 @@ def test_a_million_items_in_an_attribute_are_not_walked(capture, holder):
     for _ in range(3):
         assert_same(net(x), model(x))
     assert Samples.looks == 0
+
+
+class Settings:
+    __slots__ = ("values",)
+
+    def __init__(self):
+        self.values = {"gain": 2.0}
+
+    def __getattr__(self, name):
+        return object.__getattribute__(self, "values")[name] if name == "gain" else {}[name]
+
+
+def test_an_object_whose_missing_attributes_raise_key_error(devices):
+    model = model_of(lambda self, x: layers(self, x) * self.settings.gain, settings=lambda _: Settings())(devices[0])
+    x = torch.randn(6, 4).to(devices[0])
+    assert_same(fxdp.parallelize(model, devices)(x), model(x))
