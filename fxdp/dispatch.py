@@ -306,6 +306,7 @@ class Dispatcher:
 
     def _islands_outcome(self, record: Record, reason: str) -> Outcome:
         """Also that of a call without any island, which has used one device."""
+        record.finish()
         name_of = functools.cache(functools.partial(namer, self.model, self.options.criterion))
         program, rows = lambda: record.program(name_of()), lambda: record.rows(name_of())
         if record.islands:

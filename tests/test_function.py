@@ -228,8 +228,12 @@ def test_as_a_class_attribute_only_a_function_is_bound(devices, make):
     assert_same(owner.loss(x.to(devices[0])), distil(*networks(devices[0]), x.to(devices[0])))
 
 
-def test_one_graph_keeps_no_argument_alive(devices):
-    step, models = fxdp.parallelize(lambda models, x: distil(*models, x), devices), networks()
+@pytest.mark.parametrize("is_opened", [False, True])
+def test_a_call_keeps_no_argument_alive(devices, is_opened):
+    def loss(models, x):
+        return None if is_opened and x.isnan().any() else distil(*models, x)
+
+    step, models = fxdp.parallelize(loss, devices), networks()
     step(models, torch.randn(7, 4).to(devices[0])).backward()
     references = [weakref.ref(part) for part in (*models.modules(), *models.parameters())]
     del models

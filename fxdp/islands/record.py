@@ -1,9 +1,10 @@
 """What happened to each part of an opened model in one call, and the report of it."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx, nn
 
@@ -13,6 +14,20 @@ from fxdp.reporting import Row
 from fxdp.reporting.outcome import Outcome
 
 NAME = "islands"
+
+
+class Part(NamedTuple):
+    """A module or a function of a finished call. A report must not keep the user's modules alive."""
+
+    label: str
+    is_module: bool
+    find: Callable[[], Any]
+
+    @classmethod
+    def of(cls, part: Any) -> "Part":
+        if isinstance(part, nn.Module):
+            return cls(type(part).__name__, True, weakref.ref(part))
+        return cls(getattr(part, "__name__", "function"), False, lambda: part)
 
 
 @dataclass
@@ -31,15 +46,21 @@ class Record:
     kept: dict[int, tuple[Any, str]] = field(default_factory=dict)
     calls: Counter[int] = field(default_factory=Counter)
 
-    def rows(self, name_of: Callable[[Any], str]) -> list[Row]:
+    def finish(self) -> None:
+        """Put a `Part` in the place of each module and function. Until now they were held, so that no ``id`` recurs."""
+        tables: tuple[dict[int, Any], ...] = (self.islands, self.opened, self.kept)
+        for table in tables:
+            table.update({key: (Part.of(part), detail) for key, (part, detail) in table.items()})
+
+    def rows(self, name_of: Callable[[Part], str]) -> list[Row]:
         done = "opened: runs once as plain Python, on the whole batch"
         rows = [Row(NAME, name_of(part), reason, done) for part, reason in self.opened.values()]
         details: dict[int, list[Row]] = {}  # like layers share a program, whose rows are given once
         for key, (part, outcome) in self.islands.items():
-            kind = type(part).__name__ if isinstance(part, nn.Module) else "function"
+            kind = part.label if part.is_module else "function"
             times = f", called {self.calls[key]} times" if self.calls[key] > 1 else ""
             rows.append(Row(NAME, name_of(part), f"{kind}{times}", "an island: spread over the devices"))
-            if outcome and id(outcome.program) not in details and isinstance(part, nn.Module):
+            if outcome and id(outcome.program) not in details and part.is_module:
                 own = outcome.rows()
                 details[id(outcome.program)] = [
                     row._replace(location=f"{name_of(part)}: {row.location}") for row in own
@@ -47,7 +68,7 @@ class Record:
         rows += [Row(NAME, name_of(part), reason, "runs on the first device") for part, reason in self.kept.values()]
         return rows + [row for own in details.values() for row in own]
 
-    def program(self, name_of: Callable[[Any], str]) -> fx.GraphModule:
+    def program(self, name_of: Callable[[Part], str]) -> fx.GraphModule:
         """An outline: the islands' programs, in the order of their first call. The user's own code joins them."""
         graph, root = fx.Graph(), nn.Module()
         value = graph.placeholder("inputs")
@@ -66,15 +87,14 @@ def plain_python(values: Any) -> Any:
     raise NotImplementedError("This program is an outline of a call in islands. Call the net itself.")
 
 
-def namer(model: nn.Module, criterion: Any) -> Callable[[Any], str]:
+def namer(model: nn.Module, criterion: Any) -> Callable[[Part], str]:
     """A function that gives a part's path in the model, or else its type or name."""
     paths = {id(criterion): "criterion"}
     for root, prefix in ((criterion, "criterion"), (model, "")):
         if isinstance(root, nn.Module):
             paths |= {id(module): path or "model" for path, module in root.named_modules(prefix=prefix)}
 
-    def name_of(part: Any) -> str:
-        own = type(part).__name__ if isinstance(part, nn.Module) else getattr(part, "__name__", "function")
-        return paths.get(id(part), own)
+    def name_of(part: Part) -> str:
+        return part.label if (found := part.find()) is None else paths.get(id(found), part.label)
 
     return name_of
