@@ -19,6 +19,7 @@ _CAUSES = {
     "data.dependent": "a branch, loop or size depends on the values in a tensor",
     "numpy": "the code uses NumPy",
     "HigherOrderOperator: Mutating|HOP: Unsafe side effect": "a block that runs again in backward changes an object",
+    "builtin operator `setattr`": "the code sets an attribute of a class, or of an object that cannot be traced",
     "Observed exception": "the code raises an exception",
 }
 

@@ -38,10 +38,10 @@ class FunctionCall(nn.Module):
 
     def __init__(self, function: Callable) -> None:
         super().__init__()
-        vars(self)["function"] = function
+        self.held = (function,)  # torch 2.11 would trace the call of a bare attribute as that of a method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)  # type: ignore[operator]
+        return self.held[0](*args, **kwargs)
 
 
 @dataclass(eq=False)

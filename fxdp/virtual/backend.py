@@ -13,7 +13,8 @@ DeviceLike = int | str | torch.device | None
 
 
 class _Current(threading.local):
-    index = 0
+    def __init__(self) -> None:
+        self.index = 0  # Dynamo in torch 2.11 would read a class attribute in place of the thread's own
 
 
 class _State:

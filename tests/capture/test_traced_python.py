@@ -107,8 +107,8 @@ def test_a_cached_table_is_drawn_once(devices):
 
 def test_a_cached_number_stays_in_the_graph_until_it_would_be_stale(devices):
     def build(device):
-        model = model_of(lambda self, x: layers(self, x) * self.gain(2), base=lambda _: 3)(device)
-        model.gain = functools.lru_cache(lambda n: n * model.base)
+        model = model_of(lambda self, x: layers(self, x) * self.gains[0](2), base=lambda _: 3)(device)
+        model.gains = [functools.lru_cache(lambda n: n * model.base)]
         return model
 
     assert_trains_like_one_device(build, devices)
@@ -172,7 +172,7 @@ def test_a_failing_operation_runs_the_finally_and_only_the_effects_before_it(dev
 
 def test_an_except_catches_what_an_operation_raises(devices):
     def forward(self, x, ids):
-        noise = torch.randn(4, device=x.device) + random.random()
+        noise = torch.randn(4, device=x.device) + random.uniform(0, 1)
         try:
             extra = self.table(ids)
         except IndexError:
@@ -369,7 +369,8 @@ SKIPS = {
 def test_layerdrop_at_zero_stays_in_the_graph_and_still_draws(devices, name):
     build = model_of(lambda self, x: self.b(x if SKIPS[name](self.rate) else self.a(x)), rate=lambda _: 0.0)
     options = {"observe": lambda _: (torch.rand(1), random.random()), "rows": (7,) * 5}
-    assert_trains_like_one_device(build, devices, between=lambda _, step: random.seed(step), **options)
+    capture = "auto" if name in ("random", "uniform") and torch.__version__ < "2.14" else "graph"
+    assert_trains_like_one_device(build, devices, between=lambda _, step: random.seed(step), capture=capture, **options)
     trains(build, devices, between=lambda m, step: (random.seed(step), setattr(m, "rate", step / 4)), **options)
 
 
