@@ -13,6 +13,7 @@ import warnings
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -135,7 +136,7 @@ class Program:
     def build(self, device="cpu", result=None, checkpoint=checkpoint):
         source, filename = self.source(result), "<random program>"
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-        scope = {"torch": torch, "F": nn.functional, "Cube": Cube, "checkpoint": checkpoint, "__name__": __name__}
+        scope = {"torch": torch, "F": F, "Cube": Cube, "checkpoint": checkpoint, "__name__": __name__}
         exec(compile(source, filename, "exec"), scope)
         model = type("Model", (nn.Module,), {"forward": scope["forward"]})()
         torch.manual_seed(self.seed)
