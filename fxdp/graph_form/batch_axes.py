@@ -34,16 +34,17 @@ class BatchSearch:
 
     Args:
         usual: The spread of earlier calls of this kind. Only a program that falls short of it starts a search.
+        may_open: Whether islands may take the place of a program that spreads little.
 
     Attributes:
         accepted: The spread of the program that was chosen.
         tie: The first failure that was due to a tied batch size.
     """
 
-    def __init__(self, guesses: Callable[[], list[OpenAxes]], usual: float | None) -> None:
+    def __init__(self, guesses: Callable[[], list[OpenAxes]], usual: float | None, may_open: bool) -> None:
         self.accepted: float | None = None
         self.tie: Uncaptured | None = None
-        self._make_guesses, self._usual = guesses, usual
+        self._make_guesses, self._usual, self._may_open = guesses, usual, may_open
         self._best: tuple[float, OpenAxes] | None = None
         self._is_over = False
 
@@ -59,7 +60,7 @@ class BatchSearch:
             is_poor &= spread < self._usual - _TOLERANCE
         if is_poor and not self._is_over and (self._best or self._guesses):
             raise PoorSplit(spread)
-        if self.tie and self._usual is None and spread < LITTLE_SPREAD:
+        if self.tie and self._may_open and self._usual is None and spread < LITTLE_SPREAD:
             raise PoorSplit(spread, self.tie)
         self.accepted = spread
 

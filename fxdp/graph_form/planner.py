@@ -138,7 +138,8 @@ class Planner:
 
     def _search(self, request: Request, kind: Hashable, plan: Plan) -> tuple[Any, Plan]:
         """Try ``plan``, then other places for the batch, and give up a little more after each failure."""
-        search = BatchSearch(lambda: self._guesses(request), self._spreads.get(kind))
+        start = functools.partial(BatchSearch, lambda: self._guesses(request), may_open=self._falls_back)
+        search = start(self._spreads.get(kind))
         while plan.failure is None:
             request.judge, traces = search.judge, self.traces
             try:
@@ -146,7 +147,7 @@ class Planner:
             except PoorSplit as poor:
                 if poor.tie:
                     self._remember(request, kind, plan := self._retreat(plan, poor.tie, request))
-                    search = BatchSearch(lambda: self._guesses(request), None)
+                    search = start(None)
                 else:
                     plan = replace(plan, open_axes=search.after_poor_split(plan.open_axes, poor.spread))
             except SwitchedOff as error:
@@ -166,7 +167,7 @@ class Planner:
                     return None, replace(plan, failure=str(search.tie), runs_once=True)
                 else:
                     self._remember(request, kind, plan := self._retreat(plan, search.tie or error, request))
-                    search = BatchSearch(lambda: self._guesses(request), None)
+                    search = start(None)
             finally:
                 request.judge = None  # which refers to the request, and would keep the batch until a collection
                 self._traces_by_kind[kind] += self.traces - traces
