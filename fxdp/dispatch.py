@@ -212,7 +212,10 @@ class Dispatcher:
         return result
 
     def _run_again(self, call: Call, plan: Plan) -> Any:
-        """Plain Python stops at the line that fails, and runs the handlers that the graph does not hold."""
+        """Make a failed call again on one device.
+
+        Plain Python stops at the line that fails, and runs the handlers that the graph does not hold.
+        """
         try:
             return self._run_single(call, str(plan.failure))
         except Exception as error:
@@ -253,7 +256,7 @@ class Dispatcher:
         return result, plan
 
     def _open_criterion(self, output: Any, request: Request, reason: str) -> Any:
-        """The model has run as a graph, and the criterion runs as plain Python on its output."""
+        """Run the criterion as plain Python, on the output of the model's graph."""
         criterion, whole = self.options.criterion, request.outcome
         assert criterion is not None
         target, scope = send_all(request.call.target, self._home), Scope(self._islands, criterion)
@@ -305,7 +308,7 @@ class Dispatcher:
         return len(self.options.devices) > 1 and self._islands.module_site(part).planner is not None
 
     def _islands_outcome(self, record: Record, reason: str) -> Outcome:
-        """Also that of a call without any island, which has used one device."""
+        """Describe a call in islands. One without any island has used one device."""
         record.finish()
         name_of = functools.cache(functools.partial(namer, self.model, self.options.criterion))
         program, rows = lambda: record.program(name_of()), lambda: record.rows(name_of())
@@ -322,7 +325,7 @@ class Dispatcher:
     # --- The replica form ---
 
     def _run_loop(self, call: Call) -> Any:
-        """A decoding loop is not traced, which would unroll it. It runs per shard only if that changes nothing."""
+        """Run a decoding loop, per shard only if that changes nothing. A trace would unroll it."""
         reason = f"{self._method} is a loop, which a trace would have to unroll"
         if self._is_transformers_generate and call.rows > 1:
             coupling = self._callback(call) or what_couples_rows(self.model, self._method, call)

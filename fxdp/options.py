@@ -48,7 +48,7 @@ class Options:
 
     @property
     def syncs_replica_form(self) -> bool:
-        """Threads cannot meet in every model, so the replica form synchronises BatchNorm only when it is asked to."""
+        """Whether the replica form synchronises BatchNorm: only on request, as threads cannot meet in every model."""
         return self.sync_batchnorm and self.is_sync_stated
 
     @classmethod
@@ -72,14 +72,17 @@ class Options:
         )
 
     def of_method(self, path: str) -> "Options":
-        """The criterion, and what is said of arguments and outputs, hold for ``forward`` alone."""
+        """The options of another method.
+
+        The criterion, and what is said of arguments and outputs, hold for ``forward`` alone.
+        """
         own: dict[str, Any] = {"in_dims": {}, "out_dims": "auto", "pad_value": None}
         own |= {name: value for name, value in self.methods.get(path, {}).items() if value is not None}
         compiles = self.compile and own.get("capture") != "eager"
         return replace(self, criterion=None, return_outputs=False, methods={}, compile=compiles, **own)
 
     def require_devices(self) -> None:
-        """A pickle may come from a machine with other devices."""
+        """Raise if a device is absent. A pickle may come from a machine with other devices."""
         present = accelerators()
         if absent := [d for d in (*self.devices, self.output_device) if d.type != "cpu" and d not in present]:
             raise FxdpError(

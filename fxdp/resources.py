@@ -16,7 +16,9 @@ from fxdp.threaded.launch import Replicas
 
 
 class Resources:
-    """A further method costs no further copy of the weights, and finds the state that another one stored.
+    """What the methods of one parallel module share.
+
+    A further method costs no further copy of the weights, and finds the state that another one stored.
 
     Attributes:
         outcome: The program that served the latest call of any method.
@@ -34,7 +36,7 @@ class Resources:
 
     @property
     def lock(self) -> AbstractContextManager:
-        """Calls take turns."""
+        """The lock by which calls take turns."""
         if self.replicas.workers.include_caller():  # it would wait for itself
             raise FxdpError(
                 "The model, or a hook on it, calls the parallel module that is running it. Within forward, call the "

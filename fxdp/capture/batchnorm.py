@@ -18,12 +18,12 @@ _CONVERSIONS = ("item", "float", "sym_float")
 
 
 def process_group_name() -> str | None:
-    """That of the default group, if there is one."""
+    """The name of the default process group, if there is one."""
     return dist.group.WORLD.group_name if dist.is_available() and dist.is_initialized() else None  # type: ignore[union-attr]
 
 
 def rewrite_batch_norm(call: TracedCall) -> Variable | None:
-    """The result of ``call``, if it belongs to one of these."""
+    """The result of ``call``, if it belongs to a BatchNorm that Dynamo cannot trace."""
     layer = call.caller(nn.SyncBatchNorm.forward)
     if layer is not None and dist.is_available() and call.function is dist.is_initialized:
         return call.constant(False)  # it then calls F.batch_norm, which gets the group below

@@ -67,7 +67,7 @@ def _reads_through_instance(code: CodeType, name: str) -> bool:
 
 
 class ExtraGuards:
-    """Over a class's methods, a function's new attributes, ``move_to_end`` and what ``os.getenv`` gave."""
+    """Guards that Dynamo lacks: on a class's methods, a function's new attributes, ``move_to_end`` and getenv."""
 
     def __init__(self) -> None:
         self._namespaces: dict[Any, dict[str, Any]] = {}  # by their class or function
@@ -77,7 +77,7 @@ class ExtraGuards:
         self._environment: dict[str, str | None] = {}
 
     def add_trace(self) -> None:
-        """Inside a backend."""
+        """Inside a backend: guard what the current trace relies on."""
         for value, _, stored in _torch.traced_objects():
             for kind in (value if isinstance(value, type) else type(value)).__mro__:
                 if not kind.__flags__ & _IMMUTABLE_TYPE:

@@ -28,7 +28,7 @@ def known_outcome(condition: fx.Node, draws: list[tuple]) -> bool | None:
 
 
 def _number(value: Any) -> Any:
-    """Comparing a symbolic number adds a guard."""
+    """The number behind ``value``, if it has one. Comparing a symbolic number adds a guard."""
     value = value.meta.get("example_value") if isinstance(value, fx.Node) else value
     is_known = isinstance(value, torch.SymFloat) and value.node.hint is not None
     return value if is_known or isinstance(value, (int, float)) else None

@@ -25,7 +25,10 @@ class Copies:
     """One call's copies, as attributes."""
 
     def fill(self, finders: dict[str, Finder], arguments: dict[str, Any], namespace: dict[str, Any]) -> None:
-        """One that cannot be made is left out, and the guards of the trace that reads it fail."""
+        """Make each finder's copy.
+
+        One that cannot be made is left out, and the guards of the trace that reads it fail.
+        """
         for position, find in enumerate(finders.values()):
             try:
                 value = find(arguments, namespace)

@@ -28,7 +28,7 @@ def tie_batch_sizes(batch: list[tuple[Tensor, int]]) -> None:
 
 
 def apply_criterion(criterion: Any, output: Any, target: Any) -> Any:
-    """Its name in a node's stack marks the criterion."""
+    """Call the criterion. Its name in a node's stack marks the criterion."""
     return criterion(output, target)
 
 
@@ -44,7 +44,10 @@ def call_model(
     target: Any,
     keep: bool,
 ) -> tuple[Any, str, tuple]:
-    """Returns the result, the name of the trace, and the values of the messages that it deferred."""
+    """Call the model and the criterion.
+
+    Returns the result, the name of the trace, and the values of the messages that it deferred.
+    """
     if not torch.compiler.is_dynamo_compiling():  # the arguments may be blanks, or one shard that stands for all
         raise NotTraced
     trace, _ = start_trace(), copies  # Dynamo drops an argument that the code never names
@@ -67,7 +70,7 @@ class ReplicaOutput(nn.Module):
 
 
 def _copy_tensors(value: Any) -> Any:
-    """Plainer than `fxdp.tree`, which Dynamo cannot trace."""
+    """Copy the tensors in a nested value. Plainer than `fxdp.tree`, which Dynamo cannot trace."""
     if isinstance(value, Tensor):
         return value.clone()
     if isinstance(value, (list, tuple)):

@@ -47,7 +47,7 @@ class Incompatible(Uncaptured):
 
 
 class SwitchedOff(Uncaptured):
-    """Dynamo may trace the next call again."""
+    """Tracing is off in torch. Dynamo may trace the next call again."""
 
     fix = "Make the call without that"
 
@@ -64,7 +64,7 @@ def incompatible(subject: str, cause: BaseException) -> Incompatible:
 
 
 def explain(error: Exception, observer: TraceObserver) -> Uncaptured:
-    """``error`` came out of Dynamo, or out of the passes by way of it."""
+    """The failure to report for an ``error`` from Dynamo, or from the passes by way of it."""
     error = observer.refusal or error
     cause = getattr(error, "inner_exception", error)
     text = str(cause)

@@ -22,7 +22,10 @@ def program_for(
     references: References,
     devices: tuple[torch.device, ...],
 ) -> Program:
-    """``batch`` stays ``None`` if the graph does not depend on the batch size, or is fixed to one."""
+    """Make the `Program` of a captured graph.
+
+    ``batch`` stays ``None`` if the graph does not depend on the batch size, or is fixed to one.
+    """
     passed: dict[int, Argument] = {}
     for slot in reversed(call.slots):
         for path, leaf in tree.leaves(slot.value, slot.path):
@@ -43,7 +46,7 @@ def program_for(
 
 
 def _given_batch_sizes(program: Program, call: Call) -> list[Any]:
-    """The size may be an input when its tensor is not."""
+    """Find the inputs that are the batch size. The size may be an input when its tensor is not."""
     sources = [f"L['batch'][0][0].size()[{axis}]" for _, _, axis in call.marks[:1]]
     return [node.meta["example_value"] for node in program.examples if _torch.source_name(node) in sources]
 

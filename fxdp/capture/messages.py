@@ -37,7 +37,10 @@ class Message(NamedTuple):
 
 
 def is_message(call: TracedCall) -> bool:
-    """Libraries add methods to ``Logger`` that they name after a level, such as ``warning_once``."""
+    """Whether ``call`` logs or warns.
+
+    Libraries add methods to ``Logger`` that they name after a level, such as ``warning_once``.
+    """
     if call.receiver is not None and issubclass(type(_torch.python_object(call.receiver)), logging.Logger):
         return call.name.partition("_")[0] in _LEVELS
     return any(call.function is function for function in _FUNCTIONS)
@@ -74,7 +77,10 @@ def state_of(value: Variable, assignments: int) -> list:
 
 
 def _caller_at(frame: Frame) -> Callable:
-    """Records and warning filters take their file, line and module from the stack."""
+    """A function that makes a call from the line of ``frame``.
+
+    Records and warning filters take their file, line and module from the stack.
+    """
     code = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
     code = code.replace(co_filename=frame.filename, co_firstlineno=frame.line, co_name=frame.function)
     return FunctionType(code, frame.namespace)

@@ -77,7 +77,7 @@ class TraceObserver:
         self.failed_call, self.is_in_model = "", False
 
     def start(self) -> str:
-        """Dynamo may start over, so this resets all findings."""
+        """Begin to observe a trace. Dynamo may start over, so this resets all findings."""
         if self.name is None:
             self.refusal = CaptureError("it keeps needing new traces, as a value or a list that it reads changes")
             raise self.refusal
@@ -190,7 +190,10 @@ class TraceObserver:
         return call.add_node(recurrent.run_layer, call.constant(call.name), call.constant(dtypes), *call.args)
 
     def _checkpoint(self, call: TracedCall) -> Variable:
-        """The graph runs a block with gradients on, where ``use_reentrant=True`` runs it without and then with."""
+        """Trace a checkpoint, and refuse one that the graph would follow wrongly.
+
+        The graph runs a block with gradients on, where ``use_reentrant=True`` runs it without and then with.
+        """
         option = call.kwargs.get("use_reentrant")
         if option is not None and _torch.constant_value(option) is False:
             return call.trace()
@@ -206,7 +209,10 @@ class TraceObserver:
         return result
 
     def _cached(self, call: TracedCall) -> Variable:
-        """Dynamo traces through ``functools.lru_cache``, which is right only for a pure function of constants."""
+        """Trace a cached function, and refuse one that needs its cache.
+
+        Dynamo traces through ``functools.lru_cache``, which is right only for a pure function of constants.
+        """
         before, known = (call.count_effects(), self._stores), len(self.messages)
         result = call.trace()
         args = [_torch.python_object(call.receiver)] if call.receiver is not None else []

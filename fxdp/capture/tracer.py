@@ -136,7 +136,10 @@ def _hiding_saved_tensors() -> AbstractContextManager:
 
 
 def _weak_backend(tracer: Callable[[], Any]) -> Backend:
-    """Dynamo keeps a backend for the life of the process; the programs and their memory must not stay with it."""
+    """A Dynamo backend that refers weakly to the tracer.
+
+    Dynamo keeps a backend for the life of the process; the programs and their memory must not stay with it.
+    """
 
     def fxdp_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
         variant = tracer()._compile(module, inputs)

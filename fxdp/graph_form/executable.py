@@ -192,7 +192,10 @@ class Executable:
 
 
 def refuse_effects(program: Executable, *_: Any) -> None:
-    """A check for a request. A checkpoint repeats a block's effects up to its last saved tensor, and a graph cannot."""
+    """Decline a program with side effects under a checkpoint.
+
+    A checkpoint repeats a block's effects up to its last saved tensor, and a graph cannot.
+    """
     if program.effects.are_late and is_checkpointed():
         raise Declined("it has side effects, and a checkpoint runs it again in part")
 

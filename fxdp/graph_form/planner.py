@@ -122,14 +122,17 @@ class Planner:
         self._hooked.pop((kind, request.site), None)
 
     def _remember(self, request: Request, kind: Hashable, plan: Plan) -> None:
-        """The failure of a module with hooks may be theirs, and so says nothing of like layers."""
+        """Keep ``plan`` for later calls.
+
+        The failure of a module with hooks may be theirs, and so says nothing of like layers.
+        """
         if plan.failure and (hooks := _hooks_in(request.model)):
             self._hooked[kind, request.site] = plan, hooks
         else:
             self._plans[kind] = plan
 
     def _hooked_failure(self, request: Request, kind: Hashable) -> Plan | None:
-        """Such a failure holds until one of the hooks is removed."""
+        """This site's failure, for as long as it has all the hooks that it had then."""
         plan, hooks = self._hooked.get((kind, request.site), (None, [])) if self._hooked else (None, [])
         if all(key in (table() or ()) for table, key in hooks) or not self._may_trace(kind):
             return plan
@@ -219,7 +222,7 @@ class Planner:
         return is_within or not self._falls_back
 
     def _guesses(self, request: Request) -> list[OpenAxes]:
-        """A user who has named the batch's axis is not doubted."""
+        """Other places for the batch; no other size if the user has named its axis."""
         options = self._options
         is_stated = bool(options.dim or options.in_dims) or len(options.devices) < 2
         return [] if request.sharded else other_guesses(request.call, tries_other_sizes=not is_stated)
@@ -231,7 +234,10 @@ class Planner:
 
 
 def _kind(request: Request) -> tuple:
-    """Calls of one kind are expected to fail alike, and to have their batch in the same place."""
+    """The key that a call's plan is kept under.
+
+    Calls of one kind are expected to fail alike, and to have their batch in the same place.
+    """
     slots = tuple((path, type(value), _outline(value)) for path, value, _ in request.call.slots)
     return type(request.model), request.model.training, torch.is_grad_enabled(), slots
 

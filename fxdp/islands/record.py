@@ -32,7 +32,7 @@ class Part(NamedTuple):
 
 @dataclass
 class Record:
-    """Its keys are the modules and the functions that plain code called.
+    """What happened in one call to each module and function that plain code called, by ``id``.
 
     Attributes:
         islands: The program that ran for each part that was spread.

@@ -85,7 +85,7 @@ class Registry:
         return sum(planner.traces for planner in self._planners.values())
 
     def module_site(self, module: nn.Module, is_required: bool = False) -> Site:
-        """``is_required`` asks for a planner even if the module has no weights."""
+        """The site of ``module``. ``is_required`` asks for a planner even if the module has no weights."""
         reference, site = self._by_module.get(id(module), (None, None))
         if site is not None and reference() is module and not site.is_lazy:  # type: ignore[misc]
             return site
@@ -96,7 +96,10 @@ class Registry:
         return site
 
     def _site_by_weights(self, module: nn.Module, is_required: bool) -> Site:
-        """A module that is made anew in each call, such as a slice of a ``Sequential``, finds its site again."""
+        """Find or make the site of the module that has these weights.
+
+        A module that is made anew in each call, such as a slice of a ``Sequential``, finds its site again.
+        """
         kinds, weights = tuple(map(_kind_of, module.modules())), list(module.parameters())
         key = kinds, tuple(map(id, weights))
         # Not a weak reference to a weight, which swap_tensors would refuse.
@@ -130,7 +133,10 @@ class Registry:
         self.counted[key] = multiply_adds
 
     def graphs_of(self, site: Site, occurrence: int, keeps_activations: bool) -> CudaGraphCache:
-        """A graph's pool holds its activations until backward. Without any, neighbours can share a pool."""
+        """The cache of CUDA graphs for one call of a site.
+
+        A graph's pool holds its activations until backward. Without any, neighbours can share a pool.
+        """
         table, key = (site.graphs, occurrence) if keeps_activations else (self._inference_graphs, site.number)
         key = key if keeps_activations else key // _SITES_PER_POOL
         if key not in table:
@@ -151,5 +157,8 @@ def _living(table: dict[Hashable, tuple[weakref.ref, Site]]) -> dict[Hashable, t
 
 
 def _kind_of(module: nn.Module) -> tuple:
-    """A trace holds a process group by its name, which no guard watches."""
+    """What two modules must have in common to share a trace.
+
+    A trace holds a process group by its name, which no guard watches.
+    """
     return type(module), id(module.process_group) if isinstance(module, nn.SyncBatchNorm) else None

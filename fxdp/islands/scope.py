@@ -72,7 +72,7 @@ class Scope(OneDevice):
         return self._call(module, site, plain, args, kwargs) if site.planner else plain(*args, **kwargs)
 
     def call_criterion(self, criterion: Any, *args: Any) -> Any:
-        """Unlike other modules, it is tried as an island even if it has no weights."""
+        """Call the criterion. Unlike other modules, it is tried as an island even if it has no weights."""
         if isinstance(criterion, nn.Module):
             self._registry.module_site(criterion, is_required=True)
             return criterion(*args)
@@ -115,7 +115,10 @@ class Scope(OneDevice):
         return self._call_function(func, args, kwargs or {})
 
     def _call_function(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """On GPUs a function is spread only once its work has been counted at these shapes, and found to pay."""
+        """Run a heavy function, as an island if that pays.
+
+        On GPUs a function is spread only once its work has been counted at these shapes, and found to pay.
+        """
         registry, is_open = self._registry, self._spreads
         key = (function, *_shapes(args)) if is_open and costs.has_launch_cost(self.device) else None
         if is_open:
@@ -143,7 +146,10 @@ class Scope(OneDevice):
     def _try_island(
         self, part: Any, site: Site | None, args: tuple, kwargs: dict[str, Any]
     ) -> tuple[Any, Request | None, Plan | None]:
-        """The result or `_NOT_RUN`, what was asked of the planner, and its answer; no plan means too small."""
+        """Run ``part`` as an island if it can be one.
+
+        Returns the result or `_NOT_RUN`, what was asked of the planner, and its answer. No plan means too small.
+        """
         self.record.calls[id(part)] += 1
         key = id(site.planner if site and isinstance(part, nn.Module) else part)  # a module may be made anew
         recorded = recomputation.recall(key)
