@@ -83,7 +83,8 @@ def parallelize(
         target_key: ``net(x, target=y)`` gives the loss, and ``net(x)`` the output.
         return_outputs: Have ``net(x, target=y)`` give ``(loss, output)``.
         example_inputs: Positional or keyword arguments to compile for now. The model is not run.
-        output_device: Where results go; by default the first device.
+        output_device: Where results go, as plain tensors. By default they belong to the first device, and a large one
+            stays in shards until it is read.
         dim: The axis of the inputs that holds the batch.
         in_dims: By argument name: its batch axis, ``None`` to pass it whole, ``"items"`` to split a list, or a
             function of the value and the shard sizes that returns the shards.
@@ -110,6 +111,7 @@ def parallelize(
     model, wrapper = (Function(model), None) if is_function else unwrap(model)
     require_module(model, "parallelize")
     assert isinstance(model, nn.Module)
+    is_output_stated = output_device is not None
     if wrapper is not None:
         dim = dim or getattr(wrapper, "dim", 0)  # without an accelerator it has none
         if devices is None and wrapper.device_ids:
@@ -130,6 +132,7 @@ def parallelize(
         shares=[1] * len(resolved) if shares is None else shares,
         sync_batchnorm=bool(sync_batchnorm),
         is_sync_stated=sync_batchnorm is _STATED_TRUE,
+        is_output_stated=is_output_stated,
         capture=capture,
         cuda_graphs=cuda_graphs,
         compile=compile,

@@ -21,6 +21,7 @@ from fxdp.graph_form import recomputation
 from fxdp.graph_form.executable import CompiledOnly, Request, refuse_effects
 from fxdp.graph_form.planner import Plan, Planner
 from fxdp.islands.interception import OneDevice, OutsideScope
+from fxdp.islands.lazy_functions import LazyFunctions
 from fxdp.islands.record import Record, namer
 from fxdp.islands.registry import Registry
 from fxdp.islands.scope import Scope
@@ -60,7 +61,9 @@ class Dispatcher:
         self._roles = Roles(self._callee, options.dim, in_dims, target_key, is_strict=options.capture == "eager")
         self._warnings = Warnings(f" {self._where_options_go}" if method and options.capture == "eager" else "")
         self._planner = Planner(options)
-        self._islands = Registry(options, self._resources.graphs)
+        is_lazy = options.lazy_results and not _torch.missing(_torch.Feature.LAZY_TENSORS)
+        self._spreader = LazyFunctions(options) if is_lazy else None
+        self._islands = Registry(options, self._resources.graphs, self._spreader)
         self._replica_form = ReplicaForm(self._resources.replicas, options, self._warnings, method)
         self._is_transformers_generate = config is not None
         self._is_loop = options.capture == "auto" and is_decoding_loop(model, method)
@@ -149,6 +152,7 @@ class Dispatcher:
             return self._run_loop(call)
         request = Request(self._callee, call, self._resources.graphs)
         result, plan = self._try_graph(request)
+        self._islands.learn_from(plan, (call.values, result))
         if plan.error is not None:
             return self._run_again(call, plan)
         if plan.runs_once or plan.is_off:
@@ -238,6 +242,7 @@ class Dispatcher:
     # --- The graph form ---
 
     def _try_graph(self, request: Request) -> tuple[Any, Plan]:
+        request.spreader = self._spreader
         if (plan := recomputation.recall(id(self))) is not recomputation.UNRECORDED:
             return None if plan.failure else self._planner.repeat(request, plan), plan
         request.check = None if self.options.capture == "graph" else refuse_effects

@@ -25,6 +25,7 @@ class Options:
     Attributes:
         moved_from_cpu: The model stores the CPU as its device, but has been moved.
         is_sync_stated: ``sync_batchnorm`` was passed, and is not just the default.
+        is_output_stated: ``output_device`` was passed.
     """
 
     devices: tuple[torch.device, ...]
@@ -45,6 +46,12 @@ class Options:
     pad_value: Any = None
     methods: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     is_sync_stated: bool = True
+    is_output_stated: bool = False
+
+    @property
+    def lazy_results(self) -> bool:
+        """Whether large results may stay in shards until they are read."""
+        return not self.is_output_stated and self.output_device == self.devices[0]
 
     @property
     def syncs_replica_form(self) -> bool:

@@ -42,6 +42,7 @@ class Program:
         arguments: Placeholders of the caller's tensors.
         batch: The sympy symbol of the batch size.
         per_shard: The graph is that of one shard, and each replica runs all of it, as under ``nn.DataParallel``.
+        lazy_results: Large results stay in shards until they are read.
         has_side_effects: The traced code changes Python objects or emits messages, all after the graph has run.
         has_handlers: The traced code has a ``try`` or a ``with``, which a failing operator would not reach.
         state: Placeholders of the tensors that the model holds, with their paths.
@@ -59,6 +60,7 @@ class Program:
     sync_batchnorm: bool = False
     inductor: bool = False
     per_shard: bool = False
+    lazy_results: bool = False
     has_side_effects: bool = False
     has_handlers: bool = False
     state: dict[fx.Node, str] = field(default_factory=dict)

@@ -3,6 +3,7 @@ import torch
 
 import fxdp
 from fxdp import in_place
+from fxdp.runtime.lazy import tensor as lazy
 from tests.support.simulated_graphs import simulate_graphs
 
 torch.set_num_threads(1)
@@ -55,3 +56,9 @@ def released():
     yield
     for own in in_place._MODELS.living():
         fxdp.release(own.net.module)
+
+
+@pytest.fixture
+def all_lazy(monkeypatch):
+    """Makes a lazy tensor of every result with more than 64 bytes, so that small models serve to test them."""
+    monkeypatch.setattr(lazy, "PLAIN_BYTES", 64)

@@ -16,4 +16,5 @@ from fxdp._torch.islands import *
 from fxdp._torch.modules import *
 from fxdp._torch.names import *
 from fxdp._torch.older_graphs import *
+from fxdp._torch.subclass import *
 from fxdp._torch.virtual import *

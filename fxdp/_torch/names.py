@@ -20,6 +20,7 @@ class Feature(enum.Enum):
     EVERY_FORM = "every parallel call"
     GRAPH_FORM = "the graph form"
     CUDA_GRAPHS = "a CUDA graph"
+    LAZY_TENSORS = "a lazy tensor"
     INDUCTOR = "compile=True"
     CHECK = "fxdp.check"
     VIRTUAL = "a virtual device"

@@ -32,11 +32,12 @@ class Uncaptured(CaptureError):
         mixes_devices: Whether an operator was given tensors on several devices.
         sets_up: Whether the code took a lock or made a weight, as it does to set itself up on first use.
         ties_batch_size: Whether the graph holds for this batch size only.
+        calls_native_code: Whether the code calls a compiled function that may take a tensor's address.
         in_model: Whether the cause is known to lie outside the criterion.
     """
 
     fix = CHANGE_THE_CODE
-    mixes_devices = sets_up = ties_batch_size = False
+    mixes_devices = sets_up = ties_batch_size = calls_native_code = False
     in_model = True
 
 
@@ -81,6 +82,7 @@ def explain(error: Exception, observer: TraceObserver) -> Uncaptured:
     failure.mixes_devices = bool(re.search("different devices|same device|expected device|Device Propagation", text))
     failure.sets_up = bool(re.search(f"{_LOCK}|{_NEW_WEIGHT}", text, re.IGNORECASE))
     failure.ties_batch_size = isinstance(cause, FixedBatchSize)
+    failure.calls_native_code = observer.calls_native_code
     failure.in_model = observer.is_in_model or not observer.has_started
     return failure
 

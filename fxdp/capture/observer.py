@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import sys
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
@@ -63,6 +64,7 @@ class TraceObserver:
         has_started: Whether Dynamo began to trace.
         refusal: Why fxdp ended the trace.
         failed_call: The name of the innermost call in the user's code that an error left.
+        calls_native_code: Whether it was that of a compiled function that may take a tensor's address.
         is_in_model: Whether the trace has yet to leave the model.
         has_handlers: Whether the user's code went through a ``try`` or a ``with``.
         environment: The variables that ``os.getenv`` was asked for.
@@ -74,7 +76,7 @@ class TraceObserver:
         self.name, self._needs = name, needs
         self.has_started = False
         self.refusal: CaptureError | None = None
-        self.failed_call, self.is_in_model = "", False
+        self.failed_call, self.calls_native_code, self.is_in_model = "", False, False
 
     def start(self) -> str:
         """Begin to observe a trace. Dynamo may start over, so this resets all findings."""
@@ -116,7 +118,7 @@ class TraceObserver:
             result = call.trace() if result is None else result
         except Exception:
             if not self.failed_call and is_users(call.frames[0].filename):
-                self.failed_call = call.name
+                self.failed_call, self.calls_native_code = call.name, _takes_addresses(call.function)
             raise
         self.failed_call = ""
         return result
@@ -236,6 +238,13 @@ class TraceObserver:
             self.refuse("requires_grad_ changes a tensor that was made elsewhere")
         _torch.rebind(tensor, call.add_node(as_leaf, tensor))
         return tensor
+
+
+def _takes_addresses(function: Any) -> bool:
+    """Whether this is compiled code that reads tensors past torch's operators."""
+    library = (getattr(function, "__module__", None) or "builtins").partition(".")[0]
+    is_foreign = library not in ("torch", "numpy") and library not in sys.stdlib_module_names
+    return inspect.isbuiltin(function) and (is_foreign or function is torch.utils.dlpack.to_dlpack)
 
 
 def _is_lazy_parameter(call: TracedCall) -> bool:

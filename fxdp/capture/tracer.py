@@ -20,6 +20,7 @@ from fxdp.capture.failures import Incompatible, SwitchedOff, explain, incompatib
 from fxdp.capture.messages import Message
 from fxdp.capture.observer import Needs, TraceObserver, current_observer
 from fxdp.devices.redirect import Redirect
+from fxdp.runtime.lazy.tensor import LazyTensor
 
 # Turns a captured graph and its example inputs into the function that runs in its place.
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable]
@@ -65,6 +66,8 @@ class Tracer:
             raise incompatible("TorchDynamo cannot be set up", error) from error
         if absent:
             raise Incompatible(_torch.lack(absent))
+        if not _torch.missing(_torch.Feature.LAZY_TENSORS):
+            _torch.trace_as_plain(LazyTensor, lambda: current_observer.get(None) is not None, "_fxdp_has_data")
         weakref.finalize(self, _torch.forget_compiled, self._code).atexit = False
 
     def __call__(self, model: Any, call: Call, criterion: Any, keep: bool, redirect: Redirect | None) -> Any:

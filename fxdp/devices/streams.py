@@ -1,11 +1,14 @@
-"""The caller's CUDA streams, for work that torch runs on another thread."""
+"""CUDA streams, for work that is done on another thread or at a later time than the caller asked for it."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 
 from fxdp import _torch
+
+_WITHOUT_STREAMS = ("cpu", "vdev")
 
 
 class CallerStreams:
@@ -34,3 +37,45 @@ class CallerStreams:
         finally:
             for callers, current in pairs:
                 callers.wait_stream(current)
+
+
+@functools.cache
+def _default_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.default_stream(device)
+
+
+def are_default_streams(devices: Iterable[torch.device]) -> bool:
+    """Whether the work that this thread gives to ``devices`` goes to their default streams."""
+    return all(
+        _torch.is_current_stream(_default_stream(device)) if device.type == "cuda" else device.type in _WITHOUT_STREAMS
+        for device in devices
+    )
+
+
+@contextmanager
+def default_streams(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Make the default stream of each GPU among ``devices`` its current one."""
+    with ExitStack() as stack:
+        for device in devices:
+            if not are_default_streams([device]):
+                stack.enter_context(torch.cuda.stream(_default_stream(device)))
+        yield
+
+
+class Completion:
+    """The point that the current stream of ``device`` has been given work up to."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait(self, on_the_host: bool) -> None:
+        """Have the current stream, or else the host, wait for it. A CUDA graph's capture begins with a full wait."""
+        if (event := self._event) is None or torch.cuda.is_current_stream_capturing():
+            return
+        if on_the_host:
+            event.synchronize()
+        if event.query():
+            self._event = None
+        else:
+            event.wait(torch.cuda.current_stream(self._device))

@@ -82,8 +82,7 @@ class BatchSearch:
 
 def island_call(args: tuple, kwargs: dict[str, Any], home: torch.device) -> Call:
     """An island's arguments. Its batch is taken to be the first axis of any length, and its like in the others."""
-    values = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
-    slots = [Slot(path, leaf, None) for name, value in values.items() for path, leaf in tree.leaves(value, (name,))]
+    values, slots = _without_roles(args, kwargs)
     splittable = [_may_hold_batch(slot.value) and slot.value.device == home for slot in slots]
     tensors = [slot.value for slot, flag in zip(slots, splittable, strict=True) if flag]
     leading = ((axis, tensor.shape[axis]) for tensor in tensors for axis in _leading_axes(tensor))
@@ -93,6 +92,20 @@ def island_call(args: tuple, kwargs: dict[str, Any], home: torch.device) -> Call
             found = (own for own in (axis, 0) if slot.value.shape[own : own + 1] == (rows,))
             slots[index] = slot._replace(role=next(found, None))
     return Call(values, len(args), slots, rows, None)
+
+
+def call_along(args: tuple, kwargs: dict[str, Any], batch: Tensor, axis: int) -> Call:
+    """An island's arguments, one of which is known to have the batch on ``axis``. The trace finds it in the others."""
+    values, slots = _without_roles(args, kwargs)
+    slots = [slot._replace(role=axis) if slot.value is batch else slot for slot in slots]
+    primary = next(slot for slot in slots if slot.value is batch)
+    others = [slot for slot in slots if _may_hold_batch(slot.value) and slot.value.device == batch.device]
+    return Call(values, len(args), slots, batch.shape[axis], None, _open_axes(primary, others))
+
+
+def _without_roles(args: tuple, kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[Slot]]:
+    values = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
+    return values, [Slot(path, leaf, None) for key, part in values.items() for path, leaf in tree.leaves(part, (key,))]
 
 
 def other_guesses(call: Call, tries_other_sizes: bool) -> list[OpenAxes]:

@@ -33,6 +33,8 @@ from fxdp.reporting.outcome import Outcome
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.cuda_graphs.joint_launch import JointStep
 from fxdp.runtime.data_edits import current_edits
+from fxdp.runtime.lazy import tensor as lazy
+from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.rollback import Snapshot
 from fxdp.runtime.shards import Sharded, Split
 from fxdp.runtime.stage import Step
@@ -62,6 +64,7 @@ class Request:
         sharded: For each stand-in among the inputs, by ``id``, the shards that it stands for.
         split: The split that those shards have.
         remote: For each blank among the inputs, by ``id``, the tensor on another device that it stands for.
+        spreader: Serves the functions of its lazy results; ``None`` to have plain ones.
         is_island: The arguments come from the user's own code, and stay where they are.
         site: Tells it from the like layers that share its planner.
         judge: Sees the program's spread, and whether it is poorly split, and raises to have another axis tried.
@@ -77,6 +80,7 @@ class Request:
     sharded: Mapping[int, Sharded] = field(default_factory=dict)
     split: Split | None = None
     remote: dict[int, Tensor] = field(default_factory=dict)
+    spreader: Spreader | None = None
     compile_only: bool = False
     is_island: bool = False
     site: Hashable = None
@@ -116,23 +120,29 @@ class Executable:
                 rows.append(Row("emit", "model", found, done))
             elif key.obstacle:
                 rows.append(Row("emit", *key.obstacle, "no CUDA graphs from its stage on"))
-        self._has_parallel_work = bool(program.schedule.stages) or any(
+        self.has_parallel_work = bool(program.schedule.stages) or any(
             map(program.analysis.is_collective, program.graph.nodes)
         )
         self._spread, least = program.analysis.spread_share, program.analysis.least_rows
+        self._least_rows = least
         self._split = functools.lru_cache(64)(lambda rows: Split.of(rows, options.devices, options.shares, least))
         workload = self.workload = Workload(program.analysis)
+        self._is_cheap = not any(trace.multiply_adds for trace in program.analysis.traces.values())
         self._work = functools.lru_cache(256)(lambda sizes: workload.at(dict(sizes)))
         self.effects = find_effects(program)
         self._written = [positions[node] for node in self.effects.written]
+        lazy_inputs = [node for node, value in program.examples.items() if type(value) is lazy.LazyTensor]
+        axes = {node: argument.axis for node, argument in program.arguments.items() if node not in self.effects.written}
+        self._lazy_batches = [(positions[node], axes[node]) for node in lazy_inputs if axes.get(node) is not None]
+        self._lazy_state = [positions[n] for n in lazy_inputs if n in program.state or n in self.effects.written]
         program.examples = dict.fromkeys(program.examples)  # the traced batch must not stay alive
         del program.references
 
     def run(self, request: Request, args: Sequence[Any]) -> Any:
         if request.judge:
             request.judge(self._spread, self.workload.is_poorly_split)
-        split = request.split or self._split(args[self._batch_size])
-        is_spread = self._has_parallel_work and len(split.devices) > 1
+        split = request.split or self._split_for(request, args)
+        is_spread = self.has_parallel_work and len(split.devices) > 1
         sizes = tuple((symbol, args[position]) for symbol, position in self._symbols.items())
         request.work = lambda: self._work(sizes) if is_spread else Work(self._work(sizes).total)
         if request.check:
@@ -140,10 +150,12 @@ class Executable:
         module = emit_for(self._program, len(split.devices))
         request.outcome = Outcome("graph", "captured as one graph", module, lambda: self._rows, self._spread)
         if not is_spread and len(self._options.devices) > 1 and not request.sharded:
-            reason = _TOO_FEW_ROWS if self._has_parallel_work else _NOTHING_PER_SAMPLE
+            reason = _TOO_FEW_ROWS if self.has_parallel_work else _NOTHING_PER_SAMPLE
             request.outcome = replace(request.outcome, form="single", reason=reason, spread=0.0)
         if request.compile_only:
             raise CompiledOnly
+        for position in self._lazy_state:
+            lazy.gathered(args[position])
         inputs, state = self._inputs_of(request, args), [args[i] for i in self._state]
         snapshot = self._snapshot(args)
         is_handled = self._program.has_handlers or self._program.has_side_effects
@@ -165,6 +177,20 @@ class Executable:
             if isinstance(error, torch.OutOfMemoryError):  # of which one device would have even less
                 raise
             raise OperatorFailed(f"an operation raised {type(error).__name__} in the graph") from error
+
+    def _split_for(self, request: Request, args: Sequence[Any]) -> Split:
+        """The split of this batch. An island takes that of a lazy argument, whose rows may have been merged or cut."""
+        split = self._split(args[self._batch_size])
+        for position, axis in self._lazy_batches if request.is_island and _torch.saved_tensor_hooks() is None else ():
+            if lazy.split_axis(value := args[position]) == axis:
+                memory, per_row = lazy.memory_of(value), value.shape[axis] // split.rows
+                sizes = tuple(length // per_row for length in memory.lengths(value.stride(axis)))
+                is_usable = sum(sizes) == split.rows and min(sizes) >= self._least_rows
+                if is_usable and memory.devices == self._options.devices[: len(sizes)]:
+                    # Fewer devices than usual are worth it only for cheap work.
+                    split = Split(memory.devices, sizes) if len(sizes) == len(split.sizes) or self._is_cheap else split
+                    break
+        return replace(split, spreader=request.spreader) if request.spreader else split
 
     def _snapshot(self, args: Sequence[Any]) -> Snapshot | None:
         """What it takes to make the call again as plain Python, where an error must stop it at the right line."""
@@ -236,7 +262,7 @@ class GraphForm:
         program = program_for(module, inputs, request.call, references, options.devices)
         if program.batch is None:
             raise FixedBatchSize(request.call.rows, None)
-        program.sync_batchnorm = options.sync_batchnorm
+        program.sync_batchnorm, program.lazy_results = options.sync_batchnorm, request.spreader is not None
         # Inductor has no kernels for virtual devices.
         program.inductor = options.compile and all(device.type != "vdev" for device in options.devices)
         executable = Executable(program, run_passes(program, PIPELINE), options)

@@ -47,6 +47,7 @@ class Plan:
         declined: There is a graph, but the caller's own check turned it down with this kind of error.
         error: What an operator raised. The call was undone, and is to be made again as plain Python.
         is_off: Nothing at all can be traced at present.
+        calls_native_code: The failure is a call of a compiled function, which cannot read a lazy tensor.
         trace: The name of the trace that ran.
     """
 
@@ -59,6 +60,7 @@ class Plan:
     declined: type[Declined] | None = None
     error: BaseException | None = None
     is_off: bool = False
+    calls_native_code: bool = False
     trace: str | None = None
 
     @property
@@ -225,11 +227,13 @@ class Planner:
         """Other places for the batch; no other size if the user has named its axis."""
         options = self._options
         is_stated = bool(options.dim or options.in_dims) or len(options.devices) < 2
-        return [] if request.sharded else other_guesses(request.call, tries_other_sizes=not is_stated)
+        is_known = request.sharded or request.call.open_axes
+        return [] if is_known else other_guesses(request.call, tries_other_sizes=not is_stated)
 
     def _retreat(self, plan: Plan, error: Uncaptured, request: Request) -> Plan:
         if request.criterion is not None and not error.in_model and not request.sharded:
-            return replace(plan, open_axes=(), criterion_failure=str(error))
+            return replace(plan, open_axes=(), criterion_failure=str(error), calls_native_code=error.calls_native_code)
+        plan = replace(plan, calls_native_code=error.calls_native_code)
         return replace(plan, failure=str(error), fix=error.fix, is_off="_form" not in vars(self))
 
 

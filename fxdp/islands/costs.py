@@ -15,6 +15,8 @@ _HALF_PRECISION_GAIN = 8
 _OPERATIONS = 60
 # Without CUDA graphs each replica's launches cost the host again.
 _UNGRAPHED_PENALTY = 8
+# PCIe takes about four times as long to gather this many bytes and scatter their gradient.
+_KEPT_BYTES = 32 * 2**20
 
 
 def pays(multiply_adds: int, operations: int, home: torch.device, is_half: bool, is_graphed: bool) -> bool:
@@ -23,6 +25,11 @@ def pays(multiply_adds: int, operations: int, home: torch.device, is_half: bool,
         return multiply_adds > 0
     least = _MULTIPLY_ADDS * (_HALF_PRECISION_GAIN if is_half else 1) * (1 if is_graphed else _UNGRAPHED_PENALTY)
     return multiply_adds >= least or (is_graphed and operations >= _OPERATIONS)
+
+
+def pays_to_keep(size: int, home: torch.device) -> bool:
+    """Whether an island is worth its cost if all that it saves is the gathering of ``size`` bytes."""
+    return size >= _KEPT_BYTES or not has_launch_cost(home)
 
 
 def has_launch_cost(device: torch.device) -> bool:

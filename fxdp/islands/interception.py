@@ -10,6 +10,8 @@ from torch import nn
 from fxdp import _torch
 from fxdp.capture.blind_spots import takes_nested_path
 from fxdp.devices.redirect import EagerRedirect
+from fxdp.runtime.data_edits import DataEdits, current_edits
+from fxdp.runtime.lazy.tensor import gathered
 
 _current: ContextVar["OneDevice | None"] = ContextVar("current_scope", default=None)
 
@@ -40,6 +42,8 @@ def stop_watching(handler_of: Callable) -> None:
 class OneDevice(EagerRedirect):
     """Within ``with``, plain code runs on one device as it would without fxdp. `Scope` adds the islands."""
 
+    edits: DataEdits | None = None
+
     def __enter__(self) -> Self:
         self._token = _current.set(self)
         _MODULE_CALLS.add(self)
@@ -57,6 +61,8 @@ class OneDevice(EagerRedirect):
     def _call_encoder(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not takes_nested_path(module, args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")):
             return self.call_module(module, *args, **kwargs)
+        for value in (*args, *kwargs.values()):
+            gathered(value)  # or torch would not take that path
         with OutsideScope():
             return _torch.call_without_dispatch(module, *args, **kwargs)
 
@@ -79,3 +85,16 @@ class OutsideScope:
         _current.reset(self._token)
         if self._modes is not None:
             _torch.restore_modes(self._modes)
+
+
+class InIsland(OutsideScope):
+    """Leaves the active scope for an island, whose copies are then to follow that scope's edits through ``.data``."""
+
+    def __enter__(self) -> None:
+        scope = _current.get(None)
+        super().__enter__()
+        self._edits = current_edits.set(scope and scope.edits)
+
+    def __exit__(self, *error: Any) -> None:
+        current_edits.reset(self._edits)
+        super().__exit__(*error)

@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from fxdp import _torch
+from fxdp import _torch, tree
 from fxdp.capture.batchnorm import process_group_name
-from fxdp.graph_form.planner import Planner
+from fxdp.graph_form.planner import Plan, Planner
 from fxdp.options import Options
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
+from fxdp.runtime.lazy.memory import Spreader
+from fxdp.runtime.lazy.tensor import gathered
 
 GRAPHED_CALLS = 8  # of one module within a call. More are a loop, and each would need a memory pool of its own
 
@@ -68,9 +70,14 @@ class Site:
 
 
 class Registry:
-    """The sites of one parallel module. It keeps no module alive."""
+    """The sites of one parallel module. It keeps no module alive.
 
-    def __init__(self, options: Options, graphs: CudaGraphCache) -> None:
+    Attributes:
+        spreader: Serves the functions of the islands' lazy results; ``None`` if all results are to be plain.
+    """
+
+    def __init__(self, options: Options, graphs: CudaGraphCache, spreader: Spreader | None) -> None:
+        self.spreader = spreader
         self.options = replace(options, criterion=None, return_outputs=False, dim=0, in_dims={}, capture="auto")
         self.counted: dict[Hashable, int] = {}  # the multiply-adds of a function, by its arguments' shapes
         self._graphs, self._numbers = graphs, itertools.count()
@@ -83,6 +90,13 @@ class Registry:
     @property
     def traces(self) -> int:
         return sum(planner.traces for planner in self._planners.values())
+
+    def learn_from(self, plan: Plan, given: Any) -> None:
+        """Give up lazy tensors if ``plan`` shows that plain code, which is ``given`` some, calls compiled code."""
+        if plan.calls_native_code:
+            self.spreader = None
+            for tensor in tree.tensors(given):
+                gathered(tensor, for_any_stream=True)
 
     def module_site(self, module: nn.Module, is_required: bool = False) -> Site:
         """The site of ``module``. ``is_required`` asks for a planner even if the module has no weights."""

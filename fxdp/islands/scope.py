@@ -15,11 +15,11 @@ from fxdp.graph_form.batch_axes import island_call
 from fxdp.graph_form.executable import Declined, Executable, Request, refuse_effects
 from fxdp.graph_form.planner import Plan
 from fxdp.islands import costs
-from fxdp.islands.interception import OneDevice, OutsideScope
+from fxdp.islands.interception import InIsland, OneDevice
 from fxdp.islands.record import Record
 from fxdp.islands.registry import GRAPHED_CALLS, FunctionCall, ModuleCall, Registry, Site
 from fxdp.passes.analysis.work import Work
-from fxdp.runtime.data_edits import DataEdits, current_edits
+from fxdp.runtime.data_edits import DataEdits
 from fxdp.runtime.ops import recurrent
 from fxdp.runtime.shards import Split
 
@@ -39,10 +39,12 @@ class Scope(OneDevice):
         root: A module that is known not to be captured, if any.
     """
 
+    edits: DataEdits
+
     def __init__(self, registry: Registry, root: Any = None) -> None:
         super().__init__(registry.options.devices[0], registry.options.moved_from_cpu)
         self.record = Record()
-        self._registry, self._root, self._edits = registry, root, DataEdits()
+        self._registry, self._root, self.edits = registry, root, DataEdits()
         self._redirects = self.device.type != "cpu"
         self._outer_hooks, self._spreads = 0, True
         self._occurrences: Counter[Site] = Counter()
@@ -54,7 +56,7 @@ class Scope(OneDevice):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         with _torch.without_torch_function():
-            self._edits.finish()
+            self.edits.finish()
 
     # --- Modules ---
 
@@ -90,6 +92,7 @@ class Scope(OneDevice):
             finally:
                 self._spreads = True
         self.record.opened[id(part)] = part, str(plan.failure)
+        self._registry.learn_from(plan, (args, kwargs))
         try:
             return plain(*args, **kwargs)
         except Exception as error:
@@ -110,7 +113,7 @@ class Scope(OneDevice):
             )
         if func in _DATA_ACCESS:
             for tensor in args:
-                self._edits.touch(tensor)
+                self.edits.touch(tensor)
             return func(*args, **(kwargs or {}))
         return self._call_function(func, args, kwargs or {})
 
@@ -162,12 +165,8 @@ class Scope(OneDevice):
             return _NOT_RUN, None, None
         result, request, plan = _NOT_RUN, None, None
         if site is not None:
-            with OutsideScope():
-                token = current_edits.set(self._edits)
-                try:
-                    result, request, plan = self._run(part, site, args, kwargs, recorded)
-                finally:
-                    current_edits.reset(token)
+            with InIsland():
+                result, request, plan = self._run(part, site, args, kwargs, recorded)
         recomputation.record(key, plan)
         return result, request, plan
 
@@ -187,7 +186,7 @@ class Scope(OneDevice):
             return self._run_packed(part, args, may_draw or is_repeat)
         assert site.planner is not None
         call = island_call(args, kwargs, self.device)
-        request = Request(_callee(part), call, is_island=True, site=site)
+        request = Request(_callee(part), call, is_island=True, site=site, spreader=self._registry.spreader)
         if is_graphed and _torch.saved_tensor_hooks() is None:
             request.graphs = self._registry.graphs_of(site, occurrence, torch.is_grad_enabled())
         if is_repeat:

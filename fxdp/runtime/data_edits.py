@@ -12,6 +12,8 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.devices.links import copy_into
 from fxdp.runtime.buckets import is_plain
+from fxdp.runtime.lazy.memory import Geometry
+from fxdp.runtime.lazy.tensor import memory_of, plain, split_axis
 
 # Gives the parts of a tensor that its copies were made from.
 Cut = Callable[[Tensor], Sequence[Tensor]]
@@ -35,14 +37,14 @@ class DataEdits:
     """The copies that the islands of one call have made, and the tensors whose ``.data`` its plain code has used."""
 
     def __init__(self) -> None:
-        self._copies: dict[int, tuple[_Source, Cut, Sequence[Tensor]]] = {}
+        self._copies: dict[int, tuple[_Source | None, Cut, Sequence[Tensor]]] = {}
         self._numbers = itertools.count()
         self._touched: list[Any] = []  # kept alive, with the memory that they had
         self._exposed: weakref.WeakSet = weakref.WeakSet()  # memory that was touched before any copy was made
 
     def touch(self, tensor: Any) -> None:
         """Note that the memory of ``tensor`` may be written without autograd seeing it."""
-        if isinstance(tensor, Tensor) and is_plain(tensor):
+        if isinstance(tensor := plain(tensor), Tensor) and is_plain(tensor):
             if self._copies:
                 self._touched.append((tensor, tensor.untyped_storage()))
             else:
@@ -51,16 +53,31 @@ class DataEdits:
     def add(self, source: Tensor, cut: Cut, copies: Sequence[Tensor]) -> None:
         """Remember ``copies`` until their source's memory is freed, after which nobody can edit it."""
         number, table = next(self._numbers), self._copies
-        if is_plain(source):
+        if split_axis(source) is not None:
+            self._add_once_gathered(number, source, cut, copies)
+        elif is_plain(source):
             if self._exposed and (storage := source.untyped_storage()) in self._exposed:
                 self._touched.append((source, storage))
             table[number] = _Source(source, lambda _: table.pop(number, None)), cut, copies
+
+    def _add_once_gathered(self, number: int, source: Any, cut: Cut, copies: Sequence[Tensor]) -> None:
+        """Keep a place in the order for a lazy tensor, which nobody can edit while it lies in shards."""
+        table, geometry, memory = self._copies, Geometry.of(source), memory_of(source)
+        table[number] = None, cut, copies
+        forget = weakref.finalize(memory, table.pop, number, None)
+
+        def add(whole: Tensor) -> None:
+            if forget.detach() and number in table:
+                gathered = _Source(whole.as_strided(*geometry), lambda _: table.pop(number, None))
+                table[number] = gathered, *table[number][1:]
+
+        memory.on_gather.append(add)
 
     def finish(self) -> None:
         """Copy again whatever may have been edited."""
         touched = {_torch.storage_id(tensor) for tensor, _ in self._touched}
         for original, cut, copies in list(self._copies.values()) if touched else ():
-            if (source := original.now()) is not None and _torch.storage_id(source) in touched:
+            if original and (source := original.now()) is not None and _torch.storage_id(source) in touched:
                 for part, copy in zip(cut(source.data), copies, strict=True):
                     if part.shape == copy.shape:
                         copy_into(copy.data, part)

@@ -12,6 +12,9 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.devices import links
 from fxdp.runtime.data_edits import current_edits, follow_edits
+from fxdp.runtime.lazy.autograd import gather_lazily, may_stay, scatter_lazily
+from fxdp.runtime.lazy.memory import Spreader
+from fxdp.runtime.lazy.tensor import LazyTensor, plain
 
 Shards = Sequence[Tensor]
 
@@ -31,12 +34,14 @@ class Split:
     Attributes:
         lends: Every replica copies its inputs into static memory, so they are handed over where they lie.
         send: Copies a tensor to a device.
+        spreader: Serves the functions of lazy results; without one, all results are plain.
     """
 
     devices: tuple[torch.device, ...]
     sizes: tuple[int, ...]
     lends: bool = field(default=False, compare=False)
     send: Callable[..., Tensor] = field(default=links.send, compare=False, repr=False)
+    spreader: Spreader | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, rows: int, devices: Sequence[torch.device], shares: Sequence[float], least: int = 1) -> "Split":
@@ -64,9 +69,16 @@ class Split:
             if (value.split, value.dim, 1) == (self, dim, outer):
                 return value.parts
             value = self.gather(value.parts, value.dim)
-        parts = self._send(self._cut(value, dim, outer))
+        parts = self._in_place(value, dim) if type(value) is LazyTensor and outer == 1 else None
+        if parts is None:
+            parts = self._send(self._cut(value := plain(value), dim, outer))
         follow_edits(value, parts, functools.partial(self._cut, dim=dim, outer=outer))
         return parts
+
+    def _in_place(self, value: LazyTensor, dim: int) -> Shards | None:
+        """The shards of a lazy tensor, if they lie where this split wants them."""
+        per_row = value.shape[dim] // self.rows
+        return scatter_lazily(value, dim, list(zip(self.devices, (n * per_row for n in self.sizes), strict=True)))
 
     def _cut(self, value: Tensor, dim: int, outer: int) -> Shards:
         per_row = value.shape[dim] // (outer * self.rows)
@@ -86,7 +98,7 @@ class Split:
         return [part - start for part, start in zip(self.scatter(numbers, dim, outer), self.starts, strict=True)]
 
     def replicate(self, value: Tensor) -> Shards:
-        copies = self._send([value] * len(self.devices))
+        copies = self._send([value := plain(value)] * len(self.devices))
         follow_edits(value, copies)
         return copies
 
@@ -102,14 +114,18 @@ class Split:
         outer: int = 1,
         order: Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
+        lazy: bool = False,
     ) -> Tensor:
-        """The inverse of `scatter`, in fresh memory on the first device.
+        """The inverse of `scatter`, in fresh memory on the first device. If ``lazy``, a large one stays in shards.
 
         ``order`` lists the axes from the slowest in memory to the fastest, where that is not the usual order.
         """
         if order is not None and _is_usual(parts[0]) and not parts[0].permute(*order).is_contiguous():
             order = None  # it was that of a fake tensor, and the real kernel has made another
-        whole = self._join([self.send(part, self.devices[0], dtype=dtype) for part in parts], dim, outer, order)
+        if lazy and self.spreader and outer == 1 and may_stay(parts, dim):
+            whole = gather_lazily(self.keep(parts), dim, order, self.spreader)
+        else:
+            whole = self._join([self.send(part, self.devices[0], dtype=dtype) for part in parts], dim, outer, order)
         if current_edits.get() is not None:
             lengths = [part.shape[dim] for part in parts]
             cut = functools.partial(self._cut, dim=dim, outer=outer)

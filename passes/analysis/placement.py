@@ -1,6 +1,7 @@
 """Deciding where each node runs."""
 
 import enum
+import math
 import operator
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from fxdp.passes.analysis.partials import Reduction, recognise
 from fxdp.passes.analysis.tracing import is_projection, size
 from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program, location
+from fxdp.runtime.lazy import tensor as lazy
 from fxdp.runtime.modes import apply_function, as_leaf
 from fxdp.runtime.ops.batchnorm import training_arguments
 
@@ -185,8 +187,15 @@ class Placer:
         return any(self._traces[node].reshaped for node in self._sharers[storage])
 
     def _arrives_split(self, node: fx.Node) -> bool:
-        is_input = node.op == "placeholder" and self._traces[node].result.storage not in self.written
-        return is_input or self.is_split(node)
+        is_given = node.op == "placeholder" or self._stays_in_shards(node)
+        return (is_given and self._traces[node].result.storage not in self.written) or self.is_split(node)
+
+    def _stays_in_shards(self, node: fx.Node) -> bool:
+        """Whether ``node`` is gathered into a lazy tensor, at the sizes that were traced."""
+        if not (self._program.lazy_results and node in self.gathered and self.placements[node].where is Where.SPREAD):
+            return False
+        value = self._traces[node].result
+        return math.prod(value.example_shape) * value.dtype.itemsize > lazy.PLAIN_BYTES
 
     def _spread(self, node: fx.Node, given: dict[fx.Node, Layout]) -> Placement | None:
         trace = self._traces[node]

@@ -185,9 +185,10 @@ class _Emitter:
 
     def _is_given(self, node: fx.Node) -> bool:
         """Whether it is an argument that can go to the replicas at any time, straight from where it lies."""
-        return (
-            node in self._program.arguments and self._analysis.traces[node].result.storage not in self._analysis.written
-        )
+        return node in self._program.arguments and not self._changes(node)
+
+    def _changes(self, node: fx.Node) -> bool:
+        return self._analysis.traces[node].result.storage in self._analysis.written
 
     def _layout(self, node: fx.Node) -> dict[str, Any]:
         (layout,) = self._analysis.placements[node].layouts
@@ -222,4 +223,7 @@ class _Emitter:
             options["order"] = value.order
         if len({device.type for device in self._program.devices}) > 1:
             options["dtype"] = value.dtype  # autocast has other rules on each type of device
+        is_users = node in self._analysis.gathered or any(user.op == "output" for user in node.users)
+        if self._program.lazy_results and is_users and not (node in self._analysis.gathered and self._changes(node)):
+            options["lazy"] = True
         return self._transfer("gather", self._shards[node], **options)

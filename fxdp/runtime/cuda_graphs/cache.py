@@ -1,5 +1,6 @@
 """Deciding, call by call, whether to replay, capture or do without CUDA graphs."""
 
+import dataclasses
 import warnings
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
@@ -90,7 +91,7 @@ class CudaGraphCache:
         if not stages:
             return plain
         if lends and recording.stages and len(self._pool.streams) == len(self._devices):
-            split = Split(split.devices, split.sizes, lends=True)
+            split = dataclasses.replace(split, lends=True)
         return ReplayStep(split, self._pool, recording, stages, self._after_capture)
 
     @contextmanager

@@ -12,6 +12,7 @@ from fxdp.devices.randomness import seeded
 from fxdp.runtime.cuda_graphs.launch import ReplayLaunch, ReplayStep
 from fxdp.runtime.cuda_graphs.recording import RecordedStage
 from fxdp.runtime.cuda_graphs.segment import Segment, WeightGroup
+from fxdp.runtime.lazy.tensor import plain
 from fxdp.runtime.regions import Region
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.stage import Launch, Stage, Step
@@ -50,6 +51,7 @@ class JointLaunch(ReplayLaunch):
     def replay(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
         """The region's results; ``None`` if it could not be captured, in which case nothing has run."""
         recorded, (leaves, self._layout) = self._recorded, _torch.tree_flatten(inputs)
+        leaves = list(map(plain, leaves))
         recorded.store.send_weights()
         if self._step.is_capturing and not self._step.attempt(lambda: self._capture_region(leaves)):
             return None
@@ -82,6 +84,7 @@ class JointLaunch(ReplayLaunch):
         state: list[Any] = [None] * self._state_size
         for position, tensor in zip((*self._region.local, *self.stage.owned), (*local, *owned), strict=True):
             state[position] = tensor
+        split = dataclasses.replace(split, spreader=None)  # a CUDA graph cannot put off a gather
         step = _StepInRegion(split, self.stage.weights, copies)
         results = self._region.body.forward(step, split, state, *_torch.tree_unflatten(list(leaves), self._layout))
         values, layout = _torch.tree_flatten(results)

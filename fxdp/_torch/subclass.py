@@ -1,0 +1,104 @@
+"""Tensor subclasses that implement the operators themselves, as a lazy tensor does."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp._torch.names import Feature, declare, find
+
+without_subclass_functions = find("torch._C.DisableTorchFunctionSubclass", Feature.LAZY_TENSORS)
+without_dispatch_modes = find("torch.utils._python_dispatch._disable_current_modes", Feature.LAZY_TENSORS)
+NO_TORCH_FUNCTION = find("torch._C._disabled_torch_function_impl", Feature.LAZY_TENSORS)
+CAST = find("torch.ops.aten._to_copy.default", Feature.LAZY_TENSORS)
+UNSAFE_VIEW = find("torch.ops.aten._unsafe_view.default", Feature.LAZY_TENSORS)
+_without_python_dispatch = find("torch._C._DisableTorchDispatch", Feature.LAZY_TENSORS)
+
+declare(
+    """
+    torch.Tensor._base torch.Tensor._make_subclass torch.Tensor._make_wrapper_subclass
+    torch._C._set_storage_data_ptr_access_error_msg torch._C._dispatch_has_kernel_for_dispatch_key
+    torch.ops.aten._has_compatible_shallow_copy_type.default._op_dk
+    torch._dynamo.guards.GuardBuilder.CONSTANT_MATCH torch._dynamo.guards.install_guard torch._dynamo.source.AttrSource
+    torch._dynamo.variables.builder.VariableBuilder._type_dispatch_impl
+    torch._dynamo.variables.builder.VariableBuilder.wrap_tensor
+    """,
+    Feature.LAZY_TENSORS,
+)
+
+
+def without_data(subclass: type[Tensor], length: int, like: Tensor, complaint: str) -> Tensor:
+    """A flat plain tensor that has no memory. Native code that asks for its address raises ``complaint``."""
+    wrapper = Tensor._make_wrapper_subclass(subclass, (length,), dtype=like.dtype, device=like.device)  # type: ignore[attr-defined]
+    empty = plain_alias(wrapper)
+    torch._C._set_storage_data_ptr_access_error_msg(empty.untyped_storage()._cdata, complaint)  # type: ignore[attr-defined]
+    return empty
+
+
+def with_class(subclass: type[Tensor], tensor: Tensor) -> Any:
+    """An alias of ``tensor``, without its history, that is an instance of ``subclass``."""
+    return Tensor._make_subclass(subclass, tensor)
+
+
+def plain_alias(tensor: Tensor) -> Tensor:
+    """A plain tensor without history, in the storage that torch has for an instance of a subclass."""
+    with without_subclass_functions(), _without_python_dispatch():
+        return Tensor.detach(tensor)
+
+
+def past_dispatch(method: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Call a method of ``Tensor`` as if its arguments were plain tensors. Autograd still follows it."""
+    with without_subclass_functions(), _without_python_dispatch():
+        return method(*args, **kwargs)
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether ``op`` is written in other operators. A subclass sees such a one only in inference mode."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@functools.cache
+def before_data_assignment(prepare: Callable[[Tensor], object]) -> Any:
+    """Call ``prepare`` with both sides of ``a.data = b`` where either is a subclass. Neither is told otherwise."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def check(target: Tensor, source: Tensor) -> bool:
+        prepare(target)
+        prepare(source)
+        return past_dispatch(op, target, source)
+
+    library = torch.library.Library("aten", "IMPL")  # the cache keeps it alive
+    library.impl(op, check, "PythonTLSSnapshot")
+    return library
+
+
+def trace_as_plain(subclass: type[Tensor], is_own_trace: Callable[[], bool], preparation: str) -> None:
+    """Have Dynamo take instances of ``subclass`` for plain tensors.
+
+    Code from any trace but fxdp's own first reads the attribute ``preparation`` of each, which must be ``True``.
+    """
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def wrap(builder: Any, tensor: Tensor) -> Any:
+        if not is_own_trace() and getattr(tensor, preparation):
+            install_guard(AttrSource(builder.source, preparation).make_guard(GuardBuilder.CONSTANT_MATCH))
+        disguised = [own for own in (tensor, tensor._base, tensor.is_leaf and tensor.grad) if type(own) is subclass]
+        try:
+            for own in disguised:
+                own.__class__ = Tensor
+            return builder.wrap_tensor(tensor)
+        finally:
+            for own in disguised:
+                own.__class__ = subclass
+
+    for traces_numpy in (False, True):
+        VariableBuilder._type_dispatch_impl(traces_numpy)[subclass] = wrap

@@ -1,0 +1,1 @@
+"""Lazy tensors: large results that stay in shards on their devices until something reads them."""

@@ -1,0 +1,81 @@
+"""Gathering and scattering as autograd nodes that copy nothing between devices. The gradient between them is lazy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp import _torch
+from fxdp.devices.links import send
+from fxdp.devices.streams import are_default_streams
+from fxdp.runtime.lazy import tensor as lazy
+from fxdp.runtime.lazy.memory import Spreader
+from fxdp.runtime.lazy.operators import Operand
+
+Placement = Sequence[tuple[torch.device, int]]  # each shard's device and length
+
+
+def may_stay(shards: Sequence[Tensor], dim: int) -> bool:
+    """Whether the result that ``shards`` make up is to be a lazy tensor."""
+    first, devices = shards[0], [shard.device for shard in shards]
+    if len(shards) < 2 or type(first) is not Tensor or first.layout != torch.strided or first.is_quantized:
+        return False
+    # A checkpoint runs its block again, and other hooks or a mode would take the tensor for a plain one.
+    if _torch.saved_tensor_hooks() is not None or _torch.is_being_watched():
+        return False
+    is_large = sum(shard.nbytes for shard in shards) > lazy.PLAIN_BYTES and sum(s.shape[dim] for s in shards) > 1
+    return is_large and len({device.type for device in devices}) == 1 and are_default_streams(devices)
+
+
+def gather_lazily(shards: Sequence[Tensor], dim: int, order: Sequence[int] | None, spreader: Spreader) -> Tensor:
+    """The tensor that ``shards`` make up along ``dim``. Nothing may write to them afterwards."""
+    return _Gather.apply(dim, order, spreader, *shards)
+
+
+def scatter_lazily(value: Tensor, dim: int, placement: Placement) -> Sequence[Tensor] | None:
+    """The shards of ``value``, if it is a lazy tensor that lies as ``placement`` asks."""
+    if lazy.split_axis(value) != dim or _torch.is_being_watched():
+        return None
+    found = lazy.shards_of(value)  # type: ignore[arg-type]
+    return _Scatter.apply(value, found) if found and found.placement == list(placement) else None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dim: int, order: Sequence[int] | None, spreader: Spreader, *shards: Tensor) -> Tensor:
+        ctx.dim, ctx.placement = dim, Operand(shards, dim).placement
+        ctx.set_materialize_grads(False)
+        return lazy.lazy_tensor(shards, dim, order, spreader)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * (3 + len(ctx.placement))
+        shards = scatter_lazily(grad, ctx.dim, ctx.placement)
+        if shards is None:
+            devices, lengths = zip(*ctx.placement, strict=True)
+            shards = list(map(send, lazy.plain(grad).to_dense().split(lengths, ctx.dim), devices))
+        return None, None, None, *shards
+
+
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: lazy.LazyTensor, found: Operand) -> tuple[Tensor, ...]:
+        ctx.dim, ctx.spreader = found.axis, lazy.memory_of(value).spreader
+        ctx.outlines = [(shard.shape, shard.device) for shard in found.shards]
+        ctx.set_materialize_grads(False)
+        return tuple(found.shards)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
+        known = next((grad for grad in grads if grad is not None), None)
+        if known is None:
+            return None, None
+        shards = [
+            torch.zeros(shape, dtype=known.dtype, device=device) if grad is None else grad.to_dense()
+            for grad, (shape, device) in zip(grads, ctx.outlines, strict=True)
+        ]
+        if _torch.is_being_watched() or not are_default_streams(device for _, device in ctx.outlines):
+            return torch.cat([send(shard, shards[0].device) for shard in shards], ctx.dim), None
+        return gather_lazily(shards, ctx.dim, None, ctx.spreader), None
