@@ -63,7 +63,7 @@ class Dispatcher:
         self._planner = Planner(options)
         is_lazy = options.lazy_results and not _torch.missing(_torch.Feature.LAZY_TENSORS)
         self._spreader = LazyFunctions(options) if is_lazy else None
-        self._islands = Registry(options, self._resources.graphs, self._spreader)
+        self._islands = Registry(options, self._resources.graphs, self._resources.weights, self._spreader)
         self._replica_form = ReplicaForm(self._resources.replicas, options, self._warnings, method)
         self._is_transformers_generate = config is not None
         self._is_loop = options.capture == "auto" and is_decoding_loop(model, method)
@@ -150,7 +150,7 @@ class Dispatcher:
             return self._run_islands(call, _ONE_ROW)
         if self._is_loop:
             return self._run_loop(call)
-        request = Request(self._callee, call, self._resources.graphs)
+        request = Request(self._callee, call, self._resources.graphs, self._resources.weights)
         result, plan = self._try_graph(request)
         self._islands.learn_from(plan, (call.values, result))
         if plan.error is not None:

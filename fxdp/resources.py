@@ -12,6 +12,7 @@ from fxdp.errors import FxdpError
 from fxdp.reporting import Report
 from fxdp.reporting.outcome import Outcome
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
+from fxdp.runtime.weight_store import WeightStore
 from fxdp.threaded.launch import Replicas
 
 
@@ -29,7 +30,8 @@ class Resources:
     ) -> None:
         _torch.require(_torch.Feature.EVERY_FORM)
         self.replicas = Replicas(model, devices, like_stock)
-        self.graphs = CudaGraphCache(devices, max_graph_bytes)
+        self.weights = WeightStore(devices)
+        self.graphs = CudaGraphCache(devices, max_graph_bytes, self.weights)
         self._lock = ForkSafeLock()
         self.outcome: Outcome | None = None
         self._names = tuple(map(str, devices))

@@ -85,7 +85,7 @@ class ShardDispatcher:
             else:
                 raise GraphDoesNotFit(f"{tree.describe(path)} is not the same for all replicas")
         call = replace(shards[0], slots=slots, rows=split.sizes[0])
-        return Request(self._model, call, self._resources.graphs, sharded=sharded, split=split)
+        return Request(self._model, call, self._resources.graphs, self._resources.weights, sharded=sharded, split=split)
 
     def _run_replicas(self, shards: Sequence[Call], split: Split) -> list[Any]:
         require_on(split.devices[0], self._model)

@@ -1,10 +1,11 @@
 """CUDA streams, for work that is done on another thread or at a later time than the caller asked for it."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
+from torch import Tensor
 
 from fxdp import _torch
 
@@ -16,6 +17,20 @@ class CallerStreams:
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._streams = [torch.cuda.current_stream(device) for device in set(devices) if device.type == "cuda"]
+
+    def are_current(self) -> bool:
+        return all(map(_torch.is_current_stream, self._streams))
+
+    def hand_over(self, tensors: Sequence[Tensor]) -> "CallerStreams":
+        """The streams that are current now. They wait for these, and may use ``tensors`` until those are freed."""
+        for stream in self._streams:
+            if not _torch.is_current_stream(stream):
+                current = torch.cuda.current_stream(stream.device)
+                current.wait_stream(stream)
+                for tensor in tensors:
+                    if tensor.device == stream.device:
+                        tensor.record_stream(current)
+        return CallerStreams(stream.device for stream in self._streams)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -37,6 +52,11 @@ class CallerStreams:
         finally:
             for callers, current in pairs:
                 callers.wait_stream(current)
+
+
+def is_capturing(devices: Iterable[torch.device]) -> bool:
+    """Whether work on ``devices`` goes into a CUDA graph that is being captured."""
+    return any(device.type == "cuda" for device in devices) and torch.cuda.is_current_stream_capturing()
 
 
 @functools.cache

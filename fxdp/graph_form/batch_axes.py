@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxdp import tree
+from fxdp import _torch, tree
 from fxdp.arguments.call import Call, Slot
 from fxdp.capture.failures import Uncaptured
 from fxdp.passes.analysis.work import LITTLE_SPREAD
+from fxdp.runtime.lazy.tensor import split_axis
 
 OpenAxes = tuple[tuple[tree.Path, int], ...]
 
@@ -81,31 +83,26 @@ class BatchSearch:
 
 
 def island_call(args: tuple, kwargs: dict[str, Any], home: torch.device) -> Call:
-    """An island's arguments. Its batch is taken to be the first axis of any length, and its like in the others."""
-    values, slots = _without_roles(args, kwargs)
+    """An island's arguments.
+
+    Its batch is taken to be the axis along which one lies in shards, or else the first of any length, and its like
+    in the others.
+    """
+    values = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
+    slots = [Slot(path, leaf, None) for name, value in values.items() for path, leaf in tree.leaves(value, (name,))]
     splittable = [_may_hold_batch(slot.value) and slot.value.device == home for slot in slots]
     tensors = [slot.value for slot, flag in zip(slots, splittable, strict=True) if flag]
-    leading = ((axis, tensor.shape[axis]) for tensor in tensors for axis in _leading_axes(tensor))
-    axis, rows = next(leading, (0, 0))
+    # A checkpoint must find the same axis again, by when the shards may be gone.
+    sharded = [(t, axis) for t in tensors if (axis := split_axis(t)) is not None and not _torch.saved_tensor_hooks()]
+    leading = chain(sharded, ((tensor, axis) for tensor in tensors for axis in _leading_axes(tensor)))
+    first, axis = next(leading, (None, 0))
+    rows = 0 if first is None else first.shape[axis]
     for index, slot in enumerate(slots):
-        if splittable[index] and rows:
-            found = (own for own in (axis, 0) if slot.value.shape[own : own + 1] == (rows,))
+        if splittable[index] and first is not None:
+            broadcast = (axis + slot.value.dim() - first.dim(),) if sharded else ()
+            found = (own for own in (axis, *broadcast, 0) if own >= 0 and slot.value.shape[own : own + 1] == (rows,))
             slots[index] = slot._replace(role=next(found, None))
     return Call(values, len(args), slots, rows, None)
-
-
-def call_along(args: tuple, kwargs: dict[str, Any], batch: Tensor, axis: int) -> Call:
-    """An island's arguments, one of which is known to have the batch on ``axis``. The trace finds it in the others."""
-    values, slots = _without_roles(args, kwargs)
-    slots = [slot._replace(role=axis) if slot.value is batch else slot for slot in slots]
-    primary = next(slot for slot in slots if slot.value is batch)
-    others = [slot for slot in slots if _may_hold_batch(slot.value) and slot.value.device == batch.device]
-    return Call(values, len(args), slots, batch.shape[axis], None, _open_axes(primary, others))
-
-
-def _without_roles(args: tuple, kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[Slot]]:
-    values = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
-    return values, [Slot(path, leaf, None) for key, part in values.items() for path, leaf in tree.leaves(part, (key,))]
 
 
 def other_guesses(call: Call, tries_other_sizes: bool) -> list[OpenAxes]:

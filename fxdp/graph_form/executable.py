@@ -38,6 +38,7 @@ from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.rollback import Snapshot
 from fxdp.runtime.shards import Sharded, Split
 from fxdp.runtime.stage import Step
+from fxdp.runtime.weight_store import WeightStore
 
 _TOO_FEW_ROWS = "the batch has too few rows to give each shard's BatchNorm two"
 _NOTHING_PER_SAMPLE = "no operation treats the samples apart"
@@ -61,6 +62,7 @@ class Request:
 
     Attributes:
         graphs: Where its CUDA graphs are kept; ``None`` to do without.
+        weights: Where the replicas' weights are kept; ``None`` for fresh copies.
         sharded: For each stand-in among the inputs, by ``id``, the shards that it stands for.
         split: The split that those shards have.
         remote: For each blank among the inputs, by ``id``, the tensor on another device that it stands for.
@@ -75,6 +77,7 @@ class Request:
     model: Any
     call: Call
     graphs: CudaGraphCache | None = None
+    weights: WeightStore | None = None
     criterion: Any = None
     redirect: Redirect | None = None
     sharded: Mapping[int, Sharded] = field(default_factory=dict)
@@ -200,7 +203,7 @@ class Executable:
 
     def _step(self, split: Split, request: Request, args: Sequence[Any]) -> Step:
         if request.graphs is None or not (self._graphed_stages or self._regions or self._options.compile):
-            return Step(split)
+            return Step(split, request.weights)
         numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
         addresses = [args[i].data_ptr() for i in self._addresses]
         key = self._identity, split.sizes, *numbers, *addresses

@@ -227,8 +227,7 @@ class Planner:
         """Other places for the batch; no other size if the user has named its axis."""
         options = self._options
         is_stated = bool(options.dim or options.in_dims) or len(options.devices) < 2
-        is_known = request.sharded or request.call.open_axes
-        return [] if is_known else other_guesses(request.call, tries_other_sizes=not is_stated)
+        return [] if request.sharded else other_guesses(request.call, tries_other_sizes=not is_stated)
 
     def _retreat(self, plan: Plan, error: Uncaptured, request: Request) -> Plan:
         if request.criterion is not None and not error.in_model and not request.sharded:

@@ -12,7 +12,7 @@ from torch import Tensor
 from fxdp import _torch, tree
 from fxdp.devices.naming import as_current
 from fxdp.devices.streams import are_default_streams
-from fxdp.graph_form.batch_axes import call_along
+from fxdp.graph_form.batch_axes import island_call
 from fxdp.graph_form.executable import Declined, Executable, Request
 from fxdp.graph_form.planner import Planner
 from fxdp.islands import costs
@@ -47,7 +47,7 @@ class LazyFunctions:
         if function not in self._planners:
             self._planners[function] = Planner(self._options)
         planner, home = self._planners[function], self._options.devices[0]
-        call = call_along(args, kwargs, first, lazy.split_axis(first) or 0)
+        call = island_call(args, kwargs, home)
         request = Request(FunctionCall(function), call, is_island=True, spreader=self, check=_refuse_others)
         with as_current(home), InIsland():
             result, plan = planner.run(request)

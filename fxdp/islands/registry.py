@@ -15,6 +15,7 @@ from fxdp.options import Options
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.lazy.tensor import gathered
+from fxdp.runtime.weight_store import WeightStore
 
 GRAPHED_CALLS = 8  # of one module within a call. More are a loop, and each would need a memory pool of its own
 
@@ -76,8 +77,10 @@ class Registry:
         spreader: Serves the functions of the islands' lazy results; ``None`` if all results are to be plain.
     """
 
-    def __init__(self, options: Options, graphs: CudaGraphCache, spreader: Spreader | None) -> None:
-        self.spreader = spreader
+    def __init__(
+        self, options: Options, graphs: CudaGraphCache, weights: WeightStore, spreader: Spreader | None
+    ) -> None:
+        self.weights, self.spreader = weights, spreader
         self.options = replace(options, criterion=None, return_outputs=False, dim=0, in_dims={}, capture="auto")
         self.counted: dict[Hashable, int] = {}  # the multiply-adds of a function, by its arguments' shapes
         self._graphs, self._numbers = graphs, itertools.count()

@@ -56,7 +56,7 @@ class Scope(OneDevice):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         with _torch.without_torch_function():
-            self.edits.finish()
+            self.edits.finish(self._registry.weights.distrust)
 
     # --- Modules ---
 
@@ -186,7 +186,8 @@ class Scope(OneDevice):
             return self._run_packed(part, args, may_draw or is_repeat)
         assert site.planner is not None
         call = island_call(args, kwargs, self.device)
-        request = Request(_callee(part), call, is_island=True, site=site, spreader=self._registry.spreader)
+        request = Request(_callee(part), call, is_island=True, site=site)
+        request.weights, request.spreader = self._registry.weights, self._registry.spreader
         if is_graphed and _torch.saved_tensor_hooks() is None:
             request.graphs = self._registry.graphs_of(site, occurrence, torch.is_grad_enabled())
         if is_repeat:

@@ -73,13 +73,14 @@ class DataEdits:
 
         memory.on_gather.append(add)
 
-    def finish(self) -> None:
-        """Copy again whatever may have been edited."""
+    def finish(self, before_write: Callable[[Tensor], None]) -> None:
+        """Copy again whatever may have been edited. ``before_write`` is shown each copy first."""
         touched = {_torch.storage_id(tensor) for tensor, _ in self._touched}
         for original, cut, copies in list(self._copies.values()) if touched else ():
             if original and (source := original.now()) is not None and _torch.storage_id(source) in touched:
                 for part, copy in zip(cut(source.data), copies, strict=True):
                     if part.shape == copy.shape:
+                        before_write(copy)
                         copy_into(copy.data, part)
                         touched.add(_torch.storage_id(copy))  # it may have been copied in turn
         self._copies.clear()

@@ -11,10 +11,11 @@ from torch import Tensor
 from fxdp.devices.naming import Autocast, as_current
 from fxdp.devices.randomness import draw_seeds, seeded
 from fxdp.runtime.blame import as_replica
-from fxdp.runtime.buckets import broadcast
+from fxdp.runtime.broadcast import broadcast
 from fxdp.runtime.data_edits import current_edits, follow_edits
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.shards import Shards, Split
+from fxdp.runtime.weight_store import WeightStore
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,6 @@ class Stage:
         owned: Positions of the buffers that only the first replica gets, and updates.
         carried: For each input, whether the same replica made it in an earlier stage.
         draws: Whether it draws random numbers.
-        frees_weights: Whether backward is done with each weight by the time that its gradient is known.
         compiled: Whether Inductor compiles it. All replicas then share one body, which updates the owned buffers.
     """
 
@@ -38,7 +38,6 @@ class Stage:
     owned: tuple[int, ...]
     carried: tuple[bool, ...]
     draws: bool
-    frees_weights: bool
     compiled: bool
 
 
@@ -47,7 +46,7 @@ class Launch:
 
     def __init__(self, stage: Stage, step: "Step", state: Sequence[Tensor]) -> None:
         split = step.split
-        self.stage, self.split, self.repeats = stage, split, step.repeats
+        self.stage, self.split, self.repeats, self._store = stage, split, step.repeats, step.store
         self.weights = [state[position] for position in stage.weights]
         self.owned = [state[position] for position in stage.owned]
         self.autocast = Autocast.current(split.devices[0])
@@ -56,16 +55,18 @@ class Launch:
         self._copies: dict[int, list[Tensor]] = {}
 
     def send_weights(self, replicas: Sequence[int]) -> None:
-        self._copies |= self.copy_weights(self.weights, replicas)
+        self._copies |= self.copy_weights(self.weights, replicas, self._store)
 
     def use_weights(self, copies: dict[int, Any]) -> None:
         """Take the weights of replicas that have them already, by replica."""
         self._copies |= copies
 
-    def copy_weights(self, weights: list[Tensor], replicas: Sequence[int]) -> dict[int, list[Tensor]]:
+    def copy_weights(
+        self, weights: list[Tensor], replicas: Sequence[int], store: WeightStore | None = None
+    ) -> dict[int, list[Tensor]]:
         """``weights`` for each of ``replicas``; the first works on the originals."""
         others = [index for index in replicas if index]
-        copies = broadcast(weights, [self.split.devices[index] for index in others])
+        copies = broadcast(weights, {index: self.split.devices[index] for index in others}, store)
         for weight, *own in zip(weights, *copies, strict=True) if copies and current_edits.get() else ():
             follow_edits(weight, own)
         return {0: weights} | dict(zip(others, copies, strict=True))
@@ -97,8 +98,8 @@ class Launch:
 class Step:
     """One call of a program. ``repeats`` says that its shapes have been seen before."""
 
-    def __init__(self, split: Split, repeats: bool = False) -> None:
-        self.split, self.repeats = split, repeats
+    def __init__(self, split: Split, store: WeightStore | None, repeats: bool = False) -> None:
+        self.split, self.store, self.repeats = split, store, repeats
 
     def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:
         launch = Launch(stage, self, state)

@@ -10,7 +10,8 @@ from fxdp import _torch, tree
 from fxdp.devices.links import send
 from fxdp.model import objects
 from fxdp.model.references import References
-from fxdp.runtime.buckets import broadcast, is_plain
+from fxdp.runtime.broadcast import broadcast
+from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.shards import Split
 from fxdp.threaded.carried import CarriedState
 from fxdp.threaded.clone import Clone, ClonePlan, shallow_copy
@@ -246,7 +247,7 @@ class ModelCopies:
 
 def _copy(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
     """Copy tensors to each device. A stored activation goes alone, or every backward would enter its history."""
-    together = map(iter, broadcast([tensor for tensor in tensors if tensor.is_leaf], devices))
+    together = map(iter, broadcast([tensor for tensor in tensors if tensor.is_leaf], dict(enumerate(devices, 1))))
     return [
         [next(leaves) if tensor.is_leaf else send(tensor, device, copy=True) for tensor in tensors]
         for device, leaves in zip(devices, together, strict=True)

@@ -16,7 +16,7 @@ from fxdp.passes.codegen.stage_body import variable_name
 from fxdp.passes.codegen.stages import Feed, StagePlan, Unit, nodes_of
 from fxdp.passes.meta import Meta, inherit
 from fxdp.passes.normalize.record_modes import apply_modes
-from fxdp.passes.program import Program, needs_grad
+from fxdp.passes.program import Program
 from fxdp.reporting import Row
 from fxdp.runtime.ops.batchnorm import batch_norm_over_shards, training_arguments
 from fxdp.runtime.ops.reductions import finish
@@ -136,9 +136,6 @@ class _Emitter:
             tuple(self._positions[node] for node in plan.owned),
             tuple(feed.how == "carried" for feed in plan.feeds),
             any(self._analysis.traces[node].draws for node in plan.nodes),
-            self._unfreed.isdisjoint(
-                self._analysis.traces[node].result.storage for node in plan.weights if needs_grad(node)
-            ),
             plan.compiled,
         )
         kind = "criterion" if plan.is_criterion else "replica"
@@ -156,12 +153,6 @@ class _Emitter:
         for position, node in enumerate(plan.results):
             name = f"criterion_{node.name}" if Meta(node).criterion else f"{node.name}_shards"
             self._shards[node] = self._call(operator.getitem, joined, position, name=name)
-
-    @functools.cached_property
-    def _unfreed(self) -> set[int]:
-        """The storages with a use that autograd does not follow. It may come after a weight's gradient is known."""
-        traces = self._analysis.traces.values()
-        return set().union(*(trace.read for trace in traces if not all(value.requires_grad for value in trace.results)))
 
     def _feed(self, feed: Feed) -> list[fx.Node]:
         """The value that each replica gets."""

@@ -47,7 +47,7 @@ def _region(number: int, draws: bool, written: set[int], body: fx.GraphModule, o
     weights = tuple(dict.fromkeys(position for stage in stages for position in stage.weights))
     read = dict.fromkeys([*_state_read_by(body), *(position for stage in stages for position in stage.owned)])
     owned, local = (tuple(position for position in read if (position in written) == flag) for flag in (True, False))
-    stage = Stage(number, weights, owned, (), draws, all(stage.frees_weights for stage in stages), compiled=False)
+    stage = Stage(number, weights, owned, (), draws, compiled=False)
     is_gathered = (all(user.target in ("gather", "gather_partials") for user in node.users) for node in outputs)
     return Region(body, stage, local, tuple(map(operator.not_, is_gathered)))
 

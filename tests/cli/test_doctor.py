@@ -14,7 +14,7 @@ from fxdp.cli.doctor.supervisor import FAILED, OK, SKIPPED
 from fxdp.cli.running import DeviceChoice
 from fxdp.devices import peers, transport
 from fxdp.runtime import stage
-from fxdp.runtime.cuda_graphs import store
+from fxdp.runtime import weight_store as store
 from fxdp.runtime.shards import Split
 from tests.support import ROOT
 from tests.support.commands import python, statuses

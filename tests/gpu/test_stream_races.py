@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import fxdp
-from fxdp.runtime.cuda_graphs import recording, store
+from fxdp.runtime import weight_store
+from fxdp.runtime.cuda_graphs import recording
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.transfer_streams import TransferStreams
 from tests.support.cards import CARDS
@@ -29,8 +30,8 @@ def as_on_distinct_cards(monkeypatch):
     """Several buckets, and side streams for each replica even where replicas share a card."""
     make = recording.GraphPool.__init__
 
-    def with_own_transfers(pool, devices):
-        make(pool, devices)
+    def with_own_transfers(pool, devices, weights):
+        make(pool, devices, weights)
         if len(set(devices)) < len(devices):
             pool.transfer_streams = {
                 index: TransferStreams(transfers.device) for index, transfers in pool.transfer_streams.items()
@@ -39,7 +40,7 @@ def as_on_distinct_cards(monkeypatch):
             stream.name = "other replicas" if index else "first replica"
 
     monkeypatch.setattr(recording.GraphPool, "__init__", with_own_transfers)
-    monkeypatch.setattr(store, "_SMALLEST_BUCKET_BYTES", 1)
+    monkeypatch.setattr(weight_store, "_SMALLEST_BUCKET_BYTES", 1)
 
 
 def hold_up(monkeypatch, late):

@@ -99,6 +99,42 @@ def test_second_forward_before_the_first_backward(graph_devices):
     )
 
 
+@pytest.mark.parametrize("build", [model_of(layers), normalised()], ids=["one stage", "a region"])
+@pytest.mark.parametrize("count", [2, 3, 6])
+def test_each_of_several_forwards_before_one_backward_is_replayed(graph_devices, build, count):
+    def call(net, model, x):
+        return [net(x.roll(shift, 1)) for shift in range(count)]
+
+    net = follows_with_replays(build, graph_devices, call=call, tolerance=1e-3)
+    x, counts = torch.randn(7, 4, device=graph_devices[0]), [replays(net)]
+    for outputs in (lambda: [net(x)], lambda: call(net, None, x)):
+        sum(outputs()).sum().backward()
+        counts.append(replays(net))
+    assert counts[2] - counts[1] == min(count, cache.MOST_LIVE_CALLS) * (counts[1] - counts[0]) > 0
+
+
+def test_backwards_of_replayed_forwards_in_any_order(graph_devices):
+    def call(net, model, x):
+        first, second = net(x), net(x.flip(1))
+        first.square().sum().backward()
+        third = net(2 * x)  # in the memory of the first
+        second.cos().sum().backward()
+        return first.detach(), second.detach(), third
+
+    follows_with_replays(model_of(layers), graph_devices, call=call)
+
+
+def test_every_length_of_a_padded_batch_is_replayed(graph_devices):
+    net = fxdp.parallelize(model_of(layers)(graph_devices[0]), graph_devices)
+    for _ in range(3):
+        before = replays(net)
+        for length in range(5, 45):
+            x = torch.randn(4, length, 4, device=graph_devices[0])
+            with torch.no_grad():
+                assert_same(net(x), net.module(x))
+    assert replays(net) - before == 40 * 2
+
+
 def test_forward_without_gradients_between_forward_and_backward(graph_devices):
     def call(net, model, x):
         student = net(x)

@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxdp.devices import links
 from fxdp.devices.randomness import seeded
-from fxdp.runtime.cuda_graphs import cache, recording, store
+from fxdp.runtime import weight_store
+from fxdp.runtime.cuda_graphs import cache, recording
 
 
 class Tape(TorchDispatchMode):
@@ -126,4 +127,4 @@ def simulate_graphs(setattr=setattr):
     setattr(recording, "JointStream", SimulatedJointStream)
     setattr(recording, "can_span", lambda devices: True)
     setattr(recording, "TransferStreams", SimulatedTransferStreams)
-    setattr(store, "_SMALLEST_BUCKET_BYTES", 1)
+    setattr(weight_store, "_SMALLEST_BUCKET_BYTES", 1)

@@ -17,10 +17,12 @@ from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.segment import capturable
 from fxdp.runtime.shards import Split
 from fxdp.runtime.stage import Step
+from fxdp.runtime.weight_store import WeightStore
 
-MOST_RECORDINGS = 32
+MOST_RECORDINGS = 256  # each holds memory in the driver too, which the cap cannot count
+MOST_LIVE_CALLS = 4  # whose backward is still to come. Each holds a memory pool
 _REMEMBERED_SHAPES = 1024
-_IDLE_CALLS = 256  # a recording unused for this long gives way to a new shape
+_IDLE_CALLS = 256  # when there is no room, a recording unused for this long gives way to a new shape
 _MOST_BLOCKED_CALLS = 16  # in a row; the pool is then left to the backward that holds it, and a new one made
 
 
@@ -31,18 +33,20 @@ class CudaGraphCache:
         most_bytes: The cap on the memory that CUDA graphs hold on any one device; by default half of it.
     """
 
-    def __init__(self, devices: Sequence[torch.device], most_bytes: int | None) -> None:
+    def __init__(self, devices: Sequence[torch.device], most_bytes: int | None, weights: WeightStore) -> None:
         self._bytes = 0
-        self._devices, self._most_bytes = devices, most_bytes
+        self._devices, self._most_bytes, self._weights = devices, most_bytes, weights
         self._pool: GraphPool | None = None
         self._recordings: dict[Hashable, Recording] = {}
         self._calls = self._blocked = self._past_replays = 0
         self._most_recordings, self._has_warned = MOST_RECORDINGS, False
         self._family = weakref.WeakSet([self])
+        self._next: CudaGraphCache | None = None  # serves a call while an earlier one holds this one's pool
+        self._depth = 1
 
     def sibling(self) -> "CudaGraphCache":
         """A cache with memory pools of its own, under the same cap as this one."""
-        other = CudaGraphCache(self._devices, self._most_bytes)
+        other = CudaGraphCache(self._devices, self._most_bytes, self._weights)
         other._family = self._family
         self._family.add(other)
         return other
@@ -71,16 +75,18 @@ class CudaGraphCache:
         """
         recording = self._look_up(key)
         # Saved-tensor hooks must see each operator, and a checkpoint's second run must save what its first did.
-        plain = Step(split, repeats=recording.calls > 1 and _torch.saved_tensor_hooks() is None)
+        plain = Step(split, self._weights, repeats=recording.calls > 1 and _torch.saved_tensor_hooks() is None)
         is_wanted = (stages or has_regions) and plain.repeats and recording.pays_off
-        if not (is_wanted and self._can_replay() and self._is_pool_free()):
+        if not (is_wanted and self._can_replay()):
             return plain
+        if not self._is_pool_free():
+            return self._overflow().step(split, key, stages, lends, has_regions) if self._may_overflow else plain
         if not recording.stages and not self._make_room():
             return plain
         if self._pool is None:
             try:
                 with capturable():
-                    self._pool = GraphPool(self._devices)
+                    self._pool = GraphPool(self._devices, self._weights)
             except torch.OutOfMemoryError as error:
                 recording.failure = describe_failure(error)
                 self._after_capture(recording)
@@ -113,8 +119,24 @@ class CudaGraphCache:
             )
         for cache in self._family if is_out_of_memory else ():
             cache.release()
+            self._weights.release()
         if isinstance(step, ReplayStep):  # pools, streams and transfers may be half way
-            self.release()
+            self._release_with_overflow()
+
+    def _release_with_overflow(self) -> None:
+        self.release()
+        if self._next:
+            self._next._release_with_overflow()
+
+    @property
+    def _may_overflow(self) -> bool:
+        return self._depth < MOST_LIVE_CALLS
+
+    def _overflow(self) -> "CudaGraphCache":
+        if self._next is None:
+            self._next = self.sibling()
+            self._next._depth = self._depth + 1
+        return self._next
 
     def _can_replay(self) -> bool:
         """Whether a replay is allowed now. Dispatch modes and anomaly mode must see each operator."""
@@ -139,10 +161,13 @@ class CudaGraphCache:
         return not self._blocked
 
     def _make_room(self) -> bool:
+        """Whether another shape may be captured, after dropping what does not pay and, if need be, what is idle."""
         for recording in self._recordings.values():
-            if self._calls - recording.last_call > _IDLE_CALLS or not recording.pays_off:
-                recording.stages = []
-        return sum(bool(recording.stages) for recording in self._recordings.values()) < self._most_recordings
+            recording.stages = recording.stages if recording.pays_off else []
+        held = [recording for recording in self._recordings.values() if recording.stages]  # the oldest first
+        if len(held) >= self._most_recordings and self._calls - held[0].last_call > _IDLE_CALLS:
+            held.pop(0).stages = []
+        return len(held) < self._most_recordings
 
     def _after_capture(self, recording: Recording) -> None:
         if recording.failure is None and self._pool:

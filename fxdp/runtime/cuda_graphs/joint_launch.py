@@ -113,7 +113,7 @@ class _StepInRegion(Step):
     """A step inside a region, whose stages find their weights in place and their generators seeded."""
 
     def __init__(self, split: Split, positions: Sequence[int], copies: Sequence[Shards]) -> None:
-        super().__init__(split, repeats=True)
+        super().__init__(split, None, repeats=True)
         self._numbers, self._copies = {position: number for number, position in enumerate(positions)}, copies
 
     def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:

@@ -40,7 +40,7 @@ class ReplayStep(Step):
         count: int,
         after_capture: Callable[[Recording], None],
     ) -> None:
-        super().__init__(split, repeats=True)
+        super().__init__(split, pool.weights, repeats=True)
         self.pool, self.recording, self._count, self._after_capture = pool, recording, count, after_capture
         self.streams = {index: stream for index, stream in pool.streams.items() if index < len(split.devices)}
         self.is_capturing = not recording.stages

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fxdp import _torch
 from fxdp.devices.naming import as_current
-from fxdp.runtime.cuda_graphs.store import ReplicaBucket
+from fxdp.runtime.cuda_graphs.static_weights import ReplicaBucket
 from fxdp.runtime.history import nodes_behind
 
 _PENDING_BYTES = 16 * 2**20  # gradients are packed this many at a time, and their memory is then free again

@@ -12,9 +12,10 @@ from torch import Tensor
 from fxdp.runtime.cuda_graphs.joint_stream import JointStream, can_span
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.segment import Segment
-from fxdp.runtime.cuda_graphs.store import WeightStore
+from fxdp.runtime.cuda_graphs.static_weights import StaticWeights
 from fxdp.runtime.cuda_graphs.transfer_streams import TransferStreams
 from fxdp.runtime.stage import Stage
+from fxdp.runtime.weight_store import WeightStore
 
 _TOLERATED_RECOMPUTES = 3
 
@@ -26,7 +27,8 @@ class GraphPool:
         pending_backwards: The launches whose backward has yet to read the static memory.
     """
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
+    def __init__(self, devices: Sequence[torch.device], weights: WeightStore) -> None:
+        self.weights = weights
         self.streams = {
             index: ReplicaStream(device) for index, device in enumerate(devices) if ReplicaStream.supports(device)
         }
@@ -34,7 +36,7 @@ class GraphPool:
         self.transfer_streams = {index: by_device[stream.device] for index, stream in self.streams.items()}
         self._devices, self._joint_streams = devices, dict[int, JointStream | None]()
         self.pending_backwards: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._stores: weakref.WeakValueDictionary[tuple, WeightStore] = weakref.WeakValueDictionary()
+        self._stores: weakref.WeakValueDictionary[tuple, StaticWeights] = weakref.WeakValueDictionary()
 
     def joint_stream(self, count: int) -> Any:
         """The stream that spans the first ``count`` replicas' devices; ``None`` if there can be none."""
@@ -45,13 +47,13 @@ class GraphPool:
             self._joint_streams[count] = JointStream([streams[device] for device in devices]) if is_possible else None
         return self._joint_streams[count]
 
-    def store(self, stage: Stage, masters: Sequence[Tensor], count: int) -> WeightStore:
+    def store(self, stage: Stage, masters: Sequence[Tensor], count: int) -> StaticWeights:
         weights = ((w.data_ptr(), w.shape, w.stride(), w.dtype, w.requires_grad) for w in masters)
-        key = stage.index, stage.frees_weights, count, *weights
+        key = stage.index, count, *weights
         store = self._stores.get(key)
         if store is None:
             used = {index: streams for index, streams in self.transfer_streams.items() if index < count}
-            store = self._stores[key] = WeightStore(masters, used, stage.frees_weights)
+            store = self._stores[key] = StaticWeights(masters, used, self.weights)
         return store
 
     def drain(self) -> None:
@@ -64,7 +66,7 @@ class GraphPool:
             transfers.close()
 
     def bytes_held(self, recordings: Iterable["Recording"]) -> int:
-        """The bytes of the pools, the replicas' weights and the static inputs, on the device that holds the most."""
+        """The bytes of the pools, the replicas' gradients and the static inputs, on the device that holds the most."""
         held: Counter[torch.device] = Counter()
         for stream in self.streams.values():
             held[stream.device] += stream.pool_bytes()
@@ -87,9 +89,9 @@ class RecordedStage:
         results: For a region, its flattened results with the class ``Tensor`` for each tensor, and their structure.
     """
 
-    store: WeightStore
+    store: StaticWeights
     segments: dict[int, Segment] = field(default_factory=dict)
-    local: WeightStore | None = None
+    local: StaticWeights | None = None
     results: Any = None
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from fxdp.devices.links import copy_into
 from fxdp.errors import FxdpError
 from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.cuda_graphs.overlap import ArrivingWeights, GradientPacker, leaves_behind
-from fxdp.runtime.cuda_graphs.store import ReplicaBucket, WeightStore
+from fxdp.runtime.cuda_graphs.static_weights import ReplicaBucket, StaticWeights
 from fxdp.runtime.data_edits import follow_edits
 from fxdp.runtime.shards import Shards
 
@@ -30,7 +30,7 @@ class WeightGroup(NamedTuple):
     awaited: Sequence[ReplicaBucket]
 
     @classmethod
-    def of(cls, store: WeightStore, replica: int, trainable: Sequence[bool]) -> "WeightGroup":
+    def of(cls, store: StaticWeights, replica: int, trainable: Sequence[bool]) -> "WeightGroup":
         buckets = store.by_replica[replica]
         return cls(store.weights(replica), trainable, buckets, buckets if replica else ())
 

@@ -13,7 +13,7 @@ from fxdp.devices.links import send
 from fxdp.devices.naming import CPU, Autocast, as_current
 from fxdp.devices.randomness import draw_seeds, seeded
 from fxdp.runtime.blame import as_replica
-from fxdp.runtime.buckets import broadcast
+from fxdp.runtime.broadcast import broadcast
 from fxdp.runtime.data_edits import follow_edits
 from fxdp.runtime.shards import Split
 
@@ -100,7 +100,7 @@ def spread_packed(
     orders = [own.argsort(stable=True).to(home) for own in (owners_of_data, owners)]
     parts = data.index_select(0, orders[0]).split(owners_of_data.bincount().tolist())
     states = [part.index_select(1, orders[1]).split(split.sizes, 1) for part in _listed(state)]
-    copies = [list(weights), *broadcast(weights, split.devices[1:])]
+    copies = [list(weights), *broadcast(weights, dict(enumerate(split.devices[1:], 1)))]
     for weight, *own in zip(*copies, strict=True):
         follow_edits(weight, own)
     seeds = draw_seeds(home, len(split.devices)) if rate else [None] * len(split.devices)

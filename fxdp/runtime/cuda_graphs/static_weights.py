@@ -14,12 +14,9 @@ from fxdp import _torch
 from fxdp.devices.collectives import can_use_nccl, nccl_broadcast, nccl_reduce
 from fxdp.devices.links import copy_into, send
 from fxdp.devices.naming import as_current
-from fxdp.runtime.buckets import Bucket, plan_buckets
+from fxdp.runtime.buckets import Bucket
 from fxdp.runtime.cuda_graphs.transfer_streams import Event, TransferStreams
-
-# More buckets overlap better, but each costs the host a few calls per replica.
-_BUCKETS = 4
-_SMALLEST_BUCKET_BYTES = 16 * 2**20
+from fxdp.runtime.weight_store import StageWeights, WeightStore
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class ReplicaBucket:
         arrived: Recorded by the receiver once ``weights`` is filled, and again once ``gradients`` holds a running sum.
         computed: Recorded by the backward CUDA graph once the bucket's gradients are complete.
         weights: Flat; ``None`` on the first replica, which reads the masters themselves.
-        gradients: Flat; ``None`` on the first replica, whose gradients take the memory of its activations.
+        gradients: Flat; ``None`` if frozen, and on the first replica, where they take the memory of its activations.
     """
 
     bucket: Bucket
@@ -41,34 +38,36 @@ class ReplicaBucket:
     gradients: Any = None
 
 
-class WeightStore:
-    """Flat buffers for one stage's weights, shared by the CUDA graphs of every input shape.
+class StaticWeights:
+    """One stage's weights in the store, and buffers for their gradients, for the CUDA graphs of every input shape.
 
     Buckets travel along the chain of replicas: weights from the first in the order of their use, gradients from the
     last in the opposite order.
-
-    Args:
-        frees_weights: Backward never reads a weight once its gradient is known, so that can take its place.
     """
 
     def __init__(
-        self, masters: Sequence[Tensor], transfer_streams: Mapping[int, TransferStreams], frees_weights: bool
+        self, masters: Sequence[Tensor], transfer_streams: Mapping[int, TransferStreams], store: WeightStore
     ) -> None:
         self._masters = [master.detach() for master in masters]
-        limit = max(sum(master.nbytes for master in masters) // _BUCKETS, _SMALLEST_BUCKET_BYTES)
-        self._buckets = plan_buckets(masters, limit)
+        others = {replica: transfers.device for replica, transfers in transfer_streams.items() if replica}
+        # With the masters' flags, but without their hooks and history.
+        aliases = [master.detach().requires_grad_(master.requires_grad) for master in masters]
+        self._weights = StageWeights(aliases, others, store)
+        self._buckets = self._weights.buckets
         self._pieces = [bucket.pieces(self._masters) for bucket in self._buckets]
         self._transfer_streams = list(dict.fromkeys(transfer_streams.values())) if masters else []
-        self._staging: list[Tensor] = []
+        self._staging: dict[int, Tensor] = {}
 
-        def place(bucket: Bucket, transfers: TransferStreams, replica: int) -> ReplicaBucket:
+        def place(number: int, transfers: TransferStreams, replica: int) -> ReplicaBucket:
+            bucket = self._buckets[number]
             if replica == 0:
                 return ReplicaBucket(bucket, transfers, transfers.event(), transfers.event())
-            weights = bucket.allocate(transfers.device)
-            gradients = weights if frees_weights or not bucket.trainable else bucket.allocate(transfers.device)
+            weights = self._weights.copies[number].flats[replica]
+            gradients = bucket.allocate(transfers.device) if bucket.trainable else None
             return ReplicaBucket(bucket, transfers, transfers.event(), transfers.event(), weights, gradients)
 
-        self.by_replica = {i: [place(b, streams, i) for b in self._buckets] for i, streams in transfer_streams.items()}
+        numbers = range(len(self._buckets))
+        self.by_replica = {i: [place(n, streams, i) for n in numbers] for i, streams in transfer_streams.items()}
 
     def weights(self, replica: int) -> list[Tensor]:
         if replica == 0:
@@ -85,44 +84,48 @@ class WeightStore:
         return [[own[position] for own in others] for position in range(len(self._masters))]
 
     def buffers(self) -> list[Tensor]:
-        others = [part for replica, buckets in self.by_replica.items() if replica for part in buckets]
-        return [flat for part in others for flat in (part.weights, part.gradients)]
+        """What it holds besides the store."""
+        parts = itertools.chain.from_iterable(self.by_replica.values())
+        return [part.gradients for part in parts if part.gradients is not None]
 
-    def _open(self) -> None:
+    def _open(self, numbers: Sequence[int]) -> None:
         """Let transfers start after the caller's work so far.
 
-        Each bucket gets fresh memory on the first device, for packing weights or for the sum of gradients. It belongs
+        These buckets get fresh memory on the first device, for packing weights or for the sum of gradients. It belongs
         to the caller's stream, and is held until `close` has made that wait.
         """
         if self._staging:  # an error came between the two
             self.close()
-        self._staging = [bucket.allocate(bucket.device) for bucket in self._buckets]
+        self._staging = {number: self._buckets[number].allocate(self._buckets[number].device) for number in numbers}
         for transfers in self._transfer_streams:
             transfers.open()
 
     def close(self) -> None:
         for transfers in self._transfer_streams if self._staging else ():
             transfers.close()
-        self._staging = []
+        self._staging = {}
 
     def send_weights(self) -> None:
-        """Copy the masters to the other replicas, every time: an edit through ``.data`` leaves no trace."""
-        with self._on_side_streams("fxdp::send_weights"):
-            for number, (pieces, packed) in enumerate(zip(self._pieces, self._staging, strict=True)):
+        """Copy to the other replicas the buckets that they lack. The events of the rest have long been recorded."""
+        if not (outdated := self._weights.outdated(lambda number: _pack(self._pieces[number]))):
+            return
+        with self._on_side_streams("fxdp::send_weights", outdated):
+            for number, packed in self._staging.items():
                 chain = [buckets[number] for buckets in self.by_replica.values()]
                 flats = [packed, *(part.weights for part in chain[1:])]
                 chain[0].transfers.receiving()
-                torch.cat(pieces, out=packed)
+                torch.cat(self._pieces[number], out=packed)
                 (_broadcast_with_nccl if can_use_nccl(flats) else _pass_along)(chain, flats)
+                self._weights.mark_sent(number)
 
     def sum_gradients(self, replicas: Sequence[int], first: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """Add the gradients as the backward replays deliver them. ``first`` has the first replica's, by weight."""
         totals: dict[int, Tensor] = {}
-        with self._on_side_streams("fxdp::sum_gradients"):
-            for number, bucket in reversed(list(enumerate(self._buckets))):
-                if not bucket.trainable:
-                    continue
-                chain = [self.by_replica[replica][number] for replica in replicas]
+        if not (trainable := [number for number, bucket in enumerate(self._buckets) if bucket.trainable]):
+            return totals
+        with self._on_side_streams("fxdp::sum_gradients", trainable):
+            for number in reversed(trainable):
+                bucket, chain = self._buckets[number], [self.by_replica[replica][number] for replica in replicas]
                 flats = [self._staging[number], *(part.gradients for part in chain[1:])]
                 views = {i: view for i, view in zip(bucket.members, bucket.views(flats[0]), strict=True) if i in first}
                 if views:
@@ -133,15 +136,20 @@ class WeightStore:
         return totals
 
     @contextmanager
-    def _on_side_streams(self, label: str) -> Iterator[None]:
+    def _on_side_streams(self, label: str, numbers: Sequence[int]) -> Iterator[None]:
         annotation = torch.profiler.record_function(label) if _torch.is_profiling() else nullcontext()
-        self._open()
-        with annotation, as_current(self._transfer_streams[0].device) if self._transfer_streams else nullcontext():
+        self._open(numbers)
+        with annotation, as_current(self._transfer_streams[0].device):
             try:
                 yield
             finally:
                 for transfers in self._transfer_streams:
                     transfers.release()
+
+
+def _pack(pieces: list[Tensor]) -> Tensor:
+    with _torch.without_autocast():
+        return torch.cat(pieces)
 
 
 def _pass_along(chain: Sequence[ReplicaBucket], flats: Sequence[Tensor]) -> None:

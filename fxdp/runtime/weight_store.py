@@ -1,0 +1,177 @@
+"""The replicas' copies of the weights, which stay on their devices and are sent again only when they have changed."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from fxdp import _torch
+from fxdp.devices.streams import CallerStreams
+from fxdp.runtime.buckets import Bucket, plan_buckets
+from fxdp.runtime.fingerprint import fingerprint
+
+# More buckets overlap better, but each costs the host a few calls per replica, and is packed in memory of its size.
+_BUCKETS = 4
+_SMALLEST_BUCKET_BYTES = 16 * 2**20
+_LARGEST_BUCKET_BYTES = 256 * 2**20
+# A comparison has the host wait for the first GPU, which is not worth it for less.
+_COMPARED_BYTES = 32 * 2**20
+# A bucket that keeps changing is compared in only so many calls of each period, and is otherwise just sent.
+_COMPARED_CALLS, _PERIOD = 4, 32
+_MOST_SUCCESSORS = 2
+
+
+class BucketCopies:
+    """One bucket of weights on the other replicas.
+
+    Attributes:
+        flats: The buffers, by replica. They keep their addresses, as CUDA graphs need.
+        holders: The replicas that have the contents which ``fingerprint`` describes.
+        version: The version of the first weight at that time. Another one suggests a change.
+        changes: In how many calls in a row it has been sent.
+        successors: How many other buckets have been made of its weights since it was last used.
+    """
+
+    def __init__(self) -> None:
+        self.flats: dict[int, Tensor] = {}
+        self.holders: set[int] = set()
+        self.fingerprint: Tensor | None = None
+        self.version = self.changes = self.successors = 0
+        self.addresses: set[int] = set()
+        self.watchers: list[weakref.ref] = []
+
+
+class WeightStore:
+    """The copies that one net's stages, islands and calls in flight share. It keeps no weight alive."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._devices = devices
+        self._kept: dict[Hashable, BucketCopies] = {}
+        self._known = weakref.WeakValueDictionary[Hashable, BucketCopies]()  # also those that only CUDA graphs hold
+        self._streams: CallerStreams | None = None
+
+    def copies_of(self, masters: Sequence[Tensor]) -> BucketCopies:
+        """The copies of the bucket that holds ``masters``."""
+        key = masters[0].device, *((w.data_ptr(), w.shape, w.stride(), w.dtype, w.is_conj()) for w in masters)
+        copies = self._known.get(key)
+        if copies is None:
+            copies = BucketCopies()
+            copies.addresses = {master.data_ptr() for master in masters}
+            # Another tensor may get the address, while a backward still reads the copy of this one.
+            on_free = functools.partial(_drop, weakref.ref(self), key)
+            copies.watchers = [weakref.ref(master.untyped_storage(), on_free) for master in masters]
+            self._give_way_to(copies)
+        copies.successors = 0
+        self._kept[key] = self._known[key] = copies
+        return copies
+
+    def _give_way_to(self, copies: BucketCopies) -> None:
+        """Let go of buckets that others keep replacing, as they do if one member is a new tensor in each call."""
+        for key, other in list(self._kept.items()):
+            other.successors += not other.addresses.isdisjoint(copies.addresses)
+            if other.successors >= _MOST_SUCCESSORS:
+                self._kept.pop(key, None)
+
+    def claim(self) -> None:
+        """Order the caller's streams after those that last used the copies."""
+        if self._streams is None or not self._streams.are_current():
+            flats = [flat for copies in list(self._known.values()) for flat in copies.flats.values()]
+            self._streams = (self._streams or CallerStreams(self._devices)).hand_over(flats)
+
+    def distrust(self, tensor: Tensor) -> None:
+        """Have the bucket that ``tensor`` lies in, if any, sent again: something else is going to write to it."""
+        storage = _torch.storage_id(tensor)
+        for copies in list(self._known.values()):
+            if copies.holders and storage in map(_torch.storage_id, copies.flats.values()):
+                copies.holders = set()
+
+    def release(self) -> None:
+        self._kept.clear()
+
+
+def _drop(store: Callable[[], WeightStore | None], key: Hashable, _: object) -> None:
+    if (own := store()) is not None:
+        own._kept.pop(key, None)
+        own._known.pop(key, None)
+
+
+class StageWeights:
+    """The plain weights of one stage in buckets, with their copies on ``replicas``.
+
+    Args:
+        replicas: The devices of the other replicas, by index.
+        store: Where the copies stay; ``None`` for fresh ones.
+    """
+
+    def __init__(
+        self, masters: Sequence[Tensor], replicas: Mapping[int, torch.device], store: WeightStore | None
+    ) -> None:
+        self._masters, self._replicas, self._store = masters, replicas, store
+        total = sum(master.numel() * master.element_size() for master in masters)
+        self.buckets = plan_buckets(masters, min(max(total // _BUCKETS, _SMALLEST_BUCKET_BYTES), _LARGEST_BUCKET_BYTES))
+        if store and replicas:
+            store.claim()
+        self.copies = [self._copies_of(bucket) for bucket in self.buckets] if replicas else []
+
+    def _copies_of(self, bucket: Bucket) -> BucketCopies:
+        members = [self._masters[position] for position in bucket.members]
+        copies = self._store.copies_of(members) if self._store else BucketCopies()
+        for replica in self._replicas.keys() - copies.flats.keys():
+            with torch.inference_mode(False):
+                copies.flats[replica] = bucket.allocate(self._replicas[replica])
+        return copies
+
+    def pack(self, number: int, zeroes_padding: bool = False) -> Tensor:
+        """One bucket of the masters in a fresh flat buffer."""
+        bucket = self.buckets[number]
+        packed = bucket.allocate(bucket.device).zero_() if zeroes_padding else bucket.allocate(bucket.device)
+        _torch.copy_all(bucket.views(packed), [self._masters[position].detach() for position in bucket.members])
+        return packed
+
+    def outdated(self, pack: Callable[[int], Tensor] | None = None) -> list[int]:
+        """The numbers of the buckets to send. Call `mark_sent` once each is on its way.
+
+        ``pack`` is a quicker way to `pack` a bucket with zeros for its padding.
+        """
+        pack = pack or functools.partial(self.pack, zeroes_padding=True)
+        if self._store and self.copies:
+            self._store.claim()
+        prints = {number: fingerprint(pack(number)) for number in self._worth_comparing()}
+        unchanged = self._unchanged(prints)
+        for number, copies in enumerate(self.copies):
+            if number in unchanged:
+                copies.changes = 0
+            else:
+                copies.holders, copies.changes = set(), copies.changes + 1
+                copies.fingerprint, copies.version = prints.get(number), self._version(number)
+        return [number for number, copies in enumerate(self.copies) if not copies.holders >= self._replicas.keys()]
+
+    def mark_sent(self, number: int) -> None:
+        self.copies[number].holders |= self._replicas.keys()
+
+    def _worth_comparing(self) -> list[int]:
+        """The buckets for which a fingerprint may save more than it costs. Virtual devices serve tests, and try all."""
+        if not (self._store and self.copies) or set(self._replicas.values()) == {self.buckets[0].device}:
+            return []
+        numbers = [number for number, bucket in enumerate(self.buckets) if bucket.length]
+        if all(device.type == "vdev" for device in self._replicas.values()):
+            return numbers
+        numbers = [number for number in numbers if self.copies[number].changes % _PERIOD < _COMPARED_CALLS]
+        return numbers if sum(self.buckets[number].nbytes for number in numbers) >= _COMPARED_BYTES else []
+
+    def _unchanged(self, prints: Mapping[int, Tensor]) -> set[int]:
+        """The buckets whose fingerprint is that of their copies. It takes one wait, unless all are known to differ."""
+        same = {
+            number: (new == old).all().to(self.buckets[0].device)
+            for number, new in prints.items()
+            if (old := self.copies[number].fingerprint) is not None
+            and self.copies[number].version == self._version(number)
+        }
+        flags = torch.stack(list(same.values())).tolist() if same else []
+        return {number for number, flag in zip(same, flags, strict=True) if flag}
+
+    def _version(self, number: int) -> int:
+        first = self._masters[self.buckets[number].members[0]]
+        return _torch.versions([first])[0] if first.requires_grad and not first.is_inference() else 0

@@ -1,0 +1,215 @@
+"""Weights travel when they have changed, however they were changed, and not otherwise."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import fxdp
+from fxdp.runtime import weight_store
+from fxdp.runtime.fingerprint import fingerprint
+from fxdp.virtual import traffic
+from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
+
+WIDTH = 128
+
+
+class Stack(nn.Module):
+    def __init__(self, is_opened=False):
+        super().__init__()
+        self.layers, self.is_opened = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3)), is_opened
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).tanh()
+            if self.is_opened and x.isnan().any():
+                break
+        return x
+
+
+@pytest.fixture(params=["ungraphed", "graphed", "islands", "graphed islands"])
+def pair(request, devices):
+    """A net, and a function that compares one call with one device and gives the share of the weights that moved."""
+    if "graphed" in request.param.split():
+        request.getfixturevalue("simulated_graphs")
+    net = fxdp.parallelize(Stack("islands" in request.param).to(devices[0]), devices)
+
+    def call(backward=False):
+        x = torch.randn(3, WIDTH).to(devices[0])
+        traffic.clear()
+        with torch.set_grad_enabled(backward):
+            output = net(x)
+            moved = traffic[2] / sum(weight.nbytes for weight in net.parameters())
+            assert_same(output, net.module(x))
+        if backward:
+            output.sum().backward()
+        return moved
+
+    return net, call
+
+
+@pytest.mark.parametrize("backward", [False, True], ids=["inference", "accumulation"])
+def test_unchanged_weights_are_sent_once(pair, backward):
+    net, call = pair
+    assert call(backward) >= 1
+    assert max(call(backward) for _ in range(3)) < 0.05
+    assert fxdp.report(net).form in ("graph", "islands")
+
+
+def fused_step(weight):
+    weight.grad = torch.ones_like(weight)
+    host = nn.Parameter(fxdp.virtual.memory.to_host(weight))  # fused kernels are the CPU's, on the same memory
+    host.grad = torch.ones_like(host)
+    torch.optim.AdamW([host], lr=0.1, fused=True).step()
+
+
+def swap_rows(weight):
+    weight.data[[0, 1]] = weight.data[[1, 0]]
+
+
+EDITS = {
+    "an optimizer": lambda weight: weight.detach().add_(0.1),
+    "data": lambda weight: weight.data.mul_(2),
+    "foreach": lambda weight: torch._foreach_mul_([weight.data], 2),
+    "fused": fused_step,
+    "a swap of rows": swap_rows,
+    "a transposition": lambda weight: weight.data.copy_(weight.data.T.clone()),
+    "signs": lambda weight: weight.data[:, 1::2].neg_(),
+    "one number": lambda weight: weight.data[-1, -1].fill_(9),
+    "other data": lambda weight: setattr(weight, "data", weight.data.flip(0)),
+}
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_every_edit_is_seen(pair, is_frozen):
+    net, call = pair
+    weight = net.layers[2].weight.requires_grad_(not is_frozen)
+    for _ in range(3):
+        call()
+    for name, edit in EDITS.items():
+        edit(weight)
+        assert call() > 0.3, name
+        assert call() < 0.05, name
+
+
+def test_a_training_step_sends_only_what_it_trains(pair):
+    net, call = pair
+    for layer in net.layers:
+        layer.weight.requires_grad_(False)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for step in range(4):
+        assert (call(backward=True) < 0.05) == (step > 0)
+        optimizer.step()
+
+
+def test_a_short_batch_leaves_no_replica_with_old_weights(devices):
+    def edit(model, step):
+        model.a.weight.data.mul_(1.5 if step % 2 else 1)
+
+    assert_trains_like_one_device(model_of(layers), devices, rows=(7, 2, 7, 7, 2, 2, 7), between=edit)
+
+
+def test_an_edit_that_an_opened_model_passes_on_to_backward_and_the_script_then_undoes(devices):
+    def forward(self, x):
+        out = layers(self, x)
+        if out.isfinite().all():
+            self.b.weight.data.mul_(2)
+        return out
+
+    def call(net, model, x):
+        for _ in range(2):
+            (out := net(x)).sum().backward(retain_graph=True)
+            model.b.weight.data.div_(2)
+        return out.detach()
+
+    assert_trains_like_one_device(model_of(forward), devices, call=call, capture="auto")
+
+
+def test_a_tensor_that_is_replaced_between_two_forwards_keeps_its_copy_for_backward(devices):
+    def call(net, model, x):
+        outputs = []
+        for scale in (2.0, 3.0, 4.0):
+            model.scale = torch.full_like(model.scale, scale)
+            outputs.append(net(x))
+        return outputs
+
+    build = model_of(lambda self, x: self.b(self.a(x) * self.scale), scale=lambda m: nn.Buffer(torch.ones(4)))
+    assert_trains_like_one_device(build, devices, call=call)
+
+
+def test_copies_do_not_pile_up_when_old_weights_stay_alive(devices):
+    net, kept = fxdp.parallelize(Stack().to(devices[0]), devices), []
+    for _ in range(6):
+        kept.append(net.layers[0].bias)
+        net.layers[0].bias = nn.Parameter(torch.randn(WIDTH).to(devices[0]))
+        net(torch.randn(3, WIDTH))
+    assert len(net._dispatcher._resources.weights._known) <= 2
+
+
+@pytest.mark.parametrize("end", ["del", "cpu", "half"])
+def test_copies_go_with_the_net_or_its_weights(devices, end):
+    model = Stack().to(devices[0])
+    net = fxdp.parallelize(model, devices)
+    net(torch.randn(3, WIDTH))
+    copies = [weakref.ref(own) for own in net._dispatcher._resources.weights._kept.values()]
+    gc.collect()
+    if end == "del":
+        del net
+    else:
+        getattr(model, end)()
+    assert copies
+    assert not any(own() for own in copies)
+
+
+def test_on_gpus_a_bucket_that_keeps_changing_is_seldom_compared(devices, monkeypatch):
+    compared = []
+    monkeypatch.setattr(weight_store, "fingerprint", lambda flat: compared.append(flat) or fingerprint(flat))
+    monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 1024)
+    masters, replicas = [torch.ones(1024, device=devices[0])], {1: torch.device("cpu")}
+    store = weight_store.WeightStore([devices[0], replicas[1]])
+
+    def is_sent():
+        weights = weight_store.StageWeights(masters, replicas, store)
+        outdated = weights.outdated()
+        weights.mark_sent(0)
+        return bool(outdated)
+
+    assert all(masters[0].add_(1) is not None and is_sent() for _ in range(64))
+    assert len(compared) == 8
+    assert [is_sent() for _ in range(40)][-8:] == [False] * 8
+
+
+@pytest.mark.gpu
+def test_a_fingerprint_shows_each_single_bit_and_each_exchange(graph_devices):
+    words = torch.randint(2**31, (192,), dtype=torch.int32)
+    variants = [words, words.flip(0), words.roll(1), words.roll(64), words.view(3, 64).flip(0).flatten(), -words]
+    for bit in range(32):
+        for places in ([0], [191], [0, 1], [0, 64], [0, 1, 64, 65]):
+            variants.append(changed := words.clone())
+            changed[places] ^= torch.tensor(1 << bit).to(torch.int32)
+    prints = [fingerprint(variant.to(graph_devices[0])).item() for variant in variants]
+    assert len(set(prints)) == len(variants)
+    assert prints[0] == fingerprint(words.view(torch.float16)).item()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_edits_are_seen_on_gpus_and_on_changing_streams(graph_devices, monkeypatch, cuda_graphs):
+    if graph_devices[0].type != "cuda":
+        pytest.skip("needs a GPU")
+    monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 0)
+    model = Stack().to(graph_devices[0])
+    twin, net = copy.deepcopy(model), fxdp.parallelize(model, graph_devices, cuda_graphs=cuda_graphs)
+    optimizers = [torch.optim.AdamW(own.parameters(), 0.01, eps=0.1, fused=True) for own in (model, twin)]
+    for step in range(16):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream() if step % 4 == 3 else None):
+            x = torch.randn(6, WIDTH, device=graph_devices[0])
+            for subject, optimizer in zip((net, twin), optimizers, strict=True):
+                subject(x).square().sum().backward()
+                if step % 3 == 2:
+                    optimizer.step()
+            assert_same(gradients(model), gradients(twin), tolerance=1e-2)
