@@ -60,5 +60,5 @@ def released():
 
 @pytest.fixture
 def all_lazy(monkeypatch):
-    """Makes a lazy tensor of every result with more than 64 bytes, so that small models serve to test them."""
-    monkeypatch.setattr(lazy, "PLAIN_BYTES", 64)
+    """Makes a lazy tensor of every result with more than 32 bytes, so that small models serve to test them."""
+    monkeypatch.setattr(lazy, "PLAIN_BYTES", 32)

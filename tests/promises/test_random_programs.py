@@ -9,10 +9,12 @@ from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
+from torch import nn
 
 import fxdp
 from fxdp import virtual
 from fxdp.errors import CaptureError
+from fxdp.runtime.lazy.tensor import split_axis
 from tests.support.parity import assert_same
 from tests.support.random_programs import TOLERANCE, TreeProgram, programs, tree_programs
 
@@ -38,7 +40,33 @@ def compare(program, devices):
     return "fully spread" if fxdp.report(net).spread == 1 else "partly spread"
 
 
-def shrink(program, devices, fault):
+def compare_as_script(program, devices):
+    """Like `compare`, but the program is the user's script, and its inputs are the lazy results of a net."""
+    model, twin = program.build(devices[0]), program.build(devices[0])
+    net = fxdp.parallelize(Copy(), devices[: len(program.shares)], shares=program.shares)
+    stays = False
+
+    def after(first, script):
+        def call(*inputs):
+            nonlocal stays
+            results = script(*(given := first(*inputs)))
+            stays |= any(split_axis(value) is not None for value in results)
+            return results, given
+
+        return call
+
+    for rows in program.rows:
+        expected = program.observe(after(Copy(), twin), twin, rows)
+        assert_same(program.observe(after(net, model), model, rows), expected, TOLERANCE, f"{rows} rows")
+    return "in shards" if stays else "gathered"
+
+
+class Copy(nn.Module):
+    def forward(self, *inputs):
+        return [value * 1 for value in inputs]
+
+
+def shrink(program, devices, fault, compare):
     """Drop lines and results for as long as the same type of fault remains."""
     for simpler in program.simpler():
         try:
@@ -46,11 +74,11 @@ def shrink(program, devices, fault):
                 compare(simpler, devices)
         except Exception as error:
             if type(error) is fault:
-                return shrink(simpler, devices, fault)
+                return shrink(simpler, devices, fault, compare)
     return program
 
 
-def outcomes_of(strategy, devices, monkeypatch):
+def outcomes_of(strategy, devices, monkeypatch, compare=compare):
     # pytest would keep every record of every trace.
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
     outcomes = Counter()
@@ -68,7 +96,7 @@ def outcomes_of(strategy, devices, monkeypatch):
         try:
             outcomes[compare(program, devices)] += 1
         except Exception as error:
-            error.add_note(f"The shortest program that fails:{shrink(program, devices, type(error))!r}")
+            error.add_note(f"The shortest program that fails:{shrink(program, devices, type(error), compare)!r}")
             raise
 
     check()
@@ -88,3 +116,15 @@ def test_random_programs_match_one_device(devices, monkeypatch):
 def test_random_trees_of_modules_with_an_uncapturable_line_match_one_device(devices, monkeypatch):
     outcomes = outcomes_of(tree_programs(), devices, monkeypatch)
     assert outcomes["fully spread"] + outcomes["partly spread"] >= 0.9 * PROGRAMS, outcomes
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_random_trees_of_modules_with_lazy_tensors_between_their_islands(devices, monkeypatch, all_lazy):
+    outcomes = outcomes_of(tree_programs(), devices, monkeypatch)
+    assert outcomes["fully spread"] + outcomes["partly spread"] >= 0.9 * PROGRAMS, outcomes
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_random_scripts_on_lazy_tensors_match_one_device(devices, monkeypatch, all_lazy):
+    outcomes = outcomes_of(programs(), devices, monkeypatch, compare_as_script)
+    assert outcomes["in shards"] >= 0.3 * PROGRAMS, outcomes

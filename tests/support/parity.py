@@ -9,6 +9,7 @@ from torch import nn
 
 import fxdp
 from fxdp import virtual
+from fxdp.runtime.lazy.tensor import LazyTensor
 
 
 def model_of(forward, **members):
@@ -88,8 +89,9 @@ def saved_and_loaded(value, **options):
 
 
 def assert_same(actual, expected, tolerance=1e-4, where="result"):
-    """Types, structure, devices and values."""
-    assert type(actual) is type(expected), f"{where}: {type(actual)} is not {type(expected)}"
+    """Types, structure, devices and values. A lazy tensor counts as a plain one."""
+    kind = torch.Tensor if type(actual) is LazyTensor else type(actual)
+    assert kind is type(expected) or type(actual) is type(expected), f"{where}: {kind} is not {type(expected)}"
     if isinstance(expected, torch.Tensor):
         facts = [(t.shape, t.dtype, t.device, t.requires_grad) for t in (actual, expected)]
         assert facts[0] == facts[1], where

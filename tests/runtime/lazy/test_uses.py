@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxdp
-from fxdp.runtime.lazy.tensor import LazyTensor, split_axis
+from fxdp.runtime.lazy.tensor import split_axis
 from fxdp.virtual import traffic
 from tests.support.parity import assert_same, gradients, saved_and_loaded
 
@@ -123,7 +123,7 @@ ON_THE_CPU = {
     "shared memory": lambda h: h.detach().share_memory_().is_shared(),
     "autocast": lambda h: torch.autocast("cpu", torch.bfloat16)(lambda: (h @ h.mT).dtype)(),
     "torch.compile": lambda h: torch.compile(lambda x: x.sin().sum(), backend="aot_eager", fullgraph=True)(h),
-    "a sparse gradient": lambda h: F.embedding(torch.tensor([1, 2]), h[:, 0].contiguous(), sparse=False).sum(),
+    "as a table": lambda h: F.embedding(torch.tensor([1, 2]), h[:, 0].contiguous()).sum(),
 }
 AFTER_THE_LOSS = {
     "a second loss": lambda h, loss: h.square().sum().backward(retain_graph=True),
@@ -133,13 +133,6 @@ AFTER_THE_LOSS = {
         torch.autograd.grad(loss, h, create_graph=True)[0].square().sum().backward(retain_graph=True)
     ),
 }
-
-
-def as_plain(value):
-    """Lazy results of a use count as plain ones."""
-    if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
-        return list(map(as_plain, value))
-    return value.as_subclass(torch.Tensor) if type(value) is LazyTensor else value
 
 
 def two_nets(devices, before=None, after=None):
@@ -160,7 +153,7 @@ def two_nets(devices, before=None, after=None):
         seen.append(after and after(h, loss))
         loss.backward()
         moved = sum(traffic.values()) / h.nbytes
-        found.append(as_plain([loss, gradients(models), h, *seen]))
+        found.append([loss, gradients(models), h, *seen])
     assert_same(*reversed(found))
     return moved
 
