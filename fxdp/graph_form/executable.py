@@ -193,7 +193,7 @@ class Executable:
                     # Fewer devices than usual are worth it only for cheap work.
                     split = Split(memory.devices, sizes) if len(sizes) == len(split.sizes) or self._is_cheap else split
                     break
-        return replace(split, spreader=request.spreader) if request.spreader else split
+        return replace(split, spreader=request.spreader, origins={}) if request.spreader else split
 
     def _snapshot(self, args: Sequence[Any]) -> Snapshot | None:
         """What it takes to make the call again as plain Python, where an error must stop it at the right line."""

@@ -51,7 +51,13 @@ class LazyFunctions:
         request = Request(FunctionCall(function), call, is_island=True, spreader=self, check=_refuse_others)
         with as_current(home), InIsland():
             result, plan = planner.run(request)
-        return NotImplemented if plan.failure else result
+        if plan.failure is None:
+            return result
+        try:
+            return lazy.call_on_lazy(function, args, kwargs)
+        except Exception:
+            planner.forget(request)  # the fault lies in these arguments
+            raise
 
     def _pays(self, function: Callable, first: lazy.LazyTensor, operands: list[Tensor]) -> bool:
         """Whether an island costs less than gathering ``first`` and scattering its gradient."""

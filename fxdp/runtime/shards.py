@@ -12,8 +12,9 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.devices import links
 from fxdp.runtime.data_edits import current_edits, follow_edits
-from fxdp.runtime.lazy.autograd import gather_lazily, may_stay, scatter_lazily
+from fxdp.runtime.lazy.autograd import gather_lazily, gather_with, is_large, may_stay, scatter_as, scatter_lazily
 from fxdp.runtime.lazy.memory import Spreader
+from fxdp.runtime.lazy.operators import Operand
 from fxdp.runtime.lazy.tensor import LazyTensor, plain
 
 Shards = Sequence[Tensor]
@@ -35,6 +36,7 @@ class Split:
         lends: Every replica copies its inputs into static memory, so they are handed over where they lie.
         send: Copies a tensor to a device.
         spreader: Serves the functions of lazy results; without one, all results are plain.
+        origins: Within one call, each small result that is to be scattered again, by ``id``, with the shards it is of.
     """
 
     devices: tuple[torch.device, ...]
@@ -42,6 +44,7 @@ class Split:
     lends: bool = field(default=False, compare=False)
     send: Callable[..., Tensor] = field(default=links.send, compare=False, repr=False)
     spreader: Spreader | None = field(default=None, compare=False, repr=False)
+    origins: dict[int, tuple[Tensor, Operand]] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, rows: int, devices: Sequence[torch.device], shares: Sequence[float], least: int = 1) -> "Split":
@@ -69,16 +72,22 @@ class Split:
             if (value.split, value.dim, 1) == (self, dim, outer):
                 return value.parts
             value = self.gather(value.parts, value.dim)
-        parts = self._in_place(value, dim) if type(value) is LazyTensor and outer == 1 else None
+        parts = self._where_it_lies(value, dim) if outer == 1 else None
         if parts is None:
             parts = self._send(self._cut(value := plain(value), dim, outer))
         follow_edits(value, parts, functools.partial(self._cut, dim=dim, outer=outer))
         return parts
 
-    def _in_place(self, value: LazyTensor, dim: int) -> Shards | None:
-        """The shards of a lazy tensor, if they lie where this split wants them."""
+    def _where_it_lies(self, value: Tensor, dim: int) -> Shards | None:
+        """The shards of a lazy tensor or of this call's own result, if they lie where this split wants them."""
+        _, origin = self.origins.pop(id(value), (None, None))
+        if origin is None and type(value) is not LazyTensor:
+            return None
         per_row = value.shape[dim] // self.rows
-        return scatter_lazily(value, dim, list(zip(self.devices, (n * per_row for n in self.sizes), strict=True)))
+        placement = [(device, size * per_row) for device, size in zip(self.devices, self.sizes, strict=True)]
+        if origin and self.spreader and (origin.axis, origin.placement) == (dim, placement):
+            return scatter_as(value, origin, self.spreader)
+        return scatter_lazily(value, dim, placement)
 
     def _cut(self, value: Tensor, dim: int, outer: int) -> Shards:
         per_row = value.shape[dim] // (outer * self.rows)
@@ -115,17 +124,26 @@ class Split:
         order: Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
         lazy: bool = False,
+        returns: bool = False,
     ) -> Tensor:
-        """The inverse of `scatter`, in fresh memory on the first device. If ``lazy``, a large one stays in shards.
+        """The inverse of `scatter`, in fresh memory on the first device.
 
+        If ``lazy``, a large one stays in shards. ``returns`` says that it will be scattered again, unchanged.
         ``order`` lists the axes from the slowest in memory to the fastest, where that is not the usual order.
         """
         if order is not None and _is_usual(parts[0]) and not parts[0].permute(*order).is_contiguous():
             order = None  # it was that of a fake tensor, and the real kernel has made another
-        if lazy and self.spreader and outer == 1 and may_stay(parts, dim):
+
+        def join() -> Tensor:
+            return self._join([self.send(part, self.devices[0], dtype=dtype) for part in parts], dim, outer, order)
+
+        if not (lazy and self.spreader and outer == 1 and (returns or is_large(parts)) and may_stay(parts, dim)):
+            whole = join()
+        elif is_large(parts):
             whole = gather_lazily(self.keep(parts), dim, order, self.spreader)
         else:
-            whole = self._join([self.send(part, self.devices[0], dtype=dtype) for part in parts], dim, outer, order)
+            whole = gather_with(lambda: join().data, parts, dim)  # a view could not be written to afterwards
+            self.origins[id(whole)] = whole, Operand(self.keep([part.detach() for part in parts]), dim)
         if current_edits.get() is not None:
             lengths = [part.shape[dim] for part in parts]
             cut = functools.partial(self._cut, dim=dim, outer=outer)

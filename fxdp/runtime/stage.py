@@ -100,10 +100,17 @@ class Step:
 
     def __init__(self, split: Split, store: WeightStore | None, repeats: bool = False) -> None:
         self.split, self.store, self.repeats = split, store, repeats
+        self._sent: dict[int, Sequence[Tensor]] = {}  # so that a weight of two stages, and its gradient, travel once
 
     def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:
         launch = Launch(stage, self, state)
-        launch.send_weights(range(len(self.split.devices)))
+        if new := [position for position in stage.weights if position not in self._sent]:
+            copies = launch.copy_weights(
+                [state[position] for position in new], range(len(self.split.devices)), self.store
+            )
+            self._sent.update(zip(new, zip(*copies.values(), strict=True), strict=True))
+        replicas = range(len(self.split.devices))
+        launch.use_weights({index: [self._sent[position][index] for position in stage.weights] for index in replicas})
         return launch
 
     def finish(self) -> None:

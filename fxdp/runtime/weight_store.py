@@ -74,6 +74,13 @@ class WeightStore:
             if other.successors >= _MOST_SUCCESSORS:
                 self._kept.pop(key, None)
 
+    def prefer(self, buckets: Sequence[BucketCopies]) -> None:
+        """Free any other buckets of the same weights, such as those of the calls before a capture."""
+        addresses = set[int]().union(*(copies.addresses for copies in buckets))
+        for key, other in list(self._kept.items()):
+            if other not in buckets and not other.addresses.isdisjoint(addresses):
+                self._kept.pop(key, None)
+
     def claim(self) -> None:
         """Order the caller's streams after those that last used the copies."""
         if self._streams is None or not self._streams.are_current():
@@ -88,6 +95,7 @@ class WeightStore:
                 copies.holders = set()
 
     def release(self) -> None:
+        """Free the copies that no CUDA graph holds."""
         self._kept.clear()
 
 

@@ -107,7 +107,7 @@ class _Emitter:
         x = given["input"]
         is_split = self._analysis.is_split(x)
         shards = self._shards[x] if is_split else self._transfer("scatter", lookup(x), **self._layout(x))
-        self._outside.update([shards] if self._is_given(x) else [])
+        self._outside.update([shards] if self._is_given(x) or self._may_keep_shards(x) else [])
         others = [given.get(name) for name in _BATCH_NORM_ARGUMENTS]
         call = self._call(batch_norm_over_shards, self._split, shards, *fx.map_arg(others, lookup), name=node.name)
         inherit(call, node)
@@ -169,7 +169,7 @@ class _Emitter:
             self._fed[feed] = [
                 self._call(operator.getitem, parts, i, name=f"{name}_shard_{i}") for i in range(self._count)
             ]
-            if self._is_given(feed.node):
+            if self._is_given(feed.node) or self._may_keep_shards(feed.node):
                 self._outside |= {parts, *self._fed[feed]}
         # A block or a region hands on whole lists of shards.
         return self._fed.pop(feed) if feed.how == "carried" else self._fed[feed]
@@ -177,6 +177,11 @@ class _Emitter:
     def _is_given(self, node: fx.Node) -> bool:
         """Whether it is an argument that can go to the replicas at any time, straight from where it lies."""
         return node in self._program.arguments and not self._changes(node)
+
+    def _may_keep_shards(self, node: fx.Node) -> bool:
+        """Whether it is gathered for the user as soon as it is made, and its shards can serve the later stages."""
+        is_unchanged = node in self._analysis.gathered and not self._changes(node)
+        return self._program.lazy_results and is_unchanged and not Meta(node).joint_block
 
     def _changes(self, node: fx.Node) -> bool:
         return self._analysis.traces[node].result.storage in self._analysis.written
@@ -214,7 +219,10 @@ class _Emitter:
             options["order"] = value.order
         if len({device.type for device in self._program.devices}) > 1:
             options["dtype"] = value.dtype  # autocast has other rules on each type of device
-        is_users = node in self._analysis.gathered or any(user.op == "output" for user in node.users)
-        if self._program.lazy_results and is_users and not (node in self._analysis.gathered and self._changes(node)):
+        if self._may_keep_shards(node):
+            feeds = (feed for stage in self._program.schedule.stages for feed in stage.feeds)
+            returns = any(feed.node is node and feed.how == "scatter" for feed in feeds)
+            options |= {"lazy": True} | ({"returns": True} if returns else {})
+        elif self._program.lazy_results and self._analysis.is_split(node) and any(u.op == "output" for u in node.users):
             options["lazy"] = True
         return self._transfer("gather", self._shards[node], **options)

@@ -90,8 +90,8 @@ def saved_and_loaded(value, **options):
 
 def assert_same(actual, expected, tolerance=1e-4, where="result"):
     """Types, structure, devices and values. A lazy tensor counts as a plain one."""
-    kind = torch.Tensor if type(actual) is LazyTensor else type(actual)
-    assert kind is type(expected) or type(actual) is type(expected), f"{where}: {kind} is not {type(expected)}"
+    kinds = [torch.Tensor if type(value) is LazyTensor else type(value) for value in (actual, expected)]
+    assert kinds[0] is kinds[1], f"{where}: {kinds[0]} is not {kinds[1]}"
     if isinstance(expected, torch.Tensor):
         facts = [(t.shape, t.dtype, t.device, t.requires_grad) for t in (actual, expected)]
         assert facts[0] == facts[1], where

@@ -84,7 +84,7 @@ class JointLaunch(ReplayLaunch):
         state: list[Any] = [None] * self._state_size
         for position, tensor in zip((*self._region.local, *self.stage.owned), (*local, *owned), strict=True):
             state[position] = tensor
-        split = dataclasses.replace(split, spreader=None)  # a CUDA graph cannot put off a gather
+        split = dataclasses.replace(split, spreader=None, origins={})  # a CUDA graph cannot put off a gather
         step = _StepInRegion(split, self.stage.weights, copies)
         results = self._region.body.forward(step, split, state, *_torch.tree_unflatten(list(leaves), self._layout))
         values, layout = _torch.tree_flatten(results)

@@ -53,6 +53,7 @@ class StaticWeights:
         # With the masters' flags, but without their hooks and history.
         aliases = [master.detach().requires_grad_(master.requires_grad) for master in masters]
         self._weights = StageWeights(aliases, others, store)
+        store.prefer(self._weights.copies)
         self._buckets = self._weights.buckets
         self._pieces = [bucket.pieces(self._masters) for bucket in self._buckets]
         self._transfer_streams = list(dict.fromkeys(transfer_streams.values())) if masters else []

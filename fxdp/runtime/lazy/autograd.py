@@ -1,6 +1,6 @@
 """Gathering and scattering as autograd nodes that copy nothing between devices. The gradient between them is lazy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,65 +17,79 @@ Placement = Sequence[tuple[torch.device, int]]  # each shard's device and length
 
 
 def may_stay(shards: Sequence[Tensor], dim: int) -> bool:
-    """Whether the result that ``shards`` make up is to be a lazy tensor."""
+    """Whether a lazy tensor could hold ``shards``, here and now."""
     first, devices = shards[0], [shard.device for shard in shards]
     if len(shards) < 2 or type(first) is not Tensor or first.layout != torch.strided or first.is_quantized:
         return False
     # A checkpoint runs its block again, and other hooks or a mode would take the tensor for a plain one.
     if _torch.saved_tensor_hooks() is not None or _torch.is_being_watched():
         return False
-    is_large = sum(shard.nbytes for shard in shards) > lazy.PLAIN_BYTES and sum(s.shape[dim] for s in shards) > 1
-    return is_large and len({device.type for device in devices}) == 1 and are_default_streams(devices)
+    has_entries = sum(shard.shape[dim] for shard in shards) > 1 and any(shard.numel() for shard in shards)
+    return has_entries and len({device.type for device in devices}) == 1 and are_default_streams(devices)
+
+
+def is_large(shards: Sequence[Tensor]) -> bool:
+    return sum(shard.nbytes for shard in shards) > lazy.PLAIN_BYTES
+
+
+def gather_with(make: Callable[[], Tensor], shards: Sequence[Tensor], dim: int) -> Tensor:
+    """The tensor that ``make`` builds of ``shards``, with a backward that takes a lazy gradient as it lies."""
+    return _Gather.apply(make, dim, *shards)
 
 
 def gather_lazily(shards: Sequence[Tensor], dim: int, order: Sequence[int] | None, spreader: Spreader) -> Tensor:
-    """The tensor that ``shards`` make up along ``dim``. Nothing may write to them afterwards."""
-    return _Gather.apply(dim, order, spreader, *shards)
+    """The lazy tensor that ``shards`` make up along ``dim``. Nothing may write to them afterwards."""
+    return gather_with(lambda: lazy.lazy_tensor(shards, dim, order, spreader), shards, dim)
 
 
-def scatter_lazily(value: Tensor, dim: int, placement: Placement) -> Sequence[Tensor] | None:
+def scatter_as(value: Tensor, found: Operand, spreader: Spreader) -> Sequence[Tensor]:
+    """Shards that are known to hold ``value``, and whose gradients reach it as a lazy tensor."""
+    return _Scatter.apply(value, found, spreader)
+
+
+def scatter_lazily(value: Any, dim: int, placement: Placement) -> Sequence[Tensor] | None:
     """The shards of ``value``, if it is a lazy tensor that lies as ``placement`` asks."""
-    if lazy.split_axis(value) != dim or _torch.is_being_watched():
+    found = lazy.shards_of(value) if lazy.split_axis(value) == dim and not _torch.is_being_watched() else None
+    if found is None or found.placement != list(placement):
         return None
-    found = lazy.shards_of(value)  # type: ignore[arg-type]
-    return _Scatter.apply(value, found) if found and found.placement == list(placement) else None
+    return scatter_as(value, found, lazy.memory_of(value).spreader)
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, dim: int, order: Sequence[int] | None, spreader: Spreader, *shards: Tensor) -> Tensor:
+    def forward(ctx: Any, make: Callable[[], Tensor], dim: int, *shards: Tensor) -> Tensor:
         ctx.dim, ctx.placement = dim, Operand(shards, dim).placement
         ctx.set_materialize_grads(False)
-        return lazy.lazy_tensor(shards, dim, order, spreader)
+        return make()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return (None,) * (3 + len(ctx.placement))
+            return (None,) * (2 + len(ctx.placement))
         shards = scatter_lazily(grad, ctx.dim, ctx.placement)
         if shards is None:
             devices, lengths = zip(*ctx.placement, strict=True)
             shards = list(map(send, lazy.plain(grad).to_dense().split(lengths, ctx.dim), devices))
-        return None, None, None, *shards
+        return None, None, *shards
 
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: lazy.LazyTensor, found: Operand) -> tuple[Tensor, ...]:
-        ctx.dim, ctx.spreader = found.axis, lazy.memory_of(value).spreader
+    def forward(ctx: Any, value: Tensor, found: Operand, spreader: Spreader) -> tuple[Tensor, ...]:
+        ctx.dim, ctx.spreader = found.axis, spreader
         ctx.outlines = [(shard.shape, shard.device) for shard in found.shards]
         ctx.set_materialize_grads(False)
-        return tuple(found.shards)
+        return tuple(shard.detach() for shard in found.shards)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
         known = next((grad for grad in grads if grad is not None), None)
         if known is None:
-            return None, None
+            return None, None, None
         shards = [
             torch.zeros(shape, dtype=known.dtype, device=device) if grad is None else grad.to_dense()
             for grad, (shape, device) in zip(grads, ctx.outlines, strict=True)
         ]
         if _torch.is_being_watched() or not are_default_streams(device for _, device in ctx.outlines):
-            return torch.cat([send(shard, shards[0].device) for shard in shards], ctx.dim), None
-        return gather_lazily(shards, ctx.dim, None, ctx.spreader), None
+            return torch.cat([send(shard, shards[0].device) for shard in shards], ctx.dim), None, None
+        return gather_lazily(shards, ctx.dim, None, ctx.spreader), None, None

@@ -54,8 +54,7 @@ class LazyTensor(Tensor):
             result = first._fxdp_memory.spreader(func, tuple(args), kwargs)
             if result is not NotImplemented:
                 return result
-        with _torch.without_subclass_functions():
-            return func(*args, **kwargs)
+        return call_on_lazy(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,6 +73,21 @@ class LazyTensor(Tensor):
 
     def as_subclass(self, cls: type) -> Any:
         return _torch.past_dispatch(Tensor.as_subclass, gathered(self, for_any_stream=True), cls)
+
+
+def call_on_lazy(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a torch function, whose operators gather what they need.
+
+    A few, such as ``x[i] = y``, take an address before they run any operator. Those are refused, and called again.
+    """
+    with _torch.without_subclass_functions():
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            if _NO_DATA not in str(error):
+                raise
+        _torch.tree_map_only(LazyTensor, gathered, (args, kwargs))
+        return function(*args, **kwargs)
 
 
 def _reader(name: str) -> Callable:

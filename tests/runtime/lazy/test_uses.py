@@ -35,6 +35,12 @@ def assigned_to_data(h):
     return other * 2
 
 
+def assigned_to_a_slice(h):
+    other = torch.zeros(ROWS, STEPS + 1, WIDTH, device=h.device)
+    other[:, 1:] = h
+    return other.square().mean()
+
+
 def with_other_data(h):
     h.data = torch.ones_like(h)
     return h.sum()
@@ -84,6 +90,8 @@ GATHERED = {
     "a write through .data": lambda h: h.data.add_(1).sum(),
     "a write through detach": lambda h: h.detach().clamp_(min=0).sum(),
     "an assignment": lambda h: h.__setitem__((slice(None), 0), 5.0),
+    "an assignment of a tensor": lambda h: h.__setitem__((slice(None), 0), h[:, 1] * 2),
+    "an assignment to another": assigned_to_a_slice,
     "an in-place activation": lambda h: F.relu(h, inplace=True).sum(),
     "out=": lambda h: torch.mul(torch.ones(h.shape, device=h.device), 2, out=h.detach()).sum(),
     "a change of shape": lambda h: h.detach().transpose_(1, 2).sum(2),
