@@ -35,14 +35,18 @@ from fxdp.runtime.blame import add_note
 from fxdp.threaded.form import ReplicaForm
 from fxdp.threaded.generation import (
     callbacks_in,
+    decoded_tokens,
     generation_config,
     is_decoding_loop,
+    tokens_per_step,
+    unknown_code,
     what_couples_rows,
     whole_arguments,
 )
 
 _ASKED_FOR = 'capture="eager"'
 _ONE_ROW = "the batch has a single row"
+_SHORT_STEPS = "its decoding steps have too little work to pay for launching them on each device"
 
 
 class Dispatcher:
@@ -68,6 +72,7 @@ class Dispatcher:
         self._is_transformers_generate = config is not None
         self._is_loop = options.capture == "auto" and is_decoding_loop(model, method)
         self._may_be_lazy = True
+        self._needs_all_memory = False  # a decoding loop has not fitted on the first device
         self._methods: dict[str, Dispatcher] = {}
         self._has_devices = False
 
@@ -207,9 +212,9 @@ class Dispatcher:
         given = callbacks_in(call) if self._is_transformers_generate else []
         return next((name for name in given if name not in self.options.in_dims), None)
 
-    def _run_single(self, call: Call, reason: str) -> Any:
+    def _run_single(self, call: Call, reason: str, redirects: bool = True) -> Any:
         call = call.to(self._home)
-        with self._eager_redirect():
+        with self._eager_redirect() if redirects else nullcontext():
             output = _torch.uncompiled(self._callee)(*call.args, **call.kwargs)
         result = self._result(self._apply_criterion(output, call), output) if call.target_key else output
         self._conclude(self._islands_outcome(Record(), reason))
@@ -308,9 +313,14 @@ class Dispatcher:
                 self._show(self._islands_outcome(scope.record, "another method called a part of the model"))
         return result
 
-    def has_work(self, part: nn.Module) -> bool:
+    def has_work(self, part: nn.Module, kwargs: dict[str, Any]) -> bool:
         """Whether `call_part` could spread anything of ``part``."""
-        return len(self.options.devices) > 1 and self._islands.module_site(part).planner is not None
+        if len(self.options.devices) < 2 or self._islands.module_site(part).planner is None:
+            return False
+        if (tokens := decoded_tokens(kwargs)) is None or self._islands.pays_to_decode(part, tokens):
+            return True
+        self._show(self._islands_outcome(Record(), _SHORT_STEPS))
+        return False
 
     def _islands_outcome(self, record: Record, reason: str) -> Outcome:
         """Describe a call in islands. One without any island has used one device."""
@@ -332,12 +342,21 @@ class Dispatcher:
     def _run_loop(self, call: Call) -> Any:
         """Run a decoding loop, per shard only if that changes nothing. A trace would unroll it."""
         reason = f"{self._method} is a loop, which a trace would have to unroll"
-        if self._is_transformers_generate and call.rows > 1:
-            coupling = self._callback(call) or what_couples_rows(self.model, self._method, call)
-            if coupling is None:
-                return self._run_replicas(call, reason)
-            reason += f", and with {coupling} its rows may not be independent"
-        return self._run_islands(call, reason)
+        if not self._is_transformers_generate or call.rows < 2:
+            return self._run_islands(call, reason)
+        unknown = self._callback(call) or unknown_code(self.model, self._method)
+        coupling = unknown or what_couples_rows(self.model, self._method, call)
+        tokens = tokens_per_step(self.model, self._method, call)
+        if not self._islands.pays_to_decode(self.model, tokens) and (coupling or not self._needs_all_memory):
+            try:
+                return self._run_single(call, _SHORT_STEPS, redirects=bool(unknown))
+            except torch.OutOfMemoryError:
+                if coupling:
+                    raise
+                self._needs_all_memory = True
+        if coupling is None:
+            return self._run_replicas(call, reason)
+        return self._run_islands(call, f"{reason}, and with {coupling} its rows may not be independent")
 
     def _run_replicas(self, call: Call, reason: str) -> Any:
         step = self._replica_form.step(call, self._apply_criterion, self._planner, self._resources.graphs)

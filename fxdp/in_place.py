@@ -70,7 +70,7 @@ class InPlace(_torch.Attachment):
         recomputation.record((self, id(module)), is_whole)
         if is_whole and type(module).__call__ is nn.Module.__call__:  # any other ``__call__`` has run already
             return dispatcher.call(args, kwargs)
-        if dispatcher.has_work(module):
+        if dispatcher.has_work(module, kwargs):
             return dispatcher.call_part(module, args, kwargs)
         return _call_plainly(module, args, kwargs)
 

@@ -11,6 +11,7 @@ from torch import nn
 from fxdp import _torch, tree
 from fxdp.capture.batchnorm import process_group_name
 from fxdp.graph_form.planner import Plan, Planner
+from fxdp.islands import costs
 from fxdp.options import Options
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.lazy.memory import Spreader
@@ -54,6 +55,7 @@ class Site:
     Attributes:
         planner: Shared by like layers; ``None`` for a module without a weight matrix, which is not worth a trace.
         is_lazy: Whether it may still hold an uninitialized weight.
+        fewest_tokens: From how many tokens on it pays to spread a decoding step, once that has been asked.
         small: For each shape of the arguments at which spreading does not pay, the reason.
         graphs: The CUDA graphs of its first, second and later calls within one call of the net.
     """
@@ -61,6 +63,7 @@ class Site:
     number: int
     planner: Planner | None
     is_lazy: bool = False
+    fewest_tokens: int | None = None
     small: dict[Hashable, str] = field(default_factory=dict)
     graphs: dict[int, CudaGraphCache] = field(default_factory=dict)
 
@@ -133,6 +136,12 @@ class Registry:
             if owner is not None:
                 self._by_weights[key] = weakref.ref(owner), site
         return site
+
+    def pays_to_decode(self, module: nn.Module, tokens: int) -> bool:
+        site = self.module_site(module)
+        if site.fewest_tokens is None:
+            site.fewest_tokens = costs.fewest_decoded_tokens(module, self.options.devices)
+        return tokens >= site.fewest_tokens
 
     def _is_split_norm(self, module: nn.Module) -> bool:
         """Whether plain Python would give this BatchNorm other statistics than were asked for."""

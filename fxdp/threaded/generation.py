@@ -29,6 +29,7 @@ _CALLBACKS = (
 )
 # With these, a shard that ends early lacks values, or the caller's own object is written.
 _WHOLE_BATCH_SETTINGS = ("return_dict_in_generate", "past_key_values", "negative_prompt_ids")
+_STEP_INPUTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 _KNOWN_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
 
 
@@ -67,12 +68,22 @@ def callbacks_in(call: Call) -> list[str]:
 
 
 def what_couples_rows(model: nn.Module, path: str, call: Call) -> str | None:
-    """What may make transformers' ``generate`` give a shard other results than the whole batch; ``None`` if nothing."""
+    """The setting or layer with which transformers' ``generate`` gives a shard other results than the whole batch."""
     config = generation_config(model, path)
     for name in _WHOLE_BATCH_SETTINGS:
         value = _setting(name, call, config)
         if value is not None and value is not False:
             return name
+    if cache := next((name for name, value in call.values.items() if _is_cache(value)), None):
+        return cache
+    for name, module in follow(model, path.rpartition(".")[0]).named_modules():
+        if isinstance(module, _torch.BatchNorm) and (module.training or module.running_mean is None):
+            return f"the batch statistics of {name}"
+    return None
+
+
+def unknown_code(model: nn.Module, path: str) -> str | None:
+    """Code that transformers' ``generate`` runs and that comes from no known library; ``None`` if there is none."""
     if _torch.global_module_hooks() != ((), (), (), ()):
         return "a global module hook"
     for name, module in follow(model, path.rpartition(".")[0]).named_modules():
@@ -80,9 +91,26 @@ def what_couples_rows(model: nn.Module, path: str, call: Call) -> str | None:
         code = [module.forward, *hooks, *([module.generate] if hasattr(module, "generate") else [])]
         if not all(map(_is_from_known_library, code)):
             return f"the code of {name or 'the model'}"
-        if isinstance(module, _torch.BatchNorm) and (module.training or module.running_mean is None):
-            return f"the batch statistics of {name}"
     return None
+
+
+def tokens_per_step(model: nn.Module, path: str, call: Call) -> int:
+    """How many tokens each decoding step of transformers' ``generate`` makes."""
+    config = generation_config(model, path)
+    return call.rows * max(_setting(name, call, config) or 1 for name in ("num_beams", "num_return_sequences"))
+
+
+def decoded_tokens(kwargs: Mapping[str, Any]) -> int | None:
+    """How many tokens a call of a transformers model adds to its cache; ``None`` if it is no decoding step."""
+    if torch.is_grad_enabled() or not any(map(_is_cache, kwargs.values())):
+        return None
+    given = (kwargs.get(name) for name in _STEP_INPUTS)
+    return next((value.shape[:2].numel() for value in given if isinstance(value, Tensor)), None)
+
+
+def _is_cache(value: Any) -> bool:
+    """By its class, as the name of the argument differs between models and between releases."""
+    return any(kind.__name__.endswith("Cache") and _is_from_known_library(kind) for kind in type(value).__mro__)
 
 
 def _is_from_known_library(function: Any) -> bool:

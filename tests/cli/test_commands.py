@@ -6,8 +6,14 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
+import fxdp
 from fxdp.cli import main
+from fxdp.cli.bench.causes import verdict
+from fxdp.cli.bench.steps import Timing
+from fxdp.cli.running import DeviceChoice
+from fxdp.virtual import traffic
 from tests.support import ROOT
 from tests.support.commands import python
 
@@ -101,6 +107,36 @@ def test_bench_times_all_three_and_says_what_the_times_are_worth(command):
     assert status == 0 and "say nothing about GPUs" in out and "graph form" in out
     assert all(float(row(out, name)[0]) > 0 for name in ("fxdp", "one device", "nn.DataParallel"))
     assert "[3/3] nn.DataParallel" in err and "[3/3]" not in out
+
+
+@pytest.mark.parametrize(
+    ("ours", "report", "gpus", "words"),
+    [
+        ({"steps": [5.0]}, {}, 2, "fxdp is 2.00 times as fast"),
+        ({}, {"form": "single", "spread": 0.0}, 2, "only the first device"),
+        ({}, {"spread": 0.4}, 2, "Only 40% of the multiply-adds"),
+        ({}, {}, 1, "share a GPU"),
+        ({"host": 19.0}, {"graph_replays": 0}, 2, "takes 19.0 of the step's 20.0 ms: without CUDA graphs"),
+        ({"host": 19.0}, {}, 2, "takes 19.0 of the step's 20.0 ms. A larger batch"),
+        ({"trained_bytes": 440 * 10**6}, {}, 2, "440 MB each of weights and gradients"),
+        ({}, {}, 2, "copies of the batch and the results"),
+    ],
+)
+def test_bench_says_why_one_device_is_faster(ours, report, gpus, words):
+    made = fxdp.Report(**{"rows": (), "form": "graph", "reason": "", "devices": (), "graph_replays": 8} | report)
+    timing, choice = Timing(**{"steps": [20.0], "report": made} | ours), DeviceChoice([torch.device("cuda")] * 2, gpus)
+    text = verdict(timing, Timing(steps=[10.0]), choice)
+    assert words in text and text.startswith("One device is 2.00 times as fast") == (timing.median > 10)
+
+
+def test_bench_sends_the_weights_in_each_training_step(command):
+    source, sent = "model = nn.Linear(256, 256)", []
+    for steps in ("1", "3"):
+        traffic.clear()
+        status, out, _ = command("bench", source, "--input", "2x256", "--steps", steps, "--capture", "graph")
+        sent.append(traffic[1])
+    assert status == 0 and "times as fast as" in out
+    assert sent[1] - sent[0] > 2 * 2 * 256 * 256 * 4  # two more steps of both fxdp and stock
 
 
 def test_bench_takes_a_crash_of_stock_for_a_result(command):

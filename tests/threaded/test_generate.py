@@ -1,11 +1,14 @@
 """transformers' ``generate`` through `net.run` gives one device's tokens."""
 
+import inspect
+
 import pytest
 import torch
 import transformers
 
 import fxdp
 from fxdp import virtual
+from fxdp.islands import costs
 from tests.support.parity import assert_same, tensors_in
 
 pytestmark = pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
@@ -139,3 +142,63 @@ def test_a_callback_that_tells_rows_by_number_sees_the_whole_batch(devices):
     virtual.products.clear()
     assert_same(net.run("generate", ids, **settings), expected)
     assert all(virtual.products[device.index] for device in devices)
+
+
+def test_a_cache_of_the_callers_is_filled_under_whichever_name_it_has(devices):
+    model = gpt2().eval()
+    net, ids = fxdp.parallelize(model, devices), torch.randint(7, 16, (6, 3)).to(devices[0])
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    ours, theirs = transformers.DynamicCache(), transformers.DynamicCache()
+    tokens = net.run("generate", ids, max_new_tokens=3, **{name: ours})
+    assert_same(tokens, model.generate(ids, max_new_tokens=3, **{name: theirs}))
+    assert_same(ours.layers[0].keys, theirs.layers[0].keys)
+
+
+@pytest.fixture
+def as_on_gpus(devices, monkeypatch):
+    """A model and its prompts, on devices whose launches count as a GPU's do."""
+    monkeypatch.setattr(costs, "has_launch_cost", lambda device: True)
+    return gpt2().eval().to(devices[0]), torch.randint(7, 16, (6, 3)).to(devices[0])
+
+
+@pytest.mark.parametrize("settings", [{}, {"logits_processor": [lambda ids, scores: scores.flip(0)]}])
+def test_on_gpus_short_decoding_steps_stay_on_one_device(devices, as_on_gpus, settings):
+    model, ids = as_on_gpus
+    net = fxdp.parallelize(model, devices)
+    with pytest.warns(fxdp.FxdpWarning, match="decoding steps have too little work"):
+        tokens = net.run("generate", ids, max_new_tokens=4, **settings)
+    assert_same(tokens, model.generate(ids, max_new_tokens=4, **settings))
+    assert (fxdp.report(net).form, fxdp.report(net).traces) == ("single", 0)
+
+
+def test_on_gpus_short_decoding_steps_of_a_model_in_place_are_not_traced(devices, as_on_gpus, released):
+    model, ids = as_on_gpus
+    expected = model.generate(ids, max_new_tokens=4)
+    assert_same(fxdp.parallelize_(model, devices).generate(ids, max_new_tokens=4), expected)
+    assert (fxdp.report(model).form, fxdp.report(model).traces) == ("single", 0)
+
+
+def test_on_gpus_enough_rows_and_beams_are_spread(devices, as_on_gpus, monkeypatch):
+    model, ids = as_on_gpus
+    monkeypatch.setattr(costs, "_MULTIPLY_ADDS", 4096)
+    assert len(ids) < costs.fewest_decoded_tokens(model, devices) <= 3 * len(ids)
+    net, settings = fxdp.parallelize(model, devices), {"max_new_tokens": 4, "num_beams": 3}
+    assert_same(net.run("generate", ids, **settings), model.generate(ids, **settings))
+    assert fxdp.report(net).form == "replica"
+
+
+def test_on_gpus_a_batch_that_does_not_fit_on_one_device_is_spread(devices, as_on_gpus, monkeypatch):
+    model, ids = as_on_gpus
+    expected, embed, refused = model.generate(ids, max_new_tokens=4), torch.nn.functional.embedding, []
+
+    def with_little_memory(tokens, *args, **kwargs):
+        if len(tokens) == len(ids):
+            refused.append(tokens)
+            raise torch.OutOfMemoryError
+        return embed(tokens, *args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "embedding", with_little_memory)
+    net = fxdp.parallelize(model, devices)
+    for _ in range(2):
+        assert_same(net.run("generate", ids, max_new_tokens=4), expected)
+    assert (fxdp.report(net).form, len(refused)) == ("replica", 1)

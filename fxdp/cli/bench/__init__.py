@@ -70,14 +70,16 @@ def _table(timings: dict[str, "Timing"], ours: "Timing") -> str:
 
 
 def _remarks(timings: dict[str, "Timing"], choice: running.DeviceChoice) -> list[str]:
-    from fxdp.cli.bench.steps import ONE_DEVICE
+    from fxdp.cli.bench.causes import verdict
+    from fxdp.cli.bench.steps import FXDP, ONE_DEVICE
     from fxdp.cli.report.verdicts import crash
 
     crashes = {name: crash(timing.error).detail for name, timing in timings.items() if timing.error}
     if len(crashes) == len(timings):
         advice = "If backward is at fault, --eval times forward alone."
         return [f"Even on one device, the model {crashes[ONE_DEVICE]}", advice]
-    lines = [f"{name} {detail}" for name, detail in crashes.items()]
+    lines = [] if crashes.keys() & {FXDP, ONE_DEVICE} else [verdict(timings[FXDP], timings[ONE_DEVICE], choice)]
+    lines += [f"{name} {detail}" for name, detail in crashes.items()]
     lines += [timing.remark for timing in timings.values() if timing.remark]
     if not choice.gpus:
         lines.append("These times are from the CPU, and say nothing about GPUs.")

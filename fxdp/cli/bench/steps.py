@@ -22,6 +22,7 @@ from fxdp.cli.target import Target
 from fxdp.cli.target.inputs import with_criterion
 from fxdp.devices.links import send_all
 from fxdp.devices.redirect import EagerRedirect
+from fxdp.reporting import Report
 
 # Stock comes last, since some of its failures leave CUDA unusable.
 FXDP, ONE_DEVICE, STOCK = CONTENDERS = ("fxdp", "one device", "nn.DataParallel")
@@ -31,10 +32,18 @@ _MOST_STEPS, _BUDGET_MS = 30, 3000
 
 @dataclass
 class Timing:
-    """One contender's times in milliseconds, until the devices have finished, or its error."""
+    """One contender's times in milliseconds, until the devices have finished, or its error.
+
+    Attributes:
+        host: The median time until the step's last launch.
+        trained_bytes: The size of the weights that a training step changes.
+    """
 
     warm_up: float = 0.0
     steps: list[float] = field(default_factory=list)
+    host: float = 0.0
+    trained_bytes: int = 0
+    report: Report | None = None
     remark: str = ""
     error: Exception | None = None
 
@@ -78,7 +87,7 @@ class Bench:
         net = running.parallelize_target(target, self._choice, self._options)
         timing, made = self._measure(net, target), report(net)
         replays = f", {'with' if made.graph_replays else 'without'} CUDA graphs" if self._choice.gpus else ""
-        return replace(timing, remark=f"fxdp ran in the {made.form} form ({made.reason}){replays}.")
+        return replace(timing, report=made, remark=f"fxdp ran in the {made.form} form ({made.reason}){replays}.")
 
     def _time_plain(self, name: str) -> Timing:
         target = self._copy_at_home()
@@ -102,14 +111,21 @@ class Bench:
         return replace(self._measure(redirected, target), remark=remark)
 
     def _measure(self, call: Callable, target: Target) -> Timing:
+        trained = [
+            weight for weight in _modules(target).parameters() if weight.requires_grad and not self._options.eval
+        ]
+
         def take() -> Sample:
             args, kwargs = twin_of(self._arguments)  # the model may write to them
             _modules(target).zero_grad()
+            torch.autograd.graph.increment_version(trained)  # as an optimizer does, so that fxdp sends them again
             return time_once(lambda: self._step(call, args, kwargs), self._choice.synchronize)
 
         warm_up, wanted = sum(take().wall_ms for _ in range(FIRST_STEPS)), self._options.steps
         samples = [take() for _ in range(wanted)] if wanted else repeat(take, _BUDGET_MS, _MOST_STEPS)
-        return Timing(warm_up, [sample.wall_ms for sample in samples])
+        host = statistics.median(sample.host_ms for sample in samples)
+        trained_bytes = sum(weight.numel() * weight.element_size() for weight in trained)
+        return Timing(warm_up, [sample.wall_ms for sample in samples], host, trained_bytes)
 
     def _step(self, call: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
         with torch.set_grad_enabled(not self._options.eval):
