@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxdp import _torch
 from fxdp.runtime.blame import as_replica, current_replica
+from fxdp.runtime.kept_draws import are_draws_kept, checkpoint_contexts
 
 
 class Mode(NamedTuple):
@@ -66,9 +67,10 @@ class Checkpointed(ProgramPart):
             return self.body.forward(*args)
         body = functools.partial(self.body.forward, *args[: self.buffers_written])  # checkpoint would refuse them
         inputs = args[self.buffers_written :]
-        return checkpoint(
-            body, *inputs, use_reentrant=False, preserve_rng_state=self.draws, early_stop=self.stops_early
-        )
+        options: dict[str, Any] = {"preserve_rng_state": self.draws}
+        if self.draws and are_draws_kept.get():
+            options = {"preserve_rng_state": False, "context_fn": checkpoint_contexts}
+        return checkpoint(body, *inputs, use_reentrant=False, early_stop=self.stops_early, **options)
 
 
 def apply_function(forward: nn.Module, backward: nn.Module, constant: tuple[int, ...], *args: Any) -> tuple:

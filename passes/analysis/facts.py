@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fxdp import _torch
+from fxdp.runtime.kept_draws import draws
 
 Size = Any  # an int or a sympy expression
 
@@ -88,8 +89,7 @@ class Op:
 
     @property
     def draws(self) -> bool:
-        is_off = self.args.get("dropout_p") == 0 or self.args.get("train") is False
-        return torch.Tag.nondeterministic_seeded in self.op.tags and not is_off
+        return draws(self.op, self.args)
 
     @property
     def selecting_mask(self) -> Value | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from fxdp import _torch
-from fxdp.passes.analysis.facts import Value, symbols_in
+from fxdp.passes.analysis.facts import symbols_in
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.codegen.stages import StagePlan, Unit, nodes_of
 from fxdp.passes.meta import Meta
@@ -126,9 +126,8 @@ def _obstacle(program: Program, unit: Unit) -> Obstacle | None:
         stays_out = not is_stage and (trace.draws or _is_on_host(program, node) or Meta(node).assertion)
         if stays_out or node.op == "output" or any(op.needs_host for op in trace.ops):
             return location(node), f"{operator_name(node)} needs the host"
-        is_differentiable = any(isinstance(value, Value) and value.requires_grad for value in trace.results)
-        if trace.draws and ((Meta(node).block and is_differentiable) or Meta(node).joint_block):
-            return location(node), "random numbers in a checkpointed block"
+        if trace.draws and Meta(node).joint_block:
+            return location(node), "random numbers beside BatchNorm in a checkpointed block"
         if node.target is as_leaf and not any(map(needs_grad, sources)):
             return location(node), "a result that needs a gradient although no input does"
     return None

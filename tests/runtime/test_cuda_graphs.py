@@ -242,6 +242,39 @@ def test_checkpointed_block(graph_devices):
     follows_with_replays(model_of(lambda self, x: checkpoint(layers, self, x, use_reentrant=False)), graph_devices)
 
 
+DRAWS = {
+    "dropout": F.dropout,
+    "fused dropout": lambda h: torch.native_dropout(h.mT, 0.3, True)[0].mT.view(len(h), -1).view_as(h),
+    "in place": lambda h: F.dropout(h * 2, inplace=True),
+    "attention": lambda h: F.scaled_dot_product_attention(*[h.repeat(1, 1, 4)[:, None]] * 3, dropout_p=0.4)[
+        :, 0, :, :4
+    ],
+    "drop path": lambda h: h * h.new_empty(len(h), 1, 1).bernoulli_(0.5).div_(0.5),
+    "noise": lambda h: h * torch.randn_like(h).mul_(2),
+    "rrelu": lambda h: F.rrelu(h, training=True),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_random_numbers_in_a_checkpointed_block_are_those_of_its_forward(graph_devices, draw):
+    def block(self, x):
+        return self.b(DRAWS[draw](self.a(DRAWS[draw](x)).tanh()))
+
+    model = model_of(lambda self, x: checkpoint(block, self, self.a(x), use_reentrant=False))(graph_devices[0])
+    x, runs = torch.randn(8, 5, 4), []
+    for net in (fxdp.parallelize(m, graph_devices, cuda_graphs=on) for m, on in twins(model)):
+        torch.manual_seed(1)
+        outputs = []
+        for _ in range(4):
+            outputs.append(net(x))
+            outputs[-1].square().sum().backward()
+        runs.append((outputs, gradients(net), replays(net)))
+    assert_same(runs[0][:2], runs[1][:2])
+    outputs, _, count = runs[0]
+    assert count >= 3 * 2 * 2  # forward and backward on each replica, from the second step on
+    assert not torch.equal(outputs[-1], outputs[-2])
+
+
 @pytest.mark.parametrize(
     "edit",
     [

@@ -15,6 +15,7 @@ from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.cuda_graphs.overlap import ArrivingWeights, GradientPacker, leaves_behind
 from fxdp.runtime.cuda_graphs.static_weights import ReplicaBucket, StaticWeights
 from fxdp.runtime.data_edits import follow_edits
+from fxdp.runtime.kept_draws import keeping_draws
 from fxdp.runtime.shards import Shards
 
 # Runs the stage on (each group's weights, owned buffers, inputs).
@@ -96,10 +97,11 @@ class Segment:
             weights = [list(map(_leaf, group.weights, group.trainable)) for group in groups]
             return weights, list(map(_leaf, self._inputs, self._wanted))
 
-        self.stream.warm_up(lambda: self._rehearse(body, *leaves()))
-        weights, inputs = leaves()
-        arriving = [ArrivingWeights(own, group.awaited) for own, group in zip(weights, groups, strict=True)]
-        self._forward, roots = self.stream.capture(lambda: body(arriving, self._owned, inputs))
+        with keeping_draws():
+            self.stream.warm_up(lambda: self._rehearse(body, *leaves()))
+            weights, inputs = leaves()
+            arriving = [ArrivingWeights(own, group.awaited) for own, group in zip(weights, groups, strict=True)]
+            self._forward, roots = self.stream.capture(lambda: body(arriving, self._owned, inputs))
         self._history, self._buckets = (weights, inputs, roots), [group.buckets for group in groups]
         self.outputs = [root.detach() for root in roots]
         self.differentiable = [root.requires_grad for root in roots]

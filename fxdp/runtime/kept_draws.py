@@ -1,0 +1,80 @@
+"""Random numbers in a checkpointed block of a CUDA graph. No generator can be rewound there, so they are kept."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp import _torch
+
+aten = torch.ops.aten
+
+are_draws_kept = ContextVar("are_draws_kept", default=False)
+
+
+@contextmanager
+def keeping_draws() -> Iterator[None]:
+    token = are_draws_kept.set(True)
+    try:
+        yield
+    finally:
+        are_draws_kept.reset(token)
+
+
+def draws(op: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether an ATen operator draws random numbers, given its arguments by name."""
+    is_off = arguments.get("dropout_p") == 0 or arguments.get("train") is False
+    return torch.Tag.nondeterministic_seeded in op.tags and not is_off
+
+
+def checkpoint_contexts() -> tuple[Any, Any]:
+    """A checkpoint's ``context_fn``, for one recomputation. Of a fused dropout only the mask is kept."""
+    kept: deque[Any] = deque()
+    return _Keep(kept), _Reuse(kept)
+
+
+class _OnDraws(_torch.TorchDispatchMode):
+    def __init__(self, kept: deque) -> None:
+        super().__init__()
+        self.kept = kept
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, formal = kwargs or {}, _torch.schema(op).arguments
+        given = {arg.name: arg.default_value for arg in formal} | kwargs
+        given |= {arg.name: value for arg, value in zip(formal, args, strict=False)}
+        if not draws(op, given):
+            return op(*args, **kwargs)
+        written = [given[arg.name] for arg in formal if arg.alias_info and arg.alias_info.is_write]
+        return self.draw(op, args, kwargs, written)
+
+
+class _Keep(_OnDraws):
+    def draw(self, op: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        result = op(*args, **kwargs)
+        if op is aten.native_dropout.default:
+            self.kept.append(result[1].detach())
+        else:  # copies, as the block may go on to change them
+            returned = next((place for place, tensor in enumerate(written) if tensor is result), None)
+            copies = _torch.tree_map_only(Tensor, Tensor.clone, (result if returned is None else None, written))
+            self.kept.append((returned, *copies))
+        return result
+
+
+class _Reuse(_OnDraws):
+    def draw(self, op: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        if op is aten.native_dropout.default:
+            return _dropped(args[0], mask := self.kept.popleft(), args[1]), mask
+        returned, result, contents = self.kept.popleft()
+        for tensor, content in zip(written, contents, strict=True):
+            tensor.copy_(content)
+        return result if returned is None else written[returned]
+
+
+def _dropped(x: Tensor, mask: Tensor, rate: float) -> Tensor:
+    """What the fused dropout made of ``x``, in the same memory format."""
+    result = aten.native_dropout_backward(x, mask, 1 / (1 - rate) if rate < 1 else 0.0)
+    return result if result.stride() == mask.stride() else torch.empty_like(mask, dtype=x.dtype).copy_(result)
