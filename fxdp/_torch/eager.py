@@ -45,6 +45,10 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
 def versions(tensors: list[Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]
 

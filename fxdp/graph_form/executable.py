@@ -68,6 +68,7 @@ class Request:
         remote: For each blank among the inputs, by ``id``, the tensor on another device that it stands for.
         spreader: Serves the functions of its lazy results; ``None`` to have plain ones.
         is_island: The arguments come from the user's own code, and stay where they are.
+        stores_arguments: It only reads its arguments, so the store may keep the copies of weights among them.
         site: Tells it from the like layers that share its planner.
         judge: Sees the program's spread, and whether it is poorly split, and raises to have another axis tried.
         check: Sees the program and its work before it runs, and may raise `Declined`.
@@ -86,6 +87,7 @@ class Request:
     spreader: Spreader | None = None
     compile_only: bool = False
     is_island: bool = False
+    stores_arguments: bool = False
     site: Hashable = None
     judge: Callable[[float, bool], None] | None = None
     check: Callable[["Executable", Work], None] | None = None
@@ -168,6 +170,8 @@ class Executable:
             for written in (args[position] for position in self._written if args[position].is_leaf):
                 edits.touch(written)
         step = self._step(split, request, args)
+        if request.stores_arguments:
+            step.split = replace(step.split, lease=step.lease)
         if isinstance(step, JointStep):
             module = emit_for(self._program, len(split.devices), self._regions)
         try:
@@ -180,6 +184,8 @@ class Executable:
             if isinstance(error, torch.OutOfMemoryError):  # of which one device would have even less
                 raise
             raise OperatorFailed(f"an operation raised {type(error).__name__} in the graph") from error
+        finally:
+            split.origins.clear()  # what an error leaves there is in a cycle through autograd, which is never collected
 
     def _split_for(self, request: Request, args: Sequence[Any]) -> Split:
         """The split of this batch. An island takes that of a lazy argument, whose rows may have been merged or cut."""

@@ -188,6 +188,7 @@ class Scope(OneDevice):
         call = island_call(args, kwargs, self.device)
         request = Request(_callee(part), call, is_island=True, site=site)
         request.weights, request.spreader = self._registry.weights, self._registry.spreader
+        request.stores_arguments = not is_module and any(part is function for function in costs.HEAVY_FUNCTIONS)
         if is_graphed and _torch.saved_tensor_hooks() is None:
             request.graphs = self._registry.graphs_of(site, occurrence, torch.is_grad_enabled())
         if is_repeat:

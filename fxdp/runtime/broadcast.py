@@ -9,26 +9,27 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
-from fxdp.devices.collectives import fan_in, fan_out
+from fxdp.devices.collectives import fan_in
 from fxdp.devices.links import send
 from fxdp.devices.streams import CallerStreams, is_capturing
 from fxdp.devices.subclasses import dressed_like, stripped
 from fxdp.runtime.buckets import is_plain, plan_buckets
-from fxdp.runtime.weight_store import StageWeights, WeightStore
+from fxdp.runtime.lease import Lease
+from fxdp.runtime.weight_store import StageWeights
 
 
 def broadcast(
-    tensors: Sequence[Tensor], replicas: Mapping[int, torch.device], store: WeightStore | None = None
+    tensors: Sequence[Tensor], replicas: Mapping[int, torch.device], lease: Lease | None = None
 ) -> list[list[Tensor]]:
-    """Differentiable copies of ``tensors`` for each of ``replicas``: fresh, or else in ``store`` and only to be read.
+    """Differentiable copies of ``tensors`` for each of ``replicas``: fresh, or else from the store and only to be read.
 
     Gradients are summed in a fixed order. A tensor that no copy of is used gets ``None``.
     """
     if not tensors or not replicas:
         return [[] for _ in replicas]
     if _torch.is_being_watched() or is_capturing(replicas.values()):  # the user's own recording must hold each copy
-        store = None
-    _, *copies = _Broadcast.apply(replicas, store, *map(stripped, tensors))
+        lease = None
+    _, *copies = _Broadcast.apply(replicas, lease, *map(stripped, tensors))
     starts = range(0, len(copies), len(tensors))
     return [list(map(dressed_like, tensors, copies[start : start + len(tensors)])) for start in starts]
 
@@ -42,7 +43,7 @@ class _Broadcast(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, replicas: Mapping[int, torch.device], store: WeightStore | None, *tensors: Tensor
+        ctx: Any, replicas: Mapping[int, torch.device], lease: Lease | None, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         devices = replicas.values()
         ctx.set_materialize_grads(False)
@@ -51,10 +52,12 @@ class _Broadcast(torch.autograd.Function):
         copies: list[list[Any]] = [
             [None if is_plain(tensor) else send(tensor, device, copy=True) for tensor in tensors] for device in devices
         ]
-        weights = StageWeights(tensors, replicas, store)
+        weights = StageWeights(tensors, replicas, lease.store if lease else None)
         for number in weights.outdated():
-            fan_out([weights.pack(number), *(weights.copies[number].flats[replica] for replica in replicas)])
+            weights.send(number)
             weights.mark_sent(number)
+        if lease:
+            lease.add(weights)
         for bucket, held in zip(weights.buckets, weights.copies, strict=True):
             for own, replica in zip(copies, replicas, strict=True):
                 for index, view in zip(bucket.members, bucket.views(held.flats[replica]), strict=True):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 _ROW_WORDS = 64
-_CHUNK_ROWS = 2**17  # 32 MiB at a time, which bounds the temporaries
+_CHUNK_ROWS = 2**16  # 16 MiB at a time, which bounds the temporaries
 
 
 @functools.cache
@@ -20,7 +20,7 @@ def _factors(device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def fingerprint(flat: Tensor) -> Tensor:
-    """A 64-bit hash of each 32 MiB of ``flat``, whose size is a multiple of 256 bytes. The host does not wait for it.
+    """A 64-bit hash of each 16 MiB of ``flat``, whose size is a multiple of 256 bytes. The host does not wait for it.
 
     Each 32-bit word is multiplied by the factors of its place, and the sum wraps around. A change of one word always
     shows. Any other, such as a swap of two rows, is missed with a chance of about 2^-32 at worst.

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxdp import _torch
 from fxdp.devices import links
+from fxdp.runtime.broadcast import broadcast
 from fxdp.runtime.data_edits import current_edits, follow_edits
 from fxdp.runtime.lazy.autograd import gather_lazily, gather_with, is_large, may_stay, scatter_as, scatter_lazily
 from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.lazy.operators import Operand
 from fxdp.runtime.lazy.tensor import LazyTensor, plain
+from fxdp.runtime.lease import Lease
 
 Shards = Sequence[Tensor]
 
@@ -36,6 +38,7 @@ class Split:
         lends: Every replica copies its inputs into static memory, so they are handed over where they lie.
         send: Copies a tensor to a device.
         spreader: Serves the functions of lazy results; without one, all results are plain.
+        lease: Lets it keep the copies of the weights that it replicates, as it would a stage's own.
         origins: Within one call, each small result that is to be scattered again, by ``id``, with the shards it is of.
     """
 
@@ -44,6 +47,7 @@ class Split:
     lends: bool = field(default=False, compare=False)
     send: Callable[..., Tensor] = field(default=links.send, compare=False, repr=False)
     spreader: Spreader | None = field(default=None, compare=False, repr=False)
+    lease: Lease | None = field(default=None, compare=False, repr=False)
     origins: dict[int, tuple[Tensor, Operand]] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
@@ -107,6 +111,10 @@ class Split:
         return [part - start for part, start in zip(self.scatter(numbers, dim, outer), self.starts, strict=True)]
 
     def replicate(self, value: Tensor) -> Shards:
+        if self.lease and value.device == self.devices[0] and _is_weight(value):
+            stored = [own[0] for own in broadcast([value], dict(enumerate(self.devices[1:], 1)), self.lease)]
+            follow_edits(value, stored)
+            return [value, *stored]
         copies = self._send([value := plain(value)] * len(self.devices))
         follow_edits(value, copies)
         return copies
@@ -199,6 +207,13 @@ class Sharded:
     parts: Shards
     split: Split
     dim: int
+
+
+def _is_weight(value: Tensor) -> bool:
+    """Whether it is a parameter or an equal part of one, such as an expert's matrix. Other views could be countless."""
+    if type(_torch.base_of(value)) is nn.Parameter:
+        return value.numel() > 0 and not value.storage_offset() % value.numel()
+    return type(value) is nn.Parameter
 
 
 def _is_usual(value: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fxdp.devices.randomness import draw_seeds, seeded
 from fxdp.runtime.blame import as_replica
 from fxdp.runtime.broadcast import broadcast
 from fxdp.runtime.data_edits import current_edits, follow_edits
+from fxdp.runtime.lease import Lease
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.weight_store import WeightStore
@@ -46,7 +48,7 @@ class Launch:
 
     def __init__(self, stage: Stage, step: "Step", state: Sequence[Tensor]) -> None:
         split = step.split
-        self.stage, self.split, self.repeats, self._store = stage, split, step.repeats, step.store
+        self.stage, self.split, self.repeats, self.lease = stage, split, step.repeats, step.lease
         self.weights = [state[position] for position in stage.weights]
         self.owned = [state[position] for position in stage.owned]
         self.autocast = Autocast.current(split.devices[0])
@@ -55,18 +57,18 @@ class Launch:
         self._copies: dict[int, list[Tensor]] = {}
 
     def send_weights(self, replicas: Sequence[int]) -> None:
-        self._copies |= self.copy_weights(self.weights, replicas, self._store)
+        self._copies |= self.copy_weights(self.weights, replicas, self.lease)
 
     def use_weights(self, copies: dict[int, Any]) -> None:
         """Take the weights of replicas that have them already, by replica."""
         self._copies |= copies
 
     def copy_weights(
-        self, weights: list[Tensor], replicas: Sequence[int], store: WeightStore | None = None
+        self, weights: list[Tensor], replicas: Sequence[int], lease: Lease | None = None
     ) -> dict[int, list[Tensor]]:
         """``weights`` for each of ``replicas``; the first works on the originals."""
         others = [index for index in replicas if index]
-        copies = broadcast(weights, {index: self.split.devices[index] for index in others}, store)
+        copies = broadcast(weights, {index: self.split.devices[index] for index in others}, lease)
         for weight, *own in zip(weights, *copies, strict=True) if copies and current_edits.get() else ():
             follow_edits(weight, own)
         return {0: weights} | dict(zip(others, copies, strict=True))
@@ -92,6 +94,8 @@ class Launch:
 
     def join(self, *results: Shards) -> list[Shards]:
         """Wait for the replicas and regroup their results: for each value, its shards."""
+        if self.lease:
+            self.lease.guard(chain.from_iterable(results), self.split.devices)
         return list(zip(*results, strict=True))
 
 
@@ -99,14 +103,14 @@ class Step:
     """One call of a program. ``repeats`` says that its shapes have been seen before."""
 
     def __init__(self, split: Split, store: WeightStore | None, repeats: bool = False) -> None:
-        self.split, self.store, self.repeats = split, store, repeats
+        self.split, self.lease, self.repeats = split, Lease(store) if store else None, repeats
         self._sent: dict[int, Sequence[Tensor]] = {}  # so that a weight of two stages, and its gradient, travel once
 
     def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:
         launch = Launch(stage, self, state)
         if new := [position for position in stage.weights if position not in self._sent]:
             copies = launch.copy_weights(
-                [state[position] for position in new], range(len(self.split.devices)), self.store
+                [state[position] for position in new], range(len(self.split.devices)), self.lease
             )
             self._sent.update(zip(new, zip(*copies.values(), strict=True), strict=True))
         replicas = range(len(self.split.devices))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.devices.collectives import fan_out
 from fxdp.devices.streams import CallerStreams
 from fxdp.runtime.buckets import Bucket, plan_buckets
 from fxdp.runtime.fingerprint import fingerprint
@@ -31,6 +32,7 @@ class BucketCopies:
         holders: The replicas that have the contents which ``fingerprint`` describes.
         version: The version of the first weight at that time. Another one suggests a change.
         changes: In how many calls in a row it has been sent.
+        sendings: How often it has been sent in all; ``restored`` is that count when a backward last restored it.
         successors: How many other buckets have been made of its weights since it was last used.
     """
 
@@ -38,7 +40,7 @@ class BucketCopies:
         self.flats: dict[int, Tensor] = {}
         self.holders: set[int] = set()
         self.fingerprint: Tensor | None = None
-        self.version = self.changes = self.successors = 0
+        self.version = self.changes = self.sendings = self.restored = self.successors = 0
         self.addresses: set[int] = set()
         self.watchers: list[weakref.ref] = []
 
@@ -154,10 +156,33 @@ class StageWeights:
             else:
                 copies.holders, copies.changes = set(), copies.changes + 1
                 copies.fingerprint, copies.version = prints.get(number), self._version(number)
-        return [number for number, copies in enumerate(self.copies) if not copies.holders >= self._replicas.keys()]
+        numbers = [number for number, copies in enumerate(self.copies) if not copies.holders >= self._replicas.keys()]
+        for number in numbers:
+            self.copies[number].sendings += 1
+        return numbers
+
+    def send(self, number: int) -> None:
+        """Send a bucket on the current streams."""
+        fan_out([self.pack(number), *(self.copies[number].flats[replica] for replica in self._replicas)])
 
     def mark_sent(self, number: int) -> None:
         self.copies[number].holders |= self._replicas.keys()
+
+    def sendings(self) -> list[int]:
+        return [copies.sendings for copies in self.copies]
+
+    def overwritten_since(self, sendings: Sequence[int]) -> list[int]:
+        """The buckets that another call has sent since `sendings` gave these counts, and that are not yet restored."""
+        counts = zip(self.copies, sendings, strict=True)
+        return [number for number, (own, then) in enumerate(counts) if own.sendings not in (then, own.restored)]
+
+    def restore(self, numbers: Sequence[int]) -> None:
+        """Give all replicas the present values of these buckets, which backward would read on one device."""
+        for number in numbers:
+            copies = self.copies[number]
+            copies.holders = set()
+            fan_out([self.pack(number), *(flat for _, flat in sorted(copies.flats.items()))])
+            copies.restored = copies.sendings
 
     def _worth_comparing(self) -> list[int]:
         """The buckets for which a fingerprint may save more than it costs. Virtual devices serve tests, and try all."""

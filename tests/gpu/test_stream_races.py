@@ -60,14 +60,14 @@ def hold_up(monkeypatch, late):
 
 
 def train(net, batches, late=None, once_warm=lambda: None):
-    """The host never waits, and writes NaN over whatever memory is free."""
+    """The script never waits, and writes NaN over whatever memory is free."""
     results, batch = [], torch.empty_like(batches[0])
     for number, source in enumerate(batches):
         if number == CALM_STEPS:
             once_warm()
         if late == "caller":
             stall()
-        for parameter in net.parameters():
+        for parameter in net.parameters() if number != STEPS - 2 else ():
             parameter.data.mul_(-1.05)
         output = net(batch.copy_(source))
         scribble()
@@ -117,6 +117,22 @@ def test_a_late_stream_changes_nothing_between_exchanges(monkeypatch, cuda_graph
         make_net, late, torch.cuda.Stream() if side else None, lambda: hold_up(monkeypatch, late), nn.BatchNorm1d
     )
     assert fxdp.report(net).graph_replays == 2 * (STEPS - 1) * cuda_graphs
+
+
+@pytest.mark.parametrize("late", LATE)
+def test_a_late_stream_changes_nothing_where_unchanged_weights_stay(monkeypatch, late):
+    monkeypatch.setattr(weight_store.StageWeights, "_worth_comparing", lambda self: range(len(self.copies)))
+    compare(lambda model: fxdp.parallelize(model, CARDS), late, None, lambda: hold_up(monkeypatch, late))
+
+
+@pytest.mark.parametrize("side", [False, True], ids=["default stream", "side stream"])
+@pytest.mark.parametrize("late", LATE)
+def test_a_late_stream_changes_nothing_between_two_nets(monkeypatch, all_lazy, late, side):
+    def make_net(model):
+        return nn.Sequential(fxdp.parallelize(model[:6], CARDS), fxdp.parallelize(model[6:], CARDS))
+
+    net = compare(make_net, late, torch.cuda.Stream() if side else None, lambda: hold_up(monkeypatch, late))
+    assert all(fxdp.report(part).graph_replays for part in net)
 
 
 @pytest.mark.parametrize("options", [{"cuda_graphs": False}, {"capture": "eager"}], ids=["ungraphed", "replica form"])

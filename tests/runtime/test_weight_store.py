@@ -18,24 +18,25 @@ WIDTH = 128
 
 
 class Stack(nn.Module):
-    def __init__(self, is_opened=False):
+    def __init__(self, is_opened=False, calls_functions=False):
         super().__init__()
         self.layers, self.is_opened = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3)), is_opened
+        self.calls_functions = calls_functions
 
     def forward(self, x):
         for layer in self.layers:
-            x = layer(x).tanh()
+            x = (x @ layer.weight.T + layer.bias if self.calls_functions else layer(x)).tanh()
             if self.is_opened and x.isnan().any():
                 break
         return x
 
 
-@pytest.fixture(params=["ungraphed", "graphed", "islands", "graphed islands"])
+@pytest.fixture(params=["ungraphed", "graphed", "islands", "graphed islands", "islands of functions"])
 def pair(request, devices):
     """A net, and a function that compares one call with one device and gives the share of the weights that moved."""
     if "graphed" in request.param.split():
         request.getfixturevalue("simulated_graphs")
-    net = fxdp.parallelize(Stack("islands" in request.param).to(devices[0]), devices)
+    net = fxdp.parallelize(Stack("islands" in request.param, "functions" in request.param).to(devices[0]), devices)
 
     def call(backward=False):
         x = torch.randn(3, WIDTH).to(devices[0])
@@ -103,6 +104,24 @@ def test_a_training_step_sends_only_what_it_trains(pair):
     for step in range(4):
         assert (call(backward=True) < 0.05) == (step > 0)
         optimizer.step()
+
+
+@pytest.mark.parametrize("teacher_has_gradient", [False, True])
+def test_other_weights_that_are_swapped_in_between_forward_and_backward(pair, devices, teacher_has_gradient):
+    net, _ = pair
+    twin = copy.deepcopy(net.module)
+    for _ in range(4):
+        x = torch.randn(6, WIDTH).to(devices[0])
+        for subject in (net, twin):
+            student = subject(x)
+            for weight in subject.parameters():
+                weight.data.div_(2)
+            with torch.set_grad_enabled(teacher_has_gradient):
+                teacher = subject(x)  # with a gradient, it holds its own CUDA graphs
+            for weight in subject.parameters():
+                weight.data.mul_(2)
+            (student - teacher.detach()).square().sum().backward()
+        assert_same(gradients(net.module), gradients(twin))
 
 
 def test_a_short_batch_leaves_no_replica_with_old_weights(devices):
@@ -200,7 +219,7 @@ def test_a_fingerprint_shows_each_single_bit_and_each_exchange(graph_devices):
 def test_edits_are_seen_on_gpus_and_on_changing_streams(graph_devices, monkeypatch, cuda_graphs):
     if graph_devices[0].type != "cuda":
         pytest.skip("needs a GPU")
-    monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 0)
+    monkeypatch.setattr(weight_store.StageWeights, "_worth_comparing", lambda self: range(len(self.copies)))
     model = Stack().to(graph_devices[0])
     twin, net = copy.deepcopy(model), fxdp.parallelize(model, graph_devices, cuda_graphs=cuda_graphs)
     optimizers = [torch.optim.AdamW(own.parameters(), 0.01, eps=0.1, fused=True) for own in (model, twin)]

@@ -22,7 +22,7 @@ from fxdp.runtime.weight_store import WeightStore
 MOST_RECORDINGS = 256  # each holds memory in the driver too, which the cap cannot count
 MOST_LIVE_CALLS = 4  # whose backward is still to come. Each holds a memory pool
 _REMEMBERED_SHAPES = 1024
-_IDLE_CALLS = 256  # when there is no room, a recording unused for this long gives way to a new shape
+_IDLE_CALLS = 256  # after which a further pool is freed, and a recording gives way to a shape that has no room
 _MOST_BLOCKED_CALLS = 16  # in a row; the pool is then left to the backward that holds it, and a new one made
 
 
@@ -38,7 +38,7 @@ class CudaGraphCache:
         self._devices, self._most_bytes, self._weights = devices, most_bytes, weights
         self._pool: GraphPool | None = None
         self._recordings: dict[Hashable, Recording] = {}
-        self._calls = self._blocked = self._past_replays = 0
+        self._calls = self._blocked = self._last_overflow = self._past_replays = 0
         self._most_recordings, self._has_warned = MOST_RECORDINGS, False
         self._family = weakref.WeakSet([self])
         self._next: CudaGraphCache | None = None  # serves a call while an earlier one holds this one's pool
@@ -80,7 +80,10 @@ class CudaGraphCache:
         if not (is_wanted and self._can_replay()):
             return plain
         if not self._is_pool_free():
+            self._last_overflow = self._calls
             return self._overflow().step(split, key, stages, lends, has_regions) if self._may_overflow else plain
+        if self._next and self._calls - self._last_overflow > _IDLE_CALLS:
+            self._next._release_with_overflow()
         if not recording.stages and not self._make_room():
             return plain
         if self._pool is None:

@@ -119,6 +119,7 @@ class ReplayLaunch(Launch):
             self._has_sent = True
             self._recorded.store.send_weights()
         if self._step.is_capturing and not self._step.attempt(lambda: self._capture(index, body, inputs)):
+            self._recorded.store.close()  # the copies may still be arriving on the side streams
             self.send_weights([index])
             return super().run(index, body, inputs)
         segment = self._recorded.segments[index]
@@ -141,6 +142,8 @@ class ReplayLaunch(Launch):
         for segment in segments.values():
             segment.stream.join()
         self._recorded.store.close()
+        assert self.lease is not None
+        self.lease.add(self._recorded.store.stored)
         inputs = [value for values in self._inputs.values() for value in values]
         self._inputs = {}  # autograd keeps them for as long as they are needed
         if not any(any(segment.differentiable) for segment in segments.values()):

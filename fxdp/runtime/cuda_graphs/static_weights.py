@@ -27,7 +27,6 @@ class ReplicaBucket:
         arrived: Recorded by the receiver once ``weights`` is filled, and again once ``gradients`` holds a running sum.
         computed: Recorded by the backward CUDA graph once the bucket's gradients are complete.
         weights: Flat; ``None`` on the first replica, which reads the masters themselves.
-        gradients: Flat; ``None`` if frozen, and on the first replica, where they take the memory of its activations.
     """
 
     bucket: Bucket
@@ -35,7 +34,12 @@ class ReplicaBucket:
     arrived: Event
     computed: Event
     weights: Any = None
-    gradients: Any = None
+
+    @functools.cached_property
+    def gradients(self) -> Any:
+        """Flat, and made for the first backward. The first replica's lie among its activations instead."""
+        is_needed = self.bucket.trainable and self.weights is not None
+        return self.bucket.allocate(self.transfers.device) if is_needed else None
 
 
 class StaticWeights:
@@ -52,9 +56,9 @@ class StaticWeights:
         others = {replica: transfers.device for replica, transfers in transfer_streams.items() if replica}
         # With the masters' flags, but without their hooks and history.
         aliases = [master.detach().requires_grad_(master.requires_grad) for master in masters]
-        self._weights = StageWeights(aliases, others, store)
-        store.prefer(self._weights.copies)
-        self._buckets = self._weights.buckets
+        self.stored = StageWeights(aliases, others, store)
+        store.prefer(self.stored.copies)
+        self._buckets = self.stored.buckets
         self._pieces = [bucket.pieces(self._masters) for bucket in self._buckets]
         self._transfer_streams = list(dict.fromkeys(transfer_streams.values())) if masters else []
         self._staging: dict[int, Tensor] = {}
@@ -63,9 +67,8 @@ class StaticWeights:
             bucket = self._buckets[number]
             if replica == 0:
                 return ReplicaBucket(bucket, transfers, transfers.event(), transfers.event())
-            weights = self._weights.copies[number].flats[replica]
-            gradients = bucket.allocate(transfers.device) if bucket.trainable else None
-            return ReplicaBucket(bucket, transfers, transfers.event(), transfers.event(), weights, gradients)
+            weights = self.stored.copies[number].flats[replica]
+            return ReplicaBucket(bucket, transfers, transfers.event(), transfers.event(), weights)
 
         numbers = range(len(self._buckets))
         self.by_replica = {i: [place(n, streams, i) for n in numbers] for i, streams in transfer_streams.items()}
@@ -87,7 +90,7 @@ class StaticWeights:
     def buffers(self) -> list[Tensor]:
         """What it holds besides the store."""
         parts = itertools.chain.from_iterable(self.by_replica.values())
-        return [part.gradients for part in parts if part.gradients is not None]
+        return [part.gradients for part in parts if vars(part).get("gradients") is not None]
 
     def _open(self, numbers: Sequence[int]) -> None:
         """Let transfers start after the caller's work so far.
@@ -108,7 +111,7 @@ class StaticWeights:
 
     def send_weights(self) -> None:
         """Copy to the other replicas the buckets that they lack. The events of the rest have long been recorded."""
-        if not (outdated := self._weights.outdated(lambda number: _pack(self._pieces[number]))):
+        if not (outdated := self.stored.outdated(lambda number: _pack(self._pieces[number]))):
             return
         with self._on_side_streams("fxdp::send_weights", outdated):
             for number, packed in self._staging.items():
@@ -117,7 +120,7 @@ class StaticWeights:
                 chain[0].transfers.receiving()
                 torch.cat(self._pieces[number], out=packed)
                 (_broadcast_with_nccl if can_use_nccl(flats) else _pass_along)(chain, flats)
-                self._weights.mark_sent(number)
+                self.stored.mark_sent(number)
 
     def sum_gradients(self, replicas: Sequence[int], first: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """Add the gradients as the backward replays deliver them. ``first`` has the first replica's, by weight."""

@@ -10,10 +10,16 @@ from torch import Tensor
 
 from fxdp import _torch
 from fxdp.devices.links import copy_into
-from fxdp.devices.streams import Completion, default_streams
+from fxdp.devices.streams import Completion, default_streams, is_capturing
+from fxdp.errors import FxdpError
 
 # Runs a torch function on the shards of its lazy operands, or returns ``NotImplemented``.
 Spreader = Callable[[Callable, tuple, dict[str, Any]], Any]
+
+_IN_CAPTURE = (
+    "This tensor is a result of fxdp that still lies in shards on several devices, and a CUDA graph cannot gather it. "
+    "Call x.data_ptr() on it before the capture, or pass output_device= to fxdp.parallelize."
+)
 
 
 class Geometry(NamedTuple):
@@ -95,6 +101,8 @@ class ShardedMemory:
         """The flat whole on the first device, made at the first call."""
         with self._lock:
             if self._whole is None:
+                if is_capturing(self.devices):
+                    raise FxdpError(_IN_CAPTURE)
                 with _torch.without_dispatch_modes(), default_streams(self.devices):
                     self._whole = self._join(), Completion(self.devices[0])
                 self._shards = None

@@ -22,6 +22,8 @@ _NO_DATA = (
     "memory. Call x.data_ptr() on it first, which gathers it, or pass output_device= to fxdp.parallelize, which makes "
     "all results plain tensors."
 )
+_BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_FIRST_GRADIENTS = ("gradient", "grad_tensors", "grad_outputs")
 _OWN_ATTRIBUTES = ("_fxdp_memory", "_fxdp_axis", "__torch_function__")
 
 
@@ -46,7 +48,9 @@ class LazyTensor(Tensor):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _READERS and args and isinstance(args[0], LazyTensor):  # called as Tensor.numpy(x)
             return getattr(args[0], name)(*args[1:], **kwargs)
-        if not _KNOWN.issuperset(types) and func not in (torch.autograd.grad, torch.autograd.backward):
+        if func in _BACKWARD_PASSES:  # autograd may take the address of a gradient that it starts from
+            _torch.tree_map_only(LazyTensor, gathered, [kwargs.get(name) for name in _FIRST_GRADIENTS])
+        elif not _KNOWN.issuperset(types):
             # Another subclass knows only its own kind and plain tensors.
             args, kwargs = _torch.tree_map_only(LazyTensor, plain, (args, kwargs))
             return func(*args, **kwargs)
@@ -199,6 +203,9 @@ def _without_gathering(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     # A checkpoint runs its block again, by when the shards may be gone, and must then see the same kind of tensors.
     if first is None or op.namespace != "aten" or _torch.saved_tensor_hooks() is not None:
         return None
+    # Where a gradient crosses from one stream to another, autograd takes its address.
+    if not are_default_streams(first._fxdp_memory.devices):
+        return None
     name = op.overloadpacket.__name__
     if op.is_view or op is _torch.UNSAFE_VIEW:
         return _torch.call_composite(op, *args, **kwargs) if _torch.is_composite(op) else _view(op, args, kwargs)
@@ -207,7 +214,7 @@ def _without_gathering(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     if first is args[0] and name.endswith("_like") and "out" not in kwargs:
         outline = torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device="meta")
         return op(outline, *args[1:], **kwargs | {"device": kwargs.get("device") or first.device})
-    if not runs_on_shards(op) or not are_default_streams(first._fxdp_memory.devices):
+    if not runs_on_shards(op):
         return None
     result = run_on_shards(op, _torch.tree_map_only(LazyTensor, _operand, args), kwargs)
     if result is None:

@@ -194,3 +194,5 @@ def test_each_use_on_gpus(graph_devices, monkeypatch, uses):
     monkeypatch.setattr(fxdp.islands.costs, "_KEPT_BYTES", 0)
     for use in uses.values():
         two_nets(graph_devices, use)
+    for use in AFTER_THE_LOSS.values():
+        two_nets(graph_devices, after=use)
