@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -107,7 +108,7 @@ class TracedCall:
         stores = effects.store_attr_mutations.get(original, {})
         kinds = getattr(effects, "attr_mutation_kinds", {}).get(original, {})  # torch 2.11 has one kind
         for name, value in stores.items():
-            if type(value.realize()).__name__ not in ("ConstantVariable", "DeletedVariable", "SymNodeVariable"):
+            if not _is_kind(value, "ConstantVariable", "DeletedVariable", "SymNodeVariable"):
                 return False
             effects.store_attr(copy.realize(), name, value, *([kinds[name]] if kinds else []))
         return True
@@ -130,6 +131,29 @@ class TracedCall:
         self._original(self._tx, *self._given)
         return self._tx.pop()
 
+    def trace_block(self) -> tuple[Variable, bool]:
+        """Trace a checkpoint whose block may set attributes of global objects, as a context variable does.
+
+        Returns the result, and whether the block has put all of them back.
+        """
+        effects = self._tx.output.side_effects
+        if "store_attr" in vars(effects):  # an enclosing block is watching
+            return self.trace(), True
+        store, before = effects.store_attr, dict[tuple[Variable, str], Variable]()
+
+        def store_in_block(item: Variable, name: str, *args: Any, **kwargs: Any) -> None:
+            is_global = (found := self.finder_of(item)) and found[0].startswith("G[")
+            if not (is_global and name in getattr(python_object(item), "__dict__", ())):
+                return store(item, name, *args, **kwargs)
+            if (item, name) not in before:
+                before[item, name] = self.trace_instead(getattr, item, self.constant(name))
+            with _shadowed(effects, "should_allow_side_effects_in_hop", lambda: True):
+                return store(item, name, *args, **kwargs)
+
+        with _shadowed(effects, "store_attr", store_in_block):
+            result = self.trace()
+        return result, all(_are_same(effects.load_attr(*key, deleted_ok=True), old) for key, old in before.items())
+
     def trace_instead(self, function: Callable, *args: Variable) -> Variable:
         return self.constant(function).call_function(self._tx, list(args), {})
 
@@ -150,6 +174,25 @@ class TracedCall:
 
     def constant(self, value: Any) -> Variable:
         return torch._dynamo.variables.VariableTracker.build(self._tx, value)
+
+
+@contextmanager
+def _shadowed(owner: Any, method: str, replacement: Callable) -> Iterator[None]:
+    setattr(owner, method, replacement)
+    try:
+        yield
+    finally:
+        delattr(owner, method)
+
+
+def _is_kind(variable: Variable, *names: str) -> bool:
+    return any(kind.__name__ in names for kind in type(variable.realize()).__mro__)
+
+
+def _are_same(first: Variable, second: Variable) -> bool:
+    if _is_kind(first, "ConstantVariable") and _is_kind(second, "ConstantVariable"):
+        return repr(first.as_python_constant()) == repr(second.as_python_constant())
+    return first.realize() is second.realize()
 
 
 def _name_of(function: Any) -> str:

@@ -15,9 +15,14 @@ NO_TORCH_FUNCTION = find("torch._C._disabled_torch_function_impl", Feature.LAZY_
 CAST = find("torch.ops.aten._to_copy.default", Feature.LAZY_TENSORS)
 UNSAFE_VIEW = find("torch.ops.aten._unsafe_view.default", Feature.LAZY_TENSORS)
 _without_python_dispatch = find("torch._C._DisableTorchDispatch", Feature.LAZY_TENSORS)
+HigherOrderOperator: Any = find("torch._ops.HigherOrderOperator", Feature.LAZY_TENSORS)
+
+PARAMETER_MARK = "_is_param"  # what nn.Parameter sets on an instance of a subclass, in place of converting it
+ENCODER_CHECK = "_nested_tensor_from_mask_left_aligned"  # nn.TransformerEncoder calls it, then chooses its path
 
 declare(
     """
+    torch._C._functorch.is_legacy_batchedtensor torch._C._functorch.is_functorch_wrapped_tensor
     torch.Tensor._base torch.Tensor._make_subclass torch.Tensor._make_wrapper_subclass
     torch._C._set_storage_data_ptr_access_error_msg torch._C._dispatch_has_kernel_for_dispatch_key
     torch.ops.aten._has_compatible_shallow_copy_type.default._op_dk
@@ -52,6 +57,11 @@ def past_dispatch(method: Callable, *args: Any, **kwargs: Any) -> Any:
     """Call a method of ``Tensor`` as if its arguments were plain tensors. Autograd still follows it."""
     with without_subclass_functions(), _without_python_dispatch():
         return method(*args, **kwargs)
+
+
+def is_batched(grad: Tensor) -> bool:
+    """Whether a gradient stands for several, as under ``vmap`` or ``is_grads_batched``."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._functorch.is_functorch_wrapped_tensor(grad)
 
 
 @functools.cache

@@ -56,6 +56,11 @@ def copy_ahead(call: TracedCall, finders: dict[str, Finder], number: int) -> Var
     return result if call.repeat_assignments(call.args[0], result) else None
 
 
+def is_of_a_copy(call: TracedCall) -> bool:
+    """Whether its argument was copied ahead. Dynamo would guard its identity, which is new in each call."""
+    return any((found := call.finder_of(value)) and f"L[{ARGUMENT!r}]" in found[0] for value in call.args)
+
+
 def _settings_in(value: Any) -> list[Any] | None:
     """The containers and plain objects that ``value`` consists of; ``None`` if it holds anything else, or is large."""
     found: dict[int, Any] = {}

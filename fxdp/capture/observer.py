@@ -17,7 +17,7 @@ from fxdp.capture import backward_code, messages
 from fxdp.capture.batchnorm import rewrite_batch_norm
 from fxdp.capture.blind_spots import takes_nested_path
 from fxdp.capture.branches import known_outcome
-from fxdp.capture.copies import Finder, copy_ahead
+from fxdp.capture.copies import Finder, copy_ahead, is_of_a_copy
 from fxdp.errors import CaptureError
 from fxdp.passes.program import is_users
 from fxdp.passes.rewrite.criterion import CRITERION_FRAME
@@ -147,7 +147,10 @@ class TraceObserver:
             self.environment.add(name)
         elif function is copy.deepcopy:
             self._copies += 1
-            return copy_ahead(call, self._finders, self._copies)
+            made = copy_ahead(call, self._finders, self._copies)
+            if made is None and is_of_a_copy(call):
+                self.refuse("copy.deepcopy gets a copy whose contents have been changed")
+            return made
         elif function is torch.distributions.constraints.is_dependent:
             return call.trace_instead(_is_dependent, *call.args)
         elif function is isinstance and call.is_in(Distribution.__init__):
@@ -198,16 +201,22 @@ class TraceObserver:
         """
         option = call.kwargs.get("use_reentrant")
         if option is not None and _torch.constant_value(option) is False:
-            return call.trace()
+            return self._trace_block(call)
         self._reentrant_depth += 1
         try:
-            result = call.trace()
+            result = self._trace_block(call)
         finally:
             self._reentrant_depth -= 1
         is_tuple = _torch.items_of(result) is not None and issubclass(result.python_type(), tuple)
         for value in (*call.args[1:], *(_torch.items_of(result) or () if is_tuple else [result])):
             if _torch.items_of(value) and any(tensor.requires_grad for tensor in _torch.tensors_of(value)):
                 self.refuse("a checkpoint cuts off the gradients of tensors in a list unless use_reentrant=False")
+        return result
+
+    def _trace_block(self, call: TracedCall) -> Variable:
+        result, is_restored = call.trace_block()
+        if not is_restored:
+            self.refuse("a block that runs again in backward changes an object")
         return result
 
     def _cached(self, call: TracedCall) -> Variable:

@@ -11,7 +11,7 @@ from fxdp import _torch
 from fxdp.capture.blind_spots import takes_nested_path
 from fxdp.devices.redirect import EagerRedirect
 from fxdp.runtime.data_edits import DataEdits, current_edits
-from fxdp.runtime.lazy.tensor import gathered
+from fxdp.runtime.lazy.tensor import pass_for_plain
 
 _current: ContextVar["OneDevice | None"] = ContextVar("current_scope", default=None)
 
@@ -62,7 +62,7 @@ class OneDevice(EagerRedirect):
         if not takes_nested_path(module, args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")):
             return self.call_module(module, *args, **kwargs)
         for value in (*args, *kwargs.values()):
-            gathered(value)  # or torch would not take that path
+            pass_for_plain(value)
         with OutsideScope():
             return _torch.call_without_dispatch(module, *args, **kwargs)
 
@@ -93,7 +93,7 @@ class InIsland(OutsideScope):
     def __enter__(self) -> None:
         scope = _current.get(None)
         super().__enter__()
-        self._edits = current_edits.set(scope and scope.edits)
+        self._edits = current_edits.set(scope.edits if scope else None)
 
     def __exit__(self, *error: Any) -> None:
         current_edits.reset(self._edits)

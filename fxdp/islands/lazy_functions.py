@@ -96,7 +96,7 @@ def _is_pure(function: Callable) -> bool:
     name, module = _operator_name(function), getattr(function, "__module__", None) or "torch"
     if module.partition(".")[0] != "torch" or _NOT_TRACED.search(name):
         return False
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     if not hasattr(packet, "overloads"):
         return module == "torch.nn.functional"
     overloads = [getattr(packet, overload) for overload in packet.overloads()]

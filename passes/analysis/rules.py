@@ -221,9 +221,14 @@ def _index_select(call: OpCall) -> bool:
     return call.only("index") or (call.only("self") and _along_dim(call))
 
 
-@_applies_to("index_add index_copy index_fill index_reduce")
-def _index_update(call: OpCall) -> bool:
+@_applies_to("index_fill")
+def _index_fill(call: OpCall) -> bool:
     return call.layout(call["self"]) is not None and call.layout(call["index"]) is None and _along_dim(call)
+
+
+@_applies_to("index_add index_copy index_reduce")
+def _index_update(call: OpCall) -> bool:
+    return _index_fill(call) and call.layout(call["source"]) == call.layout(call["self"])
 
 
 @_applies_to("gather")
@@ -300,7 +305,7 @@ def _expand(call: OpCall, result: Value, axis: int) -> Size | None:
 def _repeat(call: OpCall, result: Value, axis: int) -> Size | None:
     _, layout = _source(call)
     times = call["repeats"][axis]
-    return 1 if layout is None else None if call.batch.affects(times) else layout.outer * times
+    return 1 if layout is None else None if times == 0 or call.batch.affects(times) else layout.outer * times
 
 
 @_applies_to("cat", RESIZING)

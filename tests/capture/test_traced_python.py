@@ -352,7 +352,41 @@ def test_a_deep_copy_of_an_edited_copy(devices):
         second.depth += 1
         return layers(self, x) * (first.depth + 10 * second.depth + 100 * hasattr(second, "inner")), vars(second)
 
-    assert_trains_like_one_device(model_of(forward, config=lambda _: Config()), devices)
+    net = assert_trains_like_one_device(model_of(forward, config=lambda _: Config()), devices, rows=(7,) * 4)
+    assert fxdp.report(net).traces == 1
+
+
+def test_a_deep_copy_of_a_copy_with_changed_contents_is_not_traced_in_each_call(devices):
+    def forward(self, x):
+        first = copy.deepcopy(self.config)
+        first.gains.append(3.0)
+        return layers(self, x) * sum(copy.deepcopy(first).gains)
+
+    build = model_of(forward, config=lambda _: Config())
+    assert fxdp.report(assert_trains_like_one_device(build, devices, capture="auto", rows=(7,) * 6)).traces < 4
+
+
+CONTEXT = Config()
+
+
+@pytest.mark.parametrize("is_restored", [True, False])
+def test_a_checkpointed_block_that_sets_a_global_context(devices, is_restored):
+    def block(self, x):
+        outer, CONTEXT.inner = CONTEXT.inner, {"gain": 1 + (CONTEXT.inner or {"gain": 0})["gain"]}
+        try:
+            return layers(self, x) * CONTEXT.inner["gain"]
+        finally:
+            if is_restored:
+                CONTEXT.inner = outer
+
+    def call(net, model, x):
+        CONTEXT.inner = None
+        (output := net(x)).sum().backward()
+        return output.detach(), CONTEXT.inner
+
+    build = model_of(lambda self, x: checkpoint(block, self, x, use_reentrant=False))
+    net = assert_trains_like_one_device(build, devices, call=call, capture="auto")
+    assert fxdp.report(net).form == ("graph" if is_restored else "islands")
 
 
 SKIPS = {

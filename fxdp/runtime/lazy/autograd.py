@@ -69,7 +69,7 @@ class _Gather(torch.autograd.Function):
         shards = scatter_lazily(grad, ctx.dim, ctx.placement)
         if shards is None:
             devices, lengths = zip(*ctx.placement, strict=True)
-            shards = list(map(send, lazy.plain(grad).to_dense().split(lengths, ctx.dim), devices))
+            shards = list(map(send, _dense(lazy.plain(grad)).split(lengths, ctx.dim), devices))
         return None, None, *shards
 
 
@@ -87,9 +87,14 @@ class _Scatter(torch.autograd.Function):
         if known is None:
             return None, None, None
         shards = [
-            torch.zeros(shape, dtype=known.dtype, device=device) if grad is None else grad.to_dense()
+            torch.zeros(shape, dtype=known.dtype, device=device) if grad is None else _dense(grad)
             for grad, (shape, device) in zip(grads, ctx.outlines, strict=True)
         ]
-        if _torch.is_being_watched() or not are_default_streams(device for _, device in ctx.outlines):
+        is_followed = _torch.is_being_watched() or _torch.is_batched(known)
+        if is_followed or not are_default_streams(device for _, device in ctx.outlines):
             return torch.cat([send(shard, shards[0].device) for shard in shards], ctx.dim), None, None
         return gather_lazily(shards, ctx.dim, None, ctx.spreader), None, None
+
+
+def _dense(grad: Tensor) -> Tensor:
+    return grad if grad.layout == torch.strided else grad.to_dense()  # which vmap would refuse for a dense one

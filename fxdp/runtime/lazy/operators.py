@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fxdp import _torch
 from fxdp.devices.links import send
+from fxdp.runtime.buckets import is_plain
 
 aten = torch.ops.aten
 
@@ -57,6 +58,8 @@ def _fits(value: Any, first: Operand, axis: int) -> bool:
         return value.axis - value.shards[0].dim() == axis and value.placement == first.placement
     if not isinstance(value, Tensor):
         return True
+    if not is_plain(value):
+        return False
     if value.requires_grad and torch.is_grad_enabled():  # its gradient would be lazy, and may go to native code
         return False
     if value.device != first.shards[0].device:

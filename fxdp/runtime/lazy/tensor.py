@@ -7,7 +7,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.multiprocessing.reductions import reduce_tensor
 
 from fxdp import _torch
@@ -22,6 +22,7 @@ _NO_DATA = (
     "memory. Call x.data_ptr() on it first, which gathers it, or pass output_device= to fxdp.parallelize, which makes "
     "all results plain tensors."
 )
+_OTHER_FOR_SUBCLASSES = ("ctc_loss", "one_hot")  # torch then moves no lengths to the device, and checks no classes
 _BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _FIRST_GRADIENTS = ("gradient", "grad_tensors", "grad_outputs")
 _OWN_ATTRIBUTES = ("_fxdp_memory", "_fxdp_axis", "__torch_function__")
@@ -50,8 +51,10 @@ class LazyTensor(Tensor):
             return getattr(args[0], name)(*args[1:], **kwargs)
         if func in _BACKWARD_PASSES:  # autograd may take the address of a gradient that it starts from
             _torch.tree_map_only(LazyTensor, gathered, [kwargs.get(name) for name in _FIRST_GRADIENTS])
-        elif not _KNOWN.issuperset(types):
-            # Another subclass knows only its own kind and plain tensors.
+        elif name == _torch.ENCODER_CHECK:
+            pass_for_plain(args[0])
+        elif not _KNOWN.issuperset(types) or isinstance(func, _torch.HigherOrderOperator):
+            # These know only plain tensors, and another subclass its own kind.
             args, kwargs = _torch.tree_map_only(LazyTensor, plain, (args, kwargs))
             return func(*args, **kwargs)
         if name != "__get__" and (first := next(sharded_among((*args, *kwargs.values())), None)) is not None:
@@ -61,7 +64,7 @@ class LazyTensor(Tensor):
         return call_on_lazy(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with _torch.without_subclass_functions():
             if op is torch.ops.aten.detach.default:  # torch requires that it keeps the class
@@ -84,6 +87,8 @@ def call_on_lazy(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]
 
     A few, such as ``x[i] = y``, take an address before they run any operator. Those are refused, and called again.
     """
+    if getattr(function, "__name__", "") in _OTHER_FOR_SUBCLASSES:
+        args, kwargs = _torch.tree_map_only(LazyTensor, plain, (args, kwargs))
     with _torch.without_subclass_functions():
         try:
             return function(*args, **kwargs)
@@ -104,6 +109,11 @@ def _reader(name: str) -> Callable:
     return method
 
 
+def _become_parameter(tensor: LazyTensor, _: bool) -> None:
+    torch.utils.swap_tensors(tensor, nn.Parameter(_plain_twin(tensor).detach(), tensor.requires_grad))
+
+
+setattr(LazyTensor, _torch.PARAMETER_MARK, property(fset=_become_parameter))
 _OF_MEMORY = "__array__ __dlpack__ __repr__ apply_ const_data_ptr data_ptr map2_ map_ numpy tolist untyped_storage"
 for _name in filter(functools.partial(hasattr, Tensor), _OF_MEMORY.split()):
     setattr(LazyTensor, _name, _reader(_name))
@@ -123,15 +133,14 @@ def lazy_tensor(shards: Sequence[Tensor], dim: int, order: Sequence[int] | None,
 
 def _wrap(tensor: Tensor, memory: ShardedMemory, axis: int | None) -> LazyTensor:
     result = _torch.with_class(LazyTensor, tensor)
-    result._fxdp_memory = memory
-    _set_axis(result, axis)
+    result._fxdp_memory, result._fxdp_axis = memory, axis
     return result
 
 
-def _set_axis(tensor: LazyTensor, axis: int | None) -> None:
-    tensor._fxdp_axis = axis
-    if axis is None:  # so that torch takes the fast paths that it has for plain tensors
-        vars(tensor)["__torch_function__"] = _torch.NO_TORCH_FUNCTION
+def pass_for_plain(value: Any) -> None:
+    """Gather a lazy tensor, and have torch take the paths that it keeps for plain ones."""
+    if type(gathered(value)) is LazyTensor:
+        vars(value)["__torch_function__"] = _torch.NO_TORCH_FUNCTION
 
 
 def memory_of(tensor: LazyTensor) -> ShardedMemory:
@@ -168,7 +177,7 @@ def gathered(value: Any, for_any_stream: bool = False) -> Any:
             with _torch.without_torch_function(), _torch.without_dispatch_modes():
                 whole = value._fxdp_memory.gather().as_strided(*Geometry.of(value))
                 _torch.past_dispatch(Tensor.data.__set__, value, whole)  # type: ignore[attr-defined]
-            _set_axis(value, None)
+            value._fxdp_axis = None
         value._fxdp_memory.wait(for_any_stream)
     return value
 

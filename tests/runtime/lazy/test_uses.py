@@ -56,6 +56,11 @@ def labels_for(h):
     return torch.arange(ROWS * STEPS, device=h.device).remainder(WIDTH).view(ROWS, STEPS)
 
 
+def ctc(h):
+    """The rows play the steps in time."""
+    return nn.CTCLoss()(h, labels_for(h)[:2].T % 9 + 1, torch.full([STEPS], ROWS), torch.full([STEPS], 2))
+
+
 def dice(h):
     p, truth = h.softmax(2), (labels_for(h) % 2).float()[..., None]
     return 1 - (2 * (p * truth).sum((0, 1)) / (p.square().sum((0, 1)) + truth.sum())).mean()
@@ -113,7 +118,9 @@ GATHERED = {
     "deepcopy": lambda h: copy.deepcopy(h.detach()),
     "copy": lambda h: copy.copy(h.detach()).sum(),
     "torch.save": lambda h: saved_and_loaded({"h": h}, weights_only=True, map_location="cpu"),
-    "a parameter": lambda h: nn.Parameter(h).sum(),
+    "a parameter": lambda h: (weight := nn.Parameter(h), type(weight), type(copy.deepcopy(weight))),
+    "CTC with lengths on the CPU": ctc,
+    "CTC after a read": lambda h: h.tolist() and ctc(h),
     "a subclass": lambda h: h.as_subclass(Tagged).sum(),
     "beside a subclass": lambda h: F.mse_loss(h, torch.ones_like(h).as_subclass(Tagged)) + h.new_ones(()),
     "its text": lambda h: repr(h.detach()[:, 0, :2].round()).replace("-0", " 0").split("(")[0],
@@ -131,6 +138,9 @@ ON_THE_CPU = {
     "shared memory": lambda h: h.detach().share_memory_().is_shared(),
     "autocast": lambda h: torch.autocast("cpu", torch.bfloat16)(lambda: (h @ h.mT).dtype)(),
     "torch.compile": lambda h: torch.compile(lambda x: x.sin().sum(), backend="aot_eager", fullgraph=True)(h),
+    "a sparse operand": lambda h: (h + torch.ones(h.shape).to_sparse()).sum(),
+    "torch.cond": lambda h: torch.cond(h.sum() > 0, torch.sin, torch.cos, (h,)).sum(),
+    "no repetition": lambda h: h.repeat(0, 1, 1),
     "as a table": lambda h: F.embedding(torch.tensor([1, 2]), h[:, 0].contiguous()).sum(),
 }
 AFTER_THE_LOSS = {
@@ -184,6 +194,22 @@ def test_gradients_pass_through_it(devices, use):
 @pytest.mark.parametrize("use", ON_THE_CPU)
 def test_uses_that_need_the_cpu(use):
     two_nets(["cpu"] * 3, ON_THE_CPU[use])
+
+
+def test_batched_gradients_pass_through_it():
+    def jacobian(h, loss):
+        rows, eye = h.square().sum((1, 2)), torch.eye(ROWS)
+        by_vmap = torch.vmap(lambda v: torch.autograd.grad(rows, h, v, retain_graph=True)[0])(eye)
+        return by_vmap, torch.autograd.grad(rows, h, eye, retain_graph=True, is_grads_batched=True)[0]
+
+    two_nets(["cpu"] * 3, after=jacobian)
+
+
+def test_one_hot_checks_its_classes():
+    classes = fxdp.parallelize(nn.Linear(1, WIDTH), ["cpu"] * 3)(torch.randn(ROWS, STEPS, 1)).argmax(-1)
+    assert split_axis(classes) == 0
+    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+        F.one_hot(classes, 1)
 
 
 @pytest.mark.gpu
