@@ -1,0 +1,208 @@
+"""Training scripts as people write them: a model, a batch, a loss and an optimizer. Weights and data are random."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torchvision
+import transformers as hf
+from torch import Tensor, nn
+
+Batch = dict[str, Any]
+
+ADAMW = partial(torch.optim.AdamW, lr=1e-5)
+SGD = partial(torch.optim.SGD, lr=1e-4, momentum=0.9)
+
+
+def own_loss(net: Any, batch: Batch) -> Tensor:
+    return net(**batch).loss.mean()  # stock returns one loss per device
+
+
+def classify(net: Any, batch: Batch) -> Tensor:
+    return F.cross_entropy(net(batch["x"]), batch["y"])
+
+
+def segment(net: Any, batch: Batch) -> Tensor:
+    return F.cross_entropy(net(batch["x"])["out"], batch["y"])
+
+
+def detect(net: Any, batch: Batch) -> Tensor:
+    return torch.stack([loss.mean() for loss in net(**batch).values()]).sum()
+
+
+def in_batch_negatives(net: Any, batch: Batch) -> Tensor:
+    left, right = (F.normalize(net(**batch[side]).last_hidden_state.mean(1), dim=1) for side in ("left", "right"))
+    return F.cross_entropy(20 * left @ right.T, torch.arange(len(left), device=left.device))
+
+
+def generate(net: Any, batch: Batch) -> Tensor:
+    method = partial(net.run, "generate") if hasattr(net, "run") else net.generate
+    return method(**batch, max_new_tokens=32, min_new_tokens=32, pad_token_id=0)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One script.
+
+    Attributes:
+        rows: The batch size for each device.
+        batch: Makes a batch of so many rows.
+        optimizer: ``None`` for inference.
+        varies: Whether each batch has another length.
+    """
+
+    build: Callable[[], nn.Module]
+    rows: int
+    batch: Callable[[int], Batch]
+    loss: Callable[[Any, Batch], Tensor] = own_loss
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = ADAMW
+    accumulation: int = 1
+    varies: bool = False
+
+
+class WordModel(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.embed, self.out = nn.Embedding(10000, width), nn.Linear(width, 10000)
+        self.rnn = nn.LSTM(width, width, 2, batch_first=True, dropout=0.2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(self.rnn(self.embed(x))[0]).transpose(1, 2)
+
+
+def with_lora(model: Any) -> nn.Module:
+    import peft
+
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    return peft.get_peft_model(model.bfloat16(), peft.LoraConfig(r=16, lora_dropout=0.05, task_type="CAUSAL_LM"))
+
+
+def tokens(rows: int, length: int) -> Tensor:
+    return torch.randint(5, 10000, (rows, length))
+
+
+def padded(rows: int, length: int) -> Batch:
+    lengths = torch.randint(length // 2, length + 1, (rows, 1))
+    return {"input_ids": tokens(rows, length), "attention_mask": (torch.arange(length) < lengths).long()}
+
+
+def causal(rows: int, length: int) -> Batch:
+    batch = padded(rows, length)
+    return batch | {"labels": batch["input_ids"].where(batch["attention_mask"] > 0, -100)}
+
+
+def images(rows: int, side: int) -> Tensor:
+    return torch.rand(rows, 3, side, side)
+
+
+def boxes(rows: int, side: int) -> Batch:
+    corners = side * torch.tensor([[0.04, 0.06, 0.4, 0.6], [0.2, 0.2, 0.8, 0.82]])
+    targets = [{"boxes": corners.clone(), "labels": torch.tensor([1, 2])} for _ in range(rows)]
+    return {"images": list(images(rows, side)), "targets": targets}
+
+
+def recipes(is_tiny: bool = False) -> dict[str, Recipe]:
+    """All recipes by name. The tiny ones have few layers and short inputs, and only show that the benchmark works."""
+
+    def size(full: int, tiny: int) -> int:
+        return tiny if is_tiny else full
+
+    def bert(layers: int) -> Any:
+        return hf.BertConfig(num_hidden_layers=size(layers, 1), hidden_size=size(768, 24))
+
+    def gpt2(**settings: Any) -> Any:
+        return hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=size(12, 1), n_embd=size(768, 24), **settings))
+
+    def decoder(kind: Any, layers: int, width: int, inner: int, **settings: Any) -> Any:
+        sizes = {
+            "hidden_size": size(width, 32),
+            "intermediate_size": size(inner, 32),
+            "num_hidden_layers": size(layers, 1),
+        }
+        return kind(**sizes, num_attention_heads=width // 64, vocab_size=32000, use_cache=False, **settings)
+
+    def llama() -> Any:
+        return hf.LlamaForCausalLM(decoder(hf.LlamaConfig, 16, 1024, 4096))
+
+    def mixtral() -> Any:
+        experts = {"experts_implementation": "eager"} if is_tiny else {}  # the default needs a GPU's kernels
+        return hf.MixtralForCausalLM(decoder(hf.MixtralConfig, 6, 512, 1024, output_router_logits=True, **experts))
+
+    def whisper() -> Any:
+        layers = dict.fromkeys(("encoder_layers", "decoder_layers"), size(4, 1))
+        config = hf.WhisperConfig(**layers, d_model=size(384, 24), max_source_positions=frames // 2)
+        return hf.WhisperForConditionalGeneration(config)
+
+    def t5() -> Any:
+        config = hf.T5Config(num_layers=size(6, 1), d_model=size(512, 16), decoder_start_token_id=0)
+        return hf.T5ForConditionalGeneration(config)
+
+    def detector() -> Any:
+        settings = {"min_size": size(512, 32), "box_batch_size_per_image": size(512, 4)}
+        return torchvision.models.detection.fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=5, **settings)
+
+    text, frames, side = partial(causal, length=size(512, 8)), size(3000, 16), size(384, 16)
+    return {
+        "resnet50": Recipe(
+            torchvision.models.resnet50,
+            size(32, 2),
+            lambda rows: {"x": images(rows, size(224, 32)), "y": torch.randint(1000, (rows,))},
+            classify,
+            SGD,
+        ),
+        "segmentation": Recipe(
+            partial(torchvision.models.segmentation.fcn_resnet50, weights_backbone=None, num_classes=150),
+            size(4, 2),
+            lambda rows: {"x": images(rows, side), "y": torch.randint(150, (rows, side, side))},
+            segment,
+            SGD,
+        ),
+        "bert_any_length": Recipe(
+            lambda: hf.BertForSequenceClassification(bert(12)),
+            size(16, 2),
+            lambda rows: (
+                padded(rows, random.randrange(size(96, 6), size(160, 8))) | {"labels": torch.randint(2, (rows,))}
+            ),
+            varies=True,
+        ),
+        "two_forwards": Recipe(
+            lambda: hf.BertModel(bert(6), add_pooling_layer=False),
+            size(32, 2),
+            lambda rows: {name: padded(rows, size(64, 8)) for name in ("left", "right")},
+            in_batch_negatives,
+        ),
+        "gpt2_accumulated": Recipe(partial(gpt2, use_cache=False), 2, text, accumulation=4),
+        "llama": Recipe(llama, 2, text),
+        "llama_lora": Recipe(lambda: with_lora(llama()), 2, text),
+        "t5": Recipe(t5, size(16, 2), lambda rows: padded(rows, size(128, 8)) | {"labels": tokens(rows, size(32, 6))}),
+        "whisper": Recipe(
+            whisper,
+            size(4, 2),
+            lambda rows: {"input_features": torch.randn(rows, 80, frames), "labels": tokens(rows, size(48, 6))},
+        ),
+        "lstm": Recipe(
+            partial(WordModel, size(1024, 16)),
+            size(32, 2),
+            lambda rows: {name: tokens(rows, size(70, 5)) for name in "xy"},
+            classify,
+        ),
+        "mixtral": Recipe(
+            mixtral,
+            size(4, 2),
+            partial(causal, length=size(256, 8)),
+        ),
+        "faster_rcnn": Recipe(
+            detector, 2, partial(boxes, side=size(512, 32)), detect, partial(torch.optim.SGD, lr=1e-7)
+        ),
+        "generate": Recipe(
+            lambda: gpt2().eval(),
+            size(8, 2),
+            lambda rows: {"input_ids": tokens(rows, 32), "attention_mask": torch.ones(rows, 32, dtype=torch.long)},
+            generate,
+            optimizer=None,
+        ),
+    }

@@ -1,0 +1,210 @@
+"""Times whole training scripts with one line changed, beside one device, stock, and a floor under eager DDP.
+
+Rows, in milliseconds per optimizer step, with bf16 autocast, dropout and clipping:
+  one        the whole batch on one device
+  stock      nn.DataParallel
+  fxdp       fxdp.parallelize(model), with no option
+  shard      one device's rows on one device, which each eager DDP rank pays at least
+On a split card there are two more:
+  card       the whole batch on the unsplit card. The partitions share its memory bandwidth, so they cannot beat it
+  fxdp_slow  fxdp with the links held to the speed of PCIe
+
+Each recipe has a process of its own, so that its warm-up is cold. A few warm up side by side, and are timed in turns.
+"""
+
+import argparse
+import fcntl
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import nn
+
+import fxdp
+from benchmarks.machine import Machine, open_machine, versions
+from benchmarks.recipes import Recipe, recipes
+from benchmarks.scripts_summary import table
+from fxdp.cli.bench.timing import time_once
+from fxdp.devices.links import send_all
+from fxdp.runtime.cuda_graphs.launch import describe_failure
+
+PCIE_GBS = 25
+WARM_UP_STEPS, VARYING_WARM_UP_STEPS, BASELINE_WARM_UP_STEPS = 6, 150, 2
+RUNS, RUN_MS, MOST_STEPS = 3, 300, 6
+WORKER_LIMIT_S = 300
+
+
+def make_step(recipe: Recipe, net: nn.Module, rows: int, machine: Machine) -> Callable[[], None]:
+    weights = [weight for weight in net.parameters() if weight.requires_grad]
+    optimizer = recipe.optimizer(weights) if recipe.optimizer else None
+    fixed = send_all(recipe.batch(rows), machine.first)
+
+    def step() -> None:
+        for _ in range(recipe.accumulation):
+            batch = send_all(recipe.batch(rows), machine.first) if recipe.varies else fixed
+            autocast = torch.autocast("cuda", torch.bfloat16) if machine.half_precision else nullcontext()
+            with autocast, torch.set_grad_enabled(optimizer is not None):
+                loss = recipe.loss(net, batch)
+            if optimizer:
+                loss.backward()
+        if optimizer:
+            nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
+
+
+def total_ms(step: Callable[[], None], count: int, machine: Machine) -> float:
+    """The time of ``count`` steps with no wait between them, as in a training loop."""
+
+    def run() -> None:
+        for _ in range(count):
+            step()
+
+    return time_once(run, machine.synchronize).wall_ms
+
+
+def step_ms(step: Callable[[], None], machine: Machine) -> float:
+    random.seed(1)  # every row gets the same lengths
+    count = max(1, min(MOST_STEPS, int(RUN_MS / total_ms(step, 1, machine))))
+    return statistics.median(total_ms(step, count, machine) / count for _ in range(RUNS))
+
+
+def warm_up(recipe: Recipe, row: str, count: int, machine: Machine) -> tuple[Callable[[], None], dict[str, Any]]:
+    """One row's warm step, and what is known of it before it is timed."""
+    gpus = [device for device in machine.devices if device.type == "cuda"]
+    machine.empty_cache()
+    machine.reset_peak_memory()
+    before = list(map(torch.cuda.memory_reserved, gpus))
+    with machine.first if gpus else nullcontext():  # a large model is slow to initialize on the CPU
+        net = recipe.build().to(machine.first)
+    if row == "fxdp":
+        net = fxdp.parallelize(net, machine.devices)
+    elif row == "stock":
+        net = nn.DataParallel(net, [device.index for device in machine.devices])
+    random.seed(0)
+    step = make_step(recipe, net, recipe.rows * (1 if row == "shard" else count), machine)
+    steps = VARYING_WARM_UP_STEPS if recipe.varies and gpus else WARM_UP_STEPS
+    found: dict[str, Any] = {
+        "warm_up_s": total_ms(step, steps if row == "fxdp" else BASELINE_WARM_UP_STEPS, machine) / 1e3
+    }
+    if gpus:
+        found["peak_gb"] = (
+            max(torch.cuda.max_memory_reserved(gpu) - held for gpu, held in zip(gpus, before, strict=True)) / 1e9
+        )
+    if row == "fxdp":
+        found |= {"form": (report := fxdp.report(net)).form, "replays": report.graph_replays}
+    return step, found
+
+
+def measure(recipe: Recipe, rows: Sequence[str], count: int, machine: Machine, lock: IO) -> dict[str, dict[str, Any]]:
+    """Warm the rows up under a shared lock, and time them under an exclusive one, which finds the devices idle."""
+    if recipe.varies:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which would cripple the baselines
+    steps, found = {}, {}
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    for row in rows:
+        try:
+            steps[row], found[row] = warm_up(recipe, row, count, machine)
+        except Exception as error:
+            found[row] = {"error": describe_failure(error)}
+    fcntl.flock(lock, fcntl.LOCK_UN)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    for row, step in steps.items():
+        machine.empty_cache()
+        found[row]["ms"] = step_ms(step, machine)
+    if "fxdp" in steps and "SPLIT_CARD" in os.environ:
+        os.environ["SPLIT_CARD_LINK_GBS"] = str(PCIE_GBS)
+        found["fxdp_slow"] = {"ms": step_ms(steps["fxdp"], machine)}
+    return found
+
+
+def work(options: argparse.Namespace) -> None:
+    """Measure one recipe in this process, and print the rows."""
+    warnings.simplefilter("ignore")
+    recipe = recipes(is_tiny=options.cpu)[options.recipes[0]]
+    rows = [row for row in options.rows if row != "stock" or recipe.optimizer]  # stock has no generate
+    with open_machine(options.devices, cpu=options.cpu) as machine, options.lock.open("w") as lock:
+        found = measure(recipe, rows, options.devices, machine, lock)
+        print(json.dumps({"hardware": machine.hardware()[0], "rows": found}), flush=True)
+
+
+def start_workers(name: str, options: argparse.Namespace, lock: Path) -> list[subprocess.Popen]:
+    command = [sys.executable, "-m", __spec__.name, name, f"--devices={options.devices}", f"--lock={lock}"]
+    command += ["--cpu"] * options.cpu
+    jobs = [(options.rows, dict(os.environ))]
+    if "SPLIT_CARD" in os.environ:
+        jobs.append((["card"], {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}))
+    return [
+        subprocess.Popen([*command, "--rows", *rows], stdout=subprocess.PIPE, text=True, env=env) for rows, env in jobs
+    ]
+
+
+def collect(worker: subprocess.Popen) -> dict[str, Any]:
+    """What a worker has measured; no rows if it failed, which it has reported itself, or did not end."""
+    try:
+        printed = worker.communicate(timeout=WORKER_LIMIT_S)[0]
+    except subprocess.TimeoutExpired:
+        worker.kill()
+        return {"rows": {}}
+    return {"rows": {}} if worker.returncode else json.loads(printed.splitlines()[-1])
+
+
+def run_all(options: argparse.Namespace) -> dict[str, Any]:
+    results: dict[str, Any] = {"versions": versions(), "devices": options.devices, "recipes": {}}
+    results["split_card"] = os.environ.get("SPLIT_CARD_MODE")
+    for first in range(0, len(options.recipes), options.at_once):
+        with tempfile.TemporaryDirectory() as folder:
+            names = options.recipes[first : first + options.at_once]
+            for name, workers in {name: start_workers(name, options, Path(folder, "lock")) for name in names}.items():
+                for found in map(collect, workers):
+                    results["recipes"].setdefault(name, {}).update(found.pop("rows"))
+                    results |= found
+        if options.json:  # after each group, so that a run that is cut short leaves what it has
+            options.json.write_text(json.dumps(results, indent=2) + "\n")
+    return results
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    names = list(recipes())
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"of {', '.join(names)}; default: all")
+    parser.add_argument(
+        "--rows",
+        nargs="+",
+        choices=["shard", "one", "fxdp", "stock", "card"],
+        default=["shard", "one", "fxdp", "stock"],
+    )
+    parser.add_argument("--devices", type=int, help="how many (default: all GPUs, or two with --cpu)")
+    parser.add_argument("--at-once", type=int, default=5, help="how many recipes warm up side by side (default: 5)")
+    parser.add_argument("--cpu", action="store_true", help="try tiny models on virtual devices")
+    parser.add_argument("--json", type=Path, help="write the figures to this file")
+    parser.add_argument("--lock", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
+    if options.lock:
+        work(options)
+        return 0
+    if unknown := set(options.recipes) - set(names):
+        parser.error(f"there is no recipe {', '.join(sorted(unknown))}. Choose from {', '.join(names)}")
+    if not options.cpu and torch.cuda.device_count() < max(options.devices or 2, 2):
+        parser.error("there are too few GPUs. Run it on a split card, or pass --cpu")
+    options.recipes = options.recipes or names
+    options.devices = options.devices or (2 if options.cpu else torch.cuda.device_count())
+    results = run_all(options)
+    print(table(results))
+    return int("fxdp" in options.rows and any("ms" not in rows.get("fxdp", {}) for rows in results["recipes"].values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
