@@ -43,7 +43,10 @@ class _OnDraws(_torch.TorchDispatchMode):
         self.kept = kept
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, formal = kwargs or {}, _torch.schema(op).arguments
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **kwargs)
+        formal = _torch.schema(op).arguments
         given = {arg.name: arg.default_value for arg in formal} | kwargs
         given |= {arg.name: value for arg, value in zip(formal, args, strict=False)}
         if not draws(op, given):
