@@ -7,7 +7,7 @@ Rows, in milliseconds per optimizer step, with bf16 autocast, dropout and clippi
   shard      one device's rows on one device, which each eager DDP rank pays at least
 On a split card there are two more:
   card       the whole batch on the unsplit card. The partitions share its memory bandwidth, so they cannot beat it
-  fxdp_slow  fxdp with the links held to the speed of PCIe
+  fxdp_slow  fxdp with NCCL's collectives held to the speed of PCIe; other copies are not
 
 Each recipe has a process of its own, so that its warm-up is cold. A few warm up side by side, and are timed in turns.
 """
@@ -39,7 +39,7 @@ from fxdp.devices.links import send_all
 from fxdp.runtime.cuda_graphs.launch import describe_failure
 
 PCIE_GBS = 25
-WARM_UP_STEPS, VARYING_WARM_UP_STEPS, BASELINE_WARM_UP_STEPS = 6, 150, 2
+WARM_UP_STEPS, VARYING_WARM_UP_STEPS, BASELINE_WARM_UP_STEPS = 6, 300, 2
 RUNS, RUN_MS, MOST_STEPS = 3, 300, 6
 WORKER_LIMIT_S = 300
 
@@ -76,7 +76,7 @@ def total_ms(step: Callable[[], None], count: int, machine: Machine) -> float:
 
 
 def step_ms(step: Callable[[], None], machine: Machine) -> float:
-    random.seed(1)  # every row gets the same lengths
+    random.seed(1)
     count = max(1, min(MOST_STEPS, int(RUN_MS / total_ms(step, 1, machine))))
     return statistics.median(total_ms(step, count, machine) / count for _ in range(RUNS))
 
@@ -84,6 +84,7 @@ def step_ms(step: Callable[[], None], machine: Machine) -> float:
 def warm_up(recipe: Recipe, row: str, count: int, machine: Machine) -> tuple[Callable[[], None], dict[str, Any]]:
     """One row's warm step, and what is known of it before it is timed."""
     gpus = [device for device in machine.devices if device.type == "cuda"]
+    machine.synchronize()  # which also starts CUDA
     machine.empty_cache()
     machine.reset_peak_memory()
     before = list(map(torch.cuda.memory_reserved, gpus))
@@ -119,6 +120,7 @@ def measure(recipe: Recipe, rows: Sequence[str], count: int, machine: Machine, l
             steps[row], found[row] = warm_up(recipe, row, count, machine)
         except Exception as error:
             found[row] = {"error": describe_failure(error)}
+    machine.empty_cache()
     fcntl.flock(lock, fcntl.LOCK_UN)
     fcntl.flock(lock, fcntl.LOCK_EX)
     for row, step in steps.items():
@@ -138,6 +140,7 @@ def work(options: argparse.Namespace) -> None:
     with open_machine(options.devices, cpu=options.cpu) as machine, options.lock.open("w") as lock:
         found = measure(recipe, rows, options.devices, machine, lock)
         print(json.dumps({"hardware": machine.hardware()[0], "rows": found}), flush=True)
+        os._exit(0)  # with the lock held, so that freeing the devices does not overlap the next worker's timing
 
 
 def start_workers(name: str, options: argparse.Namespace, lock: Path) -> list[subprocess.Popen]:

@@ -17,7 +17,7 @@ TIMES = ("one", "stock", "fxdp", "ddp")
 RATIOS = {
     "fxdp / one": ("fxdp", "one", "ms"),
     "fxdp / ddp": ("fxdp", "ddp", "ms"),
-    "on PCIe / one": ("fxdp_slow", "one", "ms"),
+    "slow links / one": ("fxdp_slow", "one", "ms"),
     "memory / shard": ("fxdp", "shard", "peak_gb"),
 }
 SERIES = {

@@ -1,6 +1,7 @@
 """Choosing the form of each call, before any of the user's code has run."""
 
 import functools
+import math
 import re
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -72,7 +73,7 @@ class Dispatcher:
         self._is_transformers_generate = config is not None
         self._is_loop = options.capture == "auto" and is_decoding_loop(model, method)
         self._may_be_lazy = True
-        self._needs_all_memory = False  # a decoding loop has not fitted on the first device
+        self._too_many_tokens = math.inf  # in a step of a decoding loop that has not fitted on the first device
         self._methods: dict[str, Dispatcher] = {}
         self._has_devices = False
 
@@ -347,13 +348,13 @@ class Dispatcher:
         unknown = self._callback(call) or unknown_code(self.model, self._method)
         coupling = unknown or what_couples_rows(self.model, self._method, call)
         tokens = tokens_per_step(self.model, self._method, call)
-        if not self._islands.pays_to_decode(self.model, tokens) and (coupling or not self._needs_all_memory):
+        if not self._islands.pays_to_decode(self.model, tokens) and (coupling or tokens < self._too_many_tokens):
             try:
                 return self._run_single(call, _SHORT_STEPS, redirects=bool(unknown))
             except torch.OutOfMemoryError:
                 if coupling:
                     raise
-                self._needs_all_memory = True
+                self._too_many_tokens = tokens
         if coupling is None:
             return self._run_replicas(call, reason)
         return self._run_islands(call, f"{reason}, and with {coupling} its rows may not be independent")

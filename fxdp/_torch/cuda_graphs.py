@@ -10,7 +10,9 @@ from torch import Tensor
 from fxdp._torch.eager import is_transforming
 from fxdp._torch.names import HAS_CUDA, Feature, declare, find
 
-backward_keeps_graph = find("torch._C._autograd._get_current_graph_task_keep_graph", Feature.CUDA_GRAPHS)
+backward_keeps_graph = find(
+    "torch._C._autograd._get_current_graph_task_keep_graph", Feature.CUDA_GRAPHS, instead=lambda: True
+)
 is_profiling = find("torch._C._autograd._profiler_enabled", Feature.CUDA_GRAPHS)
 tree_flatten = find("torch.utils._pytree.tree_flatten", Feature.CUDA_GRAPHS)
 tree_unflatten = find("torch.utils._pytree.tree_unflatten", Feature.CUDA_GRAPHS)

@@ -35,7 +35,7 @@ _OF_A_MODULE = """
 """  # `ParallelModule` overrides the last two
 for _name in (*MODULE_TABLES, COMPILED_CALL, *_OF_A_MODULE.split()):
     declare(f"torch.nn.Module().{_name}", Feature.EVERY_FORM)
-declare("torch.Tensor._version", Feature.EVERY_FORM)
+declare("torch.Tensor._base torch.Tensor._version", Feature.EVERY_FORM)
 declare("torch.UntypedStorage._cdata", Feature.GRAPH_FORM, Feature.CHECK)
 declare("torch.nn.Module().state_dict()._metadata torch._dynamo.eval_frame.OptimizedModule", Feature.OPTIONAL)
 declare("torch.nn.Module()._replicate_for_data_parallel()._is_replica", Feature.OPTIONAL)

@@ -137,8 +137,9 @@ class TracedCall:
         Returns the result, and whether the block has put all of them back.
         """
         effects = self._tx.output.side_effects
-        if "store_attr" in vars(effects):  # an enclosing block is watching
-            return self.trace(), True
+        if enclosing := vars(effects).get("store_attr"):  # this block would run again without what that one has set
+            is_unaffected = not enclosing.before
+            return self.trace(), is_unaffected
         store, before = effects.store_attr, dict[tuple[Variable, str], Variable]()
 
         def store_in_block(item: Variable, name: str, *args: Any, **kwargs: Any) -> None:
@@ -150,6 +151,7 @@ class TracedCall:
             with _shadowed(effects, "should_allow_side_effects_in_hop", lambda: True):
                 return store(item, name, *args, **kwargs)
 
+        vars(store_in_block)["before"] = before
         with _shadowed(effects, "store_attr", store_in_block):
             result = self.trace()
         return result, all(_are_same(effects.load_attr(*key, deleted_ok=True), old) for key, old in before.items())

@@ -152,8 +152,13 @@ def checkpoint_of(pack: Callable) -> Any:
     return frame if isinstance(frame, _CheckpointFrame) else None
 
 
+def backward_id() -> int:
+    """A number for the backward pass that this thread is running, or -1."""
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def enclosing_functions() -> list[Any]:

@@ -23,7 +23,7 @@ ENCODER_CHECK = "_nested_tensor_from_mask_left_aligned"  # nn.TransformerEncoder
 declare(
     """
     torch._C._functorch.is_legacy_batchedtensor torch._C._functorch.is_functorch_wrapped_tensor
-    torch.Tensor._base torch.Tensor._make_subclass torch.Tensor._make_wrapper_subclass
+    torch.Tensor._make_subclass torch.Tensor._make_wrapper_subclass
     torch._C._set_storage_data_ptr_access_error_msg torch._C._dispatch_has_kernel_for_dispatch_key
     torch.ops.aten._has_compatible_shallow_copy_type.default._op_dk
     torch._dynamo.guards.GuardBuilder.CONSTANT_MATCH torch._dynamo.guards.install_guard torch._dynamo.source.AttrSource

@@ -57,6 +57,7 @@ class _Broadcast(torch.autograd.Function):
             weights.send(number)
             weights.mark_sent(number)
         if lease:
+            weights.hold_memory()
             lease.add(weights)
         for bucket, held in zip(weights.buckets, weights.copies, strict=True):
             for own, replica in zip(copies, replicas, strict=True):

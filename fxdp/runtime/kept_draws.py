@@ -27,7 +27,7 @@ def keeping_draws() -> Iterator[None]:
 
 def draws(op: Any, arguments: Mapping[str, Any]) -> bool:
     """Whether an ATen operator draws random numbers, given its arguments by name."""
-    is_off = arguments.get("dropout_p") == 0 or arguments.get("train") is False
+    is_off = arguments.get("dropout_p", arguments.get("dropout")) == 0 or arguments.get("train") is False
     return torch.Tag.nondeterministic_seeded in op.tags and not is_off
 
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fxdp import _torch
@@ -35,9 +36,9 @@ class Lease:
         """Check the copies that have been read so far when backward reaches any of ``results``."""
         nodes = {value.grad_fn for value in results if isinstance(value, Tensor)} - {None} if self._reads else ()
         if nodes:
-            hook = functools.partial(_restore, self._reads, CallerStreams(devices))
-            for node in nodes:
-                node.register_prehook(hook)  # type: ignore[union-attr]
+            streams = CallerStreams(devices)
+            for node in nodes:  # each may have a backward of its own
+                node.register_prehook(functools.partial(_restore, list(self._reads), streams))  # type: ignore[union-attr]
 
 
 def _restore(reads: Reads, streams: CallerStreams, _: Any) -> None:
@@ -46,5 +47,7 @@ def _restore(reads: Reads, streams: CallerStreams, _: Any) -> None:
             if overwritten := weights.overwritten_since(sendings):
                 with streams.fenced():
                     weights.restore(overwritten)
+            if torch.is_grad_enabled():  # under create_graph new nodes read the copies, and nothing guards those
+                weights.withdraw()
         if not _torch.backward_keeps_graph():
             reads.clear()  # or a loss that the script keeps would keep the copies alive

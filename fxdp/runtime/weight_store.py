@@ -10,7 +10,7 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.devices.collectives import fan_out
 from fxdp.devices.streams import CallerStreams
-from fxdp.runtime.buckets import Bucket, plan_buckets
+from fxdp.runtime.buckets import Bucket, is_plain, plan_buckets
 from fxdp.runtime.fingerprint import fingerprint
 
 # More buckets overlap better, but each costs the host a few calls per replica, and is packed in memory of its size.
@@ -32,7 +32,8 @@ class BucketCopies:
         holders: The replicas that have the contents which ``fingerprint`` describes.
         version: The version of the first weight at that time. Another one suggests a change.
         changes: In how many calls in a row it has been sent.
-        sendings: How often it has been sent in all; ``restored`` is that count when a backward last restored it.
+        sendings: How often it has been sent in all.
+        restored: That count after it was last restored, and the backward that did so.
         successors: How many other buckets have been made of its weights since it was last used.
     """
 
@@ -40,7 +41,8 @@ class BucketCopies:
         self.flats: dict[int, Tensor] = {}
         self.holders: set[int] = set()
         self.fingerprint: Tensor | None = None
-        self.version = self.changes = self.sendings = self.restored = self.successors = 0
+        self.version = self.changes = self.sendings = self.successors = 0
+        self.restored: tuple[int, int] | None = None
         self.addresses: set[int] = set()
         self.watchers: list[weakref.ref] = []
 
@@ -82,6 +84,13 @@ class WeightStore:
         for key, other in list(self._kept.items()):
             if other not in buckets and not other.addresses.isdisjoint(addresses):
                 self._kept.pop(key, None)
+
+    def withdraw(self, buckets: Sequence[BucketCopies]) -> None:
+        """Leave these copies to whoever holds them."""
+        for key, copies in list(self._known.items()):
+            if copies in buckets:
+                self._kept.pop(key, None)
+                self._known[id(copies)] = self._known.pop(key)
 
     def claim(self) -> None:
         """Order the caller's streams after those that last used the copies."""
@@ -155,7 +164,7 @@ class StageWeights:
                 copies.changes = 0
             else:
                 copies.holders, copies.changes = set(), copies.changes + 1
-                copies.fingerprint, copies.version = prints.get(number), self._version(number)
+                copies.fingerprint, copies.version = prints.get(number), self._first_version(number)
         numbers = [number for number, copies in enumerate(self.copies) if not copies.holders >= self._replicas.keys()]
         for number in numbers:
             self.copies[number].sendings += 1
@@ -171,18 +180,30 @@ class StageWeights:
     def sendings(self) -> list[int]:
         return [copies.sendings for copies in self.copies]
 
+    def hold_memory(self) -> None:
+        """Keep to the masters' present memory, as a saved view does when the script assigns to ``.data``."""
+        self._masters = [master.detach() if is_plain(master) else master for master in self._masters]
+
     def overwritten_since(self, sendings: Sequence[int]) -> list[int]:
-        """The buckets that another call has sent since `sendings` gave these counts, and that are not yet restored."""
-        counts = zip(self.copies, sendings, strict=True)
-        return [number for number, (own, then) in enumerate(counts) if own.sendings not in (then, own.restored)]
+        """The buckets that have been sent since `sendings` gave these counts, unless this backward restored them."""
+        return [
+            number
+            for number, (own, then) in enumerate(zip(self.copies, sendings, strict=True))
+            if own.sendings != then and own.restored != (own.sendings, _torch.backward_id())
+        ]
 
     def restore(self, numbers: Sequence[int]) -> None:
         """Give all replicas the present values of these buckets, which backward would read on one device."""
         for number in numbers:
             copies = self.copies[number]
-            copies.holders = set()
+            copies.holders, copies.sendings = set(), copies.sendings + 1
             fan_out([self.pack(number), *(flat for _, flat in sorted(copies.flats.items()))])
-            copies.restored = copies.sendings
+            copies.restored = copies.sendings, _torch.backward_id()
+
+    def withdraw(self) -> None:
+        """Have later calls make other copies."""
+        if self._store:
+            self._store.withdraw(self.copies)
 
     def _worth_comparing(self) -> list[int]:
         """The buckets for which a fingerprint may save more than it costs. Virtual devices serve tests, and try all."""
@@ -200,11 +221,11 @@ class StageWeights:
             number: (new == old).all().to(self.buckets[0].device)
             for number, new in prints.items()
             if (old := self.copies[number].fingerprint) is not None
-            and self.copies[number].version == self._version(number)
+            and self.copies[number].version == self._first_version(number)
         }
         flags = torch.stack(list(same.values())).tolist() if same else []
         return {number for number, flag in zip(same, flags, strict=True) if flag}
 
-    def _version(self, number: int) -> int:
+    def _first_version(self, number: int) -> int:
         first = self._masters[self.buckets[number].members[0]]
         return _torch.versions([first])[0] if first.requires_grad and not first.is_inference() else 0

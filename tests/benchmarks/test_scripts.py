@@ -21,7 +21,7 @@ def test_a_recipe_is_captured_whole_and_traced_once(devices, name):
     for _ in range(3):
         virtual.products.clear()
         step()
-    assert (report(net).form, report(net).traces) == ("graph", 1)
+    assert (report(net).form, report(net).traces) == ("graph", 1), report(net).reason
     assert virtual.products[1] > 0.4 * virtual.products.total()
 
 

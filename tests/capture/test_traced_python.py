@@ -389,6 +389,19 @@ def test_a_checkpointed_block_that_sets_a_global_context(devices, is_restored):
     assert fxdp.report(net).form == ("graph" if is_restored else "islands")
 
 
+def test_a_checkpoint_within_a_block_that_has_set_a_global_context_is_not_captured(devices):
+    def block(self, x):
+        CONTEXT.inner = {}
+        try:
+            return checkpoint(layers, self, x, use_reentrant=False)
+        finally:
+            CONTEXT.inner = None
+
+    CONTEXT.inner = None
+    build = model_of(lambda self, x: checkpoint(block, self, x, use_reentrant=False))
+    assert fxdp.report(assert_trains_like_one_device(build, devices, capture="auto")).form == "islands"
+
+
 SKIPS = {
     "torch": lambda p: torch.rand([]) < p,
     "swapped": lambda p: p > torch.rand(1),

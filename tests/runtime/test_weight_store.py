@@ -106,22 +106,76 @@ def test_a_training_step_sends_only_what_it_trains(pair):
         optimizer.step()
 
 
-@pytest.mark.parametrize("teacher_has_gradient", [False, True])
-def test_other_weights_that_are_swapped_in_between_forward_and_backward(pair, devices, teacher_has_gradient):
+def scale(subject, factor):
+    for weight in subject.parameters():
+        weight.data.mul_(factor)
+
+
+def teacher(subject, x, has_gradient=False):
+    """A call with other weights, which are swapped in and out again."""
+    scale(subject, 0.5)
+    with torch.set_grad_enabled(has_gradient):
+        output = subject(x)
+    scale(subject, 2)
+    return output
+
+
+def each_with_its_own_weights(subject, x):
+    first, second = subject(x), teacher(subject, x, has_gradient=True)
+    first.sum().backward()
+    scale(subject, 0.5)
+    second.sum().backward()
+    scale(subject, 2)
+
+
+def gradient_penalty(subject, x):
+    (slope,) = torch.autograd.grad(subject(x.requires_grad_()).sum(), x, create_graph=True)
+    teacher(subject, x.detach())
+    slope.square().sum().backward()
+
+
+SWAPS = {
+    "a teacher": lambda subject, x: (subject(x) - teacher(subject, x)).square().sum().backward(),
+    "a teacher with a graph": lambda subject, x: (
+        (subject(x) - teacher(subject, x, True).detach()).square().sum().backward()
+    ),
+    "two backwards": each_with_its_own_weights,
+    "a second derivative": gradient_penalty,
+}
+
+
+@pytest.mark.parametrize("script", SWAPS)
+def test_other_weights_that_are_swapped_in_between_forward_and_backward(pair, devices, script):
     net, _ = pair
     twin = copy.deepcopy(net.module)
     for _ in range(4):
         x = torch.randn(6, WIDTH).to(devices[0])
         for subject in (net, twin):
-            student = subject(x)
-            for weight in subject.parameters():
-                weight.data.div_(2)
-            with torch.set_grad_enabled(teacher_has_gradient):
-                teacher = subject(x)  # with a gradient, it holds its own CUDA graphs
-            for weight in subject.parameters():
-                weight.data.mul_(2)
-            (student - teacher.detach()).square().sum().backward()
+            SWAPS[script](subject, x.clone())
         assert_same(gradients(net.module), gradients(twin))
+
+
+def test_each_output_may_have_its_backward_after_a_swap(devices):
+    def call(net, model, x):
+        first, second = net(x)
+        first.sum().backward()
+        teacher(net, x)
+        second.sum().backward()
+
+    build = model_of(lambda self, x: (self.a(x), self.b(self.c(x))), c=lambda _: nn.Linear(4, 4))
+    assert_trains_like_one_device(build, devices, call=call)
+
+
+def test_a_backward_reads_the_memory_that_its_forward_did(devices, monkeypatch):
+    monkeypatch.setattr(weight_store.StageWeights, "_worth_comparing", lambda self: [])  # as small weights on GPUs
+
+    def call(net, model, x):
+        first, _ = net(x), net(x)
+        for weight in model.parameters():
+            weight.data = weight.data * 2
+        first.sum().backward()
+
+    assert_trains_like_one_device(model_of(layers), devices, call=call)
 
 
 def test_a_short_batch_leaves_no_replica_with_old_weights(devices):

@@ -38,7 +38,7 @@ class Tape(TorchDispatchMode):
         for op, *recorded in self.calls:
             args, kwargs, static = tree_map_only(torch.Tensor, lambda tensor: tensor.data, recorded)
             for target, value in zip(tree_leaves(static), tree_leaves(op(*args, **kwargs)), strict=True):
-                if isinstance(target, torch.Tensor) and target.data_ptr() != value.data_ptr():
+                if isinstance(target, torch.Tensor) and value is not None and target.data_ptr() != value.data_ptr():
                     target.copy_(value)
 
 
