@@ -64,6 +64,11 @@ class TracedCall:
         """Whether it stands in a checkpointed block or a custom autograd function."""
         return self._tx.output.current_tracer.parent is not None
 
+    def is_made_in_this_checkpoint(self, tensor: Variable) -> bool:
+        tracer, node = self._tx.output.current_tracer, node_of(tensor)
+        is_own = node is not None and node.graph is tracer.graph and node.op != "placeholder"
+        return is_own and "checkpoint" in str(tracer.source_target)
+
     @property
     def frames(self) -> list[Frame]:
         """The traced stack, innermost first."""
@@ -175,7 +180,11 @@ class TracedCall:
         return wrap_fx_proxy(self._tx, tracer.create_proxy("call_method", "clone", (fx.Proxy(node, tracer),), {}))
 
     def constant(self, value: Any) -> Variable:
-        return torch._dynamo.variables.VariableTracker.build(self._tx, value)
+        return _constant(self._tx, value)
+
+
+def _constant(tx: Any, value: Any) -> Variable:
+    return torch._dynamo.variables.VariableTracker.build(tx, value)
 
 
 @contextmanager
@@ -296,12 +305,25 @@ def _step(tx: Any) -> bool:
         name = instruction.opname
         line, has_handler = instruction.starts_line or tx.lineno, instruction.exn_tab_entry is not None
         observer.on_instruction(tx.f_code.co_filename, line, name, instruction.argval, has_handler)
+        if (name, instruction.argval) == ("STORE_ATTR", "requires_grad") and _starts_a_leaf(*tx.stack[-2:]):
+            flag, tensor = tx.popn(2)  # Dynamo shows no call for an assignment, so the method takes its place
+            _call_function(
+                tx, _constant(tx, getattr).call_function(tx, [tensor, _constant(tx, "requires_grad_")], {}), [flag], {}
+            )
+            tx.pop()
+            tx.instruction_pointer += 1
+            return True
         if name.startswith(_BRANCHES) and not name.endswith("NONE"):
             proxy = vars(tx.stack[-1]).get("proxy")
             truth = observer.on_branch(proxy.node, tx.output.random_calls) if isinstance(proxy, fx.Proxy) else None
             if truth is not None:
-                tx.stack[-1] = torch._dynamo.variables.VariableTracker.build(tx, truth)
+                tx.stack[-1] = _constant(tx, truth)
     return _originals["step"](tx)
+
+
+def _starts_a_leaf(flag: Variable, tensor: Variable) -> bool:
+    example = example_of(tensor)
+    return isinstance(example, Tensor) and not example.requires_grad and constant_value(flag) is True
 
 
 def _call_function(tx: Any, callee: Variable, args: list, kwargs: dict) -> None:

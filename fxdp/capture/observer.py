@@ -243,7 +243,8 @@ class TraceObserver:
         example = _torch.example_of(tensor)
         if not isinstance(example, Tensor) or example.requires_grad == all(map(_torch.constant_value, flags)):
             return None
-        if example.requires_grad or _torch.is_preexisting(tensor) or call.is_in_block:
+        is_from_outside = call.is_in_block and not call.is_made_in_this_checkpoint(tensor)
+        if example.requires_grad or _torch.is_preexisting(tensor) or is_from_outside:
             self.refuse("requires_grad_ changes a tensor that was made elsewhere")
         _torch.rebind(tensor, call.add_node(as_leaf, tensor))
         return tensor

@@ -325,6 +325,25 @@ def test_requires_grad_on_an_intermediate(devices, is_reentrant, is_returned):
     assert_trains_like_one_device(model_of(forward, frozen=freeze), devices, call=call)
 
 
+@pytest.mark.parametrize("is_in_block", [False, True])
+def test_an_assignment_to_requires_grad(devices, is_in_block):
+    def block(self, x):
+        bias = torch.zeros(1, 4, device=x.device)
+        bias.requires_grad = True
+        return self.b(x + bias), bias
+
+    def forward(self, x):
+        out, bias = checkpoint(block, self, self.a(x), use_reentrant=False) if is_in_block else block(self, self.a(x))
+        return out + bias.sum(), bias
+
+    def call(net, model, x):
+        out, bias = net(x)
+        out.square().sum().backward()
+        return out.detach(), bias.is_leaf, bias.grad
+
+    assert_trains_like_one_device(model_of(forward), devices, call=call)
+
+
 class Config:
     def __init__(self):
         self.gains, self.names, self.inner = [1.0, 2.0], {"act": "tanh"}, None
