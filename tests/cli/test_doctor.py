@@ -114,6 +114,18 @@ def test_training_on_a_stale_batch_is_caught(devices, monkeypatch):
     assert finding.status == FAILED and "differs from one device" in finding.detail
 
 
+def test_stale_weights_are_caught(devices, monkeypatch):
+    monkeypatch.setattr("fxdp.runtime.weight_store.fingerprint", lambda flat: flat.new_zeros(1))
+    finding = checks.examine("kept-data", DeviceChoice(devices, 0))
+    assert finding.status == FAILED and "differ from one device" in finding.detail
+
+
+def test_a_recomputation_with_other_masks_is_caught(simulated_graphs, devices, monkeypatch):
+    monkeypatch.setattr("fxdp.runtime.kept_draws.draws", lambda op, arguments: False)
+    finding = checks.examine("dropout", DeviceChoice(devices, 0))
+    assert finding.status == FAILED and "other masks than its forward" in finding.detail
+
+
 def test_replicas_with_the_same_dropout_mask_are_caught(devices, monkeypatch):
     monkeypatch.setattr(stage, "draw_seeds", lambda home, count: [1] * count)
     finding = checks.examine("dropout", DeviceChoice(devices, 0))

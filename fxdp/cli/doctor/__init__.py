@@ -28,6 +28,7 @@ CHECKS = (
     "cuda-graphs",
     "joint-graph",
     "dropout",
+    "kept-data",
     "first-device",
     "side-stream",
 )

@@ -133,6 +133,7 @@ CHECKS: dict[str, Callable[[DeviceChoice], str]] = {
     "cuda-graphs": training.cuda_graphs,
     "joint-graph": training.joint_graph,
     "dropout": training.dropout,
+    "kept-data": training.kept_data,
     "first-device": training.first_device,
     "side-stream": training.side_stream,
 }

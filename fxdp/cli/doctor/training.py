@@ -3,13 +3,14 @@
 import copy
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fxdp.api import parallelize, report
 from fxdp.checking.precision import without_tf32
@@ -68,6 +69,28 @@ def side_stream(choice: DeviceChoice) -> str:
     return "both forms; " + _train(choice.devices, on_side_stream=True, width=_WIDE, capture="graph")
 
 
+def kept_data(choice: DeviceChoice) -> str:
+    """Train two nets in a row, with two forwards a step. A frozen table, and the results between them, stay put."""
+    torch.manual_seed(0)
+    devices, table = choice.devices, nn.Embedding(2 * _WIDE, _WIDE).requires_grad_(False)
+    model = nn.Sequential(nn.Sequential(table, nn.LayerNorm(_WIDE)), nn.Linear(_WIDE, 10)).to(devices[0])
+    batches = torch.randint(2 * _WIDE, (_STEPS, 2, 4 * len(devices) + 1, 64)).to(devices[0])
+
+    def train(subject: nn.Module) -> Iterator[StepResult]:
+        for number, pair in enumerate(batches):
+            if number == _STEPS - 1:
+                next(subject.parameters()).data[:, ::2].neg_()  # no version counter shows this
+            yield _step(subject, lambda x, target: F.mse_loss(subject(x), subject(target)), *pair)
+
+    with without_tf32():
+        expected = list(train(copy.deepcopy(model)))
+        actual = list(train(nn.Sequential(*(parallelize(part, devices) for part in model))))
+    (_, part, where), error = max(errors(actual, expected, by_largest_entry).items(), key=lambda item: item[1])
+    if error > _TOLERANCE:
+        raise Fault(f"two nets in a row differ from one device by {error:.1e} in their {part}, at {where}")
+    return f"{_STEPS} steps with lazy tensors and weights that stay are within {error:.0e} of one device"
+
+
 def dropout(choice: DeviceChoice) -> str:
     devices = choice.devices
     for capture in ("graph", "eager"):
@@ -83,7 +106,21 @@ def dropout(choice: DeviceChoice) -> str:
         for (first, one), (second, other) in itertools.combinations(masks.items(), 2):
             if torch.equal(one, other):
                 raise Fault(f"in the {report(net).form} form, {second} has the same mask as {first}")
-    return f"masks differ between {len(devices)} replicas and between steps, in both forms"
+    net = parallelize(_CheckpointedDropout(), devices)
+    for step in range(1, _STEPS + 1):
+        output = net(torch.ones(2 * len(devices), _WIDTH, device=devices[0]))
+        if not torch.equal(torch.autograd.grad(output.sum(), net.module.gain)[0], output.sum(0)):
+            raise Fault(f"in step {step}, the backward of a checkpointed block has other masks than its forward")
+    return f"masks differ between {len(devices)} replicas and between steps, in both forms, and a checkpoint keeps them"
+
+
+class _CheckpointedDropout(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(_WIDTH))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return checkpoint(lambda x: F.dropout(x) * self.gain, x, use_reentrant=False)
 
 
 def need_gpus(choice: DeviceChoice, count: int) -> None:

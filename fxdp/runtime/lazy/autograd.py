@@ -34,7 +34,7 @@ def is_large(shards: Sequence[Tensor]) -> bool:
 
 def gather_with(make: Callable[[], Tensor], shards: Sequence[Tensor], dim: int) -> Tensor:
     """The tensor that ``make`` builds of ``shards``, with a backward that takes a lazy gradient as it lies."""
-    return _Gather.apply(make, dim, *shards)
+    return _LazyGather.apply(make, dim, *shards)
 
 
 def gather_lazily(shards: Sequence[Tensor], dim: int, order: Sequence[int] | None, spreader: Spreader) -> Tensor:
@@ -44,7 +44,7 @@ def gather_lazily(shards: Sequence[Tensor], dim: int, order: Sequence[int] | Non
 
 def scatter_as(value: Tensor, found: Operand, spreader: Spreader) -> Sequence[Tensor]:
     """Shards that are known to hold ``value``, and whose gradients reach it as a lazy tensor."""
-    return _Scatter.apply(value, found, spreader)
+    return _LazyScatter.apply(value, found, spreader)
 
 
 def scatter_lazily(value: Any, dim: int, placement: Placement) -> Sequence[Tensor] | None:
@@ -55,7 +55,7 @@ def scatter_lazily(value: Any, dim: int, placement: Placement) -> Sequence[Tenso
     return scatter_as(value, found, lazy.memory_of(value).spreader)
 
 
-class _Gather(torch.autograd.Function):
+class _LazyGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, make: Callable[[], Tensor], dim: int, *shards: Tensor) -> Tensor:
         ctx.dim, ctx.placement = dim, Operand(shards, dim).placement
@@ -73,7 +73,7 @@ class _Gather(torch.autograd.Function):
         return None, None, *shards
 
 
-class _Scatter(torch.autograd.Function):
+class _LazyScatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, found: Operand, spreader: Spreader) -> tuple[Tensor, ...]:
         ctx.dim, ctx.spreader = found.axis, spreader
