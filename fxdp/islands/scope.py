@@ -50,7 +50,7 @@ class Scope(OneDevice):
         self._occurrences: Counter[Site] = Counter()
 
     def __enter__(self) -> Self:
-        self._outer_hooks = len(_torch.saving_hooks())
+        self._outer_hooks, self._backward = len(_torch.saving_hooks()), _torch.backward_id()
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -104,6 +104,8 @@ class Scope(OneDevice):
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile is tracing
+            return func(*args, **(kwargs or {}))
+        if _torch.backward_id() != self._backward:  # on torch 2.10 a backward that starts here keeps this mode
             return func(*args, **(kwargs or {}))
         if func not in _WATCHED:
             return (
