@@ -47,6 +47,10 @@ def draw(results: Results, path: Path) -> None:
     shown = [SERIES[row] for row in SERIES if any(figure(cell, row) for cell in cells)]
     keys = [Patch(color=colour, label=name) for name, colour in shown]
     body.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    save(chart, path)
+
+
+def save(chart: Figure, path: Path) -> None:
     with matplotlib.rc_context({"svg.hashsalt": "fxdp"}):  # with no date either, equal figures give an equal file
         chart.savefig(path, dpi=150, metadata={"Date": None})
 

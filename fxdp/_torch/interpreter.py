@@ -306,12 +306,7 @@ def _step(tx: Any) -> bool:
         line, has_handler = instruction.starts_line or tx.lineno, instruction.exn_tab_entry is not None
         observer.on_instruction(tx.f_code.co_filename, line, name, instruction.argval, has_handler)
         if (name, instruction.argval) == ("STORE_ATTR", "requires_grad") and _starts_a_leaf(*tx.stack[-2:]):
-            flag, tensor = tx.popn(2)  # Dynamo shows no call for an assignment, so the method takes its place
-            _call_function(
-                tx, _constant(tx, getattr).call_function(tx, [tensor, _constant(tx, "requires_grad_")], {}), [flag], {}
-            )
-            tx.pop()
-            tx.instruction_pointer += 1
+            _call_requires_grad(tx)
             return True
         if name.startswith(_BRANCHES) and not name.endswith("NONE"):
             proxy = vars(tx.stack[-1]).get("proxy")
@@ -324,6 +319,15 @@ def _step(tx: Any) -> bool:
 def _starts_a_leaf(flag: Variable, tensor: Variable) -> bool:
     example = example_of(tensor)
     return isinstance(example, Tensor) and not example.requires_grad and constant_value(flag) is True
+
+
+def _call_requires_grad(tx: Any) -> None:
+    """Trace ``x.requires_grad = True`` as a call of the method, since Dynamo shows no call for an assignment."""
+    flag, tensor = tx.popn(2)
+    method = _constant(tx, getattr).call_function(tx, [tensor, _constant(tx, "requires_grad_")], {})
+    _call_function(tx, method, [flag], {})
+    tx.pop()
+    tx.instruction_pointer += 1
 
 
 def _call_function(tx: Any, callee: Variable, args: list, kwargs: dict) -> None:

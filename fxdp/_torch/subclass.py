@@ -49,8 +49,7 @@ def with_class(subclass: type[Tensor], tensor: Tensor) -> Any:
 
 def plain_alias(tensor: Tensor) -> Tensor:
     """A plain tensor without history, in the storage that torch has for an instance of a subclass."""
-    with without_subclass_functions(), _without_python_dispatch():
-        return Tensor.detach(tensor)
+    return past_dispatch(Tensor.detach, tensor)
 
 
 def past_dispatch(method: Callable, *args: Any, **kwargs: Any) -> Any:

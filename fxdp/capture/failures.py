@@ -5,7 +5,7 @@ import re
 import torch
 
 from fxdp import _torch
-from fxdp.capture.observer import FixedBatchSize, TraceObserver
+from fxdp.capture.observer import BLOCK_HAS_EFFECTS, FixedBatchSize, TraceObserver
 from fxdp.errors import CaptureError, FxdpError
 from fxdp.passes.program import user_line
 
@@ -18,7 +18,7 @@ _CAUSES = {
     _LOCK: "the code takes a lock",
     "data.dependent": "a branch, loop or size depends on the values in a tensor",
     "numpy": "the code uses NumPy",
-    "HigherOrderOperator: Mutating|HOP: Unsafe side effect": "a block that runs again in backward changes an object",
+    "HigherOrderOperator: Mutating|HOP: Unsafe side effect": BLOCK_HAS_EFFECTS,
     "builtin operator `setattr`": "the code sets an attribute of a class, or of an object that cannot be traced",
     "Observed exception": "the code raises an exception",
 }

@@ -24,6 +24,7 @@ from fxdp.passes.rewrite.criterion import CRITERION_FRAME
 from fxdp.runtime.modes import as_leaf
 from fxdp.runtime.ops import recurrent
 
+BLOCK_HAS_EFFECTS = "a block that runs again in backward changes an object"
 NO_OPERATION = "the code runs no tensor operation"
 
 _GRADIENT_STATE = ("is_grad_enabled", "requires_grad", "grad_fn")
@@ -216,7 +217,7 @@ class TraceObserver:
     def _trace_block(self, call: TracedCall) -> Variable:
         result, is_restored = call.trace_block()
         if not is_restored:
-            self.refuse("a block that runs again in backward changes an object")
+            self.refuse(BLOCK_HAS_EFFECTS)
         return result
 
     def _cached(self, call: TracedCall) -> Variable:

@@ -85,7 +85,7 @@ def kept_data(choice: DeviceChoice) -> str:
     with without_tf32():
         expected = list(train(copy.deepcopy(model)))
         actual = list(train(nn.Sequential(*(parallelize(part, devices) for part in model))))
-    (_, part, where), error = max(errors(actual, expected, by_largest_entry).items(), key=lambda item: item[1])
+    part, where, error = _worst(actual, expected)
     if error > _TOLERANCE:
         raise Fault(f"two nets in a row differ from one device by {error:.1e} in their {part}, at {where}")
     return f"{_STEPS} steps with lazy tensors and weights that stay are within {error:.0e} of one device"
@@ -158,8 +158,7 @@ def _train(
         with _side_stream(home) if on_side_stream else nullcontext():
             actual = [_step(net, net, x, target, on_side_stream) for x, target in batches]
     said = "".join(f". fxdp warned: {item.message}" for item in caught or () if item.category is FxdpWarning)
-    found, made = errors(actual, expected, by_largest_entry), report(net)
-    (_, part, where), error = max(found.items(), key=lambda item: item[1])
+    (part, where, error), made = _worst(actual, expected), report(net)
     if error > _TOLERANCE:
         raise Fault(f"the {made.form} form differs from one device by {error:.1e} in its {part}, at {where}{said}")
     replays = ""
@@ -170,6 +169,12 @@ def _train(
             raise Fault(f"CUDA graphs were replayed {made.graph_replays} times, not {needed} or more{said}")
         replays = f", with {made.graph_replays} CUDA graph replays"
     return f"{_STEPS} steps on {', '.join(made.devices)} are within {error:.0e} of one device{replays}"
+
+
+def _worst(actual: list[StepResult], expected: list[StepResult]) -> tuple[str, str, float]:
+    """The part and the tensor that differ most, and their error."""
+    (_, part, where), error = max(errors(actual, expected, by_largest_entry).items(), key=lambda item: item[1])
+    return part, where, error
 
 
 def _side_stream(device: torch.device) -> Any:

@@ -120,8 +120,9 @@ class CudaGraphCache:
                 f"fxdp has now released the {self.bytes:,} bytes that its CUDA graphs held, so the step may fit if "
                 "you repeat it. If this recurs, lower max_graph_bytes or pass cuda_graphs=False."
             )
-        for cache in self._family if is_out_of_memory else ():
-            cache.release()
+        if is_out_of_memory:
+            for cache in self._family:
+                cache.release()
             self._weights.release()
         if isinstance(step, ReplayStep):  # pools, streams and transfers may be half way
             self._release_with_overflow()

@@ -9,6 +9,7 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.devices.links import send
 from fxdp.devices.streams import are_default_streams
+from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.lazy import tensor as lazy
 from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.lazy.operators import Operand
@@ -19,7 +20,7 @@ Placement = Sequence[tuple[torch.device, int]]  # each shard's device and length
 def may_stay(shards: Sequence[Tensor], dim: int) -> bool:
     """Whether a lazy tensor could hold ``shards``, here and now."""
     first, devices = shards[0], [shard.device for shard in shards]
-    if len(shards) < 2 or type(first) is not Tensor or first.layout != torch.strided or first.is_quantized:
+    if len(shards) < 2 or not is_plain(first):
         return False
     # A checkpoint runs its block again, and other hooks or a mode would take the tensor for a plain one.
     if _torch.saved_tensor_hooks() is not None or _torch.is_being_watched():
