@@ -53,9 +53,7 @@ class _Broadcast(torch.autograd.Function):
             [None if is_plain(tensor) else send(tensor, device, copy=True) for tensor in tensors] for device in devices
         ]
         weights = StageWeights(tensors, replicas, lease.store if lease else None)
-        for number in weights.outdated():
-            weights.send(number)
-            weights.mark_sent(number)
+        weights.update()
         if lease:
             weights.hold_memory()
             lease.add(weights)

@@ -1,7 +1,7 @@
 """One call's use of the weight store, which lasts until its backward."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,25 +12,25 @@ from fxdp.concurrency.locks import ForkSafeLock
 from fxdp.devices.streams import CallerStreams
 from fxdp.runtime.weight_store import StageWeights, WeightStore
 
-_RESTORING = ForkSafeLock()  # each device's backward has its own thread
+_UPDATING = ForkSafeLock()  # each device's backward has its own thread
 
-Reads = list[tuple[StageWeights, list[int]]]
+Reads = list[tuple[StageWeights, Callable[[int], Tensor] | None]]
 
 
 class Lease:
     """Remembers which copies a call has read.
 
-    Before its backward another call may fill them with other values, such as a moving average that the script swaps in
-    and out again. Backward then first brings them up to date.
+    On one device, backward reads the weights as they are by then. The script may have edited them through ``.data``,
+    or another call may have filled the copies with other values. So backward first brings the copies up to date.
     """
 
     def __init__(self, store: WeightStore) -> None:
         self.store = store
         self._reads: Reads = []
 
-    def add(self, weights: StageWeights) -> None:
+    def add(self, weights: StageWeights, pack: Callable[[int], Tensor] | None = None) -> None:
         if weights.copies:
-            self._reads.append((weights, weights.sendings()))
+            self._reads.append((weights, pack))
 
     def guard(self, results: Iterable[Any], devices: Iterable[Any]) -> None:
         """Check the copies that have been read so far when backward reaches any of ``results``."""
@@ -38,15 +38,13 @@ class Lease:
         if nodes:
             streams = CallerStreams(devices)
             for node in nodes:  # each may have a backward of its own
-                node.register_prehook(functools.partial(_restore, list(self._reads), streams))  # type: ignore[union-attr]
+                node.register_prehook(functools.partial(_update, list(self._reads), streams))  # type: ignore[union-attr]
 
 
-def _restore(reads: Reads, streams: CallerStreams, _: Any) -> None:
-    with _RESTORING.current:
-        for weights, sendings in reads:
-            if overwritten := weights.overwritten_since(sendings):
-                with streams.fenced():
-                    weights.restore(overwritten)
+def _update(reads: Reads, streams: CallerStreams, _: Any) -> None:
+    with _UPDATING.current, streams.fenced():
+        for weights, pack in reads:
+            weights.update_once(_torch.backward_id(), pack)
             if torch.is_grad_enabled():  # under create_graph new nodes read the copies, and nothing guards those
                 weights.withdraw()
         if not _torch.backward_keeps_graph():

@@ -32,8 +32,7 @@ class BucketCopies:
         holders: The replicas that have the contents which ``fingerprint`` describes.
         version: The version of the first weight at that time. Another one suggests a change.
         changes: In how many calls in a row it has been sent.
-        sendings: How often it has been sent in all.
-        restored: That count after it was last restored, and the backward that did so.
+        checked_in: The backward that last brought it up to date.
         successors: How many other buckets have been made of its weights since it was last used.
     """
 
@@ -41,8 +40,8 @@ class BucketCopies:
         self.flats: dict[int, Tensor] = {}
         self.holders: set[int] = set()
         self.fingerprint: Tensor | None = None
-        self.version = self.changes = self.sendings = self.successors = 0
-        self.restored: tuple[int, int] | None = None
+        self.version = self.changes = self.successors = 0
+        self.checked_in: int | None = None
         self.addresses: set[int] = set()
         self.watchers: list[weakref.ref] = []
 
@@ -165,40 +164,27 @@ class StageWeights:
             else:
                 copies.holders, copies.changes = set(), copies.changes + 1
                 copies.fingerprint, copies.version = prints.get(number), self._first_version(number)
-        numbers = [number for number, copies in enumerate(self.copies) if not copies.holders >= self._replicas.keys()]
-        for number in numbers:
-            self.copies[number].sendings += 1
-        return numbers
+        return [number for number, copies in enumerate(self.copies) if not copies.holders >= self._replicas.keys()]
 
-    def send(self, number: int) -> None:
-        """Send a bucket on the current streams."""
-        fan_out([self.pack(number), *(self.copies[number].flats[replica] for replica in self._replicas)])
+    def update(self, pack: Callable[[int], Tensor] | None = None) -> None:
+        """Send the `outdated` buckets on the current streams."""
+        for number in self.outdated(pack):
+            fan_out([self.pack(number), *(self.copies[number].flats[replica] for replica in self._replicas)])
+            self.mark_sent(number)
 
     def mark_sent(self, number: int) -> None:
         self.copies[number].holders |= self._replicas.keys()
-
-    def sendings(self) -> list[int]:
-        return [copies.sendings for copies in self.copies]
 
     def hold_memory(self) -> None:
         """Keep to the masters' present memory, as a saved view does when the script assigns to ``.data``."""
         self._masters = [master.detach() if is_plain(master) else master for master in self._masters]
 
-    def overwritten_since(self, sendings: Sequence[int]) -> list[int]:
-        """The buckets that have been sent since `sendings` gave these counts, unless this backward restored them."""
-        return [
-            number
-            for number, (own, then) in enumerate(zip(self.copies, sendings, strict=True))
-            if own.sendings != then and own.restored != (own.sendings, _torch.backward_id())
-        ]
-
-    def restore(self, numbers: Sequence[int]) -> None:
-        """Give all replicas the present values of these buckets, which backward would read on one device."""
-        for number in numbers:
-            copies = self.copies[number]
-            copies.holders, copies.sendings = set(), copies.sendings + 1
-            fan_out([self.pack(number), *(flat for _, flat in sorted(copies.flats.items()))])
-            copies.restored = copies.sendings, _torch.backward_id()
+    def update_once(self, backward: int, pack: Callable[[int], Tensor] | None) -> None:
+        """`update`, unless the backward with this number has done so."""
+        if not all(own.checked_in == backward and own.holders >= self._replicas.keys() for own in self.copies):
+            self.update(pack)
+            for copies in self.copies:
+                copies.checked_in = backward
 
     def withdraw(self) -> None:
         """Have later calls make other copies."""
@@ -228,4 +214,4 @@ class StageWeights:
 
     def _first_version(self, number: int) -> int:
         first = self._masters[self.buckets[number].members[0]]
-        return _torch.versions([first])[0] if first.requires_grad and not first.is_inference() else 0
+        return _torch.versions([first])[0] if self.buckets[number].trainable and not first.is_inference() else 0

@@ -134,7 +134,15 @@ def gradient_penalty(subject, x):
     slope.square().sum().backward()
 
 
+def edit_before_backward(subject, x):
+    output = subject(x)
+    scale(subject, -1)
+    output.square().sum().backward()
+
+
 SWAPS = {
+    "an edit that stays": edit_before_backward,
+    "a teacher with a gradient": lambda subject, x: (subject(x) - teacher(subject, x, True)).square().sum().backward(),
     "a teacher": lambda subject, x: (subject(x) - teacher(subject, x)).square().sum().backward(),
     "a teacher with a graph": lambda subject, x: (
         (subject(x) - teacher(subject, x, True).detach()).square().sum().backward()

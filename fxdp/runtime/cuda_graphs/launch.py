@@ -143,7 +143,7 @@ class ReplayLaunch(Launch):
             segment.stream.join()
         self._recorded.store.close()
         assert self.lease is not None
-        self.lease.add(self._recorded.store.stored)
+        self.lease.add(self._recorded.store.stored, self._recorded.store.pack)
         inputs = [value for values in self._inputs.values() for value in values]
         self._inputs = {}  # autograd keeps them for as long as they are needed
         if not any(any(segment.differentiable) for segment in segments.values()):

@@ -109,9 +109,14 @@ class StaticWeights:
             transfers.close()
         self._staging = {}
 
+    def pack(self, number: int) -> Tensor:
+        """One bucket of the masters, with zeros for its padding, in one call."""
+        with _torch.without_autocast():
+            return torch.cat(self._pieces[number])
+
     def send_weights(self) -> None:
         """Copy to the other replicas the buckets that they lack. The events of the rest have long been recorded."""
-        if not (outdated := self.stored.outdated(lambda number: _pack(self._pieces[number]))):
+        if not (outdated := self.stored.outdated(self.pack)):
             return
         with self._on_side_streams("fxdp::send_weights", outdated):
             for number, packed in self._staging.items():
@@ -149,11 +154,6 @@ class StaticWeights:
             finally:
                 for transfers in self._transfer_streams:
                     transfers.release()
-
-
-def _pack(pieces: list[Tensor]) -> Tensor:
-    with _torch.without_autocast():
-        return torch.cat(pieces)
 
 
 def _pass_along(chain: Sequence[ReplicaBucket], flats: Sequence[Tensor]) -> None:
