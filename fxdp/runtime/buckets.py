@@ -50,13 +50,13 @@ class Bucket:
         return [flat.as_strided(*geometry) for geometry in self._geometry]
 
 
-def plan_buckets(tensors: Sequence[Tensor], limit: int = BUCKET_BYTES) -> list[Bucket]:
+def plan_buckets(tensors: Sequence[Tensor], limit: int = BUCKET_BYTES, vectors_apart: bool = False) -> list[Bucket]:
     """Buckets for the plain ones among ``tensors``, in their order."""
     buckets: list[Bucket] = []
     filling: dict[tuple, Bucket] = {}
     for index, tensor in enumerate(tensors):
         if is_plain(tensor):
-            kind = tensor.dtype, tensor.device, tensor.requires_grad
+            kind = tensor.dtype, tensor.device, tensor.requires_grad, vectors_apart and tensor.dim() < 2
             if kind not in filling or filling[kind].nbytes >= limit:
                 filling[kind] = Bucket(tensor)
                 buckets.append(filling[kind])

@@ -1,7 +1,7 @@
 """One call's use of the weight store, which lasts until its backward."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from fxdp.runtime.weight_store import StageWeights, WeightStore
 
 _UPDATING = ForkSafeLock()  # each device's backward has its own thread
 
-Reads = list[tuple[StageWeights, Callable[[int], Tensor] | None]]
+Reads = list[tuple[StageWeights, Sequence[int], Callable[[int], Tensor]]]
 
 
 class Lease:
@@ -28,9 +28,11 @@ class Lease:
         self.store = store
         self._reads: Reads = []
 
-    def add(self, weights: StageWeights, pack: Callable[[int], Tensor] | None = None) -> None:
-        if weights.copies:
-            self._reads.append((weights, pack))
+    def add(self, weights: StageWeights, saved: Set[int] | None = None, pack: Callable[[int], Tensor] | None = None) -> None:
+        """Note a read. ``saved`` has the positions that backward reads, if known; ``pack`` is a quicker `pack`."""
+        numbers = range(len(weights.buckets)) if saved is None else weights.buckets_of(saved)
+        if weights.copies and numbers:
+            self._reads.append((weights, numbers, pack or weights.pack))
 
     def guard(self, results: Iterable[Any], devices: Iterable[Any]) -> None:
         """Check the copies that have been read so far when backward reaches any of ``results``."""
@@ -43,8 +45,8 @@ class Lease:
 
 def _update(reads: Reads, streams: CallerStreams, _: Any) -> None:
     with _UPDATING.current, streams.fenced():
-        for weights, pack in reads:
-            weights.update_once(_torch.backward_id(), pack)
+        for weights, numbers, pack in reads:
+            weights.update_once(_torch.backward_id(), numbers, pack)
             if torch.is_grad_enabled():  # under create_graph new nodes read the copies, and nothing guards those
                 weights.withdraw()
         if not _torch.backward_keeps_graph():

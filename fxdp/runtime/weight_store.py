@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from fxdp import _torch
 from fxdp.devices.collectives import fan_out
 from fxdp.devices.streams import CallerStreams
 from fxdp.runtime.buckets import Bucket, is_plain, plan_buckets
-from fxdp.runtime.fingerprint import fingerprint
+from fxdp.runtime.fingerprint import Fingerprinter
 
 # More buckets overlap better, but each costs the host a few calls per replica, and is packed in memory of its size.
 _BUCKETS = 4
@@ -31,7 +31,7 @@ class BucketCopies:
         flats: The buffers, by replica. They keep their addresses, as CUDA graphs need.
         holders: The replicas that have the contents which ``fingerprint`` describes.
         version: The version of the first weight at that time. Another one suggests a change.
-        changes: In how many calls in a row it has been sent.
+        changes: In how many forwards in a row it has been sent.
         checked_in: The backward that last brought it up to date.
         successors: How many other buckets have been made of its weights since it was last used.
     """
@@ -40,6 +40,7 @@ class BucketCopies:
         self.flats: dict[int, Tensor] = {}
         self.holders: set[int] = set()
         self.fingerprint: Tensor | None = None
+        self.fingerprinter = Fingerprinter()
         self.version = self.changes = self.successors = 0
         self.checked_in: int | None = None
         self.addresses: set[int] = set()
@@ -94,8 +95,9 @@ class WeightStore:
     def claim(self) -> None:
         """Order the caller's streams after those that last used the copies."""
         if self._streams is None or not self._streams.are_current():
-            flats = [flat for copies in list(self._known.values()) for flat in copies.flats.values()]
-            self._streams = (self._streams or CallerStreams(self._devices)).hand_over(flats)
+            known = list(self._known.values())
+            held = [tensor for copies in known for tensor in (*copies.flats.values(), *copies.fingerprinter.spans)]
+            self._streams = (self._streams or CallerStreams(self._devices)).hand_over(held)
 
     def distrust(self, tensor: Tensor) -> None:
         """Have the bucket that ``tensor`` lies in, if any, sent again: something else is going to write to it."""
@@ -127,8 +129,11 @@ class StageWeights:
         self, masters: Sequence[Tensor], replicas: Mapping[int, torch.device], store: WeightStore | None
     ) -> None:
         self._masters, self._replicas, self._store = masters, replicas, store
+        self._serves_tests = all(device.type == "vdev" for device in replicas.values())  # these always compare
         total = sum(master.numel() * master.element_size() for master in masters)
-        self.buckets = plan_buckets(masters, min(max(total // _BUCKETS, _SMALLEST_BUCKET_BYTES), _LARGEST_BUCKET_BYTES))
+        limit = min(max(total // _BUCKETS, _SMALLEST_BUCKET_BYTES), _LARGEST_BUCKET_BYTES)
+        # Under autocast, backward reads only the norms' vectors, and so need not check the buckets of the matrices.
+        self.buckets = plan_buckets(masters, limit, vectors_apart=total >= _COMPARED_BYTES)
         if store and replicas:
             store.claim()
         self.copies = [self._copies_of(bucket) for bucket in self.buckets] if replicas else []
@@ -141,35 +146,40 @@ class StageWeights:
                 copies.flats[replica] = bucket.allocate(self._replicas[replica])
         return copies
 
-    def pack(self, number: int, zeroes_padding: bool = False) -> Tensor:
+    def pack(self, number: int) -> Tensor:
         """One bucket of the masters in a fresh flat buffer."""
         bucket = self.buckets[number]
-        packed = bucket.allocate(bucket.device).zero_() if zeroes_padding else bucket.allocate(bucket.device)
-        _torch.copy_all(bucket.views(packed), [self._masters[position].detach() for position in bucket.members])
+        packed = bucket.allocate(bucket.device)
+        _torch.copy_all(bucket.views(packed), [master.detach() for master in self._members(number)])
         return packed
 
-    def outdated(self, pack: Callable[[int], Tensor] | None = None) -> list[int]:
-        """The numbers of the buckets to send. Call `mark_sent` once each is on its way.
+    def buckets_of(self, positions: Set[int]) -> list[int]:
+        return [number for number, bucket in enumerate(self.buckets) if not positions.isdisjoint(bucket.members)]
 
-        ``pack`` is a quicker way to `pack` a bucket with zeros for its padding.
-        """
-        pack = pack or functools.partial(self.pack, zeroes_padding=True)
-        if self._store and self.copies:
-            self._store.claim()
-        prints = {number: fingerprint(pack(number)) for number in self._worth_comparing()}
-        unchanged = self._unchanged(prints)
-        for number, copies in enumerate(self.copies):
-            if number in unchanged:
-                copies.changes = 0
-            else:
-                copies.holders, copies.changes = set(), copies.changes + 1
-                copies.fingerprint, copies.version = prints.get(number), self._first_version(number)
-        return [number for number, copies in enumerate(self.copies) if not copies.holders >= self._replicas.keys()]
+    def outdated(self) -> list[int]:
+        """The numbers of the buckets that a forward must send. Call `mark_sent` once each is on its way."""
+        numbers = range(len(self.copies))
+        compared = self._worth_comparing([n for n in numbers if self._may_be_unchanged(n)])
+        for_backward = self._worth_comparing([n for n in numbers if self.copies[n].checked_in is not None])
+        outdated = self._compare(numbers, compared, for_backward)
+        for copies in self.copies:
+            copies.changes = 0 if copies.holders else copies.changes + 1
+        return outdated
 
-    def update(self, pack: Callable[[int], Tensor] | None = None) -> None:
+    def update(self) -> None:
         """Send the `outdated` buckets on the current streams."""
-        for number in self.outdated(pack):
-            fan_out([self.pack(number), *(self.copies[number].flats[replica] for replica in self._replicas)])
+        self._send(self.outdated(), self.pack)
+
+    def update_once(self, backward: int, numbers: Sequence[int], pack: Callable[[int], Tensor]) -> None:
+        """Bring these buckets up to date, unless the backward with this number has done so."""
+        due = [n for n in numbers if self.copies[n].checked_in != backward or not self._is_everywhere(n)]
+        self._send(self._compare(due, self._worth_comparing(due)), pack)
+        for number in due:
+            self.copies[number].checked_in = backward
+
+    def _send(self, numbers: Sequence[int], pack: Callable[[int], Tensor]) -> None:
+        for number in numbers:
+            fan_out([pack(number), *(self.copies[number].flats[replica] for replica in self._replicas)])
             self.mark_sent(number)
 
     def mark_sent(self, number: int) -> None:
@@ -179,27 +189,42 @@ class StageWeights:
         """Keep to the masters' present memory, as a saved view does when the script assigns to ``.data``."""
         self._masters = [master.detach() if is_plain(master) else master for master in self._masters]
 
-    def update_once(self, backward: int, pack: Callable[[int], Tensor] | None) -> None:
-        """`update`, unless the backward with this number has done so."""
-        if not all(own.checked_in == backward and own.holders >= self._replicas.keys() for own in self.copies):
-            self.update(pack)
-            for copies in self.copies:
-                copies.checked_in = backward
-
     def withdraw(self) -> None:
         """Have later calls make other copies."""
         if self._store:
             self._store.withdraw(self.copies)
 
-    def _worth_comparing(self) -> list[int]:
-        """The buckets for which a fingerprint may save more than it costs. Virtual devices serve tests, and try all."""
-        if not (self._store and self.copies) or set(self._replicas.values()) == {self.buckets[0].device}:
+    def _members(self, number: int) -> list[Tensor]:
+        return [self._masters[position] for position in self.buckets[number].members]
+
+    def _is_everywhere(self, number: int) -> bool:
+        return self.copies[number].holders >= self._replicas.keys()
+
+    def _may_be_unchanged(self, number: int) -> bool:
+        return self._serves_tests or self.copies[number].changes % _PERIOD < _COMPARED_CALLS
+
+    def _worth_comparing(self, numbers: Sequence[int]) -> list[int]:
+        """Those of these buckets for which a fingerprint may save more than it costs."""
+        if not (self._store and numbers) or set(self._replicas.values()) == {self.buckets[0].device}:
             return []
-        numbers = [number for number, bucket in enumerate(self.buckets) if bucket.length]
-        if all(device.type == "vdev" for device in self._replicas.values()):
-            return numbers
-        numbers = [number for number in numbers if self.copies[number].changes % _PERIOD < _COMPARED_CALLS]
-        return numbers if sum(self.buckets[number].nbytes for number in numbers) >= _COMPARED_BYTES else []
+        numbers = [number for number in numbers if self.buckets[number].length]
+        return numbers if self._serves_tests or sum(self.buckets[n].nbytes for n in numbers) >= _COMPARED_BYTES else []
+
+    def _compare(self, numbers: Sequence[int], compared: Sequence[int], noted: Sequence[int] = ()) -> list[int]:
+        """Those of ``numbers`` that a replica may lack. Only the ``compared`` can be found unchanged.
+
+        The ``noted`` get a fingerprint too, for a later comparison.
+        """
+        if self._store and numbers:
+            self._store.claim()
+        prints = {n: self.copies[n].fingerprinter(self._members(n)) for n in sorted({*compared, *noted})}
+        unchanged = self._unchanged({number: prints[number] for number in compared})
+        for number in numbers:
+            if number not in unchanged:
+                copies = self.copies[number]
+                copies.holders, copies.fingerprint = set(), prints.get(number)
+                copies.version = self._first_version(number)
+        return [number for number in numbers if not self._is_everywhere(number)]
 
     def _unchanged(self, prints: Mapping[int, Tensor]) -> set[int]:
         """The buckets whose fingerprint is that of their copies. It takes one wait, unless all are known to differ."""

@@ -115,7 +115,7 @@ def test_training_on_a_stale_batch_is_caught(devices, monkeypatch):
 
 
 def test_stale_weights_are_caught(devices, monkeypatch):
-    monkeypatch.setattr("fxdp.runtime.weight_store.fingerprint", lambda flat: flat.new_zeros(1))
+    monkeypatch.setattr("fxdp.runtime.fingerprint._by_operators", lambda tensors: tensors[0].new_zeros(1))
     finding = checks.examine("kept-data", DeviceChoice(devices, 0))
     assert finding.status == FAILED and "differ from one device" in finding.detail
 

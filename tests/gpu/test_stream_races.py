@@ -121,7 +121,7 @@ def test_a_late_stream_changes_nothing_between_exchanges(monkeypatch, cuda_graph
 
 @pytest.mark.parametrize("late", LATE)
 def test_a_late_stream_changes_nothing_where_unchanged_weights_stay(monkeypatch, late):
-    monkeypatch.setattr(weight_store.StageWeights, "_worth_comparing", lambda self: range(len(self.copies)))
+    monkeypatch.setattr(weight_store.StageWeights, "_worth_comparing", lambda self, numbers: numbers)
     compare(lambda model: fxdp.parallelize(model, CARDS), late, None, lambda: hold_up(monkeypatch, late))
 
 

@@ -7,10 +7,11 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fxdp
 from fxdp.runtime import weight_store
-from fxdp.runtime.fingerprint import fingerprint
+from fxdp.runtime.fingerprint import Fingerprinter
 from fxdp.virtual import traffic
 from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
 
@@ -175,7 +176,7 @@ def test_each_output_may_have_its_backward_after_a_swap(devices):
 
 
 def test_a_backward_reads_the_memory_that_its_forward_did(devices, monkeypatch):
-    monkeypatch.setattr(weight_store.StageWeights, "_worth_comparing", lambda self: [])  # as small weights on GPUs
+    monkeypatch.setattr(weight_store.StageWeights, "_worth_comparing", lambda self, numbers: [])  # as small weights on GPUs
 
     def call(net, model, x):
         first, _ = net(x), net(x)
@@ -245,9 +246,36 @@ def test_copies_go_with_the_net_or_its_weights(devices, end):
     assert not any(own() for own in copies)
 
 
+def count_fingerprints(monkeypatch):
+    """A list that gets the ranks of the tensors of each fingerprint."""
+    ranks, take = [], Fingerprinter.__call__
+    monkeypatch.setattr(Fingerprinter, "__call__", lambda f, ts: ranks.append({t.dim() for t in ts}) or take(f, ts))
+    return ranks
+
+
+@pytest.mark.parametrize("block", ["plain", "checkpointed"])
+def test_backward_checks_only_the_weights_that_it_reads(devices, simulated_graphs, monkeypatch, block):
+    def body(self, x):
+        return self.norm(x @ (2 * self.a.weight)).sin()  # as under autocast, backward reads a copy of the matrix
+
+    def forward(self, x):
+        return checkpoint(body, self, x, use_reentrant=False) if block == "checkpointed" else body(self, x)
+
+    def call(net, model, x):
+        output = net(x)
+        scale(model, -1)
+        compared.clear()
+        output.sum().backward()
+        seen.append(set().union(*compared))
+
+    monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 1)
+    compared, seen = count_fingerprints(monkeypatch), []
+    assert_trains_like_one_device(model_of(forward, norm=lambda _: nn.LayerNorm(4)), devices, call=call, rows=(5,) * 4)
+    assert [ranks for ranks in seen if ranks][-1] == ({1, 2} if block == "checkpointed" else {1})
+
+
 def test_on_gpus_a_bucket_that_keeps_changing_is_seldom_compared(devices, monkeypatch):
-    compared = []
-    monkeypatch.setattr(weight_store, "fingerprint", lambda flat: compared.append(flat) or fingerprint(flat))
+    compared = count_fingerprints(monkeypatch)
     monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 1024)
     masters, replicas = [torch.ones(1024, device=devices[0])], {1: torch.device("cpu")}
     store = weight_store.WeightStore([devices[0], replicas[1]])
@@ -271,9 +299,25 @@ def test_a_fingerprint_shows_each_single_bit_and_each_exchange(graph_devices):
         for places in ([0], [191], [0, 1], [0, 64], [0, 1, 64, 65]):
             variants.append(changed := words.clone())
             changed[places] ^= torch.tensor(1 << bit).to(torch.int32)
-    prints = [fingerprint(variant.to(graph_devices[0])).item() for variant in variants]
+    memory, fingerprint = words.to(graph_devices[0], copy=True), Fingerprinter()
+    prints = [fingerprint([memory.copy_(variant)]).item() for variant in [*variants, words]]
     assert len(set(prints)) == len(variants)
-    assert prints[0] == fingerprint(words.view(torch.float16)).item()
+    assert prints[0] == prints[-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("start", "end", "step"), [(0, 16, 1), (3, 9, 1), (5, 2**17 + 11, 1), (1, 2**16 + 40, 3)])
+def test_a_fingerprint_covers_a_tensor_to_its_ends_at_any_alignment(graph_devices, start, end, step):
+    memory, fingerprint = torch.zeros(2**18, dtype=torch.uint8, device=graph_devices[0]), Fingerprinter()
+    tensors = [memory[:0], memory[start:end:step], memory[-8:].view(torch.float32)[1]]
+    first = fingerprint(tensors).item()
+    memory[:start], memory[end:-4] = 1, 1
+    assert fingerprint(tensors).item() == first
+    places = range(start, end, step)
+    for place in {*places[:20], *places[-20:], *places[2**16 - 20 : 2**16 + 20], -1}:
+        memory[place] = 1
+        assert fingerprint(tensors).item() != first, place
+        memory[place] = 0
 
 
 @pytest.mark.gpu
@@ -281,7 +325,7 @@ def test_a_fingerprint_shows_each_single_bit_and_each_exchange(graph_devices):
 def test_edits_are_seen_on_gpus_and_on_changing_streams(graph_devices, monkeypatch, cuda_graphs):
     if graph_devices[0].type != "cuda":
         pytest.skip("needs a GPU")
-    monkeypatch.setattr(weight_store.StageWeights, "_worth_comparing", lambda self: range(len(self.copies)))
+    monkeypatch.setattr(weight_store.StageWeights, "_worth_comparing", lambda self, numbers: numbers)
     model = Stack().to(graph_devices[0])
     twin, net = copy.deepcopy(model), fxdp.parallelize(model, graph_devices, cuda_graphs=cuda_graphs)
     optimizers = [torch.optim.AdamW(own.parameters(), 0.01, eps=0.1, fused=True) for own in (model, twin)]

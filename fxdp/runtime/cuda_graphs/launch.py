@@ -142,12 +142,13 @@ class ReplayLaunch(Launch):
         for segment in segments.values():
             segment.stream.join()
         self._recorded.store.close()
-        assert self.lease is not None
-        self.lease.add(self._recorded.store.stored, self._recorded.store.pack)
         inputs = [value for values in self._inputs.values() for value in values]
         self._inputs = {}  # autograd keeps them for as long as they are needed
         if not any(any(segment.differentiable) for segment in segments.values()):
             return super().join(*results)
+        assert self.lease is not None
+        saved = set[int]().union(*(segment.saved for segment in segments.values()))
+        self.lease.add(self._recorded.store.stored, saved, self._recorded.store.pack)
         if current_edits.get():
             for weight, copies in zip(self.weights, self._recorded.store.copies, strict=False):
                 follow_edits(weight, copies)

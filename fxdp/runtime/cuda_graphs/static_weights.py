@@ -110,13 +110,13 @@ class StaticWeights:
         self._staging = {}
 
     def pack(self, number: int) -> Tensor:
-        """One bucket of the masters, with zeros for its padding, in one call."""
+        """One bucket of the masters, packed in one call."""
         with _torch.without_autocast():
             return torch.cat(self._pieces[number])
 
     def send_weights(self) -> None:
         """Copy to the other replicas the buckets that they lack. The events of the rest have long been recorded."""
-        if not (outdated := self.stored.outdated(self.pack)):
+        if not (outdated := self.stored.outdated()):
             return
         with self._on_side_streams("fxdp::send_weights", outdated):
             for number, packed in self._staging.items():
