@@ -15,6 +15,7 @@ from fxdp import _torch, tree
 from fxdp.arguments.call import Call
 from fxdp.arguments.roles import Roles
 from fxdp.capture.observer import NO_OPERATION
+from fxdp.devices import collectives
 from fxdp.devices.links import send, send_all
 from fxdp.devices.naming import as_current
 from fxdp.errors import CaptureError, FxdpError
@@ -156,6 +157,8 @@ class Dispatcher:
             return self._run_islands(call, _ONE_ROW)
         if self._is_loop:
             return self._run_loop(call)
+        if self._resources.outcome is None and call.rows >= len(self.options.devices):
+            collectives.expect(self.model.parameters(), tuple(self.options.devices))
         request = Request(self._callee, call, self._resources.graphs, self._resources.weights)
         result, plan = self._try_graph(request)
         self._islands.learn_from(plan, (call.values, result))

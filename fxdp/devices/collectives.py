@@ -1,7 +1,7 @@
 """Sending a buffer to all devices and summing one from all, so that none carries it more than once each way."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -33,9 +33,18 @@ def can_use_nccl(buffers: Sequence[Tensor]) -> bool:
 
 def _takes_nccl(like: Tensor, devices: tuple[torch.device, ...], may_set_up: bool) -> bool:
     """Whether NCCL is to carry a buffer such as ``like`` among ``devices``. It needs distinct GPUs."""
-    on_own_gpus = len(set(devices)) == len(devices) > 1 and all(device.type == DEVICE_TYPE for device in devices)
     is_supported = like.dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64) and like.numel() > 0
-    return on_own_gpus and is_supported and transport.choose(devices, like.nbytes, may_set_up).uses_nccl
+    return _are_own_gpus(devices) and is_supported and transport.choose(devices, like.nbytes, may_set_up).uses_nccl
+
+
+def _are_own_gpus(devices: tuple[torch.device, ...]) -> bool:
+    return len(set(devices)) == len(devices) > 1 and all(device.type == DEVICE_TYPE for device in devices)
+
+
+def expect(weights: Iterable[Tensor], devices: tuple[torch.device, ...]) -> None:
+    """Start choosing how ``weights`` will travel among ``devices``."""
+    if _are_own_gpus(devices):
+        transport.prepare(devices, sum(weight.numel() * weight.element_size() for weight in weights))
 
 
 def fan_out(buffers: Sequence[Tensor]) -> None:

@@ -7,8 +7,9 @@ import subprocess
 import sys
 import tempfile
 import warnings
+import weakref
 from contextlib import suppress
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import torch
 
@@ -32,6 +33,7 @@ class Choice(NamedTuple):
 
 
 _choices: dict[tuple, Choice] = {}
+_trials: dict[tuple[torch.device, ...], "_Trial"] = {}  # started ahead of their use
 _CHOOSING = ForkSafeLock()
 
 
@@ -42,14 +44,8 @@ def choose(devices: tuple[torch.device, ...], size: int, may_set_up: bool = True
         may_set_up: Whether NCCL may be used for a list of devices that has no communicator yet.
     """
     setting = os.environ.get(SWITCH) or "auto"
-    if setting not in ("0", "1", "auto"):
-        raise FxdpError(f"{SWITCH} is {setting!r}. Set it to 0 for plain copies, 1 for NCCL, or auto to time both.")
-    if setting == "0" or not _torch.HAS_NCCL:
-        return Choice(False, f"{SWITCH}=0" if _torch.HAS_NCCL else "this torch has no NCCL")
-    if setting == "auto" and size < _SMALLEST_BYTES:
-        return Choice(False, "the buffer is small")
-    if setting == "auto" and torch.are_deterministic_algorithms_enabled():
-        return Choice(False, "deterministic algorithms are on, so no timing may decide the order of sums")
+    if choice := _without_trial(setting, size):
+        return choice
     key = devices, setting
     if key not in _choices and not may_set_up:
         return Choice(False, "these devices have no communicator")
@@ -59,6 +55,26 @@ def choose(devices: tuple[torch.device, ...], size: int, may_set_up: bool = True
         return _choices[key]
 
 
+def prepare(devices: tuple[torch.device, ...], size: int) -> None:
+    """Start the trial that `choose` will need. It takes seconds, which a first trace can use meanwhile."""
+    if (os.environ.get(SWITCH) or "auto") == "auto" and not _without_trial("auto", size):
+        with _CHOOSING.current, suppress(OSError, RuntimeError):  # `choose` meets the error again, and reports it
+            if (devices, "auto") not in _choices and devices not in _trials:
+                _trials[devices] = _Trial(devices)
+
+
+def _without_trial(setting: str, size: int) -> Choice | None:
+    if setting not in ("0", "1", "auto"):
+        raise FxdpError(f"{SWITCH} is {setting!r}. Set it to 0 for plain copies, 1 for NCCL, or auto to time both.")
+    if setting == "0" or not _torch.HAS_NCCL:
+        return Choice(False, f"{SWITCH}=0" if _torch.HAS_NCCL else "this torch has no NCCL")
+    if setting == "auto" and size < _SMALLEST_BYTES:
+        return Choice(False, "the buffer is small")
+    if setting == "auto" and torch.are_deterministic_algorithms_enabled():
+        return Choice(False, "deterministic algorithms are on, so no timing may decide the order of sums")
+    return None
+
+
 def _decide(devices: tuple[torch.device, ...], is_forced: bool) -> Choice:
     ring = itertools.pairwise((*devices, devices[0]))
     if not all(is_sound(source, target) and is_sound(target, source) for source, target in ring):
@@ -66,7 +82,7 @@ def _decide(devices: tuple[torch.device, ...], is_forced: bool) -> Choice:
     if is_forced:
         return Choice(True, f"{SWITCH}=1")
     try:
-        nccl, copies = _run_trial(devices)
+        nccl, copies = (_trials.pop(devices, None) or _Trial(devices)).seconds()
     except (OSError, RuntimeError) as error:
         warnings.warn(
             f"NCCL does not work here ({error}), so fxdp uses plain copies. Set {SWITCH}=0 to skip this test. "
@@ -79,27 +95,38 @@ def _decide(devices: tuple[torch.device, ...], is_forced: bool) -> Choice:
     return Choice(copies >= _CLEARLY_FASTER * nccl, measured)
 
 
-def _run_trial(devices: tuple[torch.device, ...]) -> list[float]:
-    """The seconds that NCCL and copies take."""
-    if not sys.executable or getattr(sys, "frozen", False):
-        raise RuntimeError("this program has no Python interpreter to test it in")
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path for path in sys.path if path)}
-    with tempfile.TemporaryFile() as log:
-        child = subprocess.Popen(
+class _Trial:
+    """The trial's process, which ends with this object at the latest."""
+
+    def __init__(self, devices: tuple[torch.device, ...]) -> None:
+        if not sys.executable or getattr(sys, "frozen", False):
+            raise RuntimeError("this program has no Python interpreter to test it in")
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path for path in sys.path if path)}
+        log = self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._child = subprocess.Popen(
             [*TRIAL, *map(str, devices)], stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
         )
+        self._end = weakref.finalize(self, _end, self._child, log)
+
+    def seconds(self) -> list[float]:
+        """The seconds that NCCL and copies take."""
         try:
-            child.wait(nccl_trial.LONGEST_SECONDS)
+            self._child.wait(nccl_trial.LONGEST_SECONDS)
+            self._log.seek(0)
+            lines = self._log.read().decode(errors="replace").strip().splitlines()
         except subprocess.TimeoutExpired:
             raise RuntimeError(f"a test sum did not end within {nccl_trial.LONGEST_SECONDS} s") from None
         finally:
-            child.kill()
-            with suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver is left behind
-                child.wait(_SECONDS_TO_DIE)
-        log.seek(0)
-        lines = log.read().decode(errors="replace").strip().splitlines()
-    for line in lines:
-        if line.startswith(nccl_trial.PREFIX):
-            return json.loads(line.removeprefix(nccl_trial.PREFIX))
-    errors = [line for line in lines if "Error" in line]
-    raise RuntimeError(errors[-1] if errors else f"the test ended with status {child.returncode}")
+            self._end()
+        for line in lines:
+            if line.startswith(nccl_trial.PREFIX):
+                return json.loads(line.removeprefix(nccl_trial.PREFIX))
+        errors = [line for line in lines if "Error" in line]
+        raise RuntimeError(errors[-1] if errors else f"the test ended with status {self._child.returncode}")
+
+
+def _end(child: subprocess.Popen, log: IO) -> None:
+    child.kill()
+    with suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver is left behind
+        child.wait(_SECONDS_TO_DIE)
+    log.close()

@@ -10,6 +10,7 @@ from torch import nn
 import fxdp
 from fxdp import _torch
 from fxdp.devices import collectives, nccl_trial, transport
+from fxdp.graph_form.executable import GraphForm
 from tests.support.parity import assert_trains_like_one_device, layers, model_of
 
 LARGE = 2**24
@@ -18,6 +19,7 @@ LARGE = 2**24
 @pytest.fixture(autouse=True)
 def undecided(monkeypatch):
     monkeypatch.setattr(transport, "_choices", {})
+    monkeypatch.setattr(transport, "_trials", {})
     monkeypatch.setattr(_torch, "HAS_NCCL", True)
     monkeypatch.delenv("FXDP_NCCL", raising=False)
 
@@ -63,6 +65,17 @@ def test_a_trial_that_hangs_is_ended(devices, trial, monkeypatch):
         assert not transport.choose(tuple(devices), LARGE).uses_nccl
     with pytest.raises(ProcessLookupError):
         os.kill(started[0].pid, 0)
+
+
+def test_the_trial_runs_beside_the_first_trace(devices, trial, monkeypatch):
+    events, start, trace = [], transport.subprocess.Popen, GraphForm._compile
+    trial(reporting(5, 1))
+    monkeypatch.setattr(transport.subprocess, "Popen", lambda *a, **k: events.append("trial") or start(*a, **k))
+    monkeypatch.setattr(GraphForm, "_compile", lambda *args: events.append("trace") or trace(*args))
+    monkeypatch.setattr(collectives, "DEVICE_TYPE", "vdev")
+    assert_trains_like_one_device(lambda device: nn.Linear(4, 2**17).to(device), devices, tolerance=1e-3)
+    assert events == ["trial", "trace"]
+    assert "NCCL took" in transport.choose(tuple(devices), LARGE).reason
 
 
 def test_the_trial_starts_and_reports_its_error(devices):
