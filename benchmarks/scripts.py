@@ -7,7 +7,7 @@ Rows, in milliseconds per optimizer step, with bf16 autocast, dropout and clippi
   shard      one device's rows on one device, which each eager DDP rank pays at least
 On a split card there are two more:
   card       the whole batch on the unsplit card. The partitions share its memory bandwidth, so they cannot beat it
-  fxdp_slow  fxdp with NCCL's collectives held to the speed of PCIe; other copies are not
+  fxdp_slow  fxdp with weights and gradients through NCCL, which is held to the speed of PCIe; other copies are not
 
 Each recipe has a process of its own, so that its warm-up is cold. A few warm up side by side, and are timed in turns.
 """
@@ -35,6 +35,7 @@ from benchmarks.machine import Machine, open_machine, versions
 from benchmarks.recipes import Recipe, recipes
 from benchmarks.scripts_summary import table
 from fxdp.cli.bench.timing import time_once
+from fxdp.devices import transport
 from fxdp.devices.links import send_all
 from fxdp.runtime.cuda_graphs.launch import describe_failure
 
@@ -127,7 +128,7 @@ def measure(recipe: Recipe, rows: Sequence[str], count: int, machine: Machine, l
         machine.empty_cache()
         found[row]["ms"] = step_ms(step, machine)
     if "fxdp" in steps and "SPLIT_CARD" in os.environ:
-        os.environ["SPLIT_CARD_LINK_GBS"] = str(PCIE_GBS)
+        os.environ |= {"SPLIT_CARD_LINK_GBS": str(PCIE_GBS), transport.SWITCH: "1"}
         found["fxdp_slow"] = {"ms": step_ms(steps["fxdp"], machine)}
     return found
 
