@@ -143,6 +143,20 @@ def test_large_logits_are_taken_in_pieces(devices, capture, monkeypatch, options
     assert max(rows for _, rows in seen) <= 15
 
 
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.2, "ignore_index": 1}], ids=str)
+def test_transposed_logits_are_taken_as_rows(devices, monkeypatch, options):
+    ranks = set()
+
+    def cross_entropy(logits, *args, **kwargs):
+        ranks.add(logits.dim())
+        return F.cross_entropy(logits, *args, **kwargs)
+
+    monkeypatch.setattr(losses, "F", SimpleNamespace(cross_entropy=cross_entropy))
+    build = wide(lambda self, x, target: F.cross_entropy(self.wide(self.a(x)).transpose(1, 2), target, **options))
+    assert_trains_like_one_device(build, devices, with_target(labels), rows=(7,))
+    assert ranks == {2}
+
+
 def test_loss_inside_the_model(devices):
     build = wide(lambda self, x, target: F.cross_entropy(self.wide(self.a(x)).transpose(1, 2), target))
 

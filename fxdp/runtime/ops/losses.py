@@ -12,6 +12,10 @@ _MOST_PIECES = 8
 
 def cross_entropy_in_pieces(input: Tensor, target: Tensor, **options: Any) -> Tensor:
     """Unreduced ``cross_entropy``, a few rows at a time. CUDA graphs would hold temporaries the size of the logits."""
+    if input.dim() > 2 and input.stride(1) == 1 and target.shape == (len(input), *input.shape[2:]):
+        # Transposed logits: torch's kernel for an inner class axis gives each softmax only a few threads.
+        rows = input.movedim(1, -1).flatten(0, -2)
+        return cross_entropy_in_pieces(rows, target.flatten(), **options).view(target.shape)
     count = min(-(-input.nbytes // _PIECE_BYTES), _MOST_PIECES)
     if count < 2 or input.dim() != 2 or target.shape[:1] != input.shape[:1]:
         return F.cross_entropy(input, target, **options)
