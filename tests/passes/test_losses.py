@@ -143,7 +143,7 @@ def test_large_logits_are_taken_in_pieces(devices, capture, monkeypatch, options
     assert max(rows for _, rows in seen) <= 15
 
 
-@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.2, "ignore_index": 1}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.2, "reduction": "sum"}], ids=str)
 def test_transposed_logits_are_taken_as_rows(devices, monkeypatch, options):
     ranks = set()
 
