@@ -26,12 +26,13 @@ from fxdp.passes.analysis.effects import find_effects
 from fxdp.passes.analysis.work import Work, Workload
 from fxdp.passes.codegen.emit import emit_for, program_inputs
 from fxdp.passes.codegen.regions import Regions, find_regions
-from fxdp.passes.codegen.replay_key import replay_key
+from fxdp.passes.codegen.replay_key import plans_for_each_shape, replay_key
 from fxdp.passes.program import Program
 from fxdp.reporting import Row
 from fxdp.reporting.outcome import Outcome
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.cuda_graphs.joint_launch import JointStep
+from fxdp.runtime.cuda_graphs.recording import GraphPlan
 from fxdp.runtime.data_edits import current_edits
 from fxdp.runtime.lazy import tensor as lazy
 from fxdp.runtime.lazy.memory import Spreader
@@ -100,7 +101,6 @@ class Executable:
 
     def __init__(self, program: Program, rows: list[Row], options: Options) -> None:
         self._program, self._rows, self._options = program, rows, options
-        self._identity = object()
         positions = {node: position for position, node in enumerate(program.examples)}
         self._inputs = [positions[node] for node in program_inputs(program)]
         self._state = [positions[node] for node in program.state]
@@ -117,7 +117,8 @@ class Executable:
         self._numbers = sorted(positions[node] for node in key.numbers | regions.key.numbers)
         self._addresses = sorted(positions[node] for node in key.addresses | regions.key.addresses)
         self._has_obstacle, self._regions = key.obstacle is not None, regions.numbers
-        self._graphed_stages = key.stages if options.cuda_graphs else 0
+        rehearses = options.compile or plans_for_each_shape(program)
+        self._plan = GraphPlan(key.stages if options.cuda_graphs else 0, bool(self._regions), rehearses)
         if options.cuda_graphs and options.devices[0].type == "cuda":
             if self._regions:
                 found = f"{sum(stage in self._regions for stage in program.schedule.stages)} stages"
@@ -208,13 +209,13 @@ class Executable:
         return Snapshot([args[i] for i in self._written], self._options.devices[0] if self.effects.draws else None)
 
     def _step(self, split: Split, request: Request, args: Sequence[Any]) -> Step:
-        if request.graphs is None or not (self._graphed_stages or self._regions or self._options.compile):
+        if request.graphs is None or not (self._plan.stages or self._regions or self._options.compile):
             return Step(split, request.weights)
         numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
         addresses = [args[i].data_ptr() for i in self._addresses]
-        key = self._identity, split.sizes, *numbers, *addresses
+        key = split.sizes, *numbers, *addresses
         lends = not (self._has_obstacle or request.is_island)
-        return request.graphs.step(split, key, self._graphed_stages, lends, bool(self._regions))
+        return request.graphs.step(split, self._plan, key, lends)
 
     def _inputs_of(self, request: Request, args: Sequence[Any]) -> list[Any]:
         inputs: list[Any] = [request.sharded.get(id(args[i]), args[i]) for i in self._inputs]

@@ -28,7 +28,9 @@ class Lease:
         self.store = store
         self._reads: Reads = []
 
-    def add(self, weights: StageWeights, saved: Set[int] | None = None, pack: Callable[[int], Tensor] | None = None) -> None:
+    def add(
+        self, weights: StageWeights, saved: Set[int] | None = None, pack: Callable[[int], Tensor] | None = None
+    ) -> None:
         """Note a read. ``saved`` has the positions that backward reads, if known; ``pack`` is a quicker `pack`."""
         numbers = range(len(weights.buckets)) if saved is None else weights.buckets_of(saved)
         if weights.copies and numbers:

@@ -1,5 +1,6 @@
 """What a CUDA graph of a part of a program bakes in, or why there can be none."""
 
+import re
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -13,6 +14,8 @@ from fxdp.passes.program import Program, location, needs_grad, operator_name
 from fxdp.runtime.modes import as_leaf
 
 Obstacle = tuple[str, str]  # where, and what
+
+_PLANNED = re.compile("conv|cudnn|fft|linalg")
 
 
 @dataclass
@@ -67,6 +70,11 @@ def replay_key(program: Program) -> ReplayKey:
         key.obstacle = key.obstacle or key.add(program, stage)
         key.stages += key.obstacle is None
     return key
+
+
+def plans_for_each_shape(program: Program) -> bool:
+    """Whether a library may time or allocate something for each new shape, which it cannot do in a capture."""
+    return any(_PLANNED.search(op.name) for trace in program.analysis.traces.values() for op in trace.ops)
 
 
 class _Dependencies:

@@ -135,6 +135,57 @@ def test_every_length_of_a_padded_batch_is_replayed(graph_devices):
     assert replays(net) - before == 40 * 2
 
 
+def count_rehearsals(monkeypatch):
+    calls, warm_up = [], recording.ReplicaStream.warm_up
+    monkeypatch.setattr(recording.ReplicaStream, "warm_up", lambda *args: calls.append(1) or warm_up(*args))
+    return calls
+
+
+def of_lengths(*lengths):
+    remaining = iter([length for length in lengths for _ in range(2)])  # once for each twin
+    return lambda rows: (torch.randn(rows, next(remaining), 4),)
+
+
+def test_once_lengths_repeat_a_new_one_is_captured_at_once_and_without_a_rehearsal(graph_devices, monkeypatch):
+    def call(net, model, x):
+        first, _ = net(x)
+        model.b.weight.data.neg_()  # backward must know that it reads this one
+        return first
+
+    rehearsals, lengths = count_rehearsals(monkeypatch), (9, 3, 4, 5, 6, 3, 3, 7, 8, 10)
+    build = model_of(lambda self, x: (layers(self, x), self.a(x)))
+    net = follows_with_replays(build, graph_devices, of_lengths(*lengths), rows=(5,) * len(lengths), call=call)
+    assert len(rehearsals) == 2
+    assert replays(net) == 2 + 4 * 4  # the first backward finds an output outside the loss, and is recomputed
+
+
+def test_shapes_that_do_not_come_again_are_soon_left_uncaptured(graph_devices):
+    net = fxdp.parallelize(model_of(layers)(graph_devices[0]), graph_devices)
+    for length in (3, *[4] * 50, *range(5, 65)):
+        with torch.no_grad():
+            net(torch.randn(4, length, 4))
+    assert replays(net) < 2 * (50 + 25)
+
+
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+def test_a_capture_that_fails_without_a_rehearsal_is_tried_again_with_one(graph_devices, monkeypatch):
+    capture, rehearsals, failures = recording.ReplicaStream.capture, count_rehearsals(monkeypatch), []
+
+    def fail_once(stream, work):
+        if rehearsals and replays(net) == 4 and not failures:
+            failures.append(stream)
+            return capture(stream, lambda: waits_for_the_device(torch.ones(1, device=stream.device)))
+        return capture(stream, work)
+
+    net = fxdp.parallelize(model_of(layers)(graph_devices[0]), graph_devices)
+    monkeypatch.setattr(recording.ReplicaStream, "capture", fail_once)
+    for rows in (6, 6, 4, 4, 4):
+        x = torch.randn(rows, 4, device=graph_devices[0])
+        assert_same(output := net(x), net.module(x))
+        output.sum().backward()
+    assert (len(failures), len(rehearsals), replays(net)) == (1, 4, 8)
+
+
 def test_forward_without_gradients_between_forward_and_backward(graph_devices):
     def call(net, model, x):
         student = net(x)
@@ -405,10 +456,7 @@ def test_graph_memory_stays_under_the_cap(graph_devices):
 
 
 def test_lengths_that_vary_share_a_trace_and_the_graphs_memory(graph_devices):
-    lengths = iter([length for length in [3, 9, 5, 7] * 4 for _ in range(2)])  # once for each twin
-    net = follows_with_replays(
-        model_of(layers), graph_devices, lambda rows: (torch.randn(rows, next(lengths), 4),), rows=(6,) * 16
-    )
+    net = follows_with_replays(model_of(layers), graph_devices, of_lengths(*[3, 9, 5, 7] * 4), rows=(6,) * 16)
     assert fxdp.report(net).traces == 2
 
 

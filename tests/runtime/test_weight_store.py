@@ -176,7 +176,9 @@ def test_each_output_may_have_its_backward_after_a_swap(devices):
 
 
 def test_a_backward_reads_the_memory_that_its_forward_did(devices, monkeypatch):
-    monkeypatch.setattr(weight_store.StageWeights, "_worth_comparing", lambda self, numbers: [])  # as small weights on GPUs
+    monkeypatch.setattr(
+        weight_store.StageWeights, "_worth_comparing", lambda self, numbers: []
+    )  # as small weights on GPUs
 
     def call(net, model, x):
         first, _ = net(x), net(x)

@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -12,7 +13,7 @@ from fxdp import _torch
 from fxdp.errors import FxdpWarning
 from fxdp.runtime.cuda_graphs.joint_launch import JointStep
 from fxdp.runtime.cuda_graphs.launch import ReplayStep, describe_failure
-from fxdp.runtime.cuda_graphs.recording import GraphPool, Recording
+from fxdp.runtime.cuda_graphs.recording import GraphPlan, GraphPool, Recording
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.segment import capturable
 from fxdp.runtime.shards import Split
@@ -22,6 +23,7 @@ from fxdp.runtime.weight_store import WeightStore
 MOST_RECORDINGS = 256  # each holds memory in the driver too, which the cap cannot count
 MOST_LIVE_CALLS = 4  # whose backward is still to come. Each holds a memory pool
 _REMEMBERED_SHAPES = 1024
+_FEWEST_VARYING_SHAPES = 4
 _IDLE_CALLS = 256  # after which a further pool is freed, and a recording gives way to a shape that has no room
 _MOST_BLOCKED_CALLS = 16  # in a row; the pool is then left to the backward that holds it, and a new one made
 
@@ -38,6 +40,9 @@ class CudaGraphCache:
         self._devices, self._most_bytes, self._weights = devices, most_bytes, weights
         self._pool: GraphPool | None = None
         self._recordings: dict[Hashable, Recording] = {}
+        self._shapes = weakref.WeakKeyDictionary[
+            GraphPlan, Counter[int]
+        ]()  # how many have reached each number of calls
         self._calls = self._blocked = self._last_overflow = self._past_replays = 0
         self._most_recordings, self._has_warned = MOST_RECORDINGS, False
         self._family = weakref.WeakSet([self])
@@ -66,22 +71,22 @@ class CudaGraphCache:
         streams = self._pool.streams.values() if self._pool else ()
         return self._past_replays + sum(stream.replays for stream in streams)
 
-    def step(self, split: Split, key: Hashable, stages: int, lends: bool, has_regions: bool) -> Step:
-        """Choose how one call runs. ``key`` holds everything that a CUDA graph bakes in.
+    def step(self, split: Split, plan: GraphPlan, key: Hashable, lends: bool, is_known: bool = False) -> Step:
+        """Choose how one call runs. ``key`` holds everything that a CUDA graph of the program bakes in.
 
-        The first ``stages`` are captured when it repeats. ``lends`` says that the program has no others, and that
-        its inputs need no copies of their own.
-        A program that ``has_regions`` has these captured in place of its stages, if a CUDA graph can span the devices.
+        It is captured when it repeats, or ``is_known`` to. ``lends`` says that all stages are captured, and that the
+        inputs need no copies of their own.
         """
-        recording = self._look_up(key)
+        recording, stages, has_regions = self._look_up(plan, key), plan.stages, plan.has_regions
+        repeats = is_known or recording.calls > 1 or self._will_repeat(plan)
         # Saved-tensor hooks must see each operator, and a checkpoint's second run must save what its first did.
-        plain = Step(split, self._weights, repeats=recording.calls > 1 and _torch.saved_tensor_hooks() is None)
+        plain = Step(split, self._weights, repeats=repeats and _torch.saved_tensor_hooks() is None)
         is_wanted = (stages or has_regions) and plain.repeats and recording.pays_off
         if not (is_wanted and self._can_replay()):
             return plain
         if not self._is_pool_free():
             self._last_overflow = self._calls
-            return self._overflow().step(split, key, stages, lends, has_regions) if self._may_overflow else plain
+            return self._overflow().step(split, plan, key, lends, is_known=True) if self._may_overflow else plain
         if self._next and self._calls - self._last_overflow > _IDLE_CALLS:
             self._next._release_with_overflow()
         if not recording.stages and not self._make_room():
@@ -96,12 +101,12 @@ class CudaGraphCache:
                 return plain
         with capturable() if has_regions and not recording.stages else nullcontext():
             if has_regions and self._pool.joint_stream(len(split.devices)):
-                return JointStep(split, self._pool, recording, stages, self._after_capture)
+                return JointStep(split, self._pool, recording, self._after_capture)
         if not stages:
             return plain
         if lends and recording.stages and len(self._pool.streams) == len(self._devices):
             split = dataclasses.replace(split, lends=True)
-        return ReplayStep(split, self._pool, recording, stages, self._after_capture)
+        return ReplayStep(split, self._pool, recording, self._after_capture)
 
     @contextmanager
     def running(self, step: Step) -> Iterator[None]:
@@ -148,10 +153,22 @@ class CudaGraphCache:
         # In a recomputation, a capture's own backward would also run the nodes that the outer one has ready.
         return not observed and not _torch.is_in_backward() and ReplicaStream.supports(self._devices[0])
 
-    def _look_up(self, key: Hashable) -> Recording:
+    def _will_repeat(self, plan: GraphPlan) -> bool:
+        """Whether the program's shapes come from so small a set that a new one is likely to come again.
+
+        Among n draws from a set of size N, about n² / 2N repeat.
+        """
+        seen, repeated = self._shapes[plan][1], self._shapes[plan][2]
+        return seen >= _FEWEST_VARYING_SHAPES and seen**2 <= 2 * MOST_RECORDINGS * repeated
+
+    def _look_up(self, plan: GraphPlan, key: Hashable) -> Recording:
         self._calls += 1
-        recording = self._recordings[key] = self._recordings.pop(key, Recording())
+        recording = self._recordings[plan, key] = self._recordings.pop((plan, key), None) or Recording(plan)
         recording.calls += 1
+        if recording.calls <= 2:
+            self._shapes.setdefault(plan, Counter())[recording.calls] += 1
+        if not recording.is_rehearsed:
+            recording.failure = None
         recording.last_call = self._calls
         if len(self._recordings) > _REMEMBERED_SHAPES:
             del self._recordings[next(iter(self._recordings))]
@@ -174,6 +191,11 @@ class CudaGraphCache:
         return len(held) < self._most_recordings
 
     def _after_capture(self, recording: Recording) -> None:
+        if recording.failure and not recording.is_rehearsed:
+            recording.plan.rehearses = True
+            self.release()
+            return
+        recording.is_rehearsed = True
         if recording.failure is None and self._pool:
             self._bytes = self._pool.bytes_held(self._recordings.values())
             cap = self._most_bytes or min(stream.capacity() for stream in self._pool.streams.values()) // 2

@@ -76,6 +76,7 @@ class JointLaunch(ReplayLaunch):
         segment.capture_forward(
             lambda groups, owned, values: self._run_body(split, [groups[0], *groups[2:]], groups[1], owned, values),
             [first, WeightGroup.of(recorded.local, 0, trainable[count:]), *others],
+            self._step.recording.is_rehearsed,
         )
         recorded.segments[0] = segment
 

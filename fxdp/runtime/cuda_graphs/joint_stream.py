@@ -38,6 +38,7 @@ class JointStream:
             stream.claim()
 
     def warm_up(self, work: Callable[[], object]) -> None:
+        torch.cuda.empty_cache()
         with self._entered():
             for stream in self._streams:
                 with as_current(stream.device):

@@ -25,7 +25,7 @@ def describe_failure(error: BaseException) -> str:
 
 
 class ReplayStep(Step):
-    """A call that replays a recording of its first ``count`` stages, capturing it on the way if it is new.
+    """A call that replays a recording of its first stages, capturing it on the way if it is new.
 
     Attributes:
         backward_floor: Backward CUDA graphs reuse the memory of their own and later stages. Stages from this one
@@ -33,24 +33,23 @@ class ReplayStep(Step):
     """
 
     def __init__(
-        self,
-        split: Split,
-        pool: GraphPool,
-        recording: Recording,
-        count: int,
-        after_capture: Callable[[Recording], None],
+        self, split: Split, pool: GraphPool, recording: Recording, after_capture: Callable[[Recording], None]
     ) -> None:
         super().__init__(split, pool.weights, repeats=True)
-        self.pool, self.recording, self._count, self._after_capture = pool, recording, count, after_capture
+        self.pool, self.recording, self._after_capture = pool, recording, after_capture
         self.streams = {index: stream for index, stream in pool.streams.items() if index < len(split.devices)}
         self.is_capturing = not recording.stages
         self.stages = [] if self.is_capturing else recording.stages
+        if self.is_capturing:
+            recording.is_rehearsed = recording.plan.rehearses or pool.rehearsed.get(recording.plan, 0) < len(
+                split.devices
+            )
         self.backward_floor = math.inf
         for stream in self.streams.values():
             stream.claim()
 
     def launch(self, stage: Stage, state: Sequence[Tensor]) -> Launch:
-        if stage.index >= self._count:
+        if stage.index >= self.recording.plan.stages:
             launch = _UncapturedLaunch(stage, self, state)
             launch.send_weights(range(len(self.split.devices)))
             return launch
@@ -66,14 +65,17 @@ class ReplayStep(Step):
     def finish(self) -> None:
         if self.is_capturing and self.attempt(self._capture_backward):
             self.recording.stages = self.stages
+            plan, rehearsed = self.recording.plan, self.pool.rehearsed
+            rehearsed[plan] = max(rehearsed.get(plan, 0), len(self.split.devices))
             self._after_capture(self.recording)
 
     def _capture_backward(self) -> None:
+        reached = self.recording.plan.reached | self.recording.reached
         for number, stage in reversed(list(enumerate(self.stages))):
             for segment in stage.segments.values():
                 if any(segment.differentiable):
-                    reached = self.recording.reached.get(number, segment.differentiable)
-                    segment.capture_backward(reached)
+                    known = reached.get((number, len(segment.outputs)))
+                    segment.capture_backward(known or segment.differentiable)
         for stage in self.stages:
             for segment in stage.segments.values():
                 segment.lend_memory()
@@ -134,6 +136,7 @@ class ReplayLaunch(Launch):
         segment.capture_forward(
             lambda groups, owned, values: body(*self.arguments(index, groups[0], owned, values)),
             [WeightGroup.of(store, index, [weight.requires_grad for weight in self.weights])],
+            self._step.recording.is_rehearsed,
         )
         self._recorded.segments[index] = segment
 
@@ -177,8 +180,7 @@ class ReplayLaunch(Launch):
             if fits and self.stage.index < self._step.backward_floor and not torch.is_grad_enabled():
                 return self._replay_backward(segments, by_replica)
             if not fits and self.stage.index < self._step.backward_floor:
-                self._step.recording.reached[self.stage.index] = [g is not None for g in by_replica[min(segments)]]
-                self._step.recording.stages = []
+                self._step.recording.expect(self.stage.index, [g is not None for g in by_replica[min(segments)]])
             return self._recompute_backward(inputs, grads)
         finally:
             if not _torch.backward_keeps_graph():

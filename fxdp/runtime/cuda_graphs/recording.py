@@ -20,11 +20,29 @@ from fxdp.runtime.weight_store import WeightStore
 _TOLERATED_RECOMPUTES = 3
 
 
+@dataclass(eq=False)
+class GraphPlan:
+    """What CUDA graphs can hold of one program, and what its calls have shown so far.
+
+    Attributes:
+        stages: How many stages, from the first, can each be captured.
+        has_regions: Regions are captured in place of these, if a CUDA graph can span the devices.
+        rehearses: Each shape must run once on a stream before it is captured there, not only the first.
+        reached: As in `Recording`, for the shapes that are still to be captured.
+    """
+
+    stages: int
+    has_regions: bool
+    rehearses: bool
+    reached: dict[tuple[int, int], list[bool]] = field(default_factory=dict)
+
+
 class GraphPool:
     """The streams and memory pools that all recordings share, so only one call at a time may use them.
 
     Attributes:
         pending_backwards: The launches whose backward has yet to read the static memory.
+        rehearsed: For each program, on how many replicas' streams it has run.
     """
 
     def __init__(self, devices: Sequence[torch.device], weights: WeightStore) -> None:
@@ -36,6 +54,7 @@ class GraphPool:
         self.transfer_streams = {index: by_device[stream.device] for index, stream in self.streams.items()}
         self._devices, self._joint_streams = devices, dict[int, JointStream | None]()
         self.pending_backwards: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.rehearsed = weakref.WeakKeyDictionary[GraphPlan, int]()
         self._stores: weakref.WeakValueDictionary[tuple, StaticWeights] = weakref.WeakValueDictionary()
 
     def joint_stream(self, count: int) -> Any:
@@ -105,16 +124,24 @@ class Recording:
 
     Attributes:
         stages: The CUDA graphs, once they are all captured.
-        reached: Per stage, the outputs that backward was seen to reach, where that is not all of them.
+        reached: By a stage and its number of outputs, those that backward was seen to reach, if not the usual ones.
         failure: Why the shape could not be captured.
+        is_rehearsed: False during a capture without a rehearsal, and after its failure, which is not final.
     """
 
+    plan: GraphPlan
     stages: list[RecordedStage] = field(default_factory=list)
-    reached: dict[int, list[bool]] = field(default_factory=dict)
+    reached: dict[tuple[int, int], list[bool]] = field(default_factory=dict)
     failure: str | None = None
+    is_rehearsed: bool = True
     calls: int = 0
     last_call: int = 0
     recomputes: int = 0
+
+    def expect(self, stage: int, reached: list[bool]) -> None:
+        """Have it captured again, with a backward from the ``reached`` outputs of this stage."""
+        self.reached[stage, len(reached)] = self.plan.reached[stage, len(reached)] = reached
+        self.stages = []
 
     @property
     def pays_off(self) -> bool:

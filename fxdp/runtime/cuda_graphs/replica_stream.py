@@ -56,6 +56,8 @@ class ReplicaStream:
 
     def warm_up(self, work: Callable[[], object]) -> None:
         """Let cuBLAS and cuDNN make their handles, plans and workspaces, which they cannot do in a capture."""
+        if self._is_pool_new:
+            torch.cuda.empty_cache()  # this stream cannot borrow what earlier calls left cached
         with self.entered():
             pin_workspace()
             work()

@@ -1,7 +1,7 @@
 """One replica's part of a stage, or all replicas' part of a region, as a forward and a backward CUDA graph."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -92,21 +92,27 @@ class Segment:
         self._history: tuple[list[list[Tensor]], list[Any], Shards] = [], [], ()  # weights, inputs and outputs
         self._buckets: list[Sequence[ReplicaBucket]] = []
 
-    def capture_forward(self, body: Body, groups: Sequence[WeightGroup]) -> None:
+    def capture_forward(self, body: Body, groups: Sequence[WeightGroup], rehearses: bool) -> None:
+        """Capture forward. If it ``rehearses``, forward and backward first run once, on copies of the buffers."""
+
         def leaves() -> tuple[list[list[Tensor]], list[Any]]:
             weights = [list(map(_leaf, group.weights, group.trainable)) for group in groups]
             return weights, list(map(_leaf, self._inputs, self._wanted))
 
         with keeping_draws():
-            self.stream.warm_up(lambda: self._rehearse(body, *leaves()))
+            if rehearses:
+                self.stream.warm_up(lambda: self._rehearse(body, *leaves()))
             weights, inputs = leaves()
             arriving = [ArrivingWeights(own, group.awaited) for own, group in zip(weights, groups, strict=True)]
-            self._forward, roots = self.stream.capture(lambda: body(arriving, self._owned, inputs))
+            with nullcontext() if rehearses else self._noting_saved(weights):
+                self._forward, roots = self.stream.capture(lambda: body(arriving, self._owned, inputs))
         self._history, self._buckets = (weights, inputs, roots), [group.buckets for group in groups]
         self.outputs = [root.detach() for root in roots]
         self.differentiable = [root.requires_grad for root in roots]
 
-    def _rehearse(self, body: Body, groups: list[list[Tensor]], inputs: list[Any]) -> None:
+    @contextmanager
+    def _noting_saved(self, groups: list[list[Tensor]]) -> Iterator[dict[int, tuple[torch.device, int]]]:
+        """Find ``saved``. Gives the device and the size of all memory that is saved for backward, by address."""
         storages: dict[int, tuple[torch.device, int]] = {}
 
         def note(tensor: Tensor) -> Tensor:
@@ -114,12 +120,17 @@ class Segment:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            yield storages
+        weights = chain.from_iterable(groups)
+        self.saved = {i for i, weight in enumerate(weights) if weight.untyped_storage().data_ptr() in storages}
+
+    def _rehearse(self, body: Body, groups: list[list[Tensor]], inputs: list[Any]) -> None:
+        with self._noting_saved(groups) as storages:
             outputs = body(groups, [buffer.clone() for buffer in self._owned], inputs)
         weights = list(chain.from_iterable(groups))
         grads = differentiate(outputs, [torch.zeros_like(output) for output in outputs], [*weights, *inputs])
         if not all(grad is None or is_plain(grad) for grad in grads):
             raise FxdpError("a gradient is sparse")
-        self.saved = {i for i, weight in enumerate(weights) if weight.untyped_storage().data_ptr() in storages}
         for given in (value for value in (*weights, *inputs) if isinstance(value, Tensor)):
             storages.pop(given.untyped_storage().data_ptr(), None)
         self.stream.expect(storages.values())
