@@ -48,7 +48,7 @@ class Program:
         state: Placeholders of the tensors that the model holds, with their paths.
         held_in_place: Those among them that a CUDA graph reads or writes where they lie.
         bodies: For each stage, one pinned module per device, with its compiled form if it is to have one.
-        emitted: The data-parallel program, by number of replicas and whether it has its regions.
+        emitted: The data-parallel program, by number of replicas and the regions that it has.
     """
 
     module: fx.GraphModule
@@ -68,7 +68,7 @@ class Program:
     analysis: "Analysis" = field(init=False)
     schedule: "Schedule" = field(init=False)
     bodies: list[list[tuple[fx.GraphModule, Callable | None]]] = field(default_factory=list)
-    emitted: dict[tuple[int, bool], fx.GraphModule] = field(default_factory=dict)
+    emitted: dict[tuple[int, Any], fx.GraphModule] = field(default_factory=dict)
 
     @property
     def graph(self) -> fx.Graph:

@@ -109,20 +109,21 @@ class Executable:
         _, *placeholders, _ = emit_for(program, len(options.devices)).graph.find_nodes(op="placeholder")
         self._only_scattered = [all(user.target == "scatter" for user in node.users) for node in placeholders]
         key = replay_key(program)
-        regions = (
-            find_regions(program)
-            if options.cuda_graphs and not _torch.missing(_torch.Feature.CUDA_GRAPHS)
-            else Regions()
-        )
-        self._numbers = sorted(positions[node] for node in key.numbers | regions.key.numbers)
-        self._addresses = sorted(positions[node] for node in key.addresses | regions.key.addresses)
-        self._has_obstacle, self._regions = key.obstacle is not None, regions.numbers
+        self._regions = self._shorter_regions = Regions()
+        if options.cuda_graphs and not _torch.missing(_torch.Feature.CUDA_GRAPHS):
+            self._regions = self._shorter_regions = find_regions(program)
+        if self._regions.intermediates:
+            self._shorter_regions = find_regions(program, ends_at_results=True)
+        keys, regions = (key, self._regions.key, self._shorter_regions.key), self._regions.numbers
+        self._numbers = sorted({positions[node] for own in keys for node in own.numbers})
+        self._addresses = sorted({positions[node] for own in keys for node in own.addresses})
+        self._has_obstacle = key.obstacle is not None
         rehearses = options.compile or plans_for_each_shape(program)
-        self._plan = GraphPlan(key.stages if options.cuda_graphs else 0, bool(self._regions), rehearses)
+        self._plan = GraphPlan(key.stages if options.cuda_graphs else 0, bool(regions), rehearses)
         if options.cuda_graphs and options.devices[0].type == "cuda":
-            if self._regions:
-                found = f"{sum(stage in self._regions for stage in program.schedule.stages)} stages"
-                done = f"launched as {len(set(self._regions.values()))} CUDA graph(s) across the devices"
+            if regions:
+                found = f"{sum(stage in regions for stage in program.schedule.stages)} stages"
+                done = f"launched as {len(set(regions.values()))} CUDA graph(s) across the devices"
                 rows.append(Row("emit", "model", found, done))
             elif key.obstacle:
                 rows.append(Row("emit", *key.obstacle, "no CUDA graphs from its stage on"))
@@ -209,7 +210,10 @@ class Executable:
         return Snapshot([args[i] for i in self._written], self._options.devices[0] if self.effects.draws else None)
 
     def _step(self, split: Split, request: Request, args: Sequence[Any]) -> Step:
-        if request.graphs is None or not (self._plan.stages or self._regions or self._options.compile):
+        if self._plan.is_watched:
+            self._regions = self._shorter_regions
+            self._plan = GraphPlan(self._plan.stages, bool(self._regions.numbers), self._plan.rehearses)
+        if request.graphs is None or not (self._plan.stages or self._plan.has_regions or self._options.compile):
             return Step(split, request.weights)
         numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
         addresses = [args[i].data_ptr() for i in self._addresses]

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
@@ -12,8 +12,9 @@ from fxdp.passes.analysis.placement import Where
 from fxdp.passes.analysis.tracing import size
 from fxdp.passes.codegen.join_rounds import join_rounds
 from fxdp.passes.codegen.rebuild import Sizes, add_placeholder, copy_node, last_node, nodes_after
+from fxdp.passes.codegen.regions import Regions
 from fxdp.passes.codegen.stage_body import variable_name
-from fxdp.passes.codegen.stages import Feed, StagePlan, Unit, nodes_of
+from fxdp.passes.codegen.stages import Feed, StagePlan, nodes_of
 from fxdp.passes.meta import Meta, inherit
 from fxdp.passes.normalize.record_modes import apply_modes
 from fxdp.passes.program import Program
@@ -35,14 +36,14 @@ def emit(program: Program) -> list[Row]:
     return [Row(NAME, "net.code", f"{len(module.graph.nodes)} steps on the first device", done)]
 
 
-def emit_for(program: Program, count: int, regions: Mapping[Unit, int] | None = None) -> fx.GraphModule:
+def emit_for(program: Program, count: int, regions: Regions | None = None) -> fx.GraphModule:
     """The program for the first ``count`` devices. It takes a `Step`, the `program_inputs` and the state.
 
     With ``regions``, the units of each become one call, which the step replays as a CUDA graph.
     """
-    key = count, bool(regions)
+    key = count, regions
     if key not in program.emitted:
-        program.emitted[key] = _Emitter(program, count).emit(regions or {})
+        program.emitted[key] = _Emitter(program, count).emit(regions or Regions())
     return program.emitted[key]
 
 
@@ -64,11 +65,12 @@ class _Emitter:
         self._positions = {node: position for position, node in enumerate(program.state)}
         self._shards: dict[fx.Node, fx.Node] = {}
         self._fed: dict[Feed, list[fx.Node]] = {}
+        self._handed_over: dict[fx.Node, fx.Node] = {}  # the user's tensor, of each result from within a region
         self._outside: set[fx.Node] = set()  # nodes that go before the block or the region that needs them
         self._stage_counts: Counter[str] = Counter()
         self._sizes = Sizes(self._graph, lambda symbol: self._whole[self._analysis.symbols[symbol]])
 
-    def emit(self, regions: Mapping[Unit, int]) -> fx.GraphModule:
+    def emit(self, regions: Regions) -> fx.GraphModule:
         stages = {plan: number for number, plan in enumerate(self._program.schedule.stages)}
         for unit in self._program.schedule.units:
             last = last_node(self._graph)
@@ -76,12 +78,16 @@ class _Emitter:
                 self._emit_stage(unit, stages[unit])
             else:
                 self._emit_node(unit)
+            for node in filter(regions.intermediates.__contains__, nodes_of(unit)):
+                self._hand_over(node)
             block = Meta(nodes_of(unit)[0]).joint_block
             draws = any(self._analysis.traces[node].draws for node in nodes_of(unit))
             for meta in (Meta(node) for node in nodes_after(last) if node not in self._outside):
-                meta.joint_block, meta.region, meta.draws = block, regions.get(unit), draws
-            for node in nodes_of(unit) if regions else ():
-                if node in self._analysis.gathered and not block:  # the region has ended
+                meta.joint_block, meta.region, meta.draws = block, regions.numbers.get(unit), draws
+            for node in nodes_of(unit) if regions.numbers else ():
+                if (
+                    node in self._analysis.gathered and not block and node not in self._handed_over
+                ):  # the region has ended
                     self._whole_value(node)
         apply_modes(self._graph, {})
         join_rounds(self._root, self._graph, [self._step, self._split, self._state], self._written_state())
@@ -96,16 +102,23 @@ class _Emitter:
         if node.op == "output" and self._program.per_shard:
             self._graph.output(fx.map_arg(node.args[0], lambda n: self._transfer("keep", self._shards[n])))
         elif node.op == "output":
-            self._graph.output(fx.map_arg(node.args[0], lookup))
+            self._graph.output(fx.map_arg(node.args[0], lambda n: self._handed_over.get(n) or lookup(n)))
         elif self._analysis.is_collective(node):
             self._emit_batch_norm(node, lookup)
         else:
             self._whole[node] = self._copy(node, lookup)
 
+    def _hand_over(self, node: fx.Node) -> None:
+        """Give the user a result without ending the region. All later work reads the shards."""
+        options = self._gather_options(node) | ({"lazy": True} if self._program.lazy_results else {})
+        pair = self._graph.call_method("hand_over", (self._step, self._shards[node]), options)
+        self._shards[node] = self._call(operator.getitem, pair, 0, name=f"{node.name}_shards")
+        self._handed_over[node] = self._call(operator.getitem, pair, 1, name=node.name)
+
     def _emit_batch_norm(self, node: fx.Node, lookup: Callable) -> None:
         given = training_arguments(node.target, node.args, node.kwargs) or {}
         x = given["input"]
-        is_split = self._analysis.is_split(x)
+        is_split = self._analysis.is_split(x) or x in self._handed_over
         shards = self._shards[x] if is_split else self._transfer("scatter", lookup(x), **self._layout(x))
         self._outside.update([shards] if self._is_given(x) or self._may_keep_shards(x) else [])
         others = [given.get(name) for name in _BATCH_NORM_ARGUMENTS]
@@ -158,9 +171,10 @@ class _Emitter:
         """The value that each replica gets."""
         if feed.how == "as_is":
             return [self._whole_value(feed.node)] * self._count
+        is_carried = feed.how == "carried" or (feed.how == "scatter" and feed.node in self._handed_over)
         if feed not in self._fed:
             name = variable_name(self._program, feed.node)
-            if feed.how == "carried":
+            if is_carried:
                 parts = self._shards[feed.node]
             elif feed.how == "replicate":
                 parts = self._transfer("replicate", self._whole_value(feed.node))
@@ -172,7 +186,7 @@ class _Emitter:
             if self._is_given(feed.node) or self._may_keep_shards(feed.node):
                 self._outside |= {parts, *self._fed[feed]}
         # A block or a region hands on whole lists of shards.
-        return self._fed.pop(feed) if feed.how == "carried" else self._fed[feed]
+        return self._fed.pop(feed) if is_carried else self._fed[feed]
 
     def _is_given(self, node: fx.Node) -> bool:
         """Whether it is an argument that can go to the replicas at any time, straight from where it lies."""
@@ -181,7 +195,7 @@ class _Emitter:
     def _may_keep_shards(self, node: fx.Node) -> bool:
         """Whether it is gathered for the user as soon as it is made, and its shards can serve the later stages."""
         is_unchanged = node in self._analysis.gathered and not self._changes(node)
-        return self._program.lazy_results and is_unchanged and not Meta(node).joint_block
+        return self._program.lazy_results and is_unchanged and not (Meta(node).joint_block or node in self._handed_over)
 
     def _changes(self, node: fx.Node) -> bool:
         return self._analysis.traces[node].result.storage in self._analysis.written
@@ -214,11 +228,7 @@ class _Emitter:
             combined = self._call(reduction.combine, partials, *reduction.combine_options)
             dtypes = tuple(value.dtype for value in trace.results)
             return self._call(finish, combined, reduction.dropped, dtypes, name=node.name)
-        options, value = self._layout(node), trace.result
-        if value.order != tuple(range(value.rank)):
-            options["order"] = value.order
-        if len({device.type for device in self._program.devices}) > 1:
-            options["dtype"] = value.dtype  # autocast has other rules on each type of device
+        options = self._gather_options(node)
         if self._may_keep_shards(node):
             feeds = (feed for stage in self._program.schedule.stages for feed in stage.feeds)
             returns = any(feed.node is node and feed.how == "scatter" for feed in feeds)
@@ -226,3 +236,11 @@ class _Emitter:
         elif self._program.lazy_results and self._analysis.is_split(node) and any(u.op == "output" for u in node.users):
             options["lazy"] = True
         return self._transfer("gather", self._shards[node], **options)
+
+    def _gather_options(self, node: fx.Node) -> dict[str, Any]:
+        options, value = self._layout(node), self._analysis.traces[node].result
+        if value.order != tuple(range(value.rank)):
+            options["order"] = value.order
+        if len({device.type for device in self._program.devices}) > 1:
+            options["dtype"] = value.dtype  # autocast has other rules on each type of device
+        return options

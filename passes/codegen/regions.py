@@ -18,40 +18,47 @@ from fxdp.passes.program import Program
 _FEWEST_STAGES = 3  # with a single exchange, a CUDA graph for each stage costs little
 
 
-@dataclass
+@dataclass(eq=False)
 class Regions:
     """The regions of one program.
 
     Attributes:
         numbers: For each stage or other node of a region, that region's number.
         key: What their CUDA graphs bake in.
+        intermediates: The results that the user gets from the middle of a region.
     """
 
     numbers: dict[Unit, int] = field(default_factory=dict)
     key: ReplayKey = field(default_factory=ReplayKey)
+    intermediates: set[fx.Node] = field(default_factory=set)
 
 
-def find_regions(program: Program) -> Regions:
-    """A program's regions. It has none if it has few exchanges, or sends messages to other processes."""
+def find_regions(program: Program, ends_at_results: bool = False) -> Regions:
+    """A program's regions. It has none if it has few exchanges, or sends messages to other processes.
+
+    With ``ends_at_results``, the gradient of each result that is used further passes through the user's tensor.
+    """
     regions, units = Regions(), program.schedule.units
     is_worthwhile = len(program.schedule.stages) >= _FEWEST_STAGES or any(map(program.analysis.is_collective, units))
     if not is_worthwhile or any(Meta(node).across_processes for node in program.graph.nodes):
         return regions
     memory = _Memory(program)
-    for run in _capturable_runs(program, memory):
+    inner = set() if ends_at_results else set(filter(memory.is_only_read, program.analysis.gathered))
+    for run in _capturable_runs(program, memory, program.analysis.gathered - inner):
         if run and memory.can_be_copied(run):
             regions.numbers |= dict.fromkeys(run, len(set(regions.numbers.values())))
             for unit in run:
                 regions.key.add(program, unit)
+            regions.intermediates |= inner.intersection(node for unit in run[:-1] for node in nodes_of(unit))
     return regions
 
 
-def _capturable_runs(program: Program, memory: "_Memory") -> list[list[Unit]]:
-    """Cut the units into runs, at what needs the host and where the user gets a tensor that is used further."""
+def _capturable_runs(program: Program, memory: "_Memory", ends: set[fx.Node]) -> list[list[Unit]]:
+    """Cut the units into runs, at what needs the host and after the nodes in ``ends``."""
     runs: list[list[Unit]] = [[]]
     for _, group in itertools.groupby(program.schedule.units, lambda u: Meta(nodes_of(u)[0]).joint_block or id(u)):
         units = list(group)
-        is_gathered = [not program.analysis.gathered.isdisjoint(nodes_of(unit)) for unit in units]
+        is_gathered = [not ends.isdisjoint(nodes_of(unit)) for unit in units]
         fits = all(ReplayKey().add(program, unit) is None and not memory.is_users(unit) for unit in units)
         if fits and not any(is_gathered[:-1]):
             runs[-1] += units
@@ -94,6 +101,12 @@ class _Memory:
         if isinstance(unit, StagePlan) or unit not in self._outputs or self._analysis.is_collective(unit):
             return False
         return len(unit.users) > 1 or any(len(self._holders[v.storage]) > 1 for v in self._traces[unit].results)
+
+    def is_only_read(self, node: fx.Node) -> bool:
+        """Whether the user gets this tensor and no alias of it, and nothing changes it."""
+        storage = self._traces[node].result.storage
+        is_alone = self._outputs.intersection(self._holders[storage]) == {node}
+        return is_alone and not self._writers.get(storage) and not Meta(node).joint_block
 
     def touches_buffer(self, unit: Unit) -> bool:
         return any(not self._updated.isdisjoint(self._traces[node].read) for node in nodes_of(unit))

@@ -183,7 +183,7 @@ def test_second_derivatives(graph_devices):
     assert_trains_like_one_device(build, graph_devices, inputs, rows=(7, 7, 7), call=penalty, tolerance=1e-8)
 
 
-def test_features_that_are_returned_and_used_further_end_a_region(graph_devices):
+def test_features_that_are_returned_and_used_further(graph_devices):
     def forward(self, x):
         features = self.first(self.a(x))
         return features, self.second(self.b(features))
@@ -194,10 +194,10 @@ def test_features_that_are_returned_and_used_further_end_a_region(graph_devices)
 
     build = model_of(forward, first=lambda _: nn.BatchNorm1d(4), second=lambda _: nn.BatchNorm1d(3))
     assert_trains_like_one_device(build, graph_devices, rows=(7, 7, 7), call=call, tolerance=1e-3)
+    net = assert_trains_like_one_device(build, graph_devices, rows=(7,) * 4, tolerance=1e-3)
     assert (
-        fxdp.report(assert_trains_like_one_device(build, graph_devices, rows=(7, 7, 7), tolerance=1e-3)).graph_replays
-        == 8
-    )
+        fxdp.report(net).graph_replays == 1 + 2 * 2
+    )  # the first backward is recomputed, as the features are in the loss
 
 
 class Centre(nn.Module):

@@ -163,7 +163,7 @@ class CudaGraphCache:
 
     def _look_up(self, plan: GraphPlan, key: Hashable) -> Recording:
         self._calls += 1
-        recording = self._recordings[plan, key] = self._recordings.pop((plan, key), None) or Recording(plan)
+        recording = self._recordings[plan, key] = self._recordings.pop((plan, key), Recording(plan))
         recording.calls += 1
         if recording.calls <= 2:
             self._shapes.setdefault(plan, Counter())[recording.calls] += 1

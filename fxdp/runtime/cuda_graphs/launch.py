@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ class ReplayStep(Step):
             for segment in stage.segments.values():
                 if any(segment.differentiable):
                     known = reached.get((number, len(segment.outputs)))
-                    segment.capture_backward(known or segment.differentiable)
+                    segment.capture_backward(known or stage.usually_reached(segment))
         for stage in self.stages:
             for segment in stage.segments.values():
                 segment.lend_memory()
@@ -104,6 +104,8 @@ class _UncapturedLaunch(Launch):
 
 class ReplayLaunch(Launch):
     """One run of a stage, in which the CUDA replicas replay CUDA graphs and any others run as usual."""
+
+    cut_runs: Mapping[int, Any] = {}  # only a region has any
 
     def __init__(self, stage: Stage, step: ReplayStep, state: Sequence[Tensor]) -> None:
         super().__init__(stage, step, state)
@@ -175,6 +177,8 @@ class ReplayLaunch(Launch):
         try:
             if all(grad is None for grad in grads):
                 return [None] * (len(self.weights) + len(inputs))
+            if run := self.cut_runs.get(_torch.backward_id()):
+                return differentiate(run.outputs, grads, run.sources, create_graph=torch.is_grad_enabled())
             fits = all(segment.can_replay(by_replica[index]) for index, segment in segments.items())
             # Grad mode is on in backward only under create_graph.
             if fits and self.stage.index < self._step.backward_floor and not torch.is_grad_enabled():
@@ -207,14 +211,17 @@ class ReplayLaunch(Launch):
 
         This serves what a replay cannot: ``create_graph``, a second backward, other outputs than expected.
         """
+        sources, outputs = self._recompute(inputs, self._rerun)
+        return differentiate(outputs, grads, sources, create_graph=torch.is_grad_enabled())
+
+    def _recompute(self, inputs: Sequence[Any], rerun: Callable) -> tuple[list[Any], list[Tensor]]:
+        """What stands for the weights and the inputs in a second run, and its outputs."""
         self._check_unchanged(range(len(self.weights)))
         self._step.recording.recomputes += 1
-        create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), _torch.without_torch_function():
             # Aliases stop the search here; otherwise a tied weight would also be reached through the inputs.
             sources = [v.view_as(v) if is_differentiable(v) else v for v in [*self.weights, *inputs]]
-            outputs = self._rerun(sources[: len(self.weights)], sources[len(self.weights) :])
-        return differentiate(outputs, grads, sources, create_graph=create_graph)
+            return sources, rerun(sources[: len(self.weights)], sources[len(self.weights) :])
 
     def _rerun(self, weights: list[Tensor], inputs: Sequence[Any]) -> list[Tensor]:
         copies, outputs = self.copy_weights(weights, list(self._bodies)), list[Tensor]()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxdp.runtime.cuda_graphs.intermediates import Intermediate
 from fxdp.runtime.cuda_graphs.joint_stream import JointStream, can_span
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.segment import Segment
@@ -29,12 +30,14 @@ class GraphPlan:
         has_regions: Regions are captured in place of these, if a CUDA graph can span the devices.
         rehearses: Each shape must run once on a stream before it is captured there, not only the first.
         reached: As in `Recording`, for the shapes that are still to be captured.
+        is_watched: The user has had access to the gradient of a result in the middle of a region.
     """
 
     stages: int
     has_regions: bool
     rehearses: bool
     reached: dict[tuple[int, int], list[bool]] = field(default_factory=dict)
+    is_watched: bool = False
 
 
 class GraphPool:
@@ -106,12 +109,20 @@ class RecordedStage:
     Attributes:
         local: For a region, the weights that only the first device reads.
         results: For a region, its flattened results with the class ``Tensor`` for each tensor, and their structure.
+        intermediates: Those of them that the region also uses further, with positions in the outputs for shards.
     """
 
     store: StaticWeights
     segments: dict[int, Segment] = field(default_factory=dict)
     local: StaticWeights | None = None
     results: Any = None
+    intermediates: list[Intermediate] = field(default_factory=list)
+
+    def usually_reached(self, segment: Segment) -> list[bool]:
+        """The outputs that a first backward is expected to start from."""
+        inner = {position for result in self.intermediates for position in result.shards}
+        outer = [flag and position not in inner for position, flag in enumerate(segment.differentiable)]
+        return outer if any(outer) else segment.differentiable
 
     def close(self) -> None:
         for store in filter(None, (self.store, self.local)):

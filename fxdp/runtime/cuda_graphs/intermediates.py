@@ -1,0 +1,144 @@
+"""Gradients at results that a region hands to the user and also uses further, such as a cache's keys.
+
+The region is replayed in one piece, so these gradients do not leave its CUDA graph. In the autograd history the results
+still lie on the way to the later ones. If backward finds that the user may see or change a gradient there, it runs the
+region again with a cut at each of them, and passes their gradients on one by one.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxdp import _torch
+from fxdp.runtime.cuda_graphs.segment import differentiate
+from fxdp.runtime.lazy.tensor import plain
+from fxdp.runtime.modes import saved_values
+from fxdp.runtime.shards import Shards, Split
+
+# Given an intermediate result's number and shards, it gives the shards that the region goes on with.
+Cut = Callable[[int, Shards], Shards]
+
+
+class Intermediate(NamedTuple):
+    """One such result, as a region's body returns it. ``options`` are those of `Split.gather`."""
+
+    shards: Shards
+    options: dict[str, Any]
+
+
+class _Given(NamedTuple):
+    """An intermediate result as the user got it."""
+
+    whole: Tensor
+    node: Any
+    parts: Intermediate
+
+    @property
+    def is_changed(self) -> bool:
+        return self.whole.grad_fn is not self.node
+
+    @property
+    def is_watched(self) -> bool:
+        return self.is_changed or _torch.has_gradient_hooks(self.whole)
+
+
+@dataclass(eq=False)
+class CutRun:
+    """A region's second run, for one backward.
+
+    Attributes:
+        sources: What stands for the region's weights and inputs.
+        cuts: By number, what stands for each intermediate result in the work after it.
+        grads: The outputs' gradients, as far as they have arrived.
+    """
+
+    sources: Sequence[Any]
+    outputs: Sequence[Tensor]
+    cuts: dict[int, Tensor]
+    grads: list[Tensor | None]
+
+
+def hand_over(launch: Any, outputs: list[Tensor], found: Sequence[Intermediate]) -> list[Tensor]:
+    """Gather each of ``found``, whose shards are positions in the ``outputs`` of a `JointLaunch`.
+
+    Each is put on the way to the next in the history, and the last on the way to the other outputs.
+    """
+    rest = {position for position, output in enumerate(outputs) if output.requires_grad}
+    node, wholes, given = outputs[min(rest)].grad_fn if rest else None, list[Tensor](), list[_Given | None]()
+
+    def link(positions: Sequence[int]) -> Shards:
+        values, earlier = [outputs[position] for position in positions], tuple(given)
+        last = next(filter(None, reversed(earlier)), None)
+        if not (last and values and values[0].requires_grad):
+            return values
+        return _torch.apply_directly(_Link, (launch, node, positions, earlier), last.whole, *values)
+
+    with _torch.without_torch_function():
+        for positions, options in found:
+            rest.difference_update(positions)  # type: ignore[arg-type]
+            parts = Intermediate(link(positions), options)  # type: ignore[arg-type]
+            wholes.append(whole := launch.split.gather(parts.shards, **options))
+            given.append(_Given(whole, whole.grad_fn, parts) if whole.requires_grad else None)
+        for position, output in zip(sorted(rest), link(sorted(rest)), strict=True):
+            outputs[position] = output
+    return wholes
+
+
+class _Link(torch.autograd.Function):
+    """Passes some outputs on unchanged, as if they were made from the intermediate result before them."""
+
+    @staticmethod
+    def forward(ctx: Any, place: tuple, previous: Tensor, *values: Tensor) -> Shards:
+        ctx.place = place
+        ctx.set_materialize_grads(False)
+        return tuple(value.detach() for value in values)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.place is None:  # the region's own node refuses a second backward
+            return None, None, *grads
+        launch, node, positions, earlier = ctx.place
+        ctx.place = ctx.place if _torch.backward_keeps_graph() else None  # or a kept loss would keep them alive
+        if (run := _cut_run(launch, node, earlier)) is None:
+            return None, None, *grads
+        for position, grad in zip(positions, grads, strict=True):
+            run.grads[position] = grad
+        cut = run.cuts[max(number for number, given in enumerate(earlier) if given)]
+        with node.streams.fenced():
+            (found,) = differentiate(
+                run.outputs, run.grads, [cut], retain_graph=True, create_graph=torch.is_grad_enabled()
+            )
+        return None, found, *grads
+
+
+def _cut_run(launch: Any, node: Any, earlier: Sequence[_Given | None]) -> CutRun | None:
+    """This backward's second run, if it needs one. The first link that it reaches decides for those before it."""
+    number = _torch.backward_id()
+    if launch.checked_in != number and number not in launch.cut_runs:
+        launch.checked_in = number
+        with _torch.without_torch_function():
+            is_watched = any(given.is_watched for given in earlier if given)
+        if is_watched or torch.is_grad_enabled() or _torch.backward_has_targets():
+            cuts: dict[int, Tensor] = {}
+            with node.streams.fenced():
+                sources, outputs = launch.rerun_with(saved_values(node), partial(_cut, launch.split, earlier, cuts))
+            run = launch.cut_runs[number] = CutRun(sources, outputs, cuts, [None] * len(outputs))
+            _torch.after_backward(lambda: run)  # its only owner, so that an error frees it too
+    return launch.cut_runs.get(number)
+
+
+def _cut(
+    split: Split, earlier: Sequence[_Given | None], cuts: dict[int, Tensor], number: int, shards: Shards
+) -> Shards:
+    """Shards with the values of ``shards``, whose history leads to the user's tensor, as second derivatives need."""
+    if number >= len(earlier) or (given := earlier[number]) is None:
+        return shards
+    options = {name: value for name, value in given.parts.options.items() if name != "lazy"}
+    source = split.gather(given.parts.shards, **options) if given.is_changed else plain(given.whole)
+    cuts[number] = source.clone()
+    cuts[number].data.copy_(split.gather([shard.detach() for shard in shards], **options))
+    return split.scatter(cuts[number], options["dim"], options.get("outer", 1))
