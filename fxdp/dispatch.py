@@ -352,8 +352,11 @@ class Dispatcher:
         coupling = unknown or what_couples_rows(self.model, self._method, call)
         tokens = tokens_per_step(self.model, self._method, call)
         if not self._islands.pays_to_decode(self.model, tokens) and (coupling or tokens < self._too_many_tokens):
+            owner = follow(self.model, self._method.rpartition(".")[0])
+            replays = self.options.cuda_graphs and not unknown
             try:
-                return self._run_single(call, _SHORT_STEPS, redirects=bool(unknown))
+                with self._resources.decoder.replaying(owner) if replays else nullcontext():
+                    return self._run_single(call, _SHORT_STEPS, redirects=bool(unknown))
             except torch.OutOfMemoryError:
                 if coupling:
                     raise

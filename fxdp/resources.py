@@ -8,6 +8,7 @@ from torch import nn
 
 from fxdp import _torch
 from fxdp.concurrency.locks import ForkSafeLock
+from fxdp.decoding import Decoder
 from fxdp.errors import FxdpError
 from fxdp.reporting import Report
 from fxdp.reporting.outcome import Outcome
@@ -32,6 +33,7 @@ class Resources:
         self.replicas = Replicas(model, devices, like_stock)
         self.weights = WeightStore(devices)
         self.graphs = CudaGraphCache(devices, max_graph_bytes, self.weights)
+        self.decoder = Decoder(devices[0], max_graph_bytes)
         self._lock = ForkSafeLock()
         self.outcome: Outcome | None = None
         self._names = tuple(map(str, devices))
@@ -48,5 +50,5 @@ class Resources:
 
     def report(self, outcome: Outcome, traces: int) -> Report:
         with self.lock:
-            counts = traces, self.graphs.replays, self.graphs.bytes
+            counts = traces, self.graphs.replays + self.decoder.replays, self.graphs.bytes
             return Report(tuple(outcome.rows()), outcome.form, outcome.reason, self._names, outcome.spread, *counts)

@@ -15,6 +15,10 @@ class ForkSafeLock:
 
 _LOCKS: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
 
+# Programs borrow their devices' random generators, CUDA graphs are captured one by one, and torch 2.11 sets and
+# restores a global around each of Dynamo's calls, which the user's torch.compile reads.
+ONE_GRAPH_AT_A_TIME = ForkSafeLock()
+
 
 def _replace_orphans() -> None:
     for lock in _LOCKS:

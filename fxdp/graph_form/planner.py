@@ -15,7 +15,7 @@ from fxdp import _torch, tree
 from fxdp.arguments.call import PACKED, Call
 from fxdp.capture.failures import CHANGE_THE_CODE, SwitchedOff, Uncaptured
 from fxdp.concurrency.interrupts import deferred_interrupt
-from fxdp.concurrency.locks import ForkSafeLock
+from fxdp.concurrency.locks import ONE_GRAPH_AT_A_TIME
 from fxdp.devices.redirect import Redirect
 from fxdp.graph_form.batch_axes import BatchSearch, OpenAxes, PoorSplit, other_guesses
 from fxdp.graph_form.executable import CompiledOnly, Declined, GraphForm, OperatorFailed, Request
@@ -26,10 +26,6 @@ _TRACES_IN_ALL = 32  # the failed ones too
 _CALLS_PER_TRACE = 256  # so many calls earn one more, as for a setting that changes with each epoch
 _MOST_PLANS = 1024
 _MOST_HANDLED_ERRORS = 4
-
-# One graph at a time in the process. Programs borrow their devices' random generators, CUDA graphs are captured one by
-# one, and torch 2.11 sets and restores a global around each of Dynamo's calls, which the user's torch.compile reads.
-_RUNNING = ForkSafeLock()
 
 
 @dataclass(frozen=True)
@@ -99,7 +95,7 @@ class Planner:
 
     def run(self, request: Request) -> tuple[Any, Plan]:
         """Run ``request`` in the graph form. If the plan that comes back has a ``failure``, nothing has run."""
-        with _RUNNING.current:
+        with ONE_GRAPH_AT_A_TIME.current:
             self._calls += 1
             kind = _kind(request)
             plan = self._hooked_failure(request, kind) or self._plans.get(kind)
@@ -114,7 +110,7 @@ class Planner:
 
     def repeat(self, request: Request, plan: Plan) -> Any:
         """Run ``request`` by the very trace of an earlier call."""
-        with _RUNNING.current:
+        with ONE_GRAPH_AT_A_TIME.current:
             return self._attempt(request, plan, may_trace=True)
 
     def forget(self, request: Request) -> None:

@@ -13,7 +13,7 @@ from fxdp.devices.redirect import EagerRedirect
 from fxdp.runtime.data_edits import DataEdits, current_edits
 from fxdp.runtime.lazy.tensor import pass_for_plain
 
-_current: ContextVar["OneDevice | None"] = ContextVar("current_scope", default=None)
+_current: ContextVar[Any] = ContextVar("current_scope", default=None)
 
 
 def _handler_of(module: nn.Module) -> Callable | None:
@@ -68,6 +68,26 @@ class OneDevice(EagerRedirect):
 
     def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return _torch.call_without_dispatch(module, *args, **kwargs)
+
+
+class Replacing:
+    """Within ``with``, this thread's calls of ``module`` go to ``handler``. Nothing else is intercepted."""
+
+    edits = None
+
+    def __init__(self, module: nn.Module, handler: Callable) -> None:
+        self._module, self._handler = module, handler
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self)
+        _MODULE_CALLS.add(self)
+
+    def __exit__(self, *error: Any) -> None:
+        _current.reset(self._token)
+        _MODULE_CALLS.discard(self)
+
+    def handler_of(self, module: nn.Module) -> Callable | None:
+        return self._handler if module is self._module else None
 
 
 class OutsideScope:

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fxdp import decoding
 from fxdp.devices import links
 from fxdp.devices.randomness import seeded
 from fxdp.runtime import weight_store
@@ -26,7 +27,9 @@ class Tape(TorchDispatchMode):
             if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
                 self.overwritten += [(t, t.clone()) for t in tree_leaves(value) if t is not None]
         result = op(*args, **kwargs)
-        if not op.is_view and "empty" not in op.name():
+        # In inference mode ``reshape`` and ``to`` arrive whole, and may copy.
+        is_view = op.is_view and all(torch._C._is_alias_of(part, args[0]) for part in tree_leaves(result))
+        if not is_view and "empty" not in op.name():
             self.calls.append((op, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, result))))
         return result
 
@@ -122,7 +125,7 @@ class SimulatedJointStream(SimulatedStream):
 
 def simulate_graphs(setattr=setattr):
     """CUDA graphs on any device, with one bucket per weight."""
-    for module in (cache, recording):
+    for module in (cache, recording, decoding):
         setattr(module, "ReplicaStream", SimulatedStream)
     setattr(recording, "JointStream", SimulatedJointStream)
     setattr(recording, "can_span", lambda devices: True)

@@ -1,0 +1,102 @@
+"""Replaying the decoding steps of transformers' ``generate`` as a CUDA graph on the first device.
+
+A short step is bound by its launches, so splitting it would only multiply them. Each call of ``generate`` captures
+anew, as nothing guards the model's Python between two calls.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxdp import _torch
+from fxdp.concurrency.locks import ONE_GRAPH_AT_A_TIME
+from fxdp.decoding.step import StepGraph, can_be_static
+from fxdp.islands.interception import Replacing
+from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
+from fxdp.runtime.cuda_graphs.segment import capturable
+
+_PLAIN_STEPS = 2  # a capture costs about as much, and a short answer needs none
+_MOST_FAILURES = 3
+_ALLOWS_STATIC_CACHE = "_can_compile_fullgraph"  # transformers sets it for each architecture
+
+
+class Decoder:
+    """One net's stream and memory pool for decoding steps.
+
+    Args:
+        most_bytes: The cap on the memory of a step's CUDA graph, if any.
+    """
+
+    def __init__(self, device: torch.device, most_bytes: int | None) -> None:
+        self._device, self._most_bytes = device, most_bytes
+        self._stream: ReplicaStream | None = None
+        self._rehearsed: set[tuple] = set()
+        self._failures = self._past_replays = 0
+
+    @property
+    def replays(self) -> int:
+        return self._past_replays + (self._stream.replays if self._stream else 0)
+
+    @contextmanager
+    def replaying(self, owner: nn.Module) -> Iterator[None]:
+        """Serve the steps of ``owner.generate``, which must run none of the user's own code."""
+        model = next((part for part in owner.modules() if hasattr(type(part), _ALLOWS_STATIC_CACHE)), None)
+        is_observed = (
+            _torch.is_being_watched() or torch.is_anomaly_enabled() or _torch.missing(_torch.Feature.CUDA_GRAPHS)
+        )
+        is_fit = model and getattr(model, _ALLOWS_STATIC_CACHE) and not any(part.training for part in model.modules())
+        if model is None or not is_fit or is_observed or not ReplicaStream.supports(self._device):
+            yield
+            return
+        torch.autocast_increment_nesting()  # a CUDA graph reads autocast's copies of the weights, so they must stay
+        try:
+            with Replacing(model, _Loop(self, model)):
+                yield
+        finally:
+            if not torch.autocast_decrement_nesting():
+                torch.clear_autocast_cache()
+
+    def capture(self, model: nn.Module, kwargs: dict[str, Any], output: Any) -> StepGraph | None:
+        """A CUDA graph of the step that has just given ``output``, if one can be made that gives the same."""
+        if self._failures >= _MOST_FAILURES:
+            return None
+        with ONE_GRAPH_AT_A_TIME.current:
+            try:
+                with capturable():
+                    stream = self._stream = self._stream or ReplicaStream(self._device)
+                graph = StepGraph(model, kwargs, stream)
+                graph.capture(rehearses=graph.shape not in self._rehearsed)
+                self._rehearsed.add(graph.shape)
+                fits = self._most_bytes is None or graph.nbytes + stream.pool_bytes() <= self._most_bytes
+                if fits and graph.repeats(output):
+                    return graph
+            except Exception:  # nothing of the user's has changed, and the loop goes on without it
+                torch.clear_autocast_cache()  # a copy that was made in the capture has no values
+        self._past_replays, self._stream, self._rehearsed = self.replays, None, set()
+        self._failures += 1
+        return None
+
+
+class _Loop:
+    """Takes the model's place during one call of ``generate``."""
+
+    def __init__(self, decoder: Decoder, model: nn.Module) -> None:
+        self._decoder, self._model = decoder, model
+        self._graph: StepGraph | None = None
+        self._steps, self._has_given_up = 0, False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._graph and not args and self._graph.serves(kwargs):
+            return self._graph.replay(kwargs)
+        if self._graph:
+            self._has_given_up, self._graph = not self._graph.is_full, None
+        is_step = not (args or self._has_given_up or torch.is_grad_enabled()) and can_be_static(kwargs)
+        self._steps += is_step
+        output = _torch.call_without_dispatch(self._model, *args, **kwargs)
+        if is_step and self._steps >= _PLAIN_STEPS:
+            self._graph = self._decoder.capture(self._model, kwargs, output)
+            self._has_given_up = self._graph is None
+        return output
