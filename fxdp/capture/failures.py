@@ -10,13 +10,14 @@ from fxdp.errors import CaptureError, FxdpError
 from fxdp.passes.program import user_line
 
 CHANGE_THE_CODE = "Change that code"
+FOLLOWS_DATA = "a branch, loop or size depends on the values in a tensor"
 _NEW_WEIGHT = r"Parameter\(\)` constructor"
 _LOCK = r"`R?lock` context manager|_thread\.R?lock"
 # By a pattern in Dynamo's complaint.
 _CAUSES = {
     _NEW_WEIGHT: "forward makes a new parameter",
     _LOCK: "the code takes a lock",
-    "data.dependent": "a branch, loop or size depends on the values in a tensor",
+    "data.dependent": FOLLOWS_DATA,
     "numpy": "the code uses NumPy",
     "HigherOrderOperator: Mutating|HOP: Unsafe side effect": BLOCK_HAS_EFFECTS,
     "builtin operator `setattr`": "the code sets an attribute of a class, or of an object that cannot be traced",
@@ -32,12 +33,13 @@ class Uncaptured(CaptureError):
         mixes_devices: Whether an operator was given tensors on several devices.
         sets_up: Whether the code took a lock or made a weight, as it does to set itself up on first use.
         ties_batch_size: Whether the graph holds for this batch size only.
+        follows_data: Whether the code depends on a tensor's values, wherever the batch lies.
         calls_native_code: Whether the code calls a compiled function that may take a tensor's address.
         in_model: Whether the cause is known to lie outside the criterion.
     """
 
     fix = CHANGE_THE_CODE
-    mixes_devices = sets_up = ties_batch_size = calls_native_code = False
+    mixes_devices = sets_up = ties_batch_size = follows_data = calls_native_code = False
     in_model = True
 
 
@@ -82,6 +84,7 @@ def explain(error: Exception, observer: TraceObserver) -> Uncaptured:
     failure.mixes_devices = bool(re.search("different devices|same device|expected device|Device Propagation", text))
     failure.sets_up = bool(re.search(f"{_LOCK}|{_NEW_WEIGHT}", text, re.IGNORECASE))
     failure.ties_batch_size = isinstance(cause, FixedBatchSize)
+    failure.follows_data = str(failure).startswith(FOLLOWS_DATA)
     failure.calls_native_code = observer.calls_native_code
     failure.in_model = observer.is_in_model or not observer.has_started
     return failure

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from fxdp import _torch, tree
 from fxdp.arguments.call import Call, Slot
-from fxdp.capture.failures import Uncaptured
-from fxdp.passes.analysis.work import LITTLE_SPREAD
+from fxdp.capture.failures import FOLLOWS_DATA, Uncaptured
+from fxdp.passes.analysis.work import LITTLE_SPREAD, Workload
 from fxdp.runtime.lazy.tensor import split_axis
 
 OpenAxes = tuple[tuple[tree.Path, int], ...]
@@ -24,7 +24,7 @@ class PoorSplit(Exception):
     """The program spreads so little that the batch may lie on another axis. Nothing has run.
 
     Attributes:
-        tie: Set if no guess is left, and islands should do better: the failure that started the search.
+        tie: Set if no guess is left, and islands should do better: the failure to report.
     """
 
     def __init__(self, spread: float, tie: Uncaptured | None = None) -> None:
@@ -43,10 +43,13 @@ class BatchSearch:
         tie: The first failure that was due to a tied batch size.
     """
 
-    def __init__(self, guesses: Callable[[], list[OpenAxes]], usual: float | None, may_open: bool) -> None:
+    def __init__(
+        self, guesses: Callable[[], list[OpenAxes]], usual: float | None, may_open: bool, is_island: bool
+    ) -> None:
         self.accepted: float | None = None
         self.tie: Uncaptured | None = None
         self._make_guesses, self._usual, self._may_open = guesses, usual, may_open
+        self._is_island = is_island and may_open
         self._best: tuple[float, OpenAxes] | None = None
         self._is_over = False
 
@@ -54,8 +57,11 @@ class BatchSearch:
     def _guesses(self) -> list[OpenAxes]:
         return self._make_guesses()
 
-    def judge(self, spread: float, is_poor: bool) -> None:
-        """Raise `PoorSplit` if another guess is to be tried."""
+    def judge(self, spread: float, workload: Workload) -> None:
+        """Raise `PoorSplit` if another guess is to be tried, or islands."""
+        if workload.follows_data and self._is_island and self._best is None and self._usual is None:
+            raise PoorSplit(spread, Uncaptured(FOLLOWS_DATA))  # its layers will be given tensors of known sizes
+        is_poor = workload.is_poorly_split
         if self._best is not None:
             is_poor |= spread < self._best[0]
         elif self._usual is not None:
@@ -73,7 +79,8 @@ class BatchSearch:
     def after_failure(self, error: Uncaptured) -> OpenAxes | None:
         """The next guess; ``None`` if there is none, or another would fail alike."""
         self.tie = self.tie or (error if error.ties_batch_size else None)
-        return None if self._is_over or not (self.tie or self._best) else self._next()
+        is_hopeless = self._best is None and (error.follows_data or not self.tie)
+        return None if self._is_over or is_hopeless else self._next()
 
     def _next(self) -> OpenAxes | None:
         if self._guesses:

@@ -71,7 +71,7 @@ class Request:
         is_island: The arguments come from the user's own code, and stay where they are.
         stores_arguments: It only reads its arguments, so the store may keep the copies of weights among them.
         site: Tells it from the like layers that share its planner.
-        judge: Sees the program's spread, and whether it is poorly split, and raises to have another axis tried.
+        judge: Sees the program's spread and workload, and raises to have another axis or islands tried.
         check: Sees the program and its work before it runs, and may raise `Declined`.
         outcome: Set once a program has been chosen, as is ``work``, which counts its multiply-adds.
     """
@@ -90,7 +90,7 @@ class Request:
     is_island: bool = False
     stores_arguments: bool = False
     site: Hashable = None
-    judge: Callable[[float, bool], None] | None = None
+    judge: Callable[[float, Workload], None] | None = None
     check: Callable[["Executable", Work], None] | None = None
     outcome: Outcome | None = None
     work: Callable[[], Work] = Work
@@ -147,7 +147,7 @@ class Executable:
 
     def run(self, request: Request, args: Sequence[Any]) -> Any:
         if request.judge:
-            request.judge(self._spread, self.workload.is_poorly_split)
+            request.judge(self._spread, self.workload)
         split = request.split or self._split_for(request, args)
         is_spread = self.has_parallel_work and len(split.devices) > 1
         sizes = tuple((symbol, args[position]) for symbol, position in self._symbols.items())

@@ -139,7 +139,9 @@ class Planner:
 
     def _search(self, request: Request, kind: Hashable, plan: Plan) -> tuple[Any, Plan]:
         """Try ``plan``, then other places for the batch, and give up a little more after each failure."""
-        start = functools.partial(BatchSearch, lambda: self._guesses(request), may_open=self._falls_back)
+        start = functools.partial(
+            BatchSearch, lambda: self._guesses(request), may_open=self._falls_back, is_island=request.is_island
+        )
         search = start(self._spreads.get(kind))
         while plan.failure is None:
             request.judge, traces = search.judge, self.traces

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fxdp.passes.analysis import Analysis
+from fxdp.passes.analysis.facts import symbols_in
 from fxdp.passes.analysis.placement import Where
 
 _MOST_MIXING = 0.05  # of the multiply-adds
@@ -32,6 +33,7 @@ class Workload:
     Attributes:
         operations: How many operators each replica launches.
         is_poorly_split: Whether another axis than the chosen one may be the batch's.
+        follows_data: Whether little is spread, and some of the rest has a size that depends on a tensor's values.
     """
 
     def __init__(self, analysis: Analysis) -> None:
@@ -46,6 +48,8 @@ class Workload:
             mixes_midway |= bool(mixing and is_spread and trace.multiply_adds)
         total = sum(trace.multiply_adds for trace in analysis.traces.values())
         self.is_poorly_split = mixes_midway or mixing > _MOST_MIXING * total or analysis.spread_share < LITTLE_SPREAD
+        unspread = symbols_in([factors for is_spread, factors in self._products if not is_spread])
+        self.follows_data = analysis.spread_share < LITTLE_SPREAD and not unspread <= analysis.symbols.keys()
 
     def at(self, symbols: Mapping[Any, int]) -> Work:
         """The work at these values of the symbols. A size that depends on the data counts as one."""

@@ -400,6 +400,23 @@ def through_the_stack(self, x):
     return x
 
 
+class Proposals(nn.Module):
+    """Picks its rows by their values and without regard to the samples, as a detector's second stage does."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 64)
+
+    def forward(self, x):
+        return self.layer(x.flatten()[torch.nonzero(x.flatten() > -1.5).flatten()][:, None].expand(-1, 4).sin())
+
+
+def test_a_part_whose_work_has_a_size_that_follows_the_data_is_opened_after_one_trace(devices):
+    build = model_of(lambda self, x: self.head(x) if x.isfinite().all() else x, head=lambda _: Proposals())
+    net = assert_trains_like_one_device(build, devices, lambda rows: (torch.randn(rows, 5, 3),), capture="auto")
+    assert fxdp.report(net).traces == 2
+
+
 def test_like_layers_share_one_trace(devices):
     net = trains(
         model_of(through_the_stack, stack=stack_of(24)), devices, lambda n: (torch.randn(n, 4).requires_grad_(),)
