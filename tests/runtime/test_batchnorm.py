@@ -200,6 +200,17 @@ def test_features_that_are_returned_and_used_further(graph_devices):
     )  # the first backward is recomputed, as the features are in the loss
 
 
+def test_backward_reads_a_weight_that_was_edited_through_data(graph_devices):
+    def call(net, model, x):
+        output = net(x)
+        model.norm.weight.data.mul_(-1.5)
+        return output
+
+    build = model_of(lambda self, x: self.b(self.norm(self.a(x))), norm=lambda _: nn.BatchNorm1d(4))
+    is_real = graph_devices[0].type == "cuda"  # a simulated capture records BatchNorm's formula, not its backward
+    assert_trains_like_one_device(build, graph_devices, rows=(7,) * 3, call=call, tolerance=1e-3, cuda_graphs=is_real)
+
+
 class Centre(nn.Module):
     """A reduction in mid-program that is no BatchNorm."""
 

@@ -147,7 +147,14 @@ class _Layer:
         return self._distribute(torch.stack([mean, scale, weight, bias])), count
 
     def backward(
-        self, kernels: type[Formula], grads: Shards, shards: Shards, tables: Shards, count: Any, reaches_input: bool
+        self,
+        kernels: type[Formula],
+        grads: Shards,
+        shards: Shards,
+        tables: Shards,
+        weight: Tensor | None,
+        count: Any,
+        reaches_input: bool,
     ) -> tuple[Tensor, Tensor, Sequence[Tensor | None]]:
         """The gradients of the weight, the bias and the shards."""
         own = [(grad, x, table[0], table[1], table[2]) for grad, x, table in zip(grads, shards, tables, strict=True)]
@@ -157,8 +164,9 @@ class _Layer:
             return of_weight, of_bias, [None] * len(shards)
         if self.group is not None:
             dist.all_reduce((sums := sums.clone()).view(-1), group=self.group)
-        averages = self._distribute(sums / count)
-        return of_weight, of_bias, [kernels.input_gradient(*g, part) for g, part in zip(own, averages, strict=True)]
+        # The weight goes along as it is by now, since one device's backward sees an edit through ``.data``.
+        parts = self._distribute(torch.cat([sums / count, (tables[0][2] if weight is None else weight)[None]]))
+        return of_weight, of_bias, [kernels.input_gradient(*g[:4], p[2], p) for g, p in zip(own, parts, strict=True)]
 
     def _collect(self, parts: Shards) -> Tensor:
         return torch.stack([self.split.send(part, self.split.devices[0]) for part in parts])
@@ -203,5 +211,7 @@ class _OverShards(torch.autograd.Function):
                     )
                 kernels, tables = Formula, layer.statistics(Formula, shards, weight, None, None)[0]
             dense = [grad.contiguous(memory_format=_memory_format(x)) for grad, x in zip(grads, shards, strict=True)]
-            of_weight, of_bias, of_shards = layer.backward(kernels, dense, shards, tables, ctx.count, any(wanted[4:]))
+            of_weight, of_bias, of_shards = layer.backward(
+                kernels, dense, shards, tables, weight, ctx.count, any(wanted[4:])
+            )
         return None, None, of_weight if wanted[2] else None, of_bias if wanted[3] else None, *of_shards
