@@ -108,3 +108,14 @@ class Autocast:
 
 def _is_autocasting(kind: str) -> bool:
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+
+@contextmanager
+def without_cached_casts() -> Iterator[None]:
+    """Have autocast cast a weight anew at each use."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)

@@ -16,9 +16,14 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 class Bucket:
-    """Where some tensors of one type lie in a flat buffer. Each keeps its memory format."""
+    """Where some tensors of one type lie in a flat buffer. Each keeps its memory format.
 
-    def __init__(self, first: Tensor) -> None:
+    Attributes:
+        cast: The type in which they travel, if not their own. Their gradients keep that.
+    """
+
+    def __init__(self, first: Tensor, cast: torch.dtype | None) -> None:
+        self.cast = cast
         self.dtype, self.device, self.trainable = first.dtype, first.device, first.requires_grad
         self.members: list[int] = []
         self.length = 0
@@ -34,8 +39,8 @@ class Bucket:
     def nbytes(self) -> int:
         return self.length * self.dtype.itemsize
 
-    def allocate(self, device: torch.device) -> Tensor:
-        return torch.empty(self.length, dtype=self.dtype, device=device)
+    def allocate(self, device: torch.device, for_gradients: bool = False) -> Tensor:
+        return torch.empty(self.length, dtype=self.dtype if for_gradients else self.cast or self.dtype, device=device)
 
     def pieces(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Flat aliases of dense ``tensors``, with padding between them, that ``torch.cat`` packs in one call."""
@@ -50,15 +55,21 @@ class Bucket:
         return [flat.as_strided(*geometry) for geometry in self._geometry]
 
 
-def plan_buckets(tensors: Sequence[Tensor], limit: int = BUCKET_BYTES, vectors_apart: bool = False) -> list[Bucket]:
+def plan_buckets(
+    tensors: Sequence[Tensor],
+    limit: int = BUCKET_BYTES,
+    vectors_apart: bool = False,
+    casts: Sequence[torch.dtype | None] = (),
+) -> list[Bucket]:
     """Buckets for the plain ones among ``tensors``, in their order."""
     buckets: list[Bucket] = []
     filling: dict[tuple, Bucket] = {}
     for index, tensor in enumerate(tensors):
         if is_plain(tensor):
-            kind = tensor.dtype, tensor.device, tensor.requires_grad, vectors_apart and tensor.dim() < 2
+            cast = casts[index] if casts else None
+            kind = tensor.dtype, tensor.device, tensor.requires_grad, cast, vectors_apart and tensor.dim() < 2
             if kind not in filling or filling[kind].nbytes >= limit:
-                filling[kind] = Bucket(tensor)
+                filling[kind] = Bucket(tensor, cast)
                 buckets.append(filling[kind])
             filling[kind].add(index, tensor)
     return buckets

@@ -33,6 +33,7 @@ class Stage:
         carried: For each input, whether the same replica made it in an earlier stage.
         draws: Whether it draws random numbers.
         compiled: Whether Inductor compiles it. All replicas then share one body, which updates the owned buffers.
+        casts: For each weight of which it reads only autocast's copy, the type of that copy.
     """
 
     index: int
@@ -41,6 +42,7 @@ class Stage:
     carried: tuple[bool, ...]
     draws: bool
     compiled: bool
+    casts: tuple[torch.dtype | None, ...]
 
 
 class Launch:

@@ -2,7 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence, Set
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ class BucketCopies:
     def __init__(self) -> None:
         self.flats: dict[int, Tensor] = {}
         self.holders: set[int] = set()
-        self.fingerprint: Tensor | None = None
+        self.fingerprint: Any = None
         self.fingerprinter = Fingerprinter()
         self.version = self.changes = self.successors = 0
         self.checked_in: int | None = None
@@ -56,9 +57,9 @@ class WeightStore:
         self._known = weakref.WeakValueDictionary[Hashable, BucketCopies]()  # also those that only CUDA graphs hold
         self._streams: CallerStreams | None = None
 
-    def copies_of(self, masters: Sequence[Tensor]) -> BucketCopies:
-        """The copies of the bucket that holds ``masters``."""
-        key = masters[0].device, *((w.data_ptr(), w.shape, w.stride(), w.dtype, w.is_conj()) for w in masters)
+    def copies_of(self, masters: Sequence[Tensor], cast: torch.dtype | None) -> BucketCopies:
+        """The copies of the bucket that holds ``masters``, in the type ``cast`` if there is one."""
+        key = masters[0].device, cast, *((w.data_ptr(), w.shape, w.stride(), w.dtype, w.is_conj()) for w in masters)
         copies = self._known.get(key)
         if copies is None:
             copies = BucketCopies()
@@ -123,48 +124,67 @@ class StageWeights:
     Args:
         replicas: The devices of the other replicas, by index.
         store: Where the copies stay; ``None`` for fresh ones.
+        casts: For each weight, a smaller type in which it may travel, if any.
     """
 
     def __init__(
-        self, masters: Sequence[Tensor], replicas: Mapping[int, torch.device], store: WeightStore | None
+        self,
+        masters: Sequence[Tensor],
+        replicas: Mapping[int, torch.device],
+        store: WeightStore | None,
+        casts: Sequence[torch.dtype | None] = (),
     ) -> None:
         self._masters, self._replicas, self._store = masters, replicas, store
         self._serves_tests = all(device.type == "vdev" for device in replicas.values())  # these always compare
         total = sum(master.numel() * master.element_size() for master in masters)
         limit = min(max(total // _BUCKETS, _SMALLEST_BUCKET_BYTES), _LARGEST_BUCKET_BYTES)
         # Under autocast, backward reads only the norms' vectors, and so need not check the buckets of the matrices.
-        self.buckets = plan_buckets(masters, limit, vectors_apart=total >= _COMPARED_BYTES)
+        is_large = total >= _COMPARED_BYTES  # else further buckets cost more than they save
+        self.buckets = plan_buckets(masters, limit, is_large, casts if is_large else ())
+        self._doubted: dict[int, Tensor] = {}
         if store and replicas:
             store.claim()
         self.copies = [self._copies_of(bucket) for bucket in self.buckets] if replicas else []
 
     def _copies_of(self, bucket: Bucket) -> BucketCopies:
         members = [self._masters[position] for position in bucket.members]
-        copies = self._store.copies_of(members) if self._store else BucketCopies()
+        copies = self._store.copies_of(members, bucket.cast) if self._store else BucketCopies()
         for replica in self._replicas.keys() - copies.flats.keys():
             with torch.inference_mode(False):
                 copies.flats[replica] = bucket.allocate(self._replicas[replica])
         return copies
 
-    def pack(self, number: int) -> Tensor:
-        """One bucket of the masters in a fresh flat buffer."""
+    def pack(self, number: int, into: Tensor | None = None) -> Tensor:
+        """One bucket of the masters in a flat buffer, by default a fresh one."""
         bucket = self.buckets[number]
-        packed = bucket.allocate(bucket.device)
-        _torch.copy_all(bucket.views(packed), [master.detach() for master in self._members(number)])
+        packed = bucket.allocate(bucket.device) if into is None else into
+        with torch.no_grad():
+            _torch.copy_all(bucket.views(packed), self._members(number))
         return packed
 
     def buckets_of(self, positions: Set[int]) -> list[int]:
         return [number for number, bucket in enumerate(self.buckets) if not positions.isdisjoint(bucket.members)]
 
-    def outdated(self) -> list[int]:
-        """The numbers of the buckets that a forward must send. Call `mark_sent` once each is on its way."""
+    def outdated(self, waits: bool = True) -> list[int]:
+        """The numbers of the buckets that a forward must send. Call `mark_sent` once each is on its way.
+
+        Unless it ``waits``, buckets that were unchanged last time are taken to be so again. `found_changed` then tells.
+        """
         numbers = range(len(self.copies))
         compared = self._worth_comparing([n for n in numbers if self._may_be_unchanged(n)])
         for_backward = self._worth_comparing([n for n in numbers if self.copies[n].checked_in is not None])
-        outdated = self._compare(numbers, compared, for_backward)
-        for copies in self.copies:
-            copies.changes = 0 if copies.holders else copies.changes + 1
-        return outdated
+        prints = self._fingerprints({*compared, *for_backward})
+        candidates = {number: prints[number] for number in compared if self._may_match(number)}
+        self._doubted = {} if waits or any(self.copies[number].changes for number in candidates) else candidates
+        self._conclude(numbers, prints, self._doubted.keys() or self._matching(candidates), counts=True)
+        return [number for number in numbers if not self._is_everywhere(number)]
+
+    def found_changed(self) -> list[int]:
+        """The buckets that `outdated` has wrongly taken to be unchanged. They are now outdated."""
+        prints, self._doubted = self._doubted, {}
+        changed = sorted(prints.keys() - self._matching(prints))
+        self._conclude(changed, prints, set(), counts=True)
+        return changed
 
     def update(self) -> None:
         """Send the `outdated` buckets on the current streams."""
@@ -173,7 +193,9 @@ class StageWeights:
     def update_once(self, backward: int, numbers: Sequence[int], pack: Callable[[int], Tensor]) -> None:
         """Bring these buckets up to date, unless the backward with this number has done so."""
         due = [n for n in numbers if self.copies[n].checked_in != backward or not self._is_everywhere(n)]
-        self._send(self._compare(due, self._worth_comparing(due)), pack)
+        prints = self._fingerprints(self._worth_comparing(due))
+        self._conclude(due, prints, self._matching({n: new for n, new in prints.items() if self._may_match(n)}))
+        self._send([number for number in due if not self._is_everywhere(number)], pack)
         for number in due:
             self.copies[number].checked_in = backward
 
@@ -210,32 +232,32 @@ class StageWeights:
         numbers = [number for number in numbers if self.buckets[number].length]
         return numbers if self._serves_tests or sum(self.buckets[n].nbytes for n in numbers) >= _COMPARED_BYTES else []
 
-    def _compare(self, numbers: Sequence[int], compared: Sequence[int], noted: Sequence[int] = ()) -> list[int]:
-        """Those of ``numbers`` that a replica may lack. Only the ``compared`` can be found unchanged.
-
-        The ``noted`` get a fingerprint too, for a later comparison.
-        """
-        if self._store and numbers:
+    def _fingerprints(self, numbers: Collection[int]) -> dict[int, Tensor]:
+        if self._store and self.copies:
             self._store.claim()
-        prints = {n: self.copies[n].fingerprinter(self._members(n)) for n in sorted({*compared, *noted})}
-        unchanged = self._unchanged({number: prints[number] for number in compared})
+        return {number: self.copies[number].fingerprinter(self._members(number)) for number in sorted(numbers)}
+
+    def _may_match(self, number: int) -> bool:
+        copies = self.copies[number]
+        return copies.fingerprint is not None and copies.version == self._first_version(number)
+
+    def _matching(self, prints: Mapping[int, Tensor]) -> set[int]:
+        """The buckets whose copies have these fingerprints. The host waits for the answer."""
+        same = [(new == self.copies[n].fingerprint).all().to(self.buckets[0].device) for n, new in prints.items()]
+        flags = torch.stack(same).tolist() if same else []
+        return {number for number, flag in zip(prints, flags, strict=True) if flag}
+
+    def _conclude(
+        self, numbers: Sequence[int], prints: Mapping[int, Tensor], unchanged: Collection[int], counts: bool = False
+    ) -> None:
+        """Take the copies of these buckets for outdated, but the ``unchanged``. A forward ``counts`` the changes."""
         for number in numbers:
+            copies = self.copies[number]
             if number not in unchanged:
-                copies = self.copies[number]
                 copies.holders, copies.fingerprint = set(), prints.get(number)
                 copies.version = self._first_version(number)
-        return [number for number in numbers if not self._is_everywhere(number)]
-
-    def _unchanged(self, prints: Mapping[int, Tensor]) -> set[int]:
-        """The buckets whose fingerprint is that of their copies. It takes one wait, unless all are known to differ."""
-        same = {
-            number: (new == old).all().to(self.buckets[0].device)
-            for number, new in prints.items()
-            if (old := self.copies[number].fingerprint) is not None
-            and self.copies[number].version == self._first_version(number)
-        }
-        flags = torch.stack(list(same.values())).tolist() if same else []
-        return {number for number, flag in zip(same, flags, strict=True) if flag}
+            if counts:
+                copies.changes = 0 if number in unchanged else copies.changes + 1
 
     def _first_version(self, number: int) -> int:
         first = self._masters[self.buckets[number].members[0]]

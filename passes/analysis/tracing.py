@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxdp import _torch
+from fxdp.devices.naming import without_cached_casts
 from fxdp.errors import CaptureError
 from fxdp.passes.analysis.facts import Trace, Value, symbols_in, values_in
 from fxdp.passes.analysis.recorder import Recorder
@@ -63,6 +64,7 @@ class FakeRun:
             shapes.ignore_fresh_unbacked_symbols(),
             torch.inference_mode(False),  # in which composite operators would not be taken apart
             torch.set_grad_enabled(grad),
+            without_cached_casts(),  # or a weight's copy would seem to come from nowhere
         ):
             for node in placeholders:
                 self._visit_placeholder(node)

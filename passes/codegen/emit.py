@@ -10,6 +10,7 @@ from torch import fx, nn
 
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.analysis.tracing import size
+from fxdp.passes.codegen.casts import cast_types
 from fxdp.passes.codegen.join_rounds import join_rounds
 from fxdp.passes.codegen.rebuild import Sizes, add_placeholder, copy_node, last_node, nodes_after
 from fxdp.passes.codegen.regions import Regions
@@ -150,6 +151,7 @@ class _Emitter:
             tuple(feed.how == "carried" for feed in plan.feeds),
             any(self._analysis.traces[node].draws for node in plan.nodes),
             plan.compiled,
+            cast_types(self._program, plan),
         )
         kind = "criterion" if plan.is_criterion else "replica"
         earlier = self._stage_counts[kind]

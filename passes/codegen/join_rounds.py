@@ -44,10 +44,13 @@ def _checkpointed(draws: bool, body: fx.GraphModule, outputs: list[fx.Node]) -> 
 
 def _region(number: int, draws: bool, written: set[int], body: fx.GraphModule, outputs: list[fx.Node]) -> Region:
     stages = [part.stage for part in body.modules() if isinstance(part, Broadcast)]
-    weights = tuple(dict.fromkeys(position for stage in stages for position in stage.weights))
+    casts: dict[int, Any] = {}
+    for stage in stages:
+        for position, dtype in zip(stage.weights, stage.casts, strict=True):
+            casts[position] = dtype if casts.get(position, dtype) == dtype else None
     read = dict.fromkeys([*_state_read_by(body), *(position for stage in stages for position in stage.owned)])
     owned, local = (tuple(position for position in read if (position in written) == flag) for flag in (True, False))
-    stage = Stage(number, weights, owned, (), draws, compiled=False)
+    stage = Stage(number, tuple(casts), owned, (), draws, compiled=False, casts=tuple(casts.values()))
     is_gathered = (all(user.target in ("gather", "gather_partials") for user in node.users) for node in outputs)
     return Region(body, stage, local, tuple(map(operator.not_, is_gathered)))
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import fxdp
 from fxdp.runtime import weight_store
-from fxdp.runtime.cuda_graphs import recording
+from fxdp.runtime.cuda_graphs import recording, transfer_streams
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.transfer_streams import TransferStreams
 from tests.support.cards import CARDS
@@ -39,6 +39,7 @@ def as_on_distinct_cards(monkeypatch):
         for index, stream in pool.streams.items():
             stream.name = "other replicas" if index else "first replica"
 
+    monkeypatch.setattr(transfer_streams, "side_streams", transfer_streams.side_streams.__wrapped__)
     monkeypatch.setattr(recording.GraphPool, "__init__", with_own_transfers)
     monkeypatch.setattr(weight_store, "_SMALLEST_BUCKET_BYTES", 1)
 

@@ -276,6 +276,50 @@ def test_backward_checks_only_the_weights_that_it_reads(devices, simulated_graph
     assert [ranks for ranks in seen if ranks][-1] == ({1, 2} if block == "checkpointed" else {1})
 
 
+def mixed(self, x):
+    """``a`` and ``conv`` are only cast, ``b`` is also read as it is, and ``c`` is cast again in backward."""
+    hidden = self.norm(self.a(self.conv(x[:, :, None, None]).flatten(1)).float())
+    hidden = checkpoint(self.c, hidden.tanh(), use_reentrant=False)
+    return self.b(self.a(hidden).sin()).float() + self.b.weight.sum()
+
+
+def in_autocast(net, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return net(x)
+
+
+def edit_and_call_again(net, model, x):
+    first = in_autocast(net, x)
+    scale(nn.ModuleList([model.a, model.b, model.c, model.conv]), -1)
+    return first, in_autocast(net, x)
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d], ids=["one stage", "a region"])
+@pytest.mark.parametrize("call", [lambda net, model, x: in_autocast(net, x), edit_and_call_again])
+def test_a_weight_that_is_only_cast_travels_in_that_type(graph_devices, monkeypatch, norm, call):
+    monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 1)
+    members = {"c": lambda _: nn.Linear(4, 4), "conv": lambda _: nn.Conv2d(4, 4, 1), "norm": lambda _: norm(4)}
+    net = assert_trains_like_one_device(
+        model_of(mixed, **members), graph_devices, call=call, rows=(16,) * 4, tolerance=0.04
+    )
+    kept = net._dispatcher._resources.weights._kept.values()
+    halves = {address for own in kept if own.flats[1].dtype == torch.bfloat16 for address in own.addresses}
+    assert {name for name, weight in net.module.named_parameters() if weight.data_ptr() in halves} == {
+        "a.weight",
+        "conv.weight",
+    }
+
+
+def test_replicas_start_before_the_host_knows_that_their_weights_are_unchanged(devices, simulated_graphs):
+    net, x, counts = fxdp.parallelize(Stack().to(devices[0]), devices), torch.randn(6, WIDTH).to(devices[0]), []
+    for is_edited in (0, 0, 0, 1, 1, 0, 0):
+        scale(net, 1 + is_edited)
+        before = fxdp.report(net).graph_replays
+        assert_same(net(x), net.module(x))
+        counts.append(fxdp.report(net).graph_replays - before)
+    assert counts == [0, 3, 3, 5, 3, 3, 3]  # two replicas run twice at the first edit, and wait at the second
+
+
 def test_on_gpus_a_bucket_that_keeps_changing_is_seldom_compared(devices, monkeypatch):
     compared = count_fingerprints(monkeypatch)
     monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 1024)

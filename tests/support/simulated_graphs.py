@@ -81,6 +81,9 @@ class SimulatedStream:
     def join(self):
         pass
 
+    def wait_for(self, event):
+        event.wait()
+
     def expect(self, activations):
         pass
 

@@ -42,7 +42,7 @@ class JointStep(ReplayStep):
 
     def _begin_region(self, region: Region, state: Sequence[Tensor]) -> None:
         shared, local = ([state[position] for position in own] for own in (region.stage.weights, region.local))
-        store = self.pool.store(region.stage, shared, len(self.split.devices))
+        store = self.pool.store(region.stage, shared, len(self.split.devices), region.stage.casts)
         self.stages.append(RecordedStage(store, local=self.pool.store(region.stage, local, 1)))
 
 
@@ -68,7 +68,7 @@ class JointLaunch(ReplayLaunch):
         """The region's results; ``None`` if it could not be captured, in which case nothing has run."""
         recorded, (leaves, self._layout) = self._recorded, _torch.tree_flatten(inputs)
         leaves = list(map(plain, leaves))
-        recorded.store.send_weights()
+        recorded.store.send_weights(recorded.store.stored.outdated())
         if self._step.is_capturing and not self._step.attempt(lambda: self._capture_region(leaves)):
             return None
         self._bodies[0], segment = self._region.body.forward, recorded.segments[0]

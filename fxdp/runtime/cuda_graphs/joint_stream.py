@@ -14,7 +14,7 @@ from fxdp import _torch
 from fxdp.devices import links
 from fxdp.devices.naming import CPU, as_current
 from fxdp.errors import FxdpWarning
-from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream, without_collection
+from fxdp.runtime.cuda_graphs.replica_stream import Piece, ReplicaStream, without_collection
 from fxdp.runtime.cuda_graphs.workspace import pin_workspace
 
 Result = TypeVar("Result")
@@ -70,7 +70,11 @@ class JointStream:
                 self._pinned = None
                 if torch.cuda.is_current_stream_capturing():
                     self._end_capture(graph)
-        return (graph, pinned), result
+        return ([Piece(graph)], pinned), result
+
+    @staticmethod
+    def wait_for(event: torch.cuda.Event) -> None:
+        event.wait()
 
     def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
         try:

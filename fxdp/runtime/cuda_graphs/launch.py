@@ -60,7 +60,7 @@ class ReplayStep(Step):
         return ReplayLaunch(stage, self, state)
 
     def _begin_stage(self, stage: Stage, weights: list[Tensor]) -> None:
-        self.stages.append(RecordedStage(self.pool.store(stage, weights, len(self.split.devices))))
+        self.stages.append(RecordedStage(self.pool.store(stage, weights, len(self.split.devices), stage.casts)))
 
     def finish(self) -> None:
         if self.is_capturing and self.attempt(self._capture_backward):
@@ -112,6 +112,7 @@ class ReplayLaunch(Launch):
         self._step, self._recorded = step, step.stages[stage.index]
         self._bodies: dict[int, Callable] = {}
         self._inputs: dict[int, Sequence[Any]] = {}
+        self._given: dict[int, Sequence[Any]] = {}
         self._versions: list[int] = []
         self._has_sent = False
         self.send_weights([index for index in range(len(self.split.devices)) if index not in step.streams])
@@ -121,13 +122,15 @@ class ReplayLaunch(Launch):
             return super().run(index, body, inputs)
         if index and not self._has_sent:  # by now the first replica is at work
             self._has_sent = True
-            self._recorded.store.send_weights()
+            store = self._recorded.store
+            store.send_weights(store.stored.outdated(waits=self._step.is_capturing))
         if self._step.is_capturing and not self._step.attempt(lambda: self._capture(index, body, inputs)):
             self._recorded.store.close()  # the copies may still be arriving on the side streams
             self.send_weights([index])
             return super().run(index, body, inputs)
         segment = self._recorded.segments[index]
         self._bodies[index], self._inputs[index] = body, segment.forward(inputs, self.seeds[index])
+        self._given[index] = inputs
         return segment.outputs
 
     def _capture(self, index: int, body: Callable, inputs: Sequence[Any]) -> None:
@@ -143,10 +146,15 @@ class ReplayLaunch(Launch):
         self._recorded.segments[index] = segment
 
     def join(self, *results: Shards) -> list[Shards]:
-        segments = self.segments()
-        for segment in segments.values():
-            segment.stream.join()
-        self._recorded.store.close()
+        segments, store = self.segments(), self._recorded.store
+        changed = store.stored.found_changed()  # the host waits here, with every replica's work queued
+        self._wait_for(segments)
+        if changed:
+            store.send_weights(changed)
+            for index in filter(None, segments):
+                segments[index].forward(self._given[index], self.seeds[index])
+            self._wait_for(segments)
+        self._given = {}
         inputs = [value for values in self._inputs.values() for value in values]
         self._inputs = {}  # autograd keeps them for as long as they are needed
         if not any(any(segment.differentiable) for segment in segments.values()):
@@ -161,6 +169,11 @@ class ReplayLaunch(Launch):
         self._step.pool.pending_backwards.add(self)
         attached = self.by_replica(_torch.apply_directly(_Replayed, self, *self.weights, *inputs))
         return super().join(*(attached.get(index, result) for index, result in enumerate(results)))
+
+    def _wait_for(self, segments: dict[int, Segment]) -> None:
+        for segment in segments.values():
+            segment.stream.join()
+        self._recorded.store.close()
 
     def segments(self) -> dict[int, Segment]:
         return {index: self._recorded.segments[index] for index in self._bodies}

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -18,33 +18,61 @@ _PENDING_BYTES = 16 * 2**20  # gradients are packed this many at a time, and the
 
 
 class ArrivingWeights(Sequence):
-    """A replica's weights during a capture. Fetching the first of a bucket waits for that bucket to arrive."""
+    """A replica's weights during a capture. Fetching the first of a bucket has it ``wait`` for that bucket's event.
 
-    def __init__(self, weights: Sequence[Tensor], buckets: Sequence[ReplicaBucket]) -> None:
-        self._weights = weights
+    Of a weight in ``casts`` it gives a copy, as autocast would. Backward reads that, whatever is sent meanwhile.
+    """
+
+    def __init__(
+        self,
+        leaves: Sequence[Tensor],
+        values: Sequence[Tensor],
+        casts: Collection[int],
+        buckets: Sequence[ReplicaBucket],
+        wait: Callable[[Any], None],
+    ) -> None:
+        self._weights, self._uncopied = list(leaves), {position: values[position] for position in casts}
         self._numbers = {position: number for number, part in enumerate(buckets) for position in part.bucket.members}
-        self._awaited = dict(enumerate(buckets))
+        self._awaited, self._wait = dict(enumerate(buckets)), wait
 
     def __len__(self) -> int:
         return len(self._weights)
 
     def __getitem__(self, position: Any) -> Any:
         if part := self._awaited.pop(self._numbers.get(position, -1), None):
-            part.arrived.wait()
+            self._wait(part.arrived)
+        if position in self._uncopied:
+            self._weights[position] = _Copy.apply(self._weights[position], self._uncopied.pop(position))
         return self._weights[position]
+
+
+class _Copy(torch.autograd.Function):
+    """A copy of ``value`` in the type of ``leaf``, which gets its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor, value: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return value.to(leaf.dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return grad, None
 
 
 class GradientPacker:
     """Moves each weight's gradient into its bucket during backward, and signals each bucket that is complete.
 
     Args:
+        values: The weights that the leaves in ``weights`` stand for.
         reached: The ids of the leaves that get a gradient.
 
     Attributes:
         loose: On the first replica, which has no flat buffer, the gradients by weight.
     """
 
-    def __init__(self, weights: Sequence[Tensor], buckets: Sequence[ReplicaBucket], reached: set[int]) -> None:
+    def __init__(
+        self, weights: Sequence[Tensor], values: Sequence[Tensor], buckets: Sequence[ReplicaBucket], reached: set[int]
+    ) -> None:
         self.loose: dict[int, Tensor] = {}
         self._pending: list[tuple[Tensor, Tensor]] = []
         self._missing: dict[int, set[int]] = {}
@@ -58,29 +86,31 @@ class GradientPacker:
                 if id(weights[position]) in reached:
                     self._missing[number].add(position)
                     weights[position].register_hook(
-                        functools.partial(self._take, number, position, slot, weights[position].stride())
+                        functools.partial(
+                            self._take, number, position, slot, values[position].stride(), weights[position].detach()
+                        )
                     )
 
-    def _take(self, number: int, position: int, slot: Tensor | None, strides: tuple, grad: Tensor | None) -> Any:
+    def _take(
+        self, number: int, position: int, slot: Tensor | None, strides: tuple, leaf: Tensor, grad: Tensor | None
+    ) -> Any:
         if grad is not None and slot is not None:
             self._pending.append((slot, grad))
         elif grad is not None:
             is_laid_out = grad.stride() == strides
-            slot = self.loose[position] = (
-                grad if is_laid_out else grad.new_empty_strided(grad.shape, strides).copy_(grad)
-            )
+            self.loose[position] = grad if is_laid_out else grad.new_empty_strided(grad.shape, strides).copy_(grad)
         self._missing[number].discard(position)
         if not self._missing[number]:
             self._complete(number)
         elif sum(grad.nbytes for _, grad in self._pending) >= _PENDING_BYTES:
             self._pack()
-        return None if grad is None else slot  # autograd would hold on to the original until the end
+        return None if grad is None else leaf  # autograd would hold on to the original until the end
 
     def _pack(self) -> None:
         # One call is one kernel only for tensors of one type and layout.
         groups = defaultdict(list)
         for slot, grad in self._pending:
-            groups[slot.dtype, slot.stride() == grad.stride()].append((slot, grad))
+            groups[slot.dtype, grad.dtype, slot.stride() == grad.stride()].append((slot, grad))
         with torch.no_grad():
             for pairs in groups.values():
                 _torch.copy_all([slot for slot, _ in pairs], [grad for _, grad in pairs])

@@ -69,13 +69,13 @@ class GraphPool:
             self._joint_streams[count] = JointStream([streams[device] for device in devices]) if is_possible else None
         return self._joint_streams[count]
 
-    def store(self, stage: Stage, masters: Sequence[Tensor], count: int) -> StaticWeights:
+    def store(self, stage: Stage, masters: Sequence[Tensor], count: int, casts: tuple = ()) -> StaticWeights:
         weights = ((w.data_ptr(), w.shape, w.stride(), w.dtype, w.requires_grad) for w in masters)
-        key = stage.index, count, *weights
+        key = stage.index, count, casts, *weights
         store = self._stores.get(key)
         if store is None:
             used = {index: streams for index, streams in self.transfer_streams.items() if index < count}
-            store = self._stores[key] = StaticWeights(masters, used, self.weights)
+            store = self._stores[key] = StaticWeights(masters, used, self.weights, casts)
         return store
 
     def drain(self) -> None:

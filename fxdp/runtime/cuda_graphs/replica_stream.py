@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -15,6 +15,13 @@ from fxdp.runtime.cuda_graphs.workspace import lend_stream, pin_workspace
 Result = TypeVar("Result")
 
 _SMALL_BYTES = 2**20  # torch keeps smaller tensors in blocks of another kind
+
+
+class Piece(NamedTuple):
+    """One of the CUDA graphs that a capture has made, and the event that it waits for."""
+
+    graph: torch.cuda.CUDAGraph
+    after: torch.cuda.Event | None = None
 
 
 class ReplicaStream:
@@ -34,6 +41,7 @@ class ReplicaStream:
         self.pool_id = torch.cuda.graph_pool_handle()
         # CUDA graphs that share a generator share the memory that its seed is read from, and would race.
         self.generator = torch.Generator(device)
+        self._pieces: list[Piece] = []  # during a capture
         self._first_block = 0
         self._is_pool_new = True
         # A pool cannot be used again once its last CUDA graph is gone.
@@ -79,19 +87,38 @@ class ReplicaStream:
         torch.empty(self._first_block, dtype=torch.uint8, device=self.device)
         self._first_block = 0
 
-    def capture(self, work: Callable[[], Result]) -> tuple[Any, Result]:
-        graph = torch.cuda.CUDAGraph()
+    def capture(self, work: Callable[[], Result]) -> tuple[list[Piece], Result]:
+        pieces = self._pieces = []
         with self.entered(), without_collection():
             try:
-                # In thread-local mode a DataLoader may go on pinning memory.
-                graph.capture_begin(self.pool_id, capture_error_mode="thread_local")
+                self._begin_piece()
                 self.start_pool()
                 result = work()
-                torch.zeros(1, device=self.device)  # torch warns of a CUDA graph that holds only views
+                self._end_piece()
             finally:
+                self._pieces = []
                 if torch.cuda.is_current_stream_capturing():
-                    self.end_capture(graph)
-        return graph, result
+                    self.end_capture(pieces[-1].graph)
+        return pieces, result
+
+    def wait_for(self, event: torch.cuda.Event) -> None:
+        """In a capture, have what follows wait for ``event``. The first wait comes before all of the capture.
+
+        It goes on in another CUDA graph. The driver would spread one that holds waits over several hardware queues.
+        """
+        if self._pieces[-1].after:
+            self._end_piece()
+            self._begin_piece()
+        self._pieces[-1] = self._pieces[-1]._replace(after=event)
+
+    def _begin_piece(self) -> None:
+        self._pieces.append(Piece(torch.cuda.CUDAGraph()))
+        # In thread-local mode a DataLoader may go on pinning memory.
+        self._pieces[-1].graph.capture_begin(self.pool_id, capture_error_mode="thread_local")
+
+    def _end_piece(self) -> None:
+        torch.zeros(1, device=self.device)  # torch warns of a CUDA graph that holds only views
+        self.end_capture(self._pieces[-1].graph)
 
     def end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
         try:
@@ -112,14 +139,17 @@ class ReplicaStream:
     def capacity(self) -> int:
         return torch.cuda.get_device_properties(self.device).total_memory
 
-    def replay(self, graph: Any, seed: int | None = None) -> None:
+    def replay(self, pieces: list[Piece], seed: int | None = None) -> None:
         if seed is not None:
             self.generator.manual_seed(seed)
         self._start()
         with as_current(self.device):
             torch.cuda.set_stream(self.handle)  # the context manager takes longer than the launch
             try:
-                graph.replay()
+                for graph, event in pieces:
+                    if event:
+                        event.wait(self.handle)
+                    graph.replay()
             finally:
                 torch.cuda.set_stream(self._caller)
         self.replays += 1

@@ -1,7 +1,8 @@
 """One replica's part of a stage, or all replicas' part of a region, as a forward and a backward CUDA graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fxdp import _torch
 from fxdp.devices.links import copy_into
+from fxdp.devices.naming import without_cached_casts
 from fxdp.errors import FxdpError
 from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.cuda_graphs.overlap import ArrivingWeights, GradientPacker, leaves_behind
@@ -23,17 +25,28 @@ Body = Callable[[Sequence[Shards], Shards, Sequence[Any]], Shards]
 
 
 class WeightGroup(NamedTuple):
-    """One replica's weights from one store. ``awaited`` are the buckets in which they have yet to arrive."""
+    """One replica's weights from one store. ``awaited`` are the buckets in which they have yet to arrive.
+
+    ``casts`` has, by position, the type of each weight that the body is given a fresh copy of.
+    """
 
     weights: Shards
     trainable: Sequence[bool]
     buckets: Sequence[ReplicaBucket]
     awaited: Sequence[ReplicaBucket]
+    casts: Mapping[int, torch.dtype]
 
     @classmethod
     def of(cls, store: StaticWeights, replica: int, trainable: Sequence[bool]) -> "WeightGroup":
         buckets = store.by_replica[replica]
-        return cls(store.weights(replica), trainable, buckets, buckets if replica else ())
+        return cls(store.weights(replica), trainable, buckets, buckets if replica else (), store.casts)
+
+    def leaves(self) -> list[Tensor]:
+        """What backward gives gradients to. A copy's has its type, and no memory."""
+        leaves = list(self.weights)
+        for position, dtype in self.casts.items():
+            leaves[position] = leaves[position].new_empty((), dtype=dtype).expand_as(leaves[position])
+        return list(map(_leaf, leaves, self.trainable))
 
 
 def is_differentiable(value: Any) -> bool:
@@ -56,13 +69,9 @@ def differentiate(outputs: Shards, grads: Sequence[Tensor | None], sources: Sequ
 @contextmanager
 def capturable() -> Iterator[None]:
     """Make tensors that any later call may write, and keep autocast from caching a cast across captures."""
-    grad, cached = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        with torch.inference_mode(False), torch.set_grad_enabled(grad):
-            yield
-    finally:
-        torch.set_autocast_cache_enabled(cached)
+    grad = torch.is_grad_enabled()
+    with without_cached_casts(), torch.inference_mode(False), torch.set_grad_enabled(grad):
+        yield
 
 
 class Segment:
@@ -90,23 +99,28 @@ class Segment:
         self._output_grads: list[Any] = []
         self._input_grads: list[Any] = []
         self._history: tuple[list[list[Tensor]], list[Any], Shards] = [], [], ()  # weights, inputs and outputs
-        self._buckets: list[Sequence[ReplicaBucket]] = []
+        self._groups: Sequence[WeightGroup] = ()
 
     def capture_forward(self, body: Body, groups: Sequence[WeightGroup], rehearses: bool) -> None:
         """Capture forward. If it ``rehearses``, forward and backward first run once, on copies of the buffers."""
 
         def leaves() -> tuple[list[list[Tensor]], list[Any]]:
-            weights = [list(map(_leaf, group.weights, group.trainable)) for group in groups]
-            return weights, list(map(_leaf, self._inputs, self._wanted))
+            return [group.leaves() for group in groups], list(map(_leaf, self._inputs, self._wanted))
+
+        def run(weights: list[list[Tensor]], owned: Shards, inputs: list[Any], wait: Callable) -> Shards:
+            pairs = zip(weights, groups, strict=True)
+            arriving = [ArrivingWeights(own, group.weights, group.casts, group.awaited, wait) for own, group in pairs]
+            return body(arriving, owned, inputs)
 
         with keeping_draws():
             if rehearses:
-                self.stream.warm_up(lambda: self._rehearse(body, *leaves()))
+                self.stream.warm_up(lambda: self._rehearse(partial(run, wait=lambda _: None), *leaves()))
             weights, inputs = leaves()
-            arriving = [ArrivingWeights(own, group.awaited) for own, group in zip(weights, groups, strict=True)]
             with nullcontext() if rehearses else self._noting_saved(weights):
-                self._forward, roots = self.stream.capture(lambda: body(arriving, self._owned, inputs))
-        self._history, self._buckets = (weights, inputs, roots), [group.buckets for group in groups]
+                self._forward, roots = self.stream.capture(
+                    lambda: run(weights, self._owned, inputs, self.stream.wait_for)
+                )
+        self._history, self._groups = (weights, inputs, roots), groups
         self.outputs = [root.detach() for root in roots]
         self.differentiable = [root.requires_grad for root in roots]
 
@@ -124,7 +138,7 @@ class Segment:
         weights = chain.from_iterable(groups)
         self.saved = {i for i, weight in enumerate(weights) if weight.untyped_storage().data_ptr() in storages}
 
-    def _rehearse(self, body: Body, groups: list[list[Tensor]], inputs: list[Any]) -> None:
+    def _rehearse(self, body: Callable, groups: list[list[Tensor]], inputs: list[Any]) -> None:
         with self._noting_saved(groups) as storages:
             outputs = body(groups, [buffer.clone() for buffer in self._owned], inputs)
         weights = list(chain.from_iterable(groups))
@@ -140,7 +154,9 @@ class Segment:
         groups, inputs, roots = self._history
         weights = list(chain.from_iterable(groups))
         leaves = leaves_behind([root for root, flag in zip(roots, reached, strict=True) if flag])
-        packers = [GradientPacker(own, buckets, leaves) for own, buckets in zip(groups, self._buckets, strict=True)]
+        packers = [
+            GradientPacker(own, g.weights, g.buckets, leaves) for own, g in zip(groups, self._groups, strict=True)
+        ]
 
         def work() -> tuple[list[Any], list[Any]]:
             grads = [torch.empty_like(root) if flag else None for root, flag in zip(roots, reached, strict=True)]
@@ -159,7 +175,7 @@ class Segment:
 
     def lend_memory(self) -> None:
         """Once all is captured, let other recordings use the same memory of the pool. They never run meanwhile."""
-        self._history = [], [], ()
+        self._history, self._groups = ([], [], ()), ()
         self.weight_grads = {position: self.stream.borrow(grad) for position, grad in self.weight_grads.items()}
         self._inputs = [value if i in self._copied else None for i, value in enumerate(self._inputs)]
         for tensors in (self.outputs, self._output_grads, self._input_grads):

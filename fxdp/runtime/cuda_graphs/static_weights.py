@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fxdp import _torch
 from fxdp.devices.collectives import can_use_nccl, nccl_broadcast, nccl_reduce
-from fxdp.devices.links import copy_into, send
+from fxdp.devices.links import copy_into
 from fxdp.devices.naming import as_current
 from fxdp.runtime.buckets import Bucket
 from fxdp.runtime.cuda_graphs.transfer_streams import Event, TransferStreams
@@ -39,7 +39,7 @@ class ReplicaBucket:
     def gradients(self) -> Any:
         """Flat, and made for the first backward. The first replica's lie among its activations instead."""
         is_needed = self.bucket.trainable and self.weights is not None
-        return self.bucket.allocate(self.transfers.device) if is_needed else None
+        return self.bucket.allocate(self.transfers.device, for_gradients=True) if is_needed else None
 
 
 class StaticWeights:
@@ -50,16 +50,21 @@ class StaticWeights:
     """
 
     def __init__(
-        self, masters: Sequence[Tensor], transfer_streams: Mapping[int, TransferStreams], store: WeightStore
+        self,
+        masters: Sequence[Tensor],
+        transfer_streams: Mapping[int, TransferStreams],
+        store: WeightStore,
+        casts: Sequence[torch.dtype | None] = (),
     ) -> None:
         self._masters = [master.detach() for master in masters]
         others = {replica: transfers.device for replica, transfers in transfer_streams.items() if replica}
         # With the masters' flags, but without their hooks and history.
         aliases = [master.detach().requires_grad_(master.requires_grad) for master in masters]
-        self.stored = StageWeights(aliases, others, store)
+        self.stored = StageWeights(aliases, others, store, casts)
         store.prefer(self.stored.copies)
         self._buckets = self.stored.buckets
-        self._pieces = [bucket.pieces(self._masters) for bucket in self._buckets]
+        self._pieces = [None if bucket.cast else bucket.pieces(self._masters) for bucket in self._buckets]
+        self.casts = {position: bucket.cast for bucket in self._buckets if bucket.cast for position in bucket.members}
         self._transfer_streams = list(dict.fromkeys(transfer_streams.values())) if masters else []
         self._staging: dict[int, Tensor] = {}
 
@@ -92,7 +97,7 @@ class StaticWeights:
         parts = itertools.chain.from_iterable(self.by_replica.values())
         return [part.gradients for part in parts if vars(part).get("gradients") is not None]
 
-    def _open(self, numbers: Sequence[int]) -> None:
+    def _open(self, numbers: Sequence[int], for_gradients: bool) -> None:
         """Let transfers start after the caller's work so far.
 
         These buckets get fresh memory on the first device, for packing weights or for the sum of gradients. It belongs
@@ -100,7 +105,7 @@ class StaticWeights:
         """
         if self._staging:  # an error came between the two
             self.close()
-        self._staging = {number: self._buckets[number].allocate(self._buckets[number].device) for number in numbers}
+        self._staging = {n: self._buckets[n].allocate(self._buckets[n].device, for_gradients) for n in numbers}
         for transfers in self._transfer_streams:
             transfers.open()
 
@@ -109,21 +114,23 @@ class StaticWeights:
             transfers.close()
         self._staging = {}
 
-    def pack(self, number: int) -> Tensor:
-        """One bucket of the masters, packed in one call."""
+    def pack(self, number: int, into: Tensor | None = None) -> Tensor:
+        """`StageWeights.pack`, in a single call where no type changes."""
+        if (pieces := self._pieces[number]) is None:
+            return self.stored.pack(number, into)
         with _torch.without_autocast():
-            return torch.cat(self._pieces[number])
+            return torch.cat(pieces, out=into)
 
-    def send_weights(self) -> None:
-        """Copy to the other replicas the buckets that they lack. The events of the rest have long been recorded."""
-        if not (outdated := self.stored.outdated()):
+    def send_weights(self, outdated: Sequence[int]) -> None:
+        """Copy these buckets to the other replicas. The events of the rest have long been recorded."""
+        if not outdated:
             return
         with self._on_side_streams("fxdp::send_weights", outdated):
             for number, packed in self._staging.items():
                 chain = [buckets[number] for buckets in self.by_replica.values()]
                 flats = [packed, *(part.weights for part in chain[1:])]
                 chain[0].transfers.receiving()
-                torch.cat(self._pieces[number], out=packed)
+                self.pack(number, packed)
                 (_broadcast_with_nccl if can_use_nccl(flats) else _pass_along)(chain, flats)
                 self.stored.mark_sent(number)
 
@@ -132,7 +139,7 @@ class StaticWeights:
         totals: dict[int, Tensor] = {}
         if not (trainable := [number for number, bucket in enumerate(self._buckets) if bucket.trainable]):
             return totals
-        with self._on_side_streams("fxdp::sum_gradients", trainable):
+        with self._on_side_streams("fxdp::sum_gradients", trainable, for_gradients=True):
             for number in reversed(trainable):
                 bucket, chain = self._buckets[number], [self.by_replica[replica][number] for replica in replicas]
                 flats = [self._staging[number], *(part.gradients for part in chain[1:])]
@@ -140,14 +147,17 @@ class StaticWeights:
                 if views:
                     chain[0].transfers.receiving(chain[0].computed)
                     _torch.copy_all(list(views.values()), [first[position] for position in views])
-                    (_reduce_with_nccl if can_use_nccl(flats) else _add_along)(chain, flats)
+                    if can_use_nccl(flats):
+                        _reduce_with_nccl(chain, flats)
+                    else:
+                        _add_along(chain, flats, room=max(self._buckets[other].length for other in trainable))
                     totals |= views
         return totals
 
     @contextmanager
-    def _on_side_streams(self, label: str, numbers: Sequence[int]) -> Iterator[None]:
+    def _on_side_streams(self, label: str, numbers: Sequence[int], for_gradients: bool = False) -> Iterator[None]:
         annotation = torch.profiler.record_function(label) if _torch.is_profiling() else nullcontext()
-        self._open(numbers)
+        self._open(numbers, for_gradients)
         with annotation, as_current(self._transfer_streams[0].device):
             try:
                 yield
@@ -166,7 +176,8 @@ def _pass_along(chain: Sequence[ReplicaBucket], flats: Sequence[Tensor]) -> None
         target.transfers.received(target.arrived)
 
 
-def _add_along(chain: Sequence[ReplicaBucket], flats: Sequence[Tensor]) -> None:
+def _add_along(chain: Sequence[ReplicaBucket], flats: Sequence[Tensor], room: int) -> None:
+    """Each device receives into ``room`` elements, so that one block of its memory serves all buckets."""
     chain[-1].transfers.receiving(chain[-1].computed)
     for (source, sent), (target, total) in itertools.pairwise(zip(reversed(chain), reversed(flats), strict=True)):
         if source.transfers is not target.transfers:
@@ -174,7 +185,8 @@ def _add_along(chain: Sequence[ReplicaBucket], flats: Sequence[Tensor]) -> None:
             source.transfers.sending(source.arrived)
             target.transfers.receiving(source.arrived)
         target.transfers.receiving(target.computed)
-        total.add_(send(sent, target.transfers.device))
+        copy_into(received := total.new_empty(room)[: len(total)], sent)
+        total.add_(received)
 
 
 def _broadcast_with_nccl(chain: Sequence[ReplicaBucket], flats: Sequence[Tensor]) -> None:

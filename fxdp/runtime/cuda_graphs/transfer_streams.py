@@ -1,5 +1,6 @@
 """A device's side streams, on which weights and gradients travel while the replicas compute."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,6 +8,12 @@ import torch
 from fxdp import _torch
 
 Event = Any
+
+
+@functools.cache
+def side_streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """One pair for all pools, as each stream keeps cached memory of its own. They go ahead of the replicas' streams."""
+    return torch.cuda.Stream(device, priority=-2), torch.cuda.Stream(device, priority=-2)
 
 
 class TransferStreams:
@@ -17,8 +24,7 @@ class TransferStreams:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._inbound = torch.cuda.Stream(device, priority=-2)  # ahead of the replicas' streams
-        self._outbound = torch.cuda.Stream(device, priority=-2)
+        self._inbound, self._outbound = side_streams(device)
         self._caller = torch.cuda.current_stream(device)
         self._mark = torch.cuda.Event()
 

@@ -1,0 +1,36 @@
+"""Finding the weights of which a stage reads nothing but autocast's copy."""
+
+import inspect
+
+import torch
+from torch import fx
+
+from fxdp.passes.codegen.stages import StagePlan
+from fxdp.passes.meta import Meta
+from fxdp.passes.program import Program
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def cast_types(program: Program, plan: StagePlan) -> tuple[torch.dtype | None, ...]:
+    """For each of the stage's weights, the smaller type in which it could be given that weight, if any."""
+    inside = set(plan.nodes)
+
+    def common_type(weight: fx.Node) -> torch.dtype | None:
+        # Shared nodes are in no stage's list, and run in each stage that needs them.
+        users = [user for user in weight.users if user in inside or not program.analysis.traces[user].multiply_adds]
+        found = {_cast_by(program, user, weight) for user in users}
+        return found.pop() if len(found) == 1 and not plan.compiled else None
+
+    return tuple(map(common_type, plan.weights))
+
+
+def _cast_by(program: Program, user: fx.Node, weight: fx.Node) -> torch.dtype | None:
+    trace, value = program.analysis.traces[user], program.analysis.traces[weight].result
+    is_product = trace.multiply_adds and (user.op == "call_method" or not inspect.isfunction(user.target))
+    # A checkpointed block casts again in backward, and so sees the weight as it is by then.
+    if not is_product or Meta(user).block or Meta(user).joint_block or value.rank < 2 or value.dtype != torch.float32:
+        return None
+    readers = [op for op in trace.ops if any(operand.storage == value.storage for _, operand in op.operands)]
+    found = {op.results[0].dtype if op.name == "_to_copy" else None for op in readers}
+    return dtype if len(found) == 1 and (dtype := found.pop()) in _HALVES else None
