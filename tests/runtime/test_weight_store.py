@@ -284,7 +284,7 @@ def mixed(self, x):
 
 
 def in_autocast(net, x):
-    with torch.autocast(x.device.type, torch.bfloat16):
+    with torch.autocast(x.device.type, torch.float16):
         return net(x)
 
 
@@ -303,7 +303,7 @@ def test_a_weight_that_is_only_cast_travels_in_that_type(graph_devices, monkeypa
         model_of(mixed, **members), graph_devices, call=call, rows=(16,) * 4, tolerance=0.04
     )
     kept = net._dispatcher._resources.weights._kept.values()
-    halves = {address for own in kept if own.flats[1].dtype == torch.bfloat16 for address in own.addresses}
+    halves = {address for own in kept if own.flats[1].dtype == torch.float16 for address in own.addresses}
     assert {name for name, weight in net.module.named_parameters() if weight.data_ptr() in halves} == {
         "a.weight",
         "conv.weight",
