@@ -44,7 +44,7 @@ class Scope(OneDevice):
     def __init__(self, registry: Registry, root: Any = None) -> None:
         super().__init__(registry.options.devices[0], registry.options.moved_from_cpu)
         self.record = Record()
-        self._registry, self._root, self.edits = registry, root, DataEdits()
+        self._registry, self._root, self.edits = registry, root, DataEdits(registry.options.devices, is_opened=True)
         self._redirects = self.device.type != "cpu"
         self._outer_hooks, self._spreads = 0, True
         self._occurrences: Counter[Site] = Counter()

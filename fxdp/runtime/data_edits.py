@@ -2,27 +2,28 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fxdp import _torch
 from fxdp.devices.links import copy_into
+from fxdp.runtime import later_edits
 from fxdp.runtime.buckets import is_plain
+from fxdp.runtime.later_edits import Copies, Copy, Cut, Original
 from fxdp.runtime.lazy.memory import Geometry
 from fxdp.runtime.lazy.tensor import memory_of, plain, split_axis
-
-# Gives the parts of a tensor that its copies were made from.
-Cut = Callable[[Tensor], Sequence[Tensor]]
 
 
 class _Source:
     """A tensor that was copied. Its memory may outlive it, as that of a view does."""
 
-    def __init__(self, tensor: Tensor, on_free: Callable) -> None:
+    def __init__(self, tensor: Tensor, on_free: Callable | None = None) -> None:
         self._tensor, self._storage = weakref.ref(tensor), weakref.ref(tensor.untyped_storage(), on_free)
         self._dtype, self._geometry = tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride())
 
@@ -33,14 +34,35 @@ class _Source:
         return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._geometry)
 
 
-class DataEdits:
-    """The copies that the islands of one call have made, and the tensors whose ``.data`` its plain code has used."""
+class _Entry(NamedTuple):
+    """Some copies of one tensor.
 
-    def __init__(self) -> None:
-        self._copies: dict[int, tuple[_Source | None, Cut, Sequence[Tensor]]] = {}
+    Attributes:
+        source: ``None`` while it is a lazy tensor in shards.
+        given: The tensor itself and its version, unless it is a weight in the store, which has a check of its own.
+    """
+
+    source: _Source | None
+    cut: Cut
+    copies: Sequence[Tensor]
+    given: tuple[weakref.ref, int] | None
+
+
+class DataEdits:
+    """The copies that one call has made, and the tensors whose ``.data`` its plain code has used.
+
+    Args:
+        is_opened: Whether the call runs any plain code.
+    """
+
+    def __init__(self, devices: Sequence[torch.device], is_opened: bool) -> None:
+        self.is_opened, self._devices = is_opened, devices
+        self._copies: dict[int, _Entry] = {}
         self._numbers = itertools.count()
         self._touched: list[Any] = []  # kept alive, with the memory that they had
         self._exposed: weakref.WeakSet = weakref.WeakSet()  # memory that was touched before any copy was made
+        self._static: dict[int, Callable[[], bool] | None] = {}
+        self._nodes: set[Any] = set()
 
     def touch(self, tensor: Any) -> None:
         """Note that the memory of ``tensor`` may be written without autograd seeing it."""
@@ -50,47 +72,137 @@ class DataEdits:
             else:
                 self._exposed.add(tensor.untyped_storage())
 
-    def add(self, source: Tensor, cut: Cut, copies: Sequence[Tensor]) -> None:
+    def add(self, source: Tensor, cut: Cut, copies: Sequence[Tensor], is_stored: bool) -> None:
         """Remember ``copies`` until their source's memory is freed, after which nobody can edit it."""
         number, table = next(self._numbers), self._copies
+        with _torch.without_torch_function():
+            given = None if is_stored or source.is_inference() else (weakref.ref(source), *_torch.versions([source]))
+        entry = _Entry(None, cut, copies, given)  # type: ignore[arg-type]
         if split_axis(source) is not None:
-            self._add_once_gathered(number, source, cut, copies)
+            self._add_once_gathered(number, source, entry)
         elif is_plain(source):
             if self._exposed and (storage := source.untyped_storage()) in self._exposed:
                 self._touched.append((source, storage))
-            table[number] = _Source(source, lambda _: table.pop(number, None)), cut, copies
+            table[number] = entry._replace(source=_Source(source, lambda _: table.pop(number, None)))
 
-    def _add_once_gathered(self, number: int, source: Any, cut: Cut, copies: Sequence[Tensor]) -> None:
+    def _add_once_gathered(self, number: int, source: Any, entry: _Entry) -> None:
         """Keep a place in the order for a lazy tensor, which nobody can edit while it lies in shards."""
         table, geometry, memory = self._copies, Geometry.of(source), memory_of(source)
-        table[number] = None, cut, copies
+        table[number] = entry
         forget = weakref.finalize(memory, table.pop, number, None)
 
         def add(whole: Tensor) -> None:
             if forget.detach() and number in table:
                 gathered = _Source(whole.as_strided(*geometry), lambda _: table.pop(number, None))
-                table[number] = gathered, *table[number][1:]
+                table[number] = table[number]._replace(source=gathered)
 
         memory.on_gather.append(add)
 
+    def add_static(self, tensor: Tensor, is_read: Callable[[], bool] | None) -> None:
+        """Note memory that outlives its use. Backward reads it while ``is_read`` says so, and without that never."""
+        storage = _torch.storage_id(tensor)
+        self._static[storage] = is_read or self._static.get(storage)
+
+    def add_results(self, results: Iterable[Any]) -> None:
+        """Note results of the replicas, behind which backward reads the copies."""
+        self._nodes.update(value.grad_fn for value in results if isinstance(value, Tensor) and value.grad_fn)
+
     def finish(self, before_write: Callable[[Tensor], None]) -> None:
-        """Copy again whatever may have been edited. ``before_write`` is shown each copy first."""
+        """Copy again whatever may have been edited, and have backward do the same for later edits.
+
+        ``before_write`` is shown each copy that is written now.
+        """
+        self._refill(before_write)
+        found = self._still_given() if self._nodes else []
+        self._copies.clear()  # the copies that are still alive are now those that backward has saved
+        self._touched.clear()
+        originals = [
+            Original(tensor, version, copies)
+            for source, version, copies in found
+            if (tensor := source()) is not None and tensor.device == self._devices[0] and copies.are_saved
+        ]
+        if originals:
+            later_edits.guard(originals, self._nodes, self._devices)
+        self._nodes.clear()
+
+    def _refill(self, before_write: Callable[[Tensor], None]) -> None:
         touched = {_torch.storage_id(tensor) for tensor, _ in self._touched}
-        for original, cut, copies in list(self._copies.values()) if touched else ():
+        for original, cut, copies, _ in list(self._copies.values()) if touched else ():
             if original and (source := original.now()) is not None and _torch.storage_id(source) in touched:
                 for part, copy in zip(cut(source.data), copies, strict=True):
                     if part.shape == copy.shape:
                         before_write(copy)
                         copy_into(copy.data, part)
                         touched.add(_torch.storage_id(copy))  # it may have been copied in turn
-        self._copies.clear()
-        self._touched.clear()
+
+    def _still_given(self) -> list[tuple[Callable[[], Tensor | None], int, Copies]]:
+        """Each source that is no copy itself, with its version and all that was copied from it. None is kept alive."""
+        by_source = defaultdict(list)
+        for entry in list(self._copies.values()):
+            if entry.given:
+                by_source[id(entry.given[0]())].append(entry)
+
+        def describe(entry: _Entry, seen: frozenset[int]) -> Copies:
+            parts = []
+            for copy in entry.copies:
+                further = () if id(copy) in seen else by_source.get(id(copy), ())
+                parts.append(Copy(self._if_saved(copy, entry), [describe(own, seen | {id(copy)}) for own in further]))
+            return Copies(entry.cut, parts)
+
+        copied = {id(copy) for entries in by_source.values() for entry in entries for copy in entry.copies}
+        roots = (entry for source, entries in by_source.items() if source not in copied for entry in entries)
+        return [(*entry.given, describe(entry, frozenset())) for entry in roots]  # type: ignore[misc]
+
+    def _if_saved(self, copy: Tensor, entry: _Entry) -> Callable[[], Tensor | None]:
+        source = entry.source.now() if entry.source else None
+        if not is_plain(copy) or (source is not None and _torch.storage_id(source) == _torch.storage_id(copy)):
+            return lambda: None
+        memory, is_read = _Source(copy), self._static.get(_torch.storage_id(copy), lambda: True)
+        return lambda: memory.now() if is_read and is_read() else None
 
 
 current_edits: ContextVar[DataEdits | None] = ContextVar("current_edits", default=None)
 
 
-def follow_edits(source: Tensor, copies: Sequence[Tensor], cut: Cut | None = None) -> None:
-    """Within an island, note that backward may read ``copies`` in place of ``source``, or of its parts by ``cut``."""
+@contextmanager
+def following_edits(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Follow the edits to a program's inputs and results, unless it is an island of a call that does so."""
+    if current_edits.get() is not None or not torch.is_grad_enabled() or _torch.is_being_watched():
+        yield
+        return
+    token = current_edits.set(edits := DataEdits(devices, is_opened=False))
+    try:
+        yield
+    finally:
+        current_edits.reset(token)
+    with _torch.without_torch_function():
+        edits.finish(lambda _: None)
+
+
+@contextmanager
+def not_following_edits() -> Iterator[None]:
+    """Leave out the copies within a capture, whose memory later ones take over."""
+    token = current_edits.set(None)
+    try:
+        yield
+    finally:
+        current_edits.reset(token)
+
+
+def is_in_opened_model() -> bool:
+    return (edits := current_edits.get()) is not None and edits.is_opened
+
+
+def follow_edits(source: Tensor, copies: Sequence[Tensor], cut: Cut | None = None, is_stored: bool = False) -> None:
+    """Note that backward may read ``copies`` in place of ``source``, or of its parts by ``cut``.
+
+    ``is_stored`` says that they are a weight's copies in the store.
+    """
     if (edits := current_edits.get()) is not None and torch.is_grad_enabled():
-        edits.add(source, cut or (lambda whole: [whole] * len(copies)), copies)
+        count = len(copies)
+        edits.add(source, cut or (lambda whole: [whole] * count), copies, is_stored)
+
+
+def follow_results(results: Iterable[Any]) -> None:
+    if (edits := current_edits.get()) is not None:
+        edits.add_results(results)

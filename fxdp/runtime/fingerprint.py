@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.devices.links import send
 from fxdp.devices.naming import CPU
 
 _ROW_WORDS = 64
@@ -74,7 +75,7 @@ def _spans(tensors: Sequence[Tensor]) -> list[Tensor]:
     bounds = [(tensor.data_ptr(), tensor.data_ptr() + _extent(tensor) * tensor.itemsize) for tensor in tensors]
     pieces = [(at, min(at + _SPAN_BYTES, end)) for start, end in bounds for at in range(start, end, _SPAN_BYTES)]
     with torch.inference_mode(False):
-        table = torch.tensor(pieces, dtype=torch.int64, device=CPU).to(tensors[0].device)
+        table = send(torch.tensor(pieces, dtype=torch.int64, device=CPU), tensors[0].device)
         return [*table.split(1, 1), torch.arange(_LANES, device=table.device)]
 
 

@@ -113,7 +113,7 @@ class Split:
     def replicate(self, value: Tensor) -> Shards:
         if self.lease and value.device == self.devices[0] and _is_weight(value):
             stored = [own[0] for own in broadcast([value], dict(enumerate(self.devices[1:], 1)), self.lease)]
-            follow_edits(value, stored)
+            follow_edits(value, stored, is_stored=True)
             return [value, *stored]
         copies = self._send([value := plain(value)] * len(self.devices))
         follow_edits(value, copies)

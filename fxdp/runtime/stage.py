@@ -13,7 +13,7 @@ from fxdp.devices.naming import Autocast, as_current
 from fxdp.devices.randomness import draw_seeds, seeded
 from fxdp.runtime.blame import as_replica
 from fxdp.runtime.broadcast import broadcast
-from fxdp.runtime.data_edits import current_edits, follow_edits
+from fxdp.runtime.data_edits import follow_edits, follow_results, is_in_opened_model
 from fxdp.runtime.lease import Lease
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.shards import Shards, Split
@@ -71,8 +71,8 @@ class Launch:
         """``weights`` for each of ``replicas``; the first works on the originals."""
         others = [index for index in replicas if index]
         copies = broadcast(weights, {index: self.split.devices[index] for index in others}, lease)
-        for weight, *own in zip(weights, *copies, strict=True) if copies and current_edits.get() else ():
-            follow_edits(weight, own)
+        for weight, *own in zip(weights, *copies, strict=True) if copies and is_in_opened_model() else ():
+            follow_edits(weight, own, is_stored=True)
         return {0: weights} | dict(zip(others, copies, strict=True))
 
     def run(self, index: int, body: Callable, inputs: Sequence[Any]) -> Shards:
@@ -96,6 +96,7 @@ class Launch:
 
     def join(self, *results: Shards) -> list[Shards]:
         """Wait for the replicas and regroup their results: for each value, its shards."""
+        follow_results(chain.from_iterable(results))
         if self.lease:
             self.lease.guard(chain.from_iterable(results), self.split.devices)
         return list(zip(*results, strict=True))

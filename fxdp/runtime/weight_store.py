@@ -25,6 +25,11 @@ _COMPARED_CALLS, _PERIOD = 4, 32
 _MOST_SUCCESSORS = 2
 
 
+def is_worth_comparing(size: int, device: torch.device) -> bool:
+    """Whether ``size`` bytes are sooner compared than sent. Virtual devices serve tests, and compare all."""
+    return size >= _COMPARED_BYTES or device.type == "vdev"
+
+
 class BucketCopies:
     """One bucket of weights on the other replicas.
 

@@ -16,6 +16,7 @@ from fxdp.runtime.cuda_graphs.intermediates import Cut, CutRun, Intermediate, ha
 from fxdp.runtime.cuda_graphs.launch import ReplayLaunch, ReplayStep
 from fxdp.runtime.cuda_graphs.recording import RecordedStage
 from fxdp.runtime.cuda_graphs.segment import Segment, WeightGroup
+from fxdp.runtime.data_edits import follow_edits
 from fxdp.runtime.lazy.tensor import plain
 from fxdp.runtime.regions import Region
 from fxdp.runtime.shards import Shards, Split
@@ -81,7 +82,7 @@ class JointLaunch(ReplayLaunch):
             if isinstance(value, Intermediate):
                 results[position] = next(wholes)
             elif self._region.copied[position]:
-                results[position] = _torch.tree_map_only(Tensor, Tensor.clone, value)
+                results[position] = _torch.tree_map_only(Tensor, _own_copy, value)
         return results
 
     def _capture_region(self, leaves: list[Any]) -> None:
@@ -137,6 +138,11 @@ class JointLaunch(ReplayLaunch):
                 stack.enter_context(seeded(device, seed))
             scratch = [buffer.clone() for buffer in self.owned]
             return list(self._run_body(self.split, list(copies.values()), weights[count:], scratch, inputs, cut))
+
+
+def _own_copy(static: Tensor) -> Tensor:
+    follow_edits(copy := static.clone(), [static])
+    return copy
 
 
 class _StepInRegion(Step):

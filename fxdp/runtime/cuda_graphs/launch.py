@@ -1,7 +1,9 @@
 """Running a program's stages by replay, and tying the results into autograd."""
 
 import dataclasses
+import functools
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ from fxdp import _torch
 from fxdp.devices.streams import CallerStreams
 from fxdp.runtime.cuda_graphs.recording import GraphPool, RecordedStage, Recording
 from fxdp.runtime.cuda_graphs.segment import Segment, WeightGroup, capturable, differentiate, is_differentiable
-from fxdp.runtime.data_edits import current_edits, follow_edits
+from fxdp.runtime.data_edits import current_edits, follow_edits, is_in_opened_model, not_following_edits
 from fxdp.runtime.modes import save_values, saved_values
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.stage import Launch, Stage, Step
@@ -84,7 +86,7 @@ class ReplayStep(Step):
         """Run ``capture`` and say whether all have succeeded. A failed one computes nothing, so the call goes on."""
         if self.recording.failure is None:
             try:
-                with capturable():
+                with capturable(), not_following_edits():
                     capture()
             except Exception as error:
                 self.recording.failure = describe_failure(error)
@@ -154,6 +156,7 @@ class ReplayLaunch(Launch):
             for index in filter(None, segments):
                 segments[index].forward(self._given[index], self.seeds[index])
             self._wait_for(segments)
+        self._note_static_memory(segments)
         self._given = {}
         inputs = [value for values in self._inputs.values() for value in values]
         self._inputs = {}  # autograd keeps them for as long as they are needed
@@ -162,13 +165,25 @@ class ReplayLaunch(Launch):
         assert self.lease is not None
         saved = set[int]().union(*(segment.saved for segment in segments.values()))
         self.lease.add(self._recorded.store.stored, saved, self._recorded.store.pack)
-        if current_edits.get():
+        if is_in_opened_model():
             for weight, copies in zip(self.weights, self._recorded.store.copies, strict=False):
-                follow_edits(weight, copies)
+                follow_edits(weight, copies, is_stored=True)
         self._versions = _torch.versions(self.weights)
         self._step.pool.pending_backwards.add(self)
         attached = self.by_replica(_torch.apply_directly(_Replayed, self, *self.weights, *inputs))
         return super().join(*(attached.get(index, result) for index, result in enumerate(results)))
+
+    def _note_static_memory(self, segments: dict[int, Segment]) -> None:
+        if edits := current_edits.get():
+            is_pending = functools.partial(_is_pending, weakref.ref(self))
+            for index, segment in segments.items():
+                for tensor, is_saved in segment.static_tensors(self._given.get(index)):
+                    edits.add_static(tensor, is_pending if is_saved else None)
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the static memory is still this call's, for a backward that is to come."""
+        return self in self._step.pool.pending_backwards
 
     def _wait_for(self, segments: dict[int, Segment]) -> None:
         for segment in segments.values():
@@ -254,6 +269,10 @@ class ReplayLaunch(Launch):
                 f"weight of shape {list(self.weights[changed[0]].shape)} changed between forward and backward. "
                 "Call backward() before optimizer.step()."
             )
+
+
+def _is_pending(launch: Callable[[], ReplayLaunch | None]) -> bool:
+    return (own := launch()) is not None and own.is_pending
 
 
 class _Replayed(torch.autograd.Function):

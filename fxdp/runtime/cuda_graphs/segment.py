@@ -1,6 +1,6 @@
 """One replica's part of a stage, or all replicas' part of a region, as a forward and a backward CUDA graph."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import accumulate, chain
@@ -93,6 +93,7 @@ class Segment:
         self.outputs: list[Any] = []
         self.differentiable: list[bool] = []
         self.saved: set[int] = set()
+        self._is_saved: list[bool] = []  # for each input, then each output
         self.weight_grads: dict[int, Tensor] = {}
         self._forward: Any = None
         self._backward: Any = None
@@ -116,31 +117,27 @@ class Segment:
             if rehearses:
                 self.stream.warm_up(lambda: self._rehearse(partial(run, wait=lambda _: None), *leaves()))
             weights, inputs = leaves()
-            with nullcontext() if rehearses else self._noting_saved(weights):
+            with nullcontext() if rehearses else _noting_saved() as storages:
                 self._forward, roots = self.stream.capture(
                     lambda: run(weights, self._owned, inputs, self.stream.wait_for)
                 )
+            if storages is not None:
+                self._find_saved(storages, weights, [*inputs, *roots])
         self._history, self._groups = (weights, inputs, roots), groups
         self.outputs = [root.detach() for root in roots]
         self.differentiable = [root.requires_grad for root in roots]
 
-    @contextmanager
-    def _noting_saved(self, groups: list[list[Tensor]]) -> Iterator[dict[int, tuple[torch.device, int]]]:
-        """Find ``saved``. Gives the device and the size of all memory that is saved for backward, by address."""
-        storages: dict[int, tuple[torch.device, int]] = {}
+    def _find_saved(self, storages: Collection[int], groups: list[list[Tensor]], others: Sequence[Any]) -> None:
+        def is_saved(value: Any) -> bool:
+            return isinstance(value, Tensor) and value.untyped_storage().data_ptr() in storages
 
-        def note(tensor: Tensor) -> Tensor:
-            storages[tensor.untyped_storage().data_ptr()] = tensor.device, tensor.untyped_storage().nbytes()
-            return tensor.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            yield storages
-        weights = chain.from_iterable(groups)
-        self.saved = {i for i, weight in enumerate(weights) if weight.untyped_storage().data_ptr() in storages}
+        self.saved = {position for position, weight in enumerate(chain.from_iterable(groups)) if is_saved(weight)}
+        self._is_saved = list(map(is_saved, others))
 
     def _rehearse(self, body: Callable, groups: list[list[Tensor]], inputs: list[Any]) -> None:
-        with self._noting_saved(groups) as storages:
+        with _noting_saved() as storages:
             outputs = body(groups, [buffer.clone() for buffer in self._owned], inputs)
+        self._find_saved(storages, groups, [*inputs, *outputs])
         weights = list(chain.from_iterable(groups))
         grads = differentiate(outputs, [torch.zeros_like(output) for output in outputs], [*weights, *inputs])
         if not all(grad is None or is_plain(grad) for grad in grads):
@@ -185,6 +182,12 @@ class Segment:
         """The static inputs, which it holds outside the pool."""
         return [self._inputs[position] for position in self._copied]
 
+    def static_tensors(self, given: Sequence[Any] | None) -> list[tuple[Tensor, bool]]:
+        """Its inputs and outputs in static memory, each with whether backward reads it. Carried ones are ``given``."""
+        inputs = [self._inputs[i] if i in self._copied else given and given[i] for i in range(len(self._inputs))]
+        pairs = zip([*inputs, *self.outputs], self._is_saved, strict=True)
+        return [(value, is_saved) for value, is_saved in pairs if isinstance(value, Tensor)]
+
     def forward(self, inputs: Sequence[Any], seed: Any) -> list[Any]:
         """Replay forward. Returns the inputs for backward to keep, in which none is the caller's own memory."""
         kept = list(inputs)
@@ -210,6 +213,19 @@ class Segment:
         """The inputs' gradients. They may reach the user, so only an earlier segment is handed static memory."""
         grads = enumerate(self._input_grads)
         return [grad.clone() if grad is not None and i in self._copied else grad for i, grad in grads]
+
+
+@contextmanager
+def _noting_saved() -> Iterator[dict[int, tuple[torch.device, int]]]:
+    """Gives the device and the size of all memory that is saved for backward, by address."""
+    storages: dict[int, tuple[torch.device, int]] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.device, tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield storages
 
 
 def _leaf(value: Any, requires_grad: bool) -> Any:

@@ -14,7 +14,7 @@ from fxdp.devices.naming import CPU, Autocast, as_current
 from fxdp.devices.randomness import draw_seeds, seeded
 from fxdp.runtime.blame import as_replica
 from fxdp.runtime.broadcast import broadcast
-from fxdp.runtime.data_edits import follow_edits
+from fxdp.runtime.data_edits import follow_edits, follow_results
 from fxdp.runtime.shards import Split
 
 _LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -118,6 +118,7 @@ def spread_packed(
             results.append(
                 _stack(functools.partial(_one_layer, kind, **options), x, initial, copies[index], depth, rate)
             )
+    follow_results(part for own in results for part in own)
     output, *finals = zip(*results, strict=True)
     joined = [split.gather(shards, 1).index_select(1, orders[1].argsort()) for shards in finals]
     return split.gather(output).index_select(0, orders[0].argsort()), *joined
@@ -149,10 +150,30 @@ def _one_layer(
     both: bool,
     batch_sizes: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    if x.is_cuda and torch.backends.cudnn.is_acceptable(x):
-        weights = _torch.packed_for_cudnn(kind, weights, has_bias, both)
-    common = states if kind == "lstm" else states[0], weights, has_bias, 1, 0.0, training, both
-    return getattr(torch, kind)(*((x, *common, False) if batch_sizes is None else (x, batch_sizes, *common)))
+    is_copied = x.is_cuda and torch.backends.cudnn.is_acceptable(x)
+    used = _torch.packed_for_cudnn(kind, weights, has_bias, both) if is_copied else weights
+    common = states if kind == "lstm" else states[0], used, has_bias, 1, 0.0, training, both
+    results = getattr(torch, kind)(*((x, *common, False) if batch_sizes is None else (x, batch_sizes, *common)))
+    is_read_again = is_copied and results[0].requires_grad and not torch.is_autocast_enabled("cuda")
+    if not is_read_again or _torch.is_being_watched():
+        return results
+    return _CopyingAgain.apply([copy.data for copy in used], [weight.data for weight in weights], *results)
+
+
+class _CopyingAgain(torch.autograd.Function):
+    """Refills cuDNN's copies of the weights before its backward, since one device's sees an edit through ``.data``."""
+
+    @staticmethod
+    def forward(ctx: Any, copies: list[Tensor], weights: list[Tensor], *results: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*copies, *weights)
+        ctx.set_materialize_grads(False)
+        return tuple(result.detach() for result in results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = [tensor.data for tensor in ctx.saved_tensors]
+        _torch.copy_all(saved[: len(saved) // 2], saved[len(saved) // 2 :])
+        return None, None, *grads
 
 
 def _stand_in(

@@ -1,0 +1,137 @@
+"""Backward sees an edit through ``.data`` to a call's inputs and results, as it does on one device."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import rnn
+
+import fxdp
+from fxdp.runtime import weight_store
+from fxdp.virtual import traffic
+from tests.support.parity import assert_trains_like_one_device, model_of
+
+
+def plain(self, x):
+    return (self.b(self.a(x).tanh()).sigmoid(),)
+
+
+def hidden_states(self, x):
+    first = self.a(x).tanh()
+    second = self.a(first).tanh()
+    return first, second, self.b(second).sigmoid()
+
+
+def opened(self, x):
+    hidden = self.a(x)
+    return (self.tail(hidden if hidden.isfinite().all() else x),)
+
+
+MODELS = {
+    "one stage": plain,
+    "a view of the input": lambda self, x: plain(self, x[:, None]),
+    "two stages": lambda self, x: plain(self, x - self.a(x).mean(0)),
+    "a region": hidden_states,
+    "BatchNorm first": lambda self, x: plain(self, self.norm(x)),
+    "islands": opened,
+    "nothing saved": lambda self, x: (self.b(self.a(x + 1)),),
+}
+
+
+def build(name):
+    tail = lambda _: nn.Sequential(nn.Linear(4, 9), nn.Sigmoid())  # noqa: E731
+    return model_of(MODELS[name], tail=tail, norm=lambda _: nn.BatchNorm1d(4))
+
+
+def edit_the_input(net, model, x):
+    outputs = net(x := x.clone())
+    x.data.mul_(-2)
+    return outputs[-1]
+
+
+def edit_the_results(net, model, x):
+    outputs = net(x)
+    for output in outputs:
+        output.data.clamp_(0.45, 0.55)
+    return 2 * outputs[-1]  # and nothing of the script holds them any more
+
+
+@pytest.mark.parametrize("call", [edit_the_input, edit_the_results])
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_without_cuda_graphs(devices, request, name, call, is_lazy):
+    if is_lazy:
+        request.getfixturevalue("all_lazy")
+    assert_trains_like_one_device(build(name), devices, call=call, capture="auto", tolerance=1e-3)
+
+
+@pytest.mark.parametrize("call", [edit_the_input, edit_the_results])
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("is_compared", [False, True])
+def test_with_cuda_graphs(graph_devices, monkeypatch, name, call, is_compared):
+    if name == "BatchNorm first" and graph_devices[0].type != "cuda":
+        pytest.skip("a simulated capture records BatchNorm's formula, which saves other tensors")
+    monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 1 if is_compared else 2**20)
+    monkeypatch.setattr("fxdp.islands.costs.has_launch_cost", lambda device: False)
+    options = {"call": call, "rows": (7,) * 4, "capture": "auto", "tolerance": 1e-3}
+    assert fxdp.report(assert_trains_like_one_device(build(name), graph_devices, **options)).graph_replays > 0
+
+
+def test_the_weights_of_a_layer_that_got_a_packed_sequence(devices):
+    def forward(self, x):
+        return self.rnn(rnn.pack_padded_sequence(x, [3] * len(x), batch_first=True))[1]
+
+    def call(net, model, x):
+        output = net(x)
+        model.rnn.weight_hh_l0.data.mul_(-2)
+        return output
+
+    build = model_of(forward, rnn=lambda _: nn.GRU(4, 4))
+    assert_trains_like_one_device(build, devices, lambda rows: (torch.randn(rows, 3, 4),), call=call, capture="auto")
+
+
+def test_the_weights_of_a_recurrent_layer_under_cuda_graphs(graph_devices):
+    def call(net, model, x):
+        output = net(x)[0]
+        model.weight_hh_l0.data.mul_(-2)
+        return output
+
+    def forward(self, x):
+        return self.rnn(x)[:1]
+
+    build = model_of(forward, rnn=lambda _: nn.GRU(4, 4, batch_first=True))
+    options = {"call": lambda net, model, x: call(net, model.rnn, x), "rows": (7,) * 3, "tolerance": 3e-3}
+    assert_trains_like_one_device(build, graph_devices, lambda rows: (torch.randn(rows, 3, 4),), **options)
+
+
+def test_a_late_backward_leaves_the_static_memory_of_the_next_call_alone(graph_devices, monkeypatch):
+    def forward(self, x):
+        return (self.a(x), self.b(x)) if x.isfinite().all() else None
+
+    def call(net, model, x):
+        first, second = net(x)
+        first.square().sum().backward()
+        third, _ = net(x.flip(1))  # in the memory of the first
+        second.square().sum().backward()
+        return third
+
+    monkeypatch.setattr("fxdp.islands.costs.has_launch_cost", lambda device: False)
+    assert_trains_like_one_device(model_of(forward), graph_devices, call=call, rows=(7,) * 4, capture="auto")
+
+
+def test_without_an_edit_nothing_is_sent_again_or_kept_after_backward(devices):
+    net = fxdp.parallelize(nn.Sequential(nn.Linear(256, 1), nn.Sigmoid()).to(devices[0]), devices)
+    gc.disable()
+    try:
+        for _ in range(2):
+            loss = net(x := torch.randn(300, 256).to(devices[0])).sum()
+            size, memory = x.nbytes, weakref.ref(x.untyped_storage())
+            del x
+            traffic.clear()
+            loss.backward()
+        assert sum(traffic.values()) < size / 20
+        assert memory() is None
+    finally:
+        gc.enable()
