@@ -41,12 +41,20 @@ def t5():
     return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, decoder_start_token_id=0, initializer_factor=3.0))
 
 
+def bart():
+    sizes = {
+        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    return hf.BartForConditionalGeneration(hf.BartConfig(vocab_size=32, d_model=16, init_std=0.4, **sizes))
+
+
 MODELS = {
     "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**SIZES, bos_token_id=1, eos_token_id=1)),
     "llama": llama,
     "neox": lambda: hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**SIZES, intermediate_size=32)),
     "lora": with_lora,
     "t5": t5,
+    "bart": bart,
 }
 
 
@@ -116,10 +124,27 @@ def hooked():
     return model
 
 
+def steered():
+    model, counter = llama(), iter(range(1000))
+    forward = model.lm_head.forward
+    model.lm_head.forward = functools.wraps(forward)(
+        lambda hidden: forward(hidden).roll(next(counter) % STEPS // 6, -1)
+    )
+    return model
+
+
+def with_attention_of_its_own():
+    """It is given no mask, as FlashAttention may be."""
+    hf.AttentionInterface.register("unmasked", hf.AttentionInterface()["sdpa"])
+    return llama(attn_implementation="unmasked")
+
+
 @pytest.mark.parametrize(
     ("build", "settings"),
     [
         (hooked, {}),
+        (steered, {}),
+        (with_attention_of_its_own, {"is_padded": False}),
         (llama, {"options": {"cuda_graphs": False}}),
         (llama, {"options": {"max_graph_bytes": 100}}),
         (llama, {"use_cache": False}),
@@ -139,10 +164,11 @@ def test_a_step_that_a_static_cache_changes_is_not_replayed(run, monkeypatch):
 
     def by_capacity(self, attention_mask, **kwargs):
         output = forward(self, attention_mask=attention_mask, **kwargs)
-        output.logits = output.logits.roll(attention_mask.shape[1], -1)
+        output.logits = output.logits.roll(attention_mask.shape[1], -1) - 1000
         return output
 
     monkeypatch.setattr(hf.LlamaForCausalLM, "forward", functools.wraps(forward)(by_capacity))
+    monkeypatch.setattr("fxdp.dispatch.unknown_code", lambda *_: None)  # as if a library did this
     assert run(llama()) == 1
 
 

@@ -19,7 +19,7 @@ from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.segment import capturable
 
 _PLAIN_STEPS = 2  # a capture costs about as much, and a short answer needs none
-_MOST_FAILURES = 3
+_MOST_FAILURES = 3  # in a row
 _ALLOWS_STATIC_CACHE = "_can_compile_fullgraph"  # transformers sets it for each architecture
 
 
@@ -44,17 +44,17 @@ class Decoder:
     def replaying(self, owner: nn.Module) -> Iterator[None]:
         """Serve the steps of ``owner.generate``, which must run none of the user's own code."""
         model = next((part for part in owner.modules() if hasattr(type(part), _ALLOWS_STATIC_CACHE)), None)
-        is_observed = (
+        is_ruled_out = (
             _torch.is_being_watched() or torch.is_anomaly_enabled() or _torch.missing(_torch.Feature.CUDA_GRAPHS)
         )
-        is_fit = model and getattr(model, _ALLOWS_STATIC_CACHE) and not any(part.training for part in model.modules())
-        if model is None or not is_fit or is_observed or not ReplicaStream.supports(self._device):
+        if model is None or is_ruled_out or not ReplicaStream.supports(self._device) or not _is_fit(model):
             yield
             return
         torch.autocast_increment_nesting()  # a CUDA graph reads autocast's copies of the weights, so they must stay
         try:
-            with Replacing(model, _Loop(self, model)):
+            with Replacing(model, loop := _Loop(self, model)):
                 yield
+            loop.finish()
         finally:
             if not torch.autocast_decrement_nesting():
                 torch.clear_autocast_cache()
@@ -72,12 +72,21 @@ class Decoder:
                 self._rehearsed.add(graph.shape)
                 fits = self._most_bytes is None or graph.nbytes + stream.pool_bytes() <= self._most_bytes
                 if fits and graph.repeats(output):
+                    self._failures = 0
                     return graph
             except Exception:  # nothing of the user's has changed, and the loop goes on without it
                 torch.clear_autocast_cache()  # a copy that was made in the capture has no values
         self._past_replays, self._stream, self._rehearsed = self.replays, None, set()
         self._failures += 1
         return None
+
+
+def _is_fit(model: nn.Module) -> bool:
+    """Whether it draws nothing, and masks a static cache's empty places. Other kinds of attention may take no mask."""
+    parts = list(model.modules())
+    kinds = {getattr(vars(part).get("config"), "_attn_implementation", None) for part in parts}
+    is_masked = getattr(model, _ALLOWS_STATIC_CACHE) and kinds <= {"sdpa", "eager", None}
+    return is_masked and not any(part.training for part in parts)
 
 
 class _Loop:
@@ -87,6 +96,10 @@ class _Loop:
         self._decoder, self._model = decoder, model
         self._graph: StepGraph | None = None
         self._steps, self._has_given_up = 0, False
+
+    def finish(self) -> None:
+        if self._graph:
+            self._graph.let_go()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._graph and not args and self._graph.serves(kwargs):

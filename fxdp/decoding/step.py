@@ -1,9 +1,11 @@
 """One decoding step as a CUDA graph, with a static cache behind the dynamic one that ``generate`` goes on seeing."""
 
 import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fxdp import _torch
@@ -12,7 +14,8 @@ from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 _ROOM = 64  # tokens; a static cache has at least this many to spare, or half as many as it holds
 # Attention reads all of a static cache. With more than this in a layer, that takes longer than the layer's launches.
 _MOST_LAYER_BYTES = 32 * 2**20
-_TOLERANCE = 0.05  # far above rounding; a model that takes the cache's capacity for its length is further off
+# Above rounding; a model that takes the cache's capacity for its length is further off.
+_TOLERANCE, _HALF_TOLERANCE = 0.003, 0.05
 
 
 def _cache_in(kwargs: Mapping[str, Any]) -> Any:
@@ -48,7 +51,12 @@ def can_be_static(kwargs: Mapping[str, Any]) -> bool:
     cache, tokens = _growing(_cache_in(kwargs)), kwargs.get("decoder_input_ids", kwargs.get("input_ids"))
     if type(cache) is not hf.DynamicCache or cache.offloading or not isinstance(tokens, Tensor):
         return False
-    if tokens.shape[1:] != (1,) or not cache.layers:
+    if (
+        tokens.shape[1:] != (1,)
+        or not cache.layers
+        or kwargs.get("output_hidden_states")
+        or kwargs.get("output_attentions")
+    ):
         return False
     return all(
         type(layer) is hf.DynamicLayer and layer.get_seq_length() and 2 * layer.keys.nbytes <= _MOST_LAYER_BYTES
@@ -83,6 +91,9 @@ class StepGraph:
         self._cross = self._cross_attention()
         self._static = hf.EncoderDecoderCache(static, self._cache.cross_attention_cache) if has_encoder else static
         self._inputs = {name: self._static_copy(name, value) for name, value in kwargs.items()}
+        if kwargs.get(self._mask) is None and self._mask in inspect.signature(model.forward).parameters:
+            # Some models would make one, for which they read the length on the host.
+            self._inputs[self._mask] = torch.ones(self.shape, dtype=torch.long, device=stream.device)
         self._graph: Any = None
         self._output: Any = None
 
@@ -109,8 +120,10 @@ class StepGraph:
         self._run()
         ours = self._output
         is_alike = type(ours) is type(expected) and isinstance(ours, Mapping) and ours.keys() == expected.keys()
+        is_half = torch.is_autocast_enabled(self._stream.device.type) or self._layers[0].values.itemsize < 4
+        close = functools.partial(_is_close, tolerance=_HALF_TOLERANCE if is_half else _TOLERANCE)
         if not is_alike or not all(
-            _is_close(ours[name], expected[name]) for name in ours if ours[name] is not self._static
+            close(ours[name], expected[name]) for name in ours if ours[name] is not self._static
         ):
             return False
         self._load()  # the plain step's own keys and values
@@ -135,6 +148,11 @@ class StepGraph:
         self._show()
         fresh = {name: self._cache if value is self._static else value.clone() for name, value in self._output.items()}
         return type(self._output)(**fresh)
+
+    def let_go(self) -> None:
+        """Give the dynamic cache memory of its own size, as the user may keep it."""
+        for layer in self._layers:
+            layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
 
     def _run(self) -> None:
         self._stream.replay(self._graph)
@@ -183,8 +201,11 @@ def _are_same(first: list[Tensor], second: list[Tensor]) -> bool:
     return list(map(id, first)) == list(map(id, second))
 
 
-def _is_close(ours: Any, expected: Any) -> bool:
+def _is_close(ours: Any, expected: Any, tolerance: float) -> bool:
+    """By the differences within each row, which are all that logits mean. Entries that are masked out do not count."""
     if not isinstance(ours, Tensor) or (ours.shape, ours.dtype) != (expected.shape, expected.dtype):
         return False
-    ours, expected = ours.float(), expected.float()
-    return bool((ours - expected).norm() <= _TOLERANCE * expected.norm())
+    counts = expected > torch.finfo(expected.dtype).min / 2
+    ours, expected = (part.float().where(counts, torch.nan) for part in (ours, expected))
+    error, spread = ((part - part.nanmean(-1, keepdim=True)).square().nansum() for part in (ours - expected, expected))
+    return bool((error <= tolerance**2 * spread) & (ours.isfinite() == counts).all())

@@ -30,7 +30,7 @@ _CALLBACKS = (
 # With these, a shard that ends early lacks values, or the caller's own object is written.
 _WHOLE_BATCH_SETTINGS = ("return_dict_in_generate", "past_key_values", "negative_prompt_ids")
 _STEP_INPUTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
-_KNOWN_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
+_KNOWN_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "kernels")
 
 
 def generation_config(model: nn.Module, path: str) -> Any:
@@ -113,8 +113,13 @@ def _is_cache(value: Any) -> bool:
     return any(kind.__name__.endswith("Cache") and _is_from_known_library(kind) for kind in type(value).__mro__)
 
 
-def _is_from_known_library(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).partition(".")[0] in _KNOWN_LIBRARIES
+def _is_from_known_library(code: Any) -> bool:
+    """Whether it is a library's, with all that it wraps. A wrapper takes on another's ``__module__``."""
+    module = getattr(code, "__globals__", {}).get("__name__") or (
+        "" if isinstance(code, partial) else getattr(code, "__module__", "")
+    )
+    is_known = str(module).partition(".")[0] in _KNOWN_LIBRARIES
+    return is_known and (not hasattr(code, "__wrapped__") or _is_from_known_library(code.__wrapped__))
 
 
 def _setting(name: str, call: Call, config: Any) -> Any:
