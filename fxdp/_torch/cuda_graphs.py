@@ -1,6 +1,6 @@
 """Memory pools, pytrees and autograd's state, for CUDA graphs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -20,8 +20,7 @@ tree_map_only = find("torch.utils._pytree.tree_map_only", Feature.CUDA_GRAPHS)
 storage_at = find("torch._C._construct_storage_from_data_pointer", Feature.CUDA_GRAPHS, Feature.VIRTUAL)
 
 declare("torch._C._len_torch_dispatch_stack torch.autograd.forward_ad._current_level", Feature.CUDA_GRAPHS)
-declare("torch.Tensor._backward_hooks torch.autograd._is_checkpoint_valid", Feature.CUDA_GRAPHS)
-declare("torch.autograd.Variable._execution_engine.queue_callback", Feature.CUDA_GRAPHS)
+declare("torch.autograd._is_checkpoint_valid", Feature.CUDA_GRAPHS)
 if HAS_CUDA:
     declare("torch._C._cuda_endAllocateToPool torch._C._cuda_releasePool", Feature.CUDA_GRAPHS)
     declare("torch._C._cuda_beginAllocateCurrentThreadToPool", Feature.CUDA_GRAPHS)
@@ -39,24 +38,9 @@ def apply_directly(function: Any, *args: Any) -> Any:
     return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    """Whether the gradient of this result is kept, or shown to a hook on it or on its node."""
-    node: Any = tensor.grad_fn
-    with (
-        node.register_prehook(lambda *_: None) as before,
-        node.register_hook(lambda *_: None) as after,
-    ):  # each joins the others' table
-        on_node = len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2
-    return on_node or tensor.retains_grad or bool(tensor._backward_hooks)
-
-
 def backward_has_targets() -> bool:
     """Whether this backward was asked for certain gradients, as by ``torch.autograd.grad``."""
     return not torch.autograd._is_checkpoint_valid()
-
-
-def after_backward(callback: Callable[[], Any]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_being_watched() -> bool:

@@ -36,6 +36,8 @@ _OF_A_MODULE = """
 """  # `ParallelModule` overrides the last two
 for _name in (*MODULE_TABLES, COMPILED_CALL, *_OF_A_MODULE.split()):
     declare(f"torch.nn.Module().{_name}", Feature.EVERY_FORM)
+declare("torch.Tensor._backward_hooks torch.Tensor._post_accumulate_grad_hooks", Feature.EVERY_FORM)
+declare("torch.autograd.Variable._execution_engine.queue_callback", Feature.EVERY_FORM)
 declare("torch.Tensor._base torch.Tensor._version", Feature.EVERY_FORM)
 declare("torch.UntypedStorage._cdata", Feature.GRAPH_FORM, Feature.CHECK)
 declare("torch.nn.Module().state_dict()._metadata torch._dynamo.eval_frame.OptimizedModule", Feature.OPTIONAL)
@@ -52,6 +54,15 @@ def base_of(view: Tensor) -> Tensor | None:
 
 def versions(tensors: list[Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]
+
+
+def gradient_hook_tables(tensor: Tensor) -> tuple[Any, Any]:
+    """The hooks that get its gradient, and those that run once that is accumulated. Either may be ``None``."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def saved_tensor_hooks() -> tuple[Callable, Callable] | None:

@@ -15,6 +15,7 @@ from fxdp.devices.streams import CallerStreams, is_capturing
 from fxdp.devices.subclasses import dressed_like, stripped
 from fxdp.runtime.buckets import is_plain, plan_buckets
 from fxdp.runtime.lease import Lease
+from fxdp.runtime.unreached import spare_leaves
 from fxdp.runtime.weight_store import StageWeights
 
 
@@ -69,7 +70,9 @@ class _Broadcast(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         with ctx.streams.fenced():
-            return None, None, *_add_replicas(ctx.homes, grads)
+            totals = _add_replicas(ctx.homes, grads)
+        spare_leaves(ctx, totals)
+        return None, None, *totals
 
 
 def _add_replicas(homes: Sequence[torch.device], grads: Sequence[Tensor | None]) -> list[Tensor | None]:

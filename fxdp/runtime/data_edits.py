@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
-from fxdp.devices.links import copy_into
 from fxdp.runtime import later_edits
 from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.later_edits import Copies, Copy, Cut, Original
@@ -132,7 +131,7 @@ class DataEdits:
                 for part, copy in zip(cut(source.data), copies, strict=True):
                     if part.shape == copy.shape:
                         before_write(copy)
-                        copy_into(copy.data, part)
+                        later_edits.overwrite(copy, part)
                         touched.add(_torch.storage_id(copy))  # it may have been copied in turn
 
     def _still_given(self) -> list[tuple[Callable[[], Tensor | None], int, Copies]]:
@@ -141,17 +140,16 @@ class DataEdits:
         for entry in list(self._copies.values()):
             if entry.given:
                 by_source[id(entry.given[0]())].append(entry)
-
-        def describe(entry: _Entry, seen: frozenset[int]) -> Copies:
-            parts = []
-            for copy in entry.copies:
-                further = () if id(copy) in seen else by_source.get(id(copy), ())
-                parts.append(Copy(self._if_saved(copy, entry), [describe(own, seen | {id(copy)}) for own in further]))
-            return Copies(entry.cut, parts)
-
         copied = {id(copy) for entries in by_source.values() for entry in entries for copy in entry.copies}
-        roots = (entry for source, entries in by_source.items() if source not in copied for entry in entries)
-        return [(*entry.given, describe(entry, frozenset())) for entry in roots]  # type: ignore[misc]
+        roots = [entry for source, entries in by_source.items() if source not in copied for entry in entries]
+        return [(*entry.given, self._describe(entry, by_source)) for entry in roots]  # type: ignore[misc]
+
+    def _describe(self, entry: _Entry, by_source: dict[int, list[_Entry]]) -> Copies:
+        parts = []
+        for copy in entry.copies:
+            further = [self._describe(own, by_source) for own in by_source.pop(id(copy), ())]
+            parts.append(Copy(self._if_saved(copy, entry), further))
+        return Copies(entry.cut, parts)
 
     def _if_saved(self, copy: Tensor, entry: _Entry) -> Callable[[], Tensor | None]:
         source = entry.source.now() if entry.source else None

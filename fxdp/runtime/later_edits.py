@@ -21,6 +21,12 @@ Cut = Callable[[Tensor], Sequence[Tensor]]
 _UPDATING = ForkSafeLock()  # each device's backward has its own thread
 
 
+def overwrite(target: Tensor, value: Tensor) -> None:
+    """Copy past autograd, also into an expanded view."""
+    once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+    copy_into(target.data[once], value[once])
+
+
 class Copy(NamedTuple):
     """A copy of one part of a tensor.
 
@@ -43,8 +49,8 @@ class Copies(NamedTuple):
 
     def refill(self, source: Tensor) -> None:
         for value, (if_saved, further) in zip(self.cut(source), self.parts, strict=True):
-            if (target := if_saved()) is not None and target.shape == value.shape:
-                copy_into(target.data, value)
+            if (target := if_saved()) is not None and (target.shape, target.dtype) == (value.shape, value.dtype):
+                overwrite(target, value)
             for copies in further:
                 copies.refill(value)
 
@@ -53,7 +59,7 @@ class Original:
     """A tensor of which backward reads copies. Only its contents can show an edit through ``.data``."""
 
     def __init__(self, tensor: Tensor, version: int, copies: Copies) -> None:
-        self._tensor, self._version, self._copies = tensor.detach(), version, copies
+        self._tensor, self._known_version, self._copies = tensor.detach(), version, copies
         self._contents = _Contents()
         self._checked_in: int | None = None
         if split_axis(tensor) is None:
@@ -64,7 +70,9 @@ class Original:
     def pass_on(self, backward: int) -> None:
         """Refill the copies, unless it is unchanged or was overwritten openly, which one device's backward refuses."""
         is_due, self._checked_in = self._checked_in != backward, backward
-        may_differ = is_due and split_axis(self._tensor) is None and _torch.versions([self._tensor]) == [self._version]
+        may_differ = (
+            is_due and split_axis(self._tensor) is None and _torch.versions([self._tensor]) == [self._known_version]
+        )
         if may_differ and self._copies.are_saved and self._contents.have_changed():
             self._copies.refill(plain(self._tensor))
 

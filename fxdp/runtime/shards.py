@@ -133,11 +133,13 @@ class Split:
         dtype: torch.dtype | None = None,
         lazy: bool = False,
         returns: bool = False,
+        is_final: bool = True,
     ) -> Tensor:
         """The inverse of `scatter`, in fresh memory on the first device.
 
         If ``lazy``, a large one stays in shards. ``returns`` says that it will be scattered again, unchanged.
         ``order`` lists the axes from the slowest in memory to the fastest, where that is not the usual order.
+        Unless it ``is_final``, the shards may still be written to.
         """
         if order is not None and _is_usual(parts[0]) and not parts[0].permute(*order).is_contiguous():
             order = None  # it was that of a fake tensor, and the real kernel has made another
@@ -152,7 +154,7 @@ class Split:
         else:
             whole = gather_with(lambda: join().data, parts, dim)  # a view could not be written to afterwards
             self.origins[id(whole)] = whole, Operand(self.keep([part.detach() for part in parts]), dim)
-        if current_edits.get() is not None:
+        if is_final and current_edits.get() is not None:
             lengths = [part.shape[dim] for part in parts]
             cut = functools.partial(self._cut, dim=dim, outer=outer)
             follow_edits(whole, parts, cut if outer != 1 else lambda value: value.split(lengths, dim))

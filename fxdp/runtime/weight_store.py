@@ -180,7 +180,10 @@ class StageWeights:
         for_backward = self._worth_comparing([n for n in numbers if self.copies[n].checked_in is not None])
         prints = self._fingerprints({*compared, *for_backward})
         candidates = {number: prints[number] for number in compared if self._may_match(number)}
-        self._doubted = {} if waits or any(self.copies[number].changes for number in candidates) else candidates
+        # Old indices with a new batch could fail on the device, so integers are sent or waited for.
+        floats = {number: new for number, new in candidates.items() if self.buckets[number].dtype.is_floating_point}
+        waits |= sum(self.buckets[number].nbytes for number in candidates.keys() - floats) > _SMALLEST_BUCKET_BYTES
+        self._doubted = {} if waits or any(self.copies[number].changes for number in floats) else floats
         self._conclude(numbers, prints, self._doubted.keys() or self._matching(candidates), counts=True)
         return [number for number in numbers if not self._is_everywhere(number)]
 

@@ -19,8 +19,8 @@ def cast_types(program: Program, plan: StagePlan) -> tuple[torch.dtype | None, .
     def common_type(weight: fx.Node) -> torch.dtype | None:
         # Shared nodes are in no stage's list, and run in each stage that needs them.
         users = [user for user in weight.users if user in inside or not program.analysis.traces[user].multiply_adds]
-        found = {_cast_by(program, user, weight) for user in users}
-        return found.pop() if len(found) == 1 and not plan.compiled else None
+        # The gradients of several uses would be summed in the smaller type.
+        return _cast_by(program, users[0], weight) if len(users) == 1 and not plan.compiled else None
 
     return tuple(map(common_type, plan.weights))
 
@@ -32,5 +32,5 @@ def _cast_by(program: Program, user: fx.Node, weight: fx.Node) -> torch.dtype | 
     if not is_product or Meta(user).block or Meta(user).joint_block or value.rank < 2 or value.dtype != torch.float32:
         return None
     readers = [op for op in trace.ops if any(operand.storage == value.storage for _, operand in op.operands)]
-    found = {op.results[0].dtype if op.name == "_to_copy" else None for op in readers}
-    return dtype if len(found) == 1 and (dtype := found.pop()) in _HALVES else None
+    is_only_cast = [op.name for op in readers] == ["_to_copy"] and readers[0].results[0].dtype in _HALVES
+    return readers[0].results[0].dtype if is_only_cast else None

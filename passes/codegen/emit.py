@@ -218,10 +218,10 @@ class _Emitter:
         # The shards of a split value may be written again, and a later user then needs a later copy.
         key = (node, self._program.schedule.versions[user, node]) if user and self._analysis.is_split(node) else node
         if key not in self._whole:
-            self._whole[key] = self._make_whole(node)
+            self._whole[key] = self._make_whole(node, is_result=user is not None and user.op == "output")
         return self._whole[key]
 
-    def _make_whole(self, node: fx.Node) -> fx.Node:
+    def _make_whole(self, node: fx.Node, is_result: bool) -> fx.Node:
         placement, trace = self._analysis.placements[node], self._analysis.traces[node]
         if placement.where is Where.SHARED:
             return self._copy(node, self._whole_value)
@@ -237,6 +237,8 @@ class _Emitter:
             options |= {"lazy": True} | ({"returns": True} if returns else {})
         elif self._program.lazy_results and self._analysis.is_split(node) and any(u.op == "output" for u in node.users):
             options["lazy"] = True
+        if self._analysis.is_split(node) and self._changes(node) and not is_result:
+            options["is_final"] = False
         return self._transfer("gather", self._shards[node], **options)
 
     def _gather_options(self, node: fx.Node) -> dict[str, Any]:

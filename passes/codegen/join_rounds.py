@@ -47,7 +47,7 @@ def _region(number: int, draws: bool, written: set[int], body: fx.GraphModule, o
     casts: dict[int, Any] = {}
     for stage in stages:
         for position, dtype in zip(stage.weights, stage.casts, strict=True):
-            casts[position] = dtype if casts.get(position, dtype) == dtype else None
+            casts[position] = None if position in casts else dtype
     read = dict.fromkeys([*_state_read_by(body), *(position for stage in stages for position in stage.owned)])
     owned, local = (tuple(position for position in read if (position in written) == flag) for flag in (True, False))
     stage = Stage(number, tuple(casts), owned, (), draws, compiled=False, casts=tuple(casts.values()))

@@ -250,6 +250,32 @@ def test_an_output_outside_the_loss_leaves_its_weights_without_gradient(graph_de
     assert replays(net) == before + 4
 
 
+def test_the_hooks_of_a_weight_outside_the_loss_are_called_only_if_it_gets_a_gradient_elsewhere(graph_devices):
+    def add_hooks(model):
+        seen = []
+        for name, weight in model.named_parameters():
+            weight.register_hook(lambda grad: grad.clamp(-0.5, 0.5))
+            weight.register_post_accumulate_grad_hook(lambda _, name=name: seen.append(name))
+        torch.autograd.graph.register_multi_grad_hook(list(model.parameters()), lambda _: seen.append("all"))
+        return seen
+
+    def observe(model):
+        return sorted(model.seen), [
+            [type(hook).__name__ for hook in w._backward_hooks.values()] for w in model.parameters()
+        ]
+
+    build = model_of(lambda self, x: (self.a(x), self.b(x)))
+
+    def hooked_build(device):
+        model = build(device)
+        model.seen = add_hooks(model)
+        return model
+
+    follows_with_replays(
+        hooked_build, graph_devices, call=lambda net, model, x: net(x)[0] + model.b.bias.sum(), observe=observe
+    )
+
+
 def test_gradient_at_a_hooked_layer(graph_devices):
     follows_with_replays(model_of(layers, store=hooked), graph_devices, call=saliency)
 

@@ -79,7 +79,14 @@ def hook_before_a_second_backward(loss, first, *_):
     loss.backward()
 
 
+def hook_off_the_path(loss, first, side, second, third):
+    for tensor in (first, side):
+        tensor.register_hook(lambda grad: 2 * grad)
+    second.sum().backward()
+
+
 SCRIPTS = {
+    "a hook off the path": hook_off_the_path,
     "retained": retained,
     "a hook that scales": hook_that_scales,
     "a hook on the node": hook_on_the_node,
@@ -159,6 +166,29 @@ def test_nothing_keeps_them_after_backward(graph_devices, script):
         assert [reference() for reference in references] == [None] * 4
     finally:
         gc.enable()
+
+
+def test_a_sum_of_them_in_place_leaves_no_cycle(graph_devices):
+    net, x = fxdp.parallelize(build()(graph_devices[0]), graph_devices), torch.randn(6, 4)
+    for _ in range(2):
+        loss_alone(*net(x))
+    _, first, _, _, third = net(x)
+    reference = weakref.ref(first.add_(third))
+    del _, first, third
+    assert reference() is None
+
+
+def test_the_second_run_starts_from_the_buffers_that_forward_found(graph_devices):
+    def averaging(self, x):
+        self.level.mul_(0.5).add_(x.detach().mean(0) + 1)
+        return forward(self, self.c(x) * self.level.clone())
+
+    def call(net, model, x):
+        step = steps[model] = steps.get(model, -1) + 1
+        return (retained if step == 2 else loss_alone)(*net(x))
+
+    members, steps = {"c": lambda _: nn.Linear(4, 4), "level": lambda _: nn.Buffer(torch.zeros(4))}, {}
+    assert_trains_like_one_device(model_of(averaging, **members), graph_devices, call=call, rows=(7,) * 3)
 
 
 def test_a_language_model_that_returns_its_cache_is_one_replay_each_way(graph_devices):

@@ -121,6 +121,20 @@ def test_a_late_backward_leaves_the_static_memory_of_the_next_call_alone(graph_d
     assert_trains_like_one_device(model_of(forward), graph_devices, call=call, rows=(7,) * 4, capture="auto")
 
 
+def written_after_a_gather(self, x):
+    hidden = self.a(x)
+    distance = torch.pdist(hidden).mean()
+    hidden += x
+    return self.b(hidden), distance
+
+
+@pytest.mark.parametrize(
+    "forward", [written_after_a_gather, lambda self, x: [self.a(x).tanh()[:, None].expand(-1, 3, -1)]]
+)
+def test_a_refill_without_an_edit_changes_nothing(graph_devices, forward):
+    assert_trains_like_one_device(model_of(forward), graph_devices, call=lambda net, _, x: net(x)[0])
+
+
 def test_without_an_edit_nothing_is_sent_again_or_kept_after_backward(devices):
     net = fxdp.parallelize(nn.Sequential(nn.Linear(256, 1), nn.Sigmoid()).to(devices[0]), devices)
     gc.disable()

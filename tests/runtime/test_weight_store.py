@@ -258,7 +258,7 @@ def count_fingerprints(monkeypatch):
 @pytest.mark.parametrize("block", ["plain", "checkpointed"])
 def test_backward_checks_only_the_weights_that_it_reads(devices, simulated_graphs, monkeypatch, block):
     def body(self, x):
-        return self.norm(x @ (2 * self.a.weight)).sin()  # as under autocast, backward reads a copy of the matrix
+        return self.norm((x + 1) @ (2 * self.a.weight)).sin()  # as under autocast, backward reads a copy of the matrix
 
     def forward(self, x):
         return checkpoint(body, self, x, use_reentrant=False) if block == "checkpointed" else body(self, x)
@@ -277,10 +277,10 @@ def test_backward_checks_only_the_weights_that_it_reads(devices, simulated_graph
 
 
 def mixed(self, x):
-    """``a`` and ``conv`` are only cast, ``b`` is also read as it is, and ``c`` is cast again in backward."""
+    """``a`` and ``conv`` are cast once. ``b`` is also read as it is, ``c`` is cast again in backward, ``d`` twice."""
     hidden = self.norm(self.a(self.conv(x[:, :, None, None]).flatten(1)).float())
     hidden = checkpoint(self.c, hidden.tanh(), use_reentrant=False)
-    return self.b(self.a(hidden).sin()).float() + self.b.weight.sum()
+    return self.b(self.d(self.d(hidden)).sin()).float() + self.b.weight.sum()
 
 
 def in_autocast(net, x):
@@ -298,7 +298,11 @@ def edit_and_call_again(net, model, x):
 @pytest.mark.parametrize("call", [lambda net, model, x: in_autocast(net, x), edit_and_call_again])
 def test_a_weight_that_is_only_cast_travels_in_that_type(graph_devices, monkeypatch, norm, call):
     monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 1)
-    members = {"c": lambda _: nn.Linear(4, 4), "conv": lambda _: nn.Conv2d(4, 4, 1), "norm": lambda _: norm(4)}
+    members = {
+        **dict.fromkeys("cd", lambda _: nn.Linear(4, 4)),
+        "conv": lambda _: nn.Conv2d(4, 4, 1),
+        "norm": lambda _: norm(4),
+    }
     net = assert_trains_like_one_device(
         model_of(mixed, **members), graph_devices, call=call, rows=(16,) * 4, tolerance=0.04
     )
@@ -318,6 +322,19 @@ def test_replicas_start_before_the_host_knows_that_their_weights_are_unchanged(d
         assert_same(net(x), net.module(x))
         counts.append(fxdp.report(net).graph_replays - before)
     assert counts == [0, 3, 3, 5, 3, 3, 3]  # two replicas run twice at the first edit, and wait at the second
+
+
+def test_no_replica_starts_with_old_indices(devices, simulated_graphs, monkeypatch):
+    def edit(model, step):
+        model.table.data[3] = -9 if step < 3 else 3
+
+    def inputs(rows):
+        return (torch.full((rows,), 3 if next(calls) >= 6 else 1),)  # each step has one for each twin
+
+    monkeypatch.setattr(weight_store, "_SMALLEST_BUCKET_BYTES", 2**20)
+    members = {"table": lambda _: nn.Buffer(torch.arange(4)), "embed": lambda _: nn.Embedding(4, 4)}
+    build, calls = model_of(lambda self, x: self.b(self.embed(self.table[x])), **members), iter(range(99))
+    assert_trains_like_one_device(build, devices, inputs, rows=(5,) * 5, between=edit)
 
 
 def test_on_gpus_a_bucket_that_keeps_changing_is_seldom_compared(devices, monkeypatch):

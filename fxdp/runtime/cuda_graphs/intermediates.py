@@ -5,6 +5,7 @@ still lie on the way to the later ones. If backward finds that the user may see 
 region again with a cut at each of them, and passes their gradients on one by one.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,7 @@ from fxdp.runtime.cuda_graphs.segment import differentiate
 from fxdp.runtime.lazy.tensor import plain
 from fxdp.runtime.modes import saved_values
 from fxdp.runtime.shards import Shards, Split
+from fxdp.runtime.unreached import spare_table
 
 # Given an intermediate result's number and shards, it gives the shards that the region goes on with.
 Cut = Callable[[int, Shards], Shards]
@@ -30,20 +32,28 @@ class Intermediate(NamedTuple):
     options: dict[str, Any]
 
 
-class _Given(NamedTuple):
-    """An intermediate result as the user got it."""
+class _Given:
+    """An intermediate result as the user got it. It does not hold that tensor, to which a later one may be added.
 
-    whole: Tensor
-    node: Any
-    parts: Intermediate
+    Attributes:
+        alias: Leads to the node that made it, whatever is done to it in place.
+    """
 
-    @property
-    def is_changed(self) -> bool:
-        return self.whole.grad_fn is not self.node
+    def __init__(self, whole: Tensor, options: dict[str, Any]) -> None:
+        self.alias, self.options = _torch.UNSAFE_VIEW(whole, whole.shape), options
+        self._whole, self._node = weakref.ref(whole), whole.grad_fn
+        with whole.register_hook(lambda _: None) as handle:  # later hooks join its table
+            self.hooks = handle.hooks_dict_ref()
 
     @property
     def is_watched(self) -> bool:
-        return self.is_changed or _torch.has_gradient_hooks(self.whole)
+        is_retained = (whole := self._whole()) is not None and whole.retains_grad
+        return bool(is_retained or self.hooks or _has_hooks(self._node))
+
+
+def _has_hooks(node: Any) -> bool:
+    with node.register_prehook(lambda _: None) as before, node.register_hook(lambda *_: None) as after:
+        return len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2
 
 
 @dataclass(eq=False)
@@ -75,14 +85,13 @@ def hand_over(launch: Any, outputs: list[Tensor], found: Sequence[Intermediate])
         last = next(filter(None, reversed(earlier)), None)
         if not (last and values and values[0].requires_grad):
             return values
-        return _torch.apply_directly(_Link, (launch, node, positions, earlier), last.whole, *values)
+        return _torch.apply_directly(_Link, (launch, node, positions, earlier), last.alias, *values)
 
     with _torch.without_torch_function():
         for positions, options in found:
             rest.difference_update(positions)  # type: ignore[arg-type]
-            parts = Intermediate(link(positions), options)  # type: ignore[arg-type]
-            wholes.append(whole := launch.split.gather(parts.shards, **options))
-            given.append(_Given(whole, whole.grad_fn, parts) if whole.requires_grad else None)
+            wholes.append(whole := launch.split.gather(link(positions), **options))  # type: ignore[arg-type]
+            given.append(_Given(whole, options) if whole.requires_grad else None)
         for position, output in zip(sorted(rest), link(sorted(rest)), strict=True):
             outputs[position] = output
     return wholes
@@ -137,8 +146,8 @@ def _cut(
     """Shards with the values of ``shards``, whose history leads to the user's tensor, as second derivatives need."""
     if number >= len(earlier) or (given := earlier[number]) is None:
         return shards
-    options = {name: value for name, value in given.parts.options.items() if name != "lazy"}
-    source = split.gather(given.parts.shards, **options) if given.is_changed else plain(given.whole)
-    cuts[number] = source.clone()
+    spare_table(given.hooks)  # a link may be all that leads to it
+    options = {name: value for name, value in given.options.items() if name != "lazy"}
+    cuts[number] = plain(given.alias).clone()
     cuts[number].data.copy_(split.gather([shard.detach() for shard in shards], **options))
     return split.scatter(cuts[number], options["dim"], options.get("outer", 1))

@@ -93,8 +93,13 @@ class JointLaunch(ReplayLaunch):
         first, *others = (WeightGroup.of(recorded.store, index, trainable[:count]) for index in self._step.streams)
         split = dataclasses.replace(self.split, send=self._stream.send)
         segment = Segment(self._stream, leaves, [False] * len(leaves), self.owned)
+
+        def body(groups: Sequence[Shards], owned: Shards, values: Sequence[Any]) -> Shards:
+            segment.keep_buffers(owned)
+            return self._run_body(split, [groups[0], *groups[2:]], groups[1], owned, values)
+
         segment.capture_forward(
-            lambda groups, owned, values: self._run_body(split, [groups[0], *groups[2:]], groups[1], owned, values),
+            body,
             [first, WeightGroup.of(recorded.local, 0, trainable[count:]), *others],
             self._step.recording.is_rehearsed,
         )
@@ -136,7 +141,7 @@ class JointLaunch(ReplayLaunch):
             stack.enter_context(dataclasses.replace(self.autocast, cached=False).on(devices[0]))
             for device, seed in (self._seeds or {}).items():
                 stack.enter_context(seeded(device, seed))
-            scratch = [buffer.clone() for buffer in self.owned]
+            scratch = [buffer.clone() for buffer in self._recorded.segments[0].earlier_buffers]
             return list(self._run_body(self.split, list(copies.values()), weights[count:], scratch, inputs, cut))
 
 

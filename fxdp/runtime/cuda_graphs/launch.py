@@ -18,6 +18,7 @@ from fxdp.runtime.data_edits import current_edits, follow_edits, is_in_opened_mo
 from fxdp.runtime.modes import save_values, saved_values
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.stage import Launch, Stage, Step
+from fxdp.runtime.unreached import spare_hooks
 
 Grads = Sequence[Tensor | None]
 
@@ -293,4 +294,8 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         with ctx.streams.fenced():
-            return None, *ctx.launch.backward(saved_values(ctx), grads)
+            found = ctx.launch.backward(saved_values(ctx), grads)
+        for weight, grad in zip(ctx.launch.weights, found, strict=False):
+            if grad is None and weight.requires_grad:
+                spare_hooks(weight)
+        return None, *found

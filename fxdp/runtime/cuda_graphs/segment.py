@@ -82,6 +82,7 @@ class Segment:
         differentiable: For each output, whether it has a gradient.
         saved: Positions of the weights that backward reads.
         weight_grads: On the first replica, the static gradients by weight.
+        earlier_buffers: After `keep_buffers`, static copies of the buffers as forward found them.
     """
 
     def __init__(self, stream: Any, inputs: Sequence[Any], carried: Sequence[bool], owned: Shards) -> None:
@@ -95,6 +96,7 @@ class Segment:
         self.saved: set[int] = set()
         self._is_saved: list[bool] = []  # for each input, then each output
         self.weight_grads: dict[int, Tensor] = {}
+        self.earlier_buffers: list[Any] = []
         self._forward: Any = None
         self._backward: Any = None
         self._output_grads: list[Any] = []
@@ -126,6 +128,13 @@ class Segment:
         self._history, self._groups = (weights, inputs, roots), groups
         self.outputs = [root.detach() for root in roots]
         self.differentiable = [root.requires_grad for root in roots]
+
+    def keep_buffers(self, buffers: Shards) -> None:
+        """From within the body, copy the buffers that it goes on to update, for a backward that runs it again."""
+        self.earlier_buffers = list(map(torch.empty_like, buffers)) if torch.is_grad_enabled() else []
+        for dtype in {copy.dtype for copy in self.earlier_buffers}:  # one call is one kernel only for one type
+            pairs = [pair for pair in zip(self.earlier_buffers, buffers, strict=True) if pair[0].dtype == dtype]
+            _torch.copy_all(*map(list, zip(*pairs, strict=True)))
 
     def _find_saved(self, storages: Collection[int], groups: list[list[Tensor]], others: Sequence[Any]) -> None:
         def is_saved(value: Any) -> bool:
@@ -175,7 +184,7 @@ class Segment:
         self._history, self._groups = ([], [], ()), ()
         self.weight_grads = {position: self.stream.borrow(grad) for position, grad in self.weight_grads.items()}
         self._inputs = [value if i in self._copied else None for i, value in enumerate(self._inputs)]
-        for tensors in (self.outputs, self._output_grads, self._input_grads):
+        for tensors in (self.outputs, self.earlier_buffers, self._output_grads, self._input_grads):
             tensors[:] = [None if tensor is None else self.stream.borrow(tensor) for tensor in tensors]
 
     def buffers(self) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Gathering and scattering as autograd nodes that copy nothing between devices. The gradient between them is lazy."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.lazy import tensor as lazy
 from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.lazy.operators import Operand
+from fxdp.runtime.unreached import spare_hooks
 
 Placement = Sequence[tuple[torch.device, int]]  # each shard's device and length
 
@@ -77,7 +79,7 @@ class _LazyGather(torch.autograd.Function):
 class _LazyScatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, found: Operand, spreader: Spreader) -> tuple[Tensor, ...]:
-        ctx.dim, ctx.spreader = found.axis, spreader
+        ctx.dim, ctx.spreader, ctx.value = found.axis, spreader, weakref.ref(value)
         ctx.outlines = [(shard.shape, shard.device) for shard in found.shards]
         ctx.set_materialize_grads(False)
         return tuple(shard.detach() for shard in found.shards)
@@ -86,6 +88,7 @@ class _LazyScatter(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
         known = next((grad for grad in grads if grad is not None), None)
         if known is None:
+            spare_hooks(ctx.value())
             return None, None, None
         shards = [
             torch.zeros(shape, dtype=known.dtype, device=device) if grad is None else _dense(grad)

@@ -1,0 +1,51 @@
+"""Hooks on tensors that get no gradient. Plain backward does not reach them, but a node for many tensors does."""
+
+from collections.abc import Callable, Iterable, MutableMapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from fxdp import _torch
+
+
+def spare_leaves(node: Any, grads: Iterable[Tensor | None]) -> None:
+    """Spare the hooks of each leaf to which ``node`` passes no gradient. ``grads`` has one for each of its tensors."""
+    missing = [position for position, grad in enumerate(grads) if grad is None]
+    edges = node.next_functions if missing else ()
+    for position in missing:
+        spare_hooks(getattr(edges[position][0], "variable", None))
+
+
+def spare_hooks(tensor: Tensor | None) -> None:
+    """In this backward, call its hooks only if it gets a gradient from elsewhere."""
+    if tensor is None:
+        return
+    with _torch.without_torch_function():
+        on_gradient, after_accumulation = _torch.gradient_hook_tables(tensor)
+        spare_table(on_gradient)
+        if after_accumulation:
+            arrived: list[bool] = []
+            _torch.after_backward(tensor.register_hook(lambda grad: arrived.append(grad is not None)).remove)
+            _guard(after_accumulation, lambda _: all(arrived[-1:]))
+
+
+def spare_table(hooks: MutableMapping[int, Callable] | None) -> None:
+    _guard(hooks or {}, lambda grad: grad is not None)
+
+
+def _guard(hooks: MutableMapping[int, Callable], is_due: Callable[[Any], bool]) -> None:
+    for key, hook in hooks.items():
+        # register_multi_grad_hook counts on a call for each node that runs.
+        if getattr(hook, "__module__", None) != "torch.autograd.graph" and getattr(hook, "func", None) is not _call_if:
+            hooks[key] = guarded = partial(_call_if, is_due, hook)
+            _torch.after_backward(partial(_restore, hooks, key, guarded))
+
+
+def _call_if(is_due: Callable[[Any], bool], hook: Callable, value: Any) -> Any:
+    return hook(value) if is_due(value) else None
+
+
+def _restore(hooks: MutableMapping[int, Callable], key: int, guarded: partial) -> None:
+    if hooks.get(key) is guarded:
+        hooks[key] = guarded.args[1]
