@@ -155,8 +155,12 @@ class DataEdits:
         source = entry.source.now() if entry.source else None
         if not is_plain(copy) or (source is not None and _torch.storage_id(source) == _torch.storage_id(copy)):
             return lambda: None
-        memory, is_read = _Source(copy), self._static.get(_torch.storage_id(copy), lambda: True)
-        return lambda: memory.now() if is_read and is_read() else None
+        if (storage := _torch.storage_id(copy)) not in self._static:
+            return _Source(copy).now
+        if (is_read := self._static[storage]) is None:
+            return lambda: None
+        memory = _torch.without_ownership(copy)  # after a capture, the tensor's own storage goes back to the pool
+        return lambda: memory if is_read() else None
 
 
 current_edits: ContextVar[DataEdits | None] = ContextVar("current_edits", default=None)
