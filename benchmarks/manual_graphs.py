@@ -1,7 +1,6 @@
 """The limit that fxdp aims at: one hand-made CUDA graph per replica, with no guards and no autograd outside it."""
 
 import copy
-import dataclasses
 
 import torch
 from torch import Tensor, nn
@@ -69,8 +68,3 @@ def graphs(cell: GridCell) -> Step:
         optimizer.step()
 
     return step
-
-
-def kernels(cell: GridCell) -> Step:
-    """One replica's CUDA graph with the GPU to itself, so that its time is that of the kernels."""
-    return graphs(dataclasses.replace(cell, replicas=1))

@@ -4,12 +4,11 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 import fxdp
 from benchmarks import agreement, ddp, subjects, varied
-from benchmarks.manual_graphs import graphs, kernels
+from benchmarks.manual_graphs import graphs
 from benchmarks.subjects import FXDP_OPTIONS, GridCell, Step
 from benchmarks.timing import time_in_turns, time_step
 from fxdp.cli.bench.timing import FIRST_STEPS
@@ -22,10 +21,9 @@ BASELINES: dict[str, Callable[[GridCell], Step]] = {
     "shard": subjects.shard,
     "compiled": subjects.compiled,
     "graphs": graphs,
-    "kernels": kernels,
 }
 ROWS = [*FXDP_OPTIONS, *BASELINES, "stock-varied", "ddp"]
-CUDA_ROWS = ["graphs", "kernels"]
+CUDA_ROWS = ["graphs"]
 INDUCTOR_ROWS = ["compiled", "fxdp-compiled"]
 
 
@@ -35,18 +33,6 @@ def applies(row: str, cell: GridCell) -> bool:
     if row == "ddp":
         return 2 <= cell.replicas <= len(cell.machine.devices)
     return bool(cell.workload.lengths) or not row.endswith("-varied")
-
-
-def sizes(cell: GridCell) -> dict[str, int]:
-    """The bytes that would cross links between GPUs."""
-    x, _ = cell.new_shard()
-    with torch.no_grad(), cell.machine.autocast():
-        output = cell.model(x)
-    return {
-        "parameter_bytes": sum(parameter.nbytes for parameter in cell.model.parameters()),
-        "input_bytes_per_replica": x.nbytes,
-        "output_bytes_per_replica": output.nbytes,
-    }
 
 
 def measure(cell: GridCell, row: str) -> dict[str, Any]:

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 from matplotlib.figure import Figure
 from tabulate import tabulate
-
-from benchmarks.chart import save
 
 Rows = dict[str, dict[str, Any]]
 
@@ -91,7 +90,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
         f"Speed as a multiple of one device's (longer is better)\n{conditions(results)}", loc="left", size=11
     )
     chart.legend(loc="outside lower center", ncols=len(SERIES) + 1, frameon=False)
-    save(chart, path)
+    with matplotlib.rc_context({"svg.hashsalt": "fxdp"}):  # with no date either, equal figures give an equal file
+        chart.savefig(path, dpi=150, metadata={"Date": None})
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

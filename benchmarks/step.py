@@ -12,7 +12,6 @@ rows:
   ddp              DistributedDataParallel under torchrun, where two or more replicas have a GPU each
   shard            one eager model on one replica's rows
   graphs           hand-made CUDA graphs, one per replica: the limit
-  kernels          one hand-made CUDA graph on one replica's rows, for the projection
   compiled         one model on the whole batch, under torch.compile(mode="reduce-overhead")
   fxdp-compiled    compile=True
   fxdp-dropin      fxdp.DataParallel, with the criterion outside as under stock
@@ -39,7 +38,7 @@ from tabulate import tabulate
 
 from benchmarks.agreement import dropout_off
 from benchmarks.machine import Machine, open_machine, versions
-from benchmarks.measure import CUDA_ROWS, INDUCTOR_ROWS, ROWS, applies, measure, measure_in_turns, release, sizes, warm
+from benchmarks.measure import CUDA_ROWS, INDUCTOR_ROWS, ROWS, applies, measure, measure_in_turns, release, warm
 from benchmarks.results import CellResults, Results, ResultsError, add_to_file, conditions, merge
 from benchmarks.subjects import GridCell
 from benchmarks.workloads import FULL, TINY, build_model
@@ -124,7 +123,6 @@ def run_rows(options: argparse.Namespace, machine: Machine) -> Iterator[CellResu
                     "replicas": replicas,
                     "rows_per_replica": workload.rows_per_replica,
                     "placement": machine.describe_placement(replicas),
-                    **sizes(cell),
                 }
                 rows = [row for row in options.rows if applies(row, cell)]
                 if options.in_turns:

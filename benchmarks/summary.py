@@ -1,4 +1,4 @@
-"""Turn result files into Markdown tables for the docs (step times, memory, projection) and the README's chart."""
+"""Turn the result files of ``benchmarks.step`` and ``benchmarks.traffic`` into Markdown tables."""
 
 import argparse
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from benchmarks import chart, projection, traffic
+from benchmarks import traffic
 from benchmarks.results import CellResults, Results, ResultsError, conditions, figure, load, placement
 
 # Each table's other rows are compared with its first.
@@ -25,29 +25,20 @@ PHASES = {"drawn": "drawn from 8 values", "new": "new on every step"}
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.summary", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="RESULTS.json", help="later rows replace earlier ones")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the chart to this .svg or .png file")
-    projection.add_options(parser)
     options = parser.parse_args(argv)
     try:
         results = load(options.files)
     except ResultsError as error:
         parser.error(str(error))
-    if options.chart:
-        if options.chart.suffix not in (".svg", ".png") or not options.chart.parent.is_dir():
-            parser.error(f"cannot write {options.chart}: name an .svg or .png file in a folder that exists")
-        if not chart.chartable(results):
-            parser.error("the chart needs a cell with the rows fxdp and stock")
-        chart.draw(results, options.chart)
-    print(render(results, projection.chosen_bandwidths(options)))
+    print(render(results))
     return 0
 
 
-def render(results: Results, bandwidths: dict[str, float]) -> str:
+def render(results: Results) -> str:
     sections = {title: _times(results, rows) for title, rows in TABLES.items()} | {
         "Host time and memory": _host_and_memory(results),
         "Varied lengths": _varied_lengths(results),
         "Bytes that reach the first device": traffic.render(results["traffic"]) if "traffic" in results else "",
-        "Projection": projection.render(results, bandwidths),
     }
     preface = [f"{conditions(results)}; {placement(results)}."] if results["cells"] else []
     return "\n\n".join(preface + [f"### {title}\n\n{text}" for title, text in sections.items() if text])

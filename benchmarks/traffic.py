@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from tabulate import tabulate
 
 import fxdp.virtual
 from benchmarks import subjects
 from benchmarks.machine import open_machine
-from benchmarks.measure import sizes
 from benchmarks.results import ResultsError, add_to_file
 from benchmarks.subjects import GridCell, Step
 from benchmarks.workloads import FULL, TINY, build_model
@@ -41,12 +41,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def count(cell: GridCell) -> dict[str, Any]:
-    size, others = sizes(cell), cell.replicas - 1
+    with torch.no_grad():
+        logits, others = cell.model(cell.new_shard()[0]), cell.replicas - 1
     return {
         "model": cell.name,
         "replicas": cell.replicas,
-        "gradient_bytes": others * size["parameter_bytes"],
-        "logit_bytes": others * size["output_bytes_per_replica"],
+        "gradient_bytes": others * sum(parameter.nbytes for parameter in cell.model.parameters()),
+        "logit_bytes": others * logits.nbytes,
         "fxdp_bytes": _bytes_received(cell, subjects.fxdp_step(cell, subjects.parallelize(cell, "fxdp"))),
         "stock_bytes": _bytes_received(cell, subjects.stock(cell)),
     }

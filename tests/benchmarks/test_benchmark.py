@@ -42,7 +42,6 @@ def test_cpu_mode_checks_and_times_every_default_row(tmp_path):
         assert cell["rows"]["fxdp"]["form"] == "graph"
         assert cell["rows"]["fxdp"]["check"]["gradient_error"] < agreement.GRADIENT_TOLERANCE
         assert cell["rows"]["fxdp"]["traces"] == 1 and cell["rows"]["fxdp"]["check"]["traces"] == 0
-        assert cell["parameter_bytes"] > cell["output_bytes_per_replica"] > 0
 
 
 @pytest.mark.parametrize("name", TINY)
