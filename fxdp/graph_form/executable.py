@@ -33,7 +33,7 @@ from fxdp.reporting.outcome import Outcome
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.cuda_graphs.joint_launch import JointStep
 from fxdp.runtime.cuda_graphs.recording import GraphPlan
-from fxdp.runtime.data_edits import current_edits, following_edits
+from fxdp.runtime.data_edits import current_edits, run_following_edits
 from fxdp.runtime.lazy import tensor as lazy
 from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.rollback import Snapshot
@@ -177,8 +177,9 @@ class Executable:
         if isinstance(step, JointStep):
             module = emit_for(self._program, len(split.devices), self._regions)
         try:
-            with following_edits(split.devices), request.graphs.running(step) if request.graphs else nullcontext():
-                return module.forward(step, *inputs, state)
+            with request.graphs.running(step) if request.graphs else nullcontext():
+                run = functools.partial(module.forward, step, *inputs, state)
+                return run_following_edits(run, [*inputs, *state], split.devices)
         except Exception as error:
             if snapshot is None or not snapshot.is_complete or isinstance(error, (Warning, _torch.StopRecomputation)):
                 raise

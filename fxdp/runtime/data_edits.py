@@ -106,20 +106,20 @@ class DataEdits:
         """Note results of the replicas, behind which backward reads the copies."""
         self._nodes.update(value.grad_fn for value in results if isinstance(value, Tensor) and value.grad_fn)
 
-    def finish(self, before_write: Callable[[Tensor], None]) -> None:
+    def finish(self, before_write: Callable[[Tensor], None], reachable: Sequence[Any] | None = None) -> None:
         """Copy again whatever may have been edited, and have backward do the same for later edits.
 
-        ``before_write`` is shown each copy that is written now.
+        ``before_write`` is shown each copy that is written now. ``reachable``, if known, is all that the script has.
         """
         self._refill(before_write)
         found = self._still_given() if self._nodes else []
         self._copies.clear()  # the copies that are still alive are now those that backward has saved
         self._touched.clear()
-        originals = [
-            Original(tensor, version, copies)
-            for source, version, copies in found
-            if (tensor := source()) is not None and tensor.device == self._devices[0] and copies.are_saved
-        ]
+        saved = [(t, version, own) for source, version, own in found if (t := source()) is not None and own.are_saved]
+        if saved and reachable is not None:
+            memory = {_memory_id(value) for value in reachable if isinstance(value, Tensor)}
+            saved = [entry for entry in saved if _memory_id(entry[0]) in memory]
+        originals = [Original(*entry) for entry in saved if entry[0].device == self._devices[0]]
         if originals:
             later_edits.guard(originals, self._nodes, self._devices)
         self._nodes.clear()
@@ -163,22 +163,27 @@ class DataEdits:
         return lambda: memory if is_read() else None
 
 
+def _memory_id(tensor: Any) -> int | None:
+    if split_axis(tensor) is not None:
+        return id(memory_of(tensor))
+    return _torch.storage_id(tensor) if is_plain(tensor := plain(tensor)) else None
+
+
 current_edits: ContextVar[DataEdits | None] = ContextVar("current_edits", default=None)
 
 
-@contextmanager
-def following_edits(devices: Sequence[torch.device]) -> Iterator[None]:
-    """Follow the edits to a program's inputs and results, unless it is an island of a call that does so."""
+def run_following_edits(run: Callable[[], Any], given: Sequence[Any], devices: Sequence[torch.device]) -> Any:
+    """Run a program, and follow the edits to ``given`` and to its results. An island leaves that to its call."""
     if current_edits.get() is not None or not torch.is_grad_enabled() or _torch.is_being_watched():
-        yield
-        return
+        return run()
     token = current_edits.set(edits := DataEdits(devices, is_opened=False))
     try:
-        yield
+        results = run()
     finally:
         current_edits.reset(token)
     with _torch.without_torch_function():
-        edits.finish(lambda _: None)
+        edits.finish(lambda _: None, reachable=[*given, *results])
+    return results
 
 
 @contextmanager
