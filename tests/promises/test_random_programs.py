@@ -3,6 +3,7 @@
 ``FXDP_PROGRAMS=5000`` sets their number and ``FXDP_SEED`` picks others; ``pytest -s`` shows the counts.
 """
 
+import functools
 import logging
 import os
 from collections import Counter
@@ -22,12 +23,12 @@ PROGRAMS = int(os.environ.get("FXDP_PROGRAMS", 50))
 SEED = int(os.environ.get("FXDP_SEED", 0))
 
 
-def compare(program, devices):
+def compare(program, devices, repeats=1):
     """Raises if ``program`` differs from one device; else says how it ran."""
     model, twin = program.build(devices[0]), program.build(devices[0])
     capture = "auto" if isinstance(program, TreeProgram) else "graph"
     net = fxdp.parallelize(model, devices[: len(program.shares)], shares=program.shares, capture=capture)
-    for rows in program.rows:
+    for rows in (rows for rows in program.rows for _ in range(repeats)):
         expected = program.observe(twin, twin, rows)
         virtual.products.clear()
         try:
@@ -35,6 +36,8 @@ def compare(program, devices):
         except CaptureError:
             return "refused"
         assert_same(actual, expected, TOLERANCE, f"{rows} rows")
+    if fxdp.report(net).graph_replays:
+        return "replayed"
     if not virtual.products[devices[1].index]:
         return "not spread"
     return "fully spread" if fxdp.report(net).spread == 1 else "partly spread"
@@ -110,6 +113,13 @@ def test_random_programs_match_one_device(devices, monkeypatch):
     outcomes = outcomes_of(programs(), devices, monkeypatch)
     assert outcomes["refused"] <= 0.3 * PROGRAMS, outcomes
     assert outcomes["fully spread"] >= 0.35 * PROGRAMS, outcomes
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_random_programs_under_cuda_graphs(devices, monkeypatch, simulated_graphs):
+    monkeypatch.setattr("fxdp.passes.codegen.regions._FEWEST_STAGES", 2)
+    outcomes = outcomes_of(programs(), devices, monkeypatch, functools.partial(compare, repeats=3))
+    assert outcomes["replayed"] >= 0.35 * PROGRAMS, outcomes
 
 
 @pytest.mark.filterwarnings("ignore")

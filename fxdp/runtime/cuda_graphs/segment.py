@@ -204,7 +204,7 @@ class Segment:
             value, static = inputs[position], self._inputs[position]
             copy_into(static, value.detach() if value.requires_grad else value)
             follow_edits(value, [static])
-            kept[position] = value if value.requires_grad else static
+            kept[position] = _with_history(static, value) if value.requires_grad else static
         self.stream.replay(self._forward, seed)
         return kept
 
@@ -235,6 +235,13 @@ def _noting_saved() -> Iterator[dict[int, tuple[torch.device, int]]]:
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         yield storages
+
+
+def _with_history(static: Tensor, value: Tensor) -> Tensor:
+    """The copy of ``value``, through which gradients reach it. The program may go on to overwrite ``value`` itself."""
+    alias = _torch.UNSAFE_VIEW(value, value.shape)
+    alias.data = static
+    return alias
 
 
 def _leaf(value: Any, requires_grad: bool) -> Any:
