@@ -17,6 +17,7 @@ from fxdp.passes.program import Pass, Program
 from fxdp.passes.rewrite.assertions import find_assertions, raise_on_the_host
 from fxdp.passes.rewrite.attention import choose_attention
 from fxdp.passes.rewrite.criterion import split_criterion
+from fxdp.passes.rewrite.grouped_products import split_grouped_products
 from fxdp.passes.rewrite.large_losses import cut_large_losses
 from fxdp.passes.rewrite.sync_batchnorm import sync_batchnorm
 from fxdp.reporting import Row
@@ -28,6 +29,7 @@ PIPELINE: list[Pass] = [
     choose_attention,
     split_criterion,
     sync_batchnorm,
+    split_grouped_products,
     analyse_batch,
     schedule_stages,
     raise_on_the_host,
@@ -36,7 +38,9 @@ PIPELINE: list[Pass] = [
     emit,
 ]
 # For `fxdp.DataParallel`, where a loss or a statistic is each shard's own.
-PER_SHARD: list[Pass] = [run for run in PIPELINE if run not in (split_criterion, sync_batchnorm)]
+PER_SHARD: list[Pass] = [
+    run for run in PIPELINE if run not in (split_criterion, sync_batchnorm, split_grouped_products)
+]
 
 
 def run_passes(program: Program, passes: list[Pass]) -> list[Row]:

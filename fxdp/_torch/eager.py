@@ -17,6 +17,7 @@ unflatten_tensors = find("torch._utils._unflatten_dense_tensors", Feature.EVERY_
 without_torch_function = find("torch._C.DisableTorchFunction", Feature.EVERY_FORM)
 next_node_number = find("torch._C._autograd._get_sequence_nr", Feature.EVERY_FORM)  # counts a thread's autograd nodes
 elementwise_kernel = find("torch.cuda.jiterator._create_jit_fn", Feature.GRAPH_FORM)
+grouped_mm = find("torch._grouped_mm", Feature.OPTIONAL)
 pack_padded_sequence = find("torch._pack_padded_sequence", Feature.OPTIONAL)
 without_autocast = find("torch._C._DisableAutocast", Feature.CUDA_GRAPHS, Feature.CHECK, Feature.VIRTUAL)
 is_transforming = find("torch._C._are_functorch_transforms_active", Feature.CUDA_GRAPHS, instead=lambda: False)

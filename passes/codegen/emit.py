@@ -1,6 +1,7 @@
 """Emit the data-parallel ``GraphModule``: scatter, replicas, criterion, gather."""
 
 import functools
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable
@@ -73,7 +74,8 @@ class _Emitter:
 
     def emit(self, regions: Regions) -> fx.GraphModule:
         stages = {plan: number for number, plan in enumerate(self._program.schedule.stages)}
-        for unit in self._program.schedule.units:
+        units = self._program.schedule.units
+        for unit, following in itertools.zip_longest(units, units[1:]):
             last = last_node(self._graph)
             if isinstance(unit, StagePlan):
                 self._emit_stage(unit, stages[unit])
@@ -85,10 +87,9 @@ class _Emitter:
             draws = any(self._analysis.traces[node].draws for node in nodes_of(unit))
             for meta in (Meta(node) for node in nodes_after(last) if node not in self._outside):
                 meta.joint_block, meta.region, meta.draws = block, regions.numbers.get(unit), draws
-            for node in nodes_of(unit) if regions.numbers else ():
-                if (
-                    node in self._analysis.gathered and not block and node not in self._handed_over
-                ):  # the region has ended
+            goes_on = unit in regions.numbers and regions.numbers[unit] == regions.numbers.get(following)
+            for node in nodes_of(unit) if regions.numbers and not goes_on else ():
+                if node in self._analysis.gathered and not block:  # the region has ended
                     self._whole_value(node)
         apply_modes(self._graph, {})
         join_rounds(self._root, self._graph, [self._step, self._split, self._state], self._written_state())

@@ -43,9 +43,12 @@ def find_regions(program: Program, ends_at_results: bool = False) -> Regions:
     if not is_worthwhile or any(Meta(node).across_processes for node in program.graph.nodes):
         return regions
     memory = _Memory(program)
-    inner = set() if ends_at_results else set(filter(memory.is_only_read, program.analysis.gathered))
-    for run in _capturable_runs(program, memory, program.analysis.gathered - inner):
-        if run and memory.can_be_copied(run):
+    gathered = program.analysis.gathered
+    inner = set() if ends_at_results else set(filter(memory.is_only_read, gathered))
+    ends = {node for node in gathered - inner if not memory.is_private(node)}
+    for longest in _capturable_runs(program, memory, units, ends):
+        runs = [longest] if memory.can_be_copied(longest) else _capturable_runs(program, memory, longest, gathered)
+        for run in filter(memory.can_be_copied, runs):
             regions.numbers |= dict.fromkeys(run, len(set(regions.numbers.values())))
             for unit in run:
                 regions.key.add(program, unit)
@@ -53,10 +56,10 @@ def find_regions(program: Program, ends_at_results: bool = False) -> Regions:
     return regions
 
 
-def _capturable_runs(program: Program, memory: "_Memory", ends: set[fx.Node]) -> list[list[Unit]]:
+def _capturable_runs(program: Program, memory: "_Memory", given: list[Unit], ends: set[fx.Node]) -> list[list[Unit]]:
     """Cut the units into runs, at what needs the host and after the nodes in ``ends``."""
     runs: list[list[Unit]] = [[]]
-    for _, group in itertools.groupby(program.schedule.units, lambda u: Meta(nodes_of(u)[0]).joint_block or id(u)):
+    for _, group in itertools.groupby(given, lambda u: Meta(nodes_of(u)[0]).joint_block or id(u)):
         units = list(group)
         is_gathered = [not ends.isdisjoint(nodes_of(unit)) for unit in units]
         fits = all(ReplayKey().add(program, unit) is None and not memory.is_users(unit) for unit in units)
@@ -64,7 +67,7 @@ def _capturable_runs(program: Program, memory: "_Memory", ends: set[fx.Node]) ->
             runs[-1] += units
         if not fits or any(is_gathered):
             runs.append([])
-    return [_trimmed(program, memory, run) for run in runs]
+    return list(filter(None, (_trimmed(program, memory, run) for run in runs)))
 
 
 def _trimmed(program: Program, memory: "_Memory", run: list[Unit]) -> list[Unit]:
@@ -76,7 +79,8 @@ def _trimmed(program: Program, memory: "_Memory", run: list[Unit]) -> list[Unit]
     if not (parallel := [index for index, unit in enumerate(run) if is_parallel(unit)]):
         return []
     first = next((index for index, unit in enumerate(run[: parallel[0]]) if memory.touches_buffer(unit)), parallel[0])
-    return run[first : parallel[-1] + 1]
+    trimmed = run[first : parallel[-1] + 1]
+    return trimmed if memory.can_be_copied(trimmed) else run  # the rest may make a tensor that it writes to
 
 
 class _Memory:
@@ -108,6 +112,10 @@ class _Memory:
         is_alone = self._outputs.intersection(self._holders[storage]) == {node}
         return is_alone and not self._writers.get(storage) and not Meta(node).joint_block
 
+    def is_private(self, node: fx.Node) -> bool:
+        """Whether the user gets neither this tensor nor an alias of it."""
+        return self._outputs.isdisjoint(self._holders[self._traces[node].result.storage]) and not Meta(node).joint_block
+
     def touches_buffer(self, unit: Unit) -> bool:
         return any(not self._updated.isdisjoint(self._traces[node].read) for node in nodes_of(unit))
 
@@ -121,6 +129,6 @@ class _Memory:
             elif root not in inside:
                 if not writers.isdisjoint(inside):
                     return False
-            elif not writers <= inside and root not in self._analysis.gathered:
+            elif not writers <= inside and root not in self._analysis.gathered.intersection(nodes_of(run[-1])):
                 return False
         return True

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
 from fxdp import _torch
@@ -45,7 +46,7 @@ class ReplayKey:
             sources = [*unit.weights, *unit.owned, *(feed.node for feed in unit.feeds)]
         else:
             sources = unit.all_input_nodes
-            for node in (unit, *sources):
+            for node in sources if _is_assignment_on_device(program, unit) else (unit, *sources):
                 is_on_device = analysis.traces[node].results and not _is_on_host(program, node)
                 (found.add_sizes if is_on_device else found.add_value)(node)
         held = [node for node in _behind_shared(program, sources) if node in program.held_in_place]
@@ -108,6 +109,13 @@ class _Dependencies:
 
 def _is_on_host(program: Program, node: fx.Node) -> bool:
     return any(value.device.type != program.devices[0].type for value in program.analysis.traces[node].results)
+
+
+def _is_assignment_on_device(program: Program, node: fx.Node) -> bool:
+    """Whether it is ``x[i] = y``, which has no result, with neither a mask nor a tensor on the host."""
+    trace, kind = program.analysis.traces[node], program.devices[0].type
+    is_plain = all(value.device.type == kind and value.dtype != torch.bool for value in trace.inputs.values())
+    return trace.result is None and bool(trace.written) and is_plain
 
 
 def _behind_shared(program: Program, nodes: list[fx.Node]) -> set[fx.Node]:

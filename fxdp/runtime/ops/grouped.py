@@ -1,0 +1,90 @@
+"""The product of rows with their group's matrix, as a mixture of experts takes it, without waiting for the device."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxdp import _torch
+
+_NATIVE_CAPABILITIES = (9, 10)  # elsewhere, and for other types than bfloat16, torch reads the offsets on the host
+
+
+def groups_of_rows(offsets: Tensor, rows: int) -> Tensor:
+    """Each row's group, from where the groups end. Rows after the last end get the number of groups."""
+    return torch.searchsorted(offsets, torch.arange(rows, dtype=offsets.dtype, device=offsets.device), right=True)
+
+
+def grouped_product(x: Tensor, matrices: Tensor, groups: Tensor) -> Tensor:
+    """``x[i] @ matrices[groups[i]]`` for each row. The ``groups`` are in ascending order."""
+    with _torch.without_autocast():
+        if _torch.is_fake(x):  # the shape, the dependencies and the multiply-adds
+            return x @ matrices[0] + groups[:, None].to(x.dtype)
+        starts = torch.searchsorted(groups.contiguous(), torch.arange(len(matrices) + 1, device=x.device))
+        is_half = x.is_cuda and x.dtype == torch.bfloat16
+        if is_half and torch.cuda.get_device_capability(x.device)[0] in _NATIVE_CAPABILITIES:
+            return F.grouped_mm(x, matrices, offs=starts[1:].int())
+        return _InTiles.apply(x, matrices, _Tiles.of(groups, starts))
+
+
+class _Tiles(NamedTuple):
+    """The rows in tiles of equal height, each of one group. Their number does not depend on the data.
+
+    Attributes:
+        owners: Each tile's group.
+        into: Each row's place among the tiles' rows. One without a group goes after them all.
+        out_of: The same, but one without a group gets the last place, which is always empty.
+    """
+
+    height: int
+    owners: Tensor
+    into: Tensor
+    out_of: Tensor
+
+    @classmethod
+    def of(cls, groups: Tensor, starts: Tensor) -> "_Tiles":
+        rows, count = len(groups), len(starts) - 1
+        height = max(1, rows // (2 * count))  # so the padding adds at most half
+        tiles = rows // height + count
+        firsts = F.pad(((starts.diff() + height - 1) // height).cumsum(0), (1, 0))
+        owners = torch.searchsorted(firsts[1:], torch.arange(tiles, device=groups.device), right=True)
+        places = (firsts * height - starts)[groups] + torch.arange(rows, device=groups.device)
+        into = places.masked_fill(groups == count, tiles * height)
+        return cls(height, owners.clamp(max=count - 1), into, into.clamp(max=tiles * height - 1))
+
+    def pad(self, x: Tensor) -> Tensor:
+        padded = x.new_zeros(len(self.owners) * self.height + 1, x.shape[1]).index_copy_(0, self.into, x)
+        return padded[:-1].view(len(self.owners), self.height, x.shape[1])
+
+    def multiply(self, padded: Tensor, matrices: Tensor) -> Tensor:
+        own = (
+            matrices.index_select(0, self.owners)
+            if matrices.stride(2) == 1
+            else matrices.mT.index_select(0, self.owners).mT
+        )
+        return torch.bmm(padded, own).flatten(0, 1).index_select(0, self.out_of)
+
+
+class _InTiles(torch.autograd.Function):
+    """Saves neither the padded rows nor each tile's matrix, which are larger than what they are made of."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrices: Tensor, tiles: _Tiles) -> Tensor:
+        ctx.save_for_backward(x, matrices, *tiles[1:])
+        ctx.height = tiles.height
+        return tiles.multiply(tiles.pad(x), matrices)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        x, matrices, *places = ctx.saved_tensors
+        tiles, of_matrices = _Tiles(ctx.height, *places), None
+        with _torch.without_autocast():
+            padded = tiles.pad(grad)
+            if ctx.needs_input_grad[1]:
+                is_transposed = matrices.stride(2) != 1  # the gradient takes the weight's layout
+                left, right = (padded, tiles.pad(x)) if is_transposed else (tiles.pad(x), padded)
+                total = grad.new_zeros(len(matrices), left.shape[2], right.shape[2])
+                total.index_add_(0, tiles.owners, torch.bmm(left.mT, right))
+                of_matrices = total.mT if is_transposed else total
+            return tiles.multiply(padded, matrices.mT) if ctx.needs_input_grad[0] else None, of_matrices, None
