@@ -213,9 +213,11 @@ class FakeRun:
             if not isinstance(trace.result, Value) or not trace.inputs:
                 continue
             is_written = trace.result.storage in written or not written.isdisjoint(trace.read)
+            # Under no_grad a copy needs no gradient, but a view says that it does.
+            drops_grad = not trace.result.requires_grad and any(value.requires_grad for value in trace.inputs.values())
             names = {op.name for op in trace.ops}
             if node.op == "call_method" and node.target in ("view", "view_as") and not is_written:
                 if trace.result.dtype == trace.inputs[node.args[0]].dtype and not node.kwargs:  # type: ignore[index]
                     node.target = "reshape" if node.target == "view" else "reshape_as"
-            elif is_written and "clone" in names and names <= {"clone", "view", "_unsafe_view"}:
+            elif (is_written or drops_grad) and "clone" in names and names <= {"clone", "view", "_unsafe_view"}:
                 Meta(node).must_copy = trace.result.storage not in trace.read and operator_name(node) != "clone"

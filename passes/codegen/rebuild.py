@@ -21,7 +21,9 @@ def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) 
     args, kwargs = fx.map_arg((node.args, node.kwargs), lookup)
     copy = graph.create_node(node.op, node.target, args, kwargs, node.name)  # type: ignore[arg-type]
     inherit(copy, node)
-    return graph.call_method("clone", (copy,)) if Meta(node).must_copy else copy
+    if Meta(node).must_copy:
+        inherit(copy := graph.call_method("clone", (copy,)), node)
+    return copy
 
 
 def last_node(graph: fx.Graph) -> fx.Node:

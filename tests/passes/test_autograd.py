@@ -311,3 +311,13 @@ def test_a_transform_around_the_net_runs_on_one_device(capture, name):
     model, x = model_of(layers)("cpu"), torch.randn(6, 4)
     with pytest.warns(fxdp.FxdpWarning, match="torch.func transform"):
         assert_same(transform(fxdp.parallelize(model, ["cpu"] * 2, capture=capture), x), transform(model, x))
+
+
+def test_a_reshape_under_no_grad_that_copies_the_batch_needs_no_gradient_on_a_shard_of_one_row(devices):
+    def forward(self, x):
+        hidden = self.a(x).tanh()
+        with torch.no_grad():
+            flat = hidden.transpose(0, 1).flatten(0, 1)
+        return self.b(hidden), flat
+
+    assert_trains_like_one_device(model_of(forward), devices, rows=(4,))
