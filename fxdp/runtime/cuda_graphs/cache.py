@@ -40,9 +40,8 @@ class CudaGraphCache:
         self._devices, self._most_bytes, self._weights = devices, most_bytes, weights
         self._pool: GraphPool | None = None
         self._recordings: dict[Hashable, Recording] = {}
-        self._shapes = weakref.WeakKeyDictionary[
-            GraphPlan, Counter[int]
-        ]()  # how many have reached each number of calls
+        # For each program, how many of its shapes have been seen once, and how many twice.
+        self._shapes = weakref.WeakKeyDictionary[GraphPlan, Counter[int]]()
         self._calls = self._blocked = self._last_overflow = self._past_replays = 0
         self._most_recordings, self._has_warned = MOST_RECORDINGS, False
         self._family = weakref.WeakSet([self])

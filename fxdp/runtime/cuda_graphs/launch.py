@@ -44,9 +44,8 @@ class ReplayStep(Step):
         self.is_capturing = not recording.stages
         self.stages = [] if self.is_capturing else recording.stages
         if self.is_capturing:
-            recording.is_rehearsed = recording.plan.rehearses or pool.rehearsed.get(recording.plan, 0) < len(
-                split.devices
-            )
+            is_new_to_a_stream = pool.rehearsed.get(recording.plan, 0) < len(split.devices)
+            recording.is_rehearsed = recording.plan.rehearses or is_new_to_a_stream
         self.backward_floor = math.inf
         for stream in self.streams.values():
             stream.claim()

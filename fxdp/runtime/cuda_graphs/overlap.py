@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -107,13 +107,7 @@ class GradientPacker:
         return None if grad is None else leaf  # autograd would hold on to the original until the end
 
     def _pack(self) -> None:
-        # One call is one kernel only for tensors of one type and layout.
-        groups = defaultdict(list)
-        for slot, grad in self._pending:
-            groups[slot.dtype, grad.dtype, slot.stride() == grad.stride()].append((slot, grad))
-        with torch.no_grad():
-            for pairs in groups.values():
-                _torch.copy_all([slot for slot, _ in pairs], [grad for _, grad in pairs])
+        copy_pairs(self._pending)
         self._pending = []
 
     def _complete(self, number: int) -> None:
@@ -125,6 +119,16 @@ class GradientPacker:
     def finish(self) -> None:
         for number in list(self._missing):
             self._complete(number)
+
+
+def copy_pairs(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Fill each first tensor from its second. One call is one kernel only for tensors of one type and layout."""
+    groups = defaultdict(list)
+    for target, source in pairs:
+        groups[target.dtype, source.dtype, target.stride() == source.stride()].append((target, source))
+    with torch.no_grad():
+        for group in groups.values():
+            _torch.copy_all([target for target, _ in group], [source for _, source in group])
 
 
 def leaves_behind(roots: Sequence[Tensor]) -> set[int]:

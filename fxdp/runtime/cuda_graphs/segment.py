@@ -14,7 +14,7 @@ from fxdp.devices.links import copy_into
 from fxdp.devices.naming import without_cached_casts
 from fxdp.errors import FxdpError
 from fxdp.runtime.buckets import is_plain
-from fxdp.runtime.cuda_graphs.overlap import ArrivingWeights, GradientPacker, leaves_behind
+from fxdp.runtime.cuda_graphs.overlap import ArrivingWeights, GradientPacker, copy_pairs, leaves_behind
 from fxdp.runtime.cuda_graphs.static_weights import ReplicaBucket, StaticWeights
 from fxdp.runtime.data_edits import follow_edits
 from fxdp.runtime.kept_draws import keeping_draws
@@ -131,10 +131,9 @@ class Segment:
 
     def keep_buffers(self, buffers: Shards) -> None:
         """From within the body, copy the buffers that it goes on to update, for a backward that runs it again."""
-        self.earlier_buffers = list(map(torch.empty_like, buffers)) if torch.is_grad_enabled() else []
-        for dtype in {copy.dtype for copy in self.earlier_buffers}:  # one call is one kernel only for one type
-            pairs = [pair for pair in zip(self.earlier_buffers, buffers, strict=True) if pair[0].dtype == dtype]
-            _torch.copy_all(*map(list, zip(*pairs, strict=True)))
+        if torch.is_grad_enabled():
+            self.earlier_buffers = list(map(torch.empty_like, buffers))
+            copy_pairs(zip(self.earlier_buffers, buffers, strict=True))
 
     def _find_saved(self, storages: Collection[int], groups: list[list[Tensor]], others: Sequence[Any]) -> None:
         def is_saved(value: Any) -> bool:
