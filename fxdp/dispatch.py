@@ -19,23 +19,16 @@ from fxdp.devices import collectives
 from fxdp.devices.links import send, send_all
 from fxdp.devices.naming import as_current
 from fxdp.errors import CaptureError, FxdpError
-from fxdp.graph_form import recomputation
-from fxdp.graph_form.executable import CompiledOnly, Request, refuse_effects
-from fxdp.graph_form.planner import Plan, Planner
-from fxdp.islands.interception import OneDevice, OutsideScope
-from fxdp.islands.lazy_functions import LazyFunctions
-from fxdp.islands.record import Record, namer
-from fxdp.islands.registry import Registry
-from fxdp.islands.scope import Scope
-from fxdp.model.method import Method, follow, require_method
-from fxdp.options import Options
-from fxdp.passes.analysis.work import LITTLE_SPREAD
-from fxdp.reporting import Report, Row
-from fxdp.reporting.outcome import Outcome, Warnings
-from fxdp.resources import Resources
-from fxdp.runtime.blame import add_note
-from fxdp.threaded.form import ReplicaForm
-from fxdp.threaded.generation import (
+from fxdp.forms.graph import recomputation
+from fxdp.forms.graph.executable import CompiledOnly, Request, refuse_effects
+from fxdp.forms.graph.planner import Plan, Planner
+from fxdp.forms.islands.interception import OneDevice, OutsideScope
+from fxdp.forms.islands.lazy_functions import LazyFunctions
+from fxdp.forms.islands.record import Record, namer
+from fxdp.forms.islands.registry import Registry
+from fxdp.forms.islands.scope import Scope
+from fxdp.forms.replica.form import ReplicaForm
+from fxdp.forms.replica.generation import (
     callbacks_in,
     decoded_tokens,
     generation_config,
@@ -45,6 +38,13 @@ from fxdp.threaded.generation import (
     what_couples_rows,
     whole_arguments,
 )
+from fxdp.model.method import Method, follow, require_method
+from fxdp.options import Options
+from fxdp.passes.analysis.work import LITTLE_SPREAD
+from fxdp.reporting import Report, Row
+from fxdp.reporting.outcome import Outcome, Warnings
+from fxdp.resources import Resources
+from fxdp.runtime.blame import add_note
 
 _ASKED_FOR = 'capture="eager"'
 _ONE_ROW = "the batch has a single row"

@@ -16,8 +16,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from fxdp import _torch
 from fxdp.errors import FxdpError
-from fxdp.graph_form import recomputation
-from fxdp.islands.interception import OutsideScope, stop_watching, watch_calls
+from fxdp.forms.graph import recomputation
+from fxdp.forms.islands.interception import OutsideScope, stop_watching, watch_calls
 from fxdp.model.location import other_device
 from fxdp.module import ParallelModule
 from fxdp.reporting.outcome import Warnings

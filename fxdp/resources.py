@@ -8,13 +8,13 @@ from torch import nn
 
 from fxdp import _torch
 from fxdp.concurrency.locks import ForkSafeLock
-from fxdp.decoding import Decoder
 from fxdp.errors import FxdpError
+from fxdp.forms.replica.launch import Replicas
+from fxdp.generation.decoder import Decoder
 from fxdp.reporting import Report
 from fxdp.reporting.outcome import Outcome
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.weight_store import WeightStore
-from fxdp.threaded.launch import Replicas
 
 
 class Resources:

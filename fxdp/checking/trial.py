@@ -20,7 +20,7 @@ from fxdp.checking.precision import HalfPrecisionWatch, coarsest
 from fxdp.checking.steps import StepResult, Values, backpropagate, is_inexact, leaves, on_host
 from fxdp.checking.twins import preserved, twin_of
 from fxdp.devices.naming import CPU, Autocast, as_current
-from fxdp.islands.interception import OneDevice
+from fxdp.forms.islands.interception import OneDevice
 from fxdp.model.references import References
 from fxdp.module import ParallelModule
 from fxdp.options import Options

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from fxdp import _torch
 from fxdp.devices.naming import CPU
+from fxdp.forms.replica.clone import Clone, ClonePlan
+from fxdp.forms.replica.watch import HolderWatch
 from fxdp.model import objects
 from fxdp.model.references import References
-from fxdp.threaded.clone import Clone, ClonePlan
-from fxdp.threaded.watch import HolderWatch
 
 # Replicas share these, but they change with use.
 _STATEFUL = (torch.Generator, random.Random, torch.jit.ScriptModule, itertools.count, bytearray)

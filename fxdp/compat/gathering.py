@@ -15,7 +15,7 @@ from fxdp.compat.devices import device_of
 from fxdp.devices.links import send
 from fxdp.devices.naming import DeviceLike
 from fxdp.errors import FxdpError, FxdpWarning
-from fxdp.threaded.joining import BY_PARTS, Joiner
+from fxdp.forms.replica.joining import BY_PARTS, Joiner
 
 
 class CannotGather(FxdpError, TypeError, ValueError):

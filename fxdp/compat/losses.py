@@ -19,12 +19,12 @@ from fxdp.concurrency.locks import ForkSafeLock
 from fxdp.devices.links import send_all
 from fxdp.devices.naming import as_current
 from fxdp.errors import FxdpError
-from fxdp.graph_form.planner import Planner
+from fxdp.forms.graph.planner import Planner
+from fxdp.forms.replica.criterion import loss_on_shards
+from fxdp.forms.replica.joining import OutputJoiner
 from fxdp.options import Options
 from fxdp.reporting.outcome import Warnings
 from fxdp.runtime.shards import Split, has_axis
-from fxdp.threaded.criterion import loss_on_shards
-from fxdp.threaded.joining import OutputJoiner
 
 _TARGET_NAME = re.compile(r"target|label|truth|^(y|gt)(_|$)")
 

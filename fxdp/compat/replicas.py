@@ -15,11 +15,11 @@ from fxdp.compat.devices import device_of, devices_of
 from fxdp.devices.naming import CPU, DeviceLike, accelerators, as_current, require_on
 from fxdp.devices.subclasses import has_own_class
 from fxdp.errors import FxdpError
+from fxdp.forms.replica.copies import ModelCopies
+from fxdp.forms.replica.launch import scripted_weights
+from fxdp.forms.replica.thread import wait_for
+from fxdp.forms.replica.workers import Workers, results_of
 from fxdp.runtime.blame import as_replica
-from fxdp.threaded.copies import ModelCopies
-from fxdp.threaded.launch import scripted_weights
-from fxdp.threaded.thread import wait_for
-from fxdp.threaded.workers import Workers, results_of
 
 Module = TypeVar("Module", bound=nn.Module)
 

@@ -12,16 +12,16 @@ from fxdp import tree
 from fxdp.arguments.call import Call, Slot
 from fxdp.compat.shard_graph import GraphDoesNotFit, ShardForm
 from fxdp.devices.naming import as_current, require_on
-from fxdp.graph_form.executable import Request
-from fxdp.graph_form.planner import Planner
+from fxdp.forms.graph.executable import Request
+from fxdp.forms.graph.planner import Planner
+from fxdp.forms.replica.form import ReplicaForm
+from fxdp.forms.replica.launch import scripted_weights
 from fxdp.model import objects
 from fxdp.options import Options
 from fxdp.reporting import Report
 from fxdp.reporting.outcome import Warnings
 from fxdp.resources import Resources
 from fxdp.runtime.shards import Sharded, Split, has_axis
-from fxdp.threaded.form import ReplicaForm
-from fxdp.threaded.launch import scripted_weights
 
 
 class ShardDispatcher:

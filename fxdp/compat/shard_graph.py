@@ -15,7 +15,7 @@ from fxdp.capture.inputs import program_for
 from fxdp.devices.links import send
 from fxdp.devices.naming import require_on
 from fxdp.errors import CaptureError
-from fxdp.graph_form.executable import Executable, GraphForm, Request
+from fxdp.forms.graph.executable import Executable, GraphForm, Request
 from fxdp.model.references import References
 from fxdp.options import Options
 from fxdp.passes import PER_SHARD, run_passes

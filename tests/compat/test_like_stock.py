@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import fxdp
-from fxdp.threaded import launch
+from fxdp.forms.replica import launch
 from tests.support.parity import assert_same, backward_from, gradients, layers, model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*scalar", "ignore:.*weight_norm")

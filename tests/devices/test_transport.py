@@ -10,7 +10,7 @@ from torch import nn
 import fxdp
 from fxdp import _torch
 from fxdp.devices import collectives, nccl_trial, transport
-from fxdp.graph_form.executable import GraphForm
+from fxdp.forms.graph.executable import GraphForm
 from tests.support.parity import assert_trains_like_one_device, layers, model_of
 
 LARGE = 2**24

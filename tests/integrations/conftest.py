@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fxdp.islands import costs
+from fxdp.forms.islands import costs
 
 
 @pytest.fixture(autouse=True)

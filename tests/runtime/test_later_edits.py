@@ -74,7 +74,7 @@ def test_with_cuda_graphs(graph_devices, monkeypatch, name, call, is_compared):
     if name == "BatchNorm first" and graph_devices[0].type != "cuda":
         pytest.skip("a simulated capture records BatchNorm's formula, which saves other tensors")
     monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 1 if is_compared else 2**20)
-    monkeypatch.setattr("fxdp.islands.costs.has_launch_cost", lambda device: False)
+    monkeypatch.setattr("fxdp.forms.islands.costs.has_launch_cost", lambda device: False)
     options = {"call": call, "rows": (7,) * 4, "capture": "auto", "tolerance": 1e-3}
     assert fxdp.report(assert_trains_like_one_device(build(name), graph_devices, **options)).graph_replays > 0
 
@@ -117,7 +117,7 @@ def test_a_late_backward_leaves_the_static_memory_of_the_next_call_alone(graph_d
         second.square().sum().backward()
         return third
 
-    monkeypatch.setattr("fxdp.islands.costs.has_launch_cost", lambda device: False)
+    monkeypatch.setattr("fxdp.forms.islands.costs.has_launch_cost", lambda device: False)
     assert_trains_like_one_device(model_of(forward), graph_devices, call=call, rows=(7,) * 4, capture="auto")
 
 

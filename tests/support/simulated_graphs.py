@@ -7,9 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fxdp import decoding
 from fxdp.devices import links
 from fxdp.devices.randomness import seeded
+from fxdp.generation import decoder
 from fxdp.runtime import weight_store
 from fxdp.runtime.cuda_graphs import cache, recording
 
@@ -128,7 +128,7 @@ class SimulatedJointStream(SimulatedStream):
 
 def simulate_graphs(setattr=setattr):
     """CUDA graphs on any device, with one bucket per weight."""
-    for module in (cache, recording, decoding):
+    for module in (cache, recording, decoder):
         setattr(module, "ReplicaStream", SimulatedStream)
     setattr(recording, "JointStream", SimulatedJointStream)
     setattr(recording, "can_span", lambda devices: True)

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from torch import fx
 
+from fxdp.forms.replica.launch import ThreadedReplica
 from fxdp.runtime.ops.batchnorm import batch_norm_over_shards
 from fxdp.runtime.stage import Broadcast, Replica
-from fxdp.threaded.launch import ThreadedReplica
 
 Kind = Literal["value", "transfer", "work"]
 

@@ -217,7 +217,7 @@ def test_one_hot_checks_its_classes():
 def test_each_use_on_gpus(graph_devices, monkeypatch, uses):
     if graph_devices[0].type != "cuda":
         pytest.skip("needs a GPU")
-    monkeypatch.setattr(fxdp.islands.costs, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(fxdp.forms.islands.costs, "_KEPT_BYTES", 0)
     for use in uses.values():
         two_nets(graph_devices, use)
     for use in AFTER_THE_LOSS.values():

@@ -10,8 +10,8 @@ from torch import nn
 
 from fxdp import _torch, tree
 from fxdp.capture.batchnorm import process_group_name
-from fxdp.graph_form.planner import Plan, Planner
-from fxdp.islands import costs
+from fxdp.forms.graph.planner import Plan, Planner
+from fxdp.forms.islands import costs
 from fxdp.options import Options
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.lazy.memory import Spreader

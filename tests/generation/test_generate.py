@@ -8,7 +8,7 @@ import transformers
 
 import fxdp
 from fxdp import virtual
-from fxdp.islands import costs
+from fxdp.forms.islands import costs
 from tests.support.parity import assert_same, tensors_in
 
 pytestmark = pytest.mark.filterwarnings("error::fxdp.FxdpWarning")

@@ -15,8 +15,8 @@ from fxdp.arguments.call import ITEMS
 from fxdp.arguments.packed import join_packed
 from fxdp.devices.links import send
 from fxdp.errors import FxdpError
+from fxdp.forms.replica.padding import follows_rows, lengths_differ, pad_to_longest
 from fxdp.runtime.shards import Split
-from fxdp.threaded.padding import follows_rows, lengths_differ, pad_to_longest
 
 AUTO: Any = "auto"
 BY_PARTS: Any = object()

@@ -12,12 +12,12 @@ from torch import Tensor
 from fxdp import _torch, tree
 from fxdp.devices.naming import as_current
 from fxdp.devices.streams import are_default_streams
-from fxdp.graph_form.batch_axes import island_call
-from fxdp.graph_form.executable import Declined, Executable, Request
-from fxdp.graph_form.planner import Planner
-from fxdp.islands import costs
-from fxdp.islands.interception import InIsland
-from fxdp.islands.registry import FunctionCall
+from fxdp.forms.graph.batch_axes import island_call
+from fxdp.forms.graph.executable import Declined, Executable, Request
+from fxdp.forms.graph.planner import Planner
+from fxdp.forms.islands import costs
+from fxdp.forms.islands.interception import InIsland
+from fxdp.forms.islands.registry import FunctionCall
 from fxdp.options import Options
 from fxdp.runtime.lazy import tensor as lazy
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from fxdp import _torch
 from fxdp.devices.subclasses import dressed_like, stripped
+from fxdp.forms.replica.watch import HolderWatch
 from fxdp.model import objects
 from fxdp.model.references import References
-from fxdp.threaded.watch import HolderWatch
 
 
 class ClonePlan:

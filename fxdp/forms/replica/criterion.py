@@ -10,8 +10,8 @@ from fxdp.arguments.call import Call, Slot
 from fxdp.arguments.stand_in import stand_in
 from fxdp.capture.entry import ReplicaOutput
 from fxdp.devices.links import send
-from fxdp.graph_form.executable import Request
-from fxdp.graph_form.planner import Planner
+from fxdp.forms.graph.executable import Request
+from fxdp.forms.graph.planner import Planner
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.shards import Sharded, Split
 

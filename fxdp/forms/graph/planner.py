@@ -17,8 +17,8 @@ from fxdp.capture.failures import CHANGE_THE_CODE, SwitchedOff, Uncaptured
 from fxdp.concurrency.interrupts import deferred_interrupt
 from fxdp.concurrency.locks import ONE_GRAPH_AT_A_TIME
 from fxdp.devices.redirect import Redirect
-from fxdp.graph_form.batch_axes import BatchSearch, OpenAxes, PoorSplit, other_guesses
-from fxdp.graph_form.executable import CompiledOnly, Declined, GraphForm, OperatorFailed, Request
+from fxdp.forms.graph.batch_axes import BatchSearch, OpenAxes, PoorSplit, other_guesses
+from fxdp.forms.graph.executable import CompiledOnly, Declined, GraphForm, OperatorFailed, Request
 from fxdp.options import Options
 
 _TRACES_PER_KIND = 10

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxdp
 from fxdp import virtual
-from fxdp.islands import costs
+from fxdp.forms.islands import costs
 from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, labelled, layers, model_of
 
 pytestmark = pytest.mark.filterwarnings("error::fxdp.FxdpWarning")

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from fxdp import _torch
-from fxdp.graph_form import recomputation
-from fxdp.graph_form.batch_axes import island_call
-from fxdp.graph_form.executable import Declined, Executable, Request, refuse_effects
-from fxdp.graph_form.planner import Plan
-from fxdp.islands import costs
-from fxdp.islands.interception import InIsland, OneDevice
-from fxdp.islands.record import Record
-from fxdp.islands.registry import GRAPHED_CALLS, FunctionCall, ModuleCall, Registry, Site
+from fxdp.forms.graph import recomputation
+from fxdp.forms.graph.batch_axes import island_call
+from fxdp.forms.graph.executable import Declined, Executable, Request, refuse_effects
+from fxdp.forms.graph.planner import Plan
+from fxdp.forms.islands import costs
+from fxdp.forms.islands.interception import InIsland, OneDevice
+from fxdp.forms.islands.record import Record
+from fxdp.forms.islands.registry import GRAPHED_CALLS, FunctionCall, ModuleCall, Registry, Site
 from fxdp.passes.analysis.work import Work
 from fxdp.runtime.data_edits import DataEdits
 from fxdp.runtime.ops import recurrent

@@ -13,10 +13,10 @@ from fxdp import _torch
 from fxdp.arguments.call import Call
 from fxdp.devices.links import send
 from fxdp.errors import FxdpError
+from fxdp.forms.replica.clone import Clone
+from fxdp.forms.replica.watch import HolderWatch
 from fxdp.model import objects
 from fxdp.model.references import References
-from fxdp.threaded.clone import Clone
-from fxdp.threaded.watch import HolderWatch
 
 
 class TensorWatch:

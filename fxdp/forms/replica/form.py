@@ -10,7 +10,12 @@ from torch import Tensor, fx, nn
 
 from fxdp import _torch, tree
 from fxdp.arguments.call import ITEMS, Call
-from fxdp.graph_form.planner import Planner
+from fxdp.forms.graph.planner import Planner
+from fxdp.forms.replica.copies import ModelCopies
+from fxdp.forms.replica.criterion import loss_on_shards
+from fxdp.forms.replica.generation import GeneratedJoiner, first_token, generation_config, without_compilation
+from fxdp.forms.replica.joining import AUTO, OutputJoiner
+from fxdp.forms.replica.launch import Replicas, ThreadedLaunch, ThreadedReplica
 from fxdp.options import Options
 from fxdp.passes.normalize.lower_attributes import attribute_rows
 from fxdp.passes.normalize.lower_bound_methods import method_rows
@@ -18,11 +23,6 @@ from fxdp.reporting import Row
 from fxdp.reporting.outcome import Outcome, Warnings
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.shards import Split
-from fxdp.threaded.copies import ModelCopies
-from fxdp.threaded.criterion import loss_on_shards
-from fxdp.threaded.generation import GeneratedJoiner, first_token, generation_config, without_compilation
-from fxdp.threaded.joining import AUTO, OutputJoiner
-from fxdp.threaded.launch import Replicas, ThreadedLaunch, ThreadedReplica
 
 _TOKEN_TYPES = (torch.int32, torch.int64)
 

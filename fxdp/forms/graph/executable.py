@@ -18,7 +18,7 @@ from fxdp.capture.tracer import Tracer
 from fxdp.devices.links import copy_into
 from fxdp.devices.redirect import Redirect
 from fxdp.errors import CaptureError
-from fxdp.graph_form.recomputation import is_checkpointed
+from fxdp.forms.graph.recomputation import is_checkpointed
 from fxdp.model.references import References
 from fxdp.options import Options
 from fxdp.passes import PIPELINE, run_passes

@@ -7,8 +7,8 @@ import torch
 import transformers as hf
 
 import fxdp
-from fxdp.decoding import step
-from fxdp.islands import costs
+from fxdp.forms.islands import costs
+from fxdp.generation import step
 from tests.support.parity import assert_same
 from tests.support.simulated_graphs import Tape
 

@@ -8,20 +8,20 @@ from torch import Tensor, nn
 
 from fxdp import _torch, tree
 from fxdp.devices.links import send
+from fxdp.forms.replica.carried import CarriedState
+from fxdp.forms.replica.clone import Clone, ClonePlan, shallow_copy
+from fxdp.forms.replica.joining import StoredJoiner
+from fxdp.forms.replica.lost_writes import BackwardHookWatch, TensorWatch, differs
+from fxdp.forms.replica.merging import MergeAfterForward, written_keys
+from fxdp.forms.replica.opaque_state import OpaqueState, OpaqueStateCall
+from fxdp.forms.replica.shared_writes import SharedWrites
+from fxdp.forms.replica.sharing import share_plain_objects
+from fxdp.forms.replica.watch import HolderWatch
 from fxdp.model import objects
 from fxdp.model.references import References
 from fxdp.runtime.broadcast import broadcast
 from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.shards import Split
-from fxdp.threaded.carried import CarriedState
-from fxdp.threaded.clone import Clone, ClonePlan, shallow_copy
-from fxdp.threaded.joining import StoredJoiner
-from fxdp.threaded.lost_writes import BackwardHookWatch, TensorWatch, differs
-from fxdp.threaded.merging import MergeAfterForward, written_keys
-from fxdp.threaded.opaque_state import OpaqueState, OpaqueStateCall
-from fxdp.threaded.shared_writes import SharedWrites
-from fxdp.threaded.sharing import share_plain_objects
-from fxdp.threaded.watch import HolderWatch
 
 
 class ModelCopies:

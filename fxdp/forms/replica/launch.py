@@ -14,18 +14,18 @@ from fxdp.arguments.call import Call
 from fxdp.devices.randomness import generator_of, separate_generators
 from fxdp.devices.redirect import EagerRedirect
 from fxdp.errors import FxdpError
+from fxdp.forms.replica.copies import ModelCopies
+from fxdp.forms.replica.joining import StoredJoiner
+from fxdp.forms.replica.lost_writes import ArgumentWatch
+from fxdp.forms.replica.sync_batchnorm import SyncBatchNorm, diverged
+from fxdp.forms.replica.thread import PendingResult, wait_for
+from fxdp.forms.replica.turns import Abandoned, Turns
+from fxdp.forms.replica.workers import Workers, results_of
 from fxdp.model.method import follow
 from fxdp.options import Options
 from fxdp.runtime.blame import BackwardBlame, add_note
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.shards import Split
-from fxdp.threaded.copies import ModelCopies
-from fxdp.threaded.joining import StoredJoiner
-from fxdp.threaded.lost_writes import ArgumentWatch
-from fxdp.threaded.sync_batchnorm import SyncBatchNorm, diverged
-from fxdp.threaded.thread import PendingResult, wait_for
-from fxdp.threaded.turns import Abandoned, Turns
-from fxdp.threaded.workers import Workers, results_of
 
 Calls = Sequence[Call]
 

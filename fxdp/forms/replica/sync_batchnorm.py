@@ -9,9 +9,9 @@ from torch.overrides import TorchFunctionMode
 
 from fxdp.devices.links import send
 from fxdp.errors import FxdpError
+from fxdp.forms.replica.turns import Turns
 from fxdp.runtime.ops.batchnorm import training_arguments
 from fxdp.runtime.ops.batchnorm_kernels import Formula
-from fxdp.threaded.turns import Turns
 
 _FIX = "Pass sync_batchnorm=False to use each shard's own statistics."
 

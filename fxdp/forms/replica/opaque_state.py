@@ -7,10 +7,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from fxdp.forms.replica.clone import Clone
+from fxdp.forms.replica.watch import HolderWatch
 from fxdp.model import objects
 from fxdp.model.references import References
-from fxdp.threaded.clone import Clone
-from fxdp.threaded.watch import HolderWatch
 
 _MOST_ARRAYS = 32  # more, or longer ones than a container may be, are data that all replicas share
 

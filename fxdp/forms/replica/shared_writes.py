@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from fxdp import tree
 from fxdp.devices.links import copy_into, send
+from fxdp.forms.replica.clone import Clone
+from fxdp.forms.replica.lost_writes import TensorWatch
+from fxdp.forms.replica.merging import assigned_keys, merge
+from fxdp.forms.replica.watch import HolderWatch
 from fxdp.model import objects
 from fxdp.model.objects import ABSENT
 from fxdp.runtime.shards import Split
-from fxdp.threaded.clone import Clone
-from fxdp.threaded.lost_writes import TensorWatch
-from fxdp.threaded.merging import assigned_keys, merge
-from fxdp.threaded.watch import HolderWatch
 
 
 class SharedWrites:

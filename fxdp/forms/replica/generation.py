@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from fxdp import _torch, tree
 from fxdp.arguments.call import Call
 from fxdp.errors import FxdpError
+from fxdp.forms.replica.joining import BY_PARTS, Joiner, are_equal
+from fxdp.forms.replica.padding import follows_rows, lengths_differ, pad_to_longest
 from fxdp.model.method import follow
 from fxdp.runtime.shards import Split
-from fxdp.threaded.joining import BY_PARTS, Joiner, are_equal
-from fxdp.threaded.padding import follows_rows, lengths_differ, pad_to_longest
 
 # These get the batch at each step, and may tell its rows by their number or keep state.
 _CALLBACKS = (

@@ -13,9 +13,9 @@ import torch
 from fxdp import _torch
 from fxdp.devices.naming import Autocast, as_current
 from fxdp.devices.streams import CallerStreams
+from fxdp.forms.replica.thread import PendingResult, Worker, stop_all
+from fxdp.forms.replica.turns import Abandoned
 from fxdp.runtime.blame import blame
-from fxdp.threaded.thread import PendingResult, Worker, stop_all
-from fxdp.threaded.turns import Abandoned
 
 
 class Workers:

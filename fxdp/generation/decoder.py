@@ -13,8 +13,8 @@ from torch import nn
 
 from fxdp import _torch
 from fxdp.concurrency.locks import ONE_GRAPH_AT_A_TIME
-from fxdp.decoding.step import StepGraph, can_be_static
-from fxdp.islands.interception import Replacing
+from fxdp.forms.islands.interception import Replacing
+from fxdp.generation.step import StepGraph, can_be_static
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.segment import capturable
 

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from fxdp import tree
+from fxdp.forms.replica.clone import Clone
 from fxdp.model import objects
 from fxdp.model.references import References
 from fxdp.runtime.shards import Split, has_rows
-from fxdp.threaded.clone import Clone
 
 Axes = dict[tree.Path, int]
 
