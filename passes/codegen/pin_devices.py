@@ -1,13 +1,10 @@
 """Pin devices: one copy of each stage per device, in which every device that the code names is that one."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from fxdp import _torch
-from fxdp.errors import FxdpWarning
 from fxdp.passes.codegen.stage_body import StageBody
 from fxdp.passes.meta import Meta
 from fxdp.passes.normalize.open_blocks import close_blocks
@@ -21,10 +18,6 @@ NAME = "pin devices"
 
 def pin_devices(program: Program) -> list[Row]:
     home, rows = program.devices[0], []
-    if program.inductor and (absent := _torch.missing(_torch.Feature.INDUCTOR)):
-        program.inductor = False
-        message = f"{_torch.lack(absent)}, so compile=True has no effect. {_torch.OTHER_VERSIONS}."
-        warnings.warn(message, FxdpWarning, stacklevel=2)
     for plan in program.schedule.stages:
         graph = StageBody(program, plan).graph
         # Inductor would not repeat the random numbers of a checkpointed block.

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from fxdp import _torch
 from fxdp.passes.analysis.facts import symbols_in
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.codegen.stages import StagePlan, Unit, nodes_of
@@ -61,9 +60,7 @@ class ReplayKey:
 def replay_key(program: Program) -> ReplayKey:
     """The key for a CUDA graph of each stage on each replica."""
     key = ReplayKey()
-    if absent := _torch.missing(_torch.Feature.CUDA_GRAPHS):
-        key.obstacle = "model", _torch.lack(absent)
-    elif collectives := list(filter(program.analysis.is_collective, program.schedule.units)):
+    if collectives := list(filter(program.analysis.is_collective, program.schedule.units)):
         key.obstacle = location(nodes_of(collectives[0])[0]), "an exchange of statistics"
     else:
         key.obstacle = _write_across_stages(program)

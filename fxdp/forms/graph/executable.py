@@ -110,7 +110,7 @@ class Executable:
         self._only_scattered = [all(user.target == "scatter" for user in node.users) for node in placeholders]
         key = replay_key(program)
         self._regions = self._shorter_regions = Regions()
-        if options.cuda_graphs and not _torch.missing(_torch.Feature.CUDA_GRAPHS):
+        if options.cuda_graphs:
             self._regions = self._shorter_regions = find_regions(program)
         if self._regions.intermediates:
             self._shorter_regions = find_regions(program, ends_at_results=True)
