@@ -1,7 +1,6 @@
 """Choosing the form of each call, before any of the user's code has run."""
 
 import functools
-import math
 import re
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -28,16 +27,7 @@ from fxdp.forms.islands.record import Record, namer
 from fxdp.forms.islands.registry import Registry
 from fxdp.forms.islands.scope import Scope
 from fxdp.forms.replica.form import ReplicaForm
-from fxdp.forms.replica.generation import (
-    callbacks_in,
-    decoded_tokens,
-    generation_config,
-    is_decoding_loop,
-    tokens_per_step,
-    unknown_code,
-    what_couples_rows,
-    whole_arguments,
-)
+from fxdp.generation.policy import SHORT_STEPS, GenerationPolicy, is_short_step
 from fxdp.model.method import Method, follow, require_method
 from fxdp.options import Options
 from fxdp.passes.analysis.work import LITTLE_SPREAD
@@ -48,7 +38,6 @@ from fxdp.runtime.blame import add_note
 
 _ASKED_FOR = 'capture="eager"'
 _ONE_ROW = "the batch has a single row"
-_SHORT_STEPS = "its decoding steps have too little work to pay for launching them on each device"
 
 
 class Dispatcher:
@@ -61,20 +50,16 @@ class Dispatcher:
         self._callee = Method(model, method) if method else model
         self._home = options.devices[0]
         self._resources = resources or Resources(model, options.devices, options.max_graph_bytes)
-        config = generation_config(model, method)
-        in_dims = options.in_dims if config is None else {**whole_arguments(config), **options.in_dims}
-        target_key = None if options.criterion is None else options.target_key
-        self._roles = Roles(self._callee, options.dim, in_dims, target_key, is_strict=options.capture == "eager")
         self._warnings = Warnings(f" {self._where_options_go}" if method and options.capture == "eager" else "")
+        self._generation = GenerationPolicy(model, method, options, self._resources.decoder, self._warnings)
+        in_dims, target_key = self._generation.in_dims, None if options.criterion is None else options.target_key
+        self._roles = Roles(self._callee, options.dim, in_dims, target_key, is_strict=options.capture == "eager")
         self._planner = Planner(options)
         is_lazy = options.lazy_results and not _torch.missing(_torch.Feature.LAZY_TENSORS)
         self._spreader = LazyFunctions(options) if is_lazy else None
         self._islands = Registry(options, self._resources.graphs, self._resources.weights, self._spreader)
         self._replica_form = ReplicaForm(self._resources.replicas, options, self._warnings, method)
-        self._is_transformers_generate = config is not None
-        self._is_loop = options.capture == "auto" and is_decoding_loop(model, method)
         self._may_be_lazy = True
-        self._too_many_tokens = math.inf  # in a step of a decoding loop that has not fitted on the first device
         self._methods: dict[str, Dispatcher] = {}
         self._has_devices = False
 
@@ -150,13 +135,13 @@ class Dispatcher:
 
     def _dispatch(self, call: Call) -> Any:
         if reason := self._why_single(call):
-            return self._run_single(call, reason)
+            return self.run_single(call, reason)
         if self.options.capture == "eager":
-            return self._run_replicas(call, _ASKED_FOR)
+            return self.run_replicas(call, _ASKED_FOR)
         if call.rows == 1:
-            return self._run_islands(call, _ONE_ROW)
-        if self._is_loop:
-            return self._run_loop(call)
+            return self.run_islands(call, _ONE_ROW)
+        if self._generation.is_loop:
+            return self._generation.run(call, self, self._islands)
         if self._resources.outcome is None and call.rows >= len(self.options.devices):
             collectives.expect(self.model.parameters(), tuple(self.options.devices))
         request = Request(self._callee, call, self._resources.graphs, self._resources.weights)
@@ -165,10 +150,10 @@ class Dispatcher:
         if plan.error is not None:
             return self._run_again(call, plan)
         if plan.runs_once or plan.is_off:
-            return self._run_single(call, f"{plan.failure}{f'. {plan.fix}' * plan.blames_torch}")
+            return self.run_single(call, f"{plan.failure}{f'. {plan.fix}' * plan.blames_torch}")
         if plan.failure:
             try:
-                return self._run_islands(call, plan.failure)
+                return self.run_islands(call, plan.failure)
             except Exception as error:
                 if not isinstance(error, _torch.StopRecomputation):
                     self._planner.forget(request)
@@ -208,15 +193,11 @@ class Dispatcher:
             self._may_be_lazy = False
         if _torch.is_transforming():
             return "a torch.func transform cannot follow fxdp's copies. Take gradients with torch.autograd instead"
-        if is_eager and (name := self._callback(call)):
+        if is_eager and (name := self._generation.callback(call)):
             return f"{name} may keep state. If all shards can share it, pass in_dims={{{name!r}: None}}"
         return None
 
-    def _callback(self, call: Call) -> str | None:
-        given = callbacks_in(call) if self._is_transformers_generate else []
-        return next((name for name in given if name not in self.options.in_dims), None)
-
-    def _run_single(self, call: Call, reason: str, redirects: bool = True) -> Any:
+    def run_single(self, call: Call, reason: str, redirects: bool = True) -> Any:
         call = call.to(self._home)
         with self._eager_redirect() if redirects else nullcontext():
             output = _torch.uncompiled(self._callee)(*call.args, **call.kwargs)
@@ -230,7 +211,7 @@ class Dispatcher:
         Plain Python stops at the line that fails, and runs the handlers that the graph does not hold.
         """
         try:
-            return self._run_single(call, str(plan.failure))
+            return self.run_single(call, str(plan.failure))
         except Exception as error:
             for note in getattr(plan.error, "__notes__", ()) if type(error) is type(plan.error) else ():
                 add_note(error, note)
@@ -290,9 +271,9 @@ class Dispatcher:
     def _in_scope(self, scope: Scope) -> AbstractContextManager:
         return scope if len(self.options.devices) > 1 else self._eager_redirect()
 
-    def _run_islands(self, call: Call, reason: str) -> Any:
+    def run_islands(self, call: Call, reason: str) -> Any:
         if len(self.options.devices) < 2:
-            return self._run_single(call, reason)
+            return self.run_single(call, reason)
         call, root = call.to(self._home), follow(self.model, self._method)
         scope = Scope(self._islands, root)
         scope.record.opened[id(root)] = root, reason
@@ -321,9 +302,9 @@ class Dispatcher:
         """Whether `call_part` could spread anything of ``part``."""
         if len(self.options.devices) < 2 or self._islands.module_site(part).planner is None:
             return False
-        if (tokens := decoded_tokens(kwargs)) is None or self._islands.pays_to_decode(part, tokens):
+        if not is_short_step(part, kwargs, self._islands):
             return True
-        self._show(self._islands_outcome(Record(), _SHORT_STEPS))
+        self._show(self._islands_outcome(Record(), SHORT_STEPS))
         return False
 
     def _islands_outcome(self, record: Record, reason: str) -> Outcome:
@@ -343,32 +324,11 @@ class Dispatcher:
 
     # --- The replica form ---
 
-    def _run_loop(self, call: Call) -> Any:
-        """Run a decoding loop, per shard only if that changes nothing. A trace would unroll it."""
-        reason = f"{self._method} is a loop, which a trace would have to unroll"
-        if not self._is_transformers_generate or call.rows < 2:
-            return self._run_islands(call, reason)
-        unknown = self._callback(call) or unknown_code(self.model, self._method)
-        coupling = unknown or what_couples_rows(self.model, self._method, call)
-        tokens = tokens_per_step(self.model, self._method, call)
-        if not self._islands.pays_to_decode(self.model, tokens) and (coupling or tokens < self._too_many_tokens):
-            owner = follow(self.model, self._method.rpartition(".")[0])
-            replays = self.options.cuda_graphs and not unknown
-            try:
-                with self._resources.decoder.replaying(owner) if replays else nullcontext():
-                    return self._run_single(call, _SHORT_STEPS, redirects=bool(unknown))
-            except torch.OutOfMemoryError:
-                if coupling:
-                    raise
-                self._too_many_tokens = tokens
-        if coupling is None:
-            return self._run_replicas(call, reason)
-        return self._run_islands(call, f"{reason}, and with {coupling} its rows may not be independent")
-
-    def _run_replicas(self, call: Call, reason: str) -> Any:
-        step = self._replica_form.step(call, self._apply_criterion, self._planner, self._resources.graphs)
+    def run_replicas(self, call: Call, reason: str) -> Any:
+        call, join = self._generation.for_replicas(call), self._generation.join
+        step = self._replica_form.step(call, self._apply_criterion, join, self._planner, self._resources.graphs)
         if names := self._replica_form.copies.lazy_names():  # a layer that was put in later
-            return self._run_single(call, _uninitialized(names[0]))
+            return self.run_single(call, _uninitialized(names[0]))
         outcome = self._replica_form.outcome(reason, len(step.split.devices), bool(call.target_key))
         self._show(outcome)
         try:

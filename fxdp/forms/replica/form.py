@@ -13,9 +13,9 @@ from fxdp.arguments.call import ITEMS, Call
 from fxdp.forms.graph.planner import Planner
 from fxdp.forms.replica.copies import ModelCopies
 from fxdp.forms.replica.criterion import loss_on_shards
-from fxdp.forms.replica.generation import GeneratedJoiner, first_token, generation_config, without_compilation
-from fxdp.forms.replica.joining import AUTO, OutputJoiner
+from fxdp.forms.replica.joining import OutputJoiner
 from fxdp.forms.replica.launch import Replicas, ThreadedLaunch, ThreadedReplica
+from fxdp.forms.replica.padding import first_token
 from fxdp.options import Options
 from fxdp.passes.normalize.lower_attributes import attribute_rows
 from fxdp.passes.normalize.lower_bound_methods import method_rows
@@ -25,6 +25,8 @@ from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.shards import Split
 
 _TOKEN_TYPES = (torch.int32, torch.int64)
+# Joins the shards' outputs by a library's conventions. It returns ``NotImplemented`` if they do not apply.
+Join = Callable[[Call, Split, Sequence[Any]], Any]
 
 
 class ReplicaForm:
@@ -40,12 +42,12 @@ class ReplicaForm:
         return self.replicas.copies
 
     def step(
-        self, call: Call, whole: Callable[[Any, Any], Any], planner: Planner, cuda_graphs: CudaGraphCache
+        self, call: Call, whole: Callable[[Any, Any], Any], join: Join, planner: Planner, cuda_graphs: CudaGraphCache
     ) -> "ReplicaStep":
         self.copies.update()
         least = 1 if self.options.syncs_replica_form else self.copies.least_rows
         split = Split.of(call.rows, self.options.devices, self.options.shares, least)
-        return ReplicaStep(self, call, split, whole, planner, cuda_graphs)
+        return ReplicaStep(self, call, split, whole, join, planner, cuda_graphs)
 
     def launch(self, split: Split, call: Call, shards: Sequence[Call]) -> ThreadedLaunch:
         """Copy the weights to the replicas, ready to run ``shards``, which were cut from ``call``."""
@@ -78,10 +80,11 @@ class ReplicaStep:
         call: Call,
         split: Split,
         whole: Callable,
+        join: Join,
         planner: Planner,
         cuda_graphs: CudaGraphCache,
     ) -> None:
-        self.split, self._cuda_graphs = split, cuda_graphs
+        self.split, self._cuda_graphs, self._join_known = split, cuda_graphs, join
         self._form, self._call, self._whole, self._planner = form, call, whole, planner
         self._output: list[Any] = []
         self._launch: ThreadedLaunch | None = None
@@ -94,8 +97,7 @@ class ReplicaStep:
                 self._launch.close()
 
     def scatter(self) -> list[Call]:
-        config = generation_config(self._form.replicas.model, self._form.method)
-        return (self._call if config is None else without_compilation(self._call, config)).scatter(self.split)
+        return self._call.scatter(self.split)
 
     def broadcast(self, shards: Sequence[Call]) -> ThreadedLaunch:
         self._launch = self._form.launch(self.split, self._call, shards)
@@ -117,11 +119,10 @@ class ReplicaStep:
         return self._output[0]
 
     def _join(self, outputs: Sequence[Any], defer: Callable | None = None) -> Any:
-        form, has_items = self._form, any(slot.role == ITEMS for slot in self._call.slots)
-        options, config = form.options, generation_config(form.replicas.model, form.method)
-        if config is not None and options.out_dims == AUTO and GeneratedJoiner.knows(outputs[0]):
-            generated = GeneratedJoiner(config, self._call, self.split, options.pad_value, form.warnings.once)
-            return generated.join_outputs(outputs)
+        if (joined := self._join_known(self._call, self.split, outputs)) is not NotImplemented:
+            return joined
+        form, options = self._form, self._form.options
+        has_items = any(slot.role == ITEMS for slot in self._call.slots)
         state, pad_value = form.copies.references, self._pad_value(outputs[0])
         joiner = OutputJoiner(
             self.split, options.dim, has_items, state, form.output_axes, defer, pad_value, options.out_dims

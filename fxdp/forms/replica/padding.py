@@ -1,6 +1,7 @@
 """Bringing the replicas' sequences to one length."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,3 +43,8 @@ def pad_to_longest(parts: Sequence[Tensor], axis: int, value: float, name: str) 
         return F.pad(part, [width for count in reversed(missing) for width in (0, count)], value=value)
 
     return [pad(part) for part in parts]
+
+
+def first_token(tokens: Any) -> int | None:
+    """The first of some token ids, which come as a number, a list or a tensor."""
+    return None if tokens is None else next(iter(torch.as_tensor(tokens).flatten().tolist()), None)
