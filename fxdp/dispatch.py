@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
@@ -19,7 +20,8 @@ from fxdp.devices.links import send, send_all
 from fxdp.devices.naming import as_current
 from fxdp.errors import CaptureError, FxdpError
 from fxdp.forms.graph import recomputation
-from fxdp.forms.graph.executable import CompiledOnly, Request, refuse_effects
+from fxdp.forms.graph.executable import CompiledOnly, GraphForm, Request, refuse_effects
+from fxdp.forms.graph.per_shard import GraphDoesNotFit, ShardForm, first_shards_request
 from fxdp.forms.graph.planner import Plan, Planner
 from fxdp.forms.islands.interception import OneDevice, OutsideScope
 from fxdp.forms.islands.lazy_functions import LazyFunctions
@@ -35,26 +37,36 @@ from fxdp.reporting import Report, Row
 from fxdp.reporting.outcome import Outcome, Warnings
 from fxdp.resources import Resources
 from fxdp.runtime.blame import add_note
+from fxdp.runtime.shards import Split
 
 _ASKED_FOR = 'capture="eager"'
 _ONE_ROW = "the batch has a single row"
 
 
 class Dispatcher:
-    """Serves the calls of one parallel module, one at a time. Each further method gets a dispatcher of its own."""
+    """Serves the calls of one parallel module, one at a time. Each further method gets a dispatcher of its own.
+
+    Args:
+        like_stock: It serves a `DataParallel`, whose replicas each see one shard and whose calls go to `call_shards`.
+    """
 
     def __init__(
-        self, model: nn.Module, options: Options, method: str = "", resources: Resources | None = None
+        self,
+        model: nn.Module,
+        options: Options,
+        method: str = "",
+        resources: Resources | None = None,
+        like_stock: bool = False,
     ) -> None:
         self.model, self.options, self._method = model, options, method
         self._callee = Method(model, method) if method else model
         self._home = options.devices[0]
-        self._resources = resources or Resources(model, options.devices, options.max_graph_bytes)
+        self._resources = resources or Resources(model, options.devices, options.max_graph_bytes, like_stock)
         self._warnings = Warnings(f" {self._where_options_go}" if method and options.capture == "eager" else "")
         self._generation = GenerationPolicy(model, method, options, self._resources.decoder, self._warnings)
         in_dims, target_key = self._generation.in_dims, None if options.criterion is None else options.target_key
         self._roles = Roles(self._callee, options.dim, in_dims, target_key, is_strict=options.capture == "eager")
-        self._planner = Planner(options)
+        self._planner = Planner(options, ShardForm if like_stock else GraphForm)
         is_lazy = options.lazy_results and not _torch.missing(_torch.Feature.LAZY_TENSORS)
         self._spreader = LazyFunctions(options) if is_lazy else None
         self._islands = Registry(options, self._resources.graphs, self._resources.weights, self._spreader)
@@ -128,6 +140,31 @@ class Dispatcher:
         if self.options.output_device == self._home:
             return result
         return tree.map_leaves(self._to_output_device, result)
+
+    def call_shards(self, shards: Sequence[Call]) -> list[Any]:
+        """Run each replica on its own arguments, and return their outputs. Both forms give the same results here."""
+        split = Split(self.options.devices[: len(shards)], tuple(shard.rows for shard in shards))
+        with self._resources.lock, as_current(self._home):
+            request = None
+            try:
+                request = first_shards_request(self.model, shards, split, self.options.dim)
+                request.graphs, request.weights = self._resources.graphs, self._resources.weights
+                outputs, plan = self._planner.run(request)
+                reason = plan.failure
+                if plan.blames_torch:
+                    self._warnings.once("torch", f"fxdp uses the slower replica form: {reason}. {plan.fix}.")
+            except GraphDoesNotFit as error:
+                reason = str(error)
+            if request and reason is None:
+                self._show(request.outcome or self._latest)
+                return outputs
+            self._show(self._replica_form.outcome(str(reason), len(shards), False))
+            try:
+                return self._replica_form.run_shards(split, shards)
+            except Exception:
+                if request:
+                    self._planner.forget(request)  # the fault may lie in this batch alone
+                raise
 
     def _to_output_device(self, leaf: Any) -> Any:
         is_movable = isinstance(leaf, (Tensor, nn.utils.rnn.PackedSequence))

@@ -6,13 +6,16 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from fxdp.arguments.shards import read_shard
 from fxdp.compat.devices import device_of, devices_of
 from fxdp.compat.gathering import gather
 from fxdp.compat.replicas import parallel_apply, replicate
 from fxdp.compat.scattering import scatter_kwargs
-from fxdp.compat.shard_dispatch import ShardDispatcher
 from fxdp.devices.naming import DeviceLike, WrongDevice, accelerators, require_on
+from fxdp.dispatch import Dispatcher
 from fxdp.errors import FxdpError
+from fxdp.forms.replica.launch import scripted_weights
+from fxdp.options import Options
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -24,8 +27,9 @@ class DataParallel(nn.DataParallel[Module]):
     ``replicate`` or ``parallel_apply`` has them called, and so does without CUDA graphs.
     """
 
-    _dispatcher: ShardDispatcher | None = None
+    _dispatcher: Dispatcher | None = None
     _purpose: tuple = ()
+    _has_scripts = False  # TorchScript modules with weights, which neither form can serve
 
     def __init__(
         self,
@@ -51,22 +55,25 @@ class DataParallel(nn.DataParallel[Module]):
         if len(self.device_ids) == 1:
             require_on(self.src_device_obj, self.module, copied=False)
             return self.module(*shards[0], **named[0])
-        if self._overrides("replicate") or self._overrides("parallel_apply") or self.dispatcher().has_scripts:
+        dispatcher = None if self._overrides("replicate") or self._overrides("parallel_apply") else self.dispatcher()
+        if dispatcher is None or self._has_scripts:
             require_on(self.src_device_obj, self.module)
             outputs = self.parallel_apply(self.replicate(self.module, self.device_ids[: len(shards)]), shards, named)
         else:
-            outputs = self.dispatcher().apply(shards, named)
+            outputs = dispatcher.call_shards([read_shard(*own, self.dim) for own in zip(shards, named, strict=True)])
         return self.gather(outputs, self.output_device)
 
     def _overrides(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(DataParallel, method)
 
-    def dispatcher(self) -> ShardDispatcher:
+    def dispatcher(self) -> Dispatcher:
         """What runs the replicas. It follows an assignment to ``module``, ``device_ids`` or ``dim``."""
         purpose = self.module, list(self.device_ids), self.dim
         if self._dispatcher is None or self._purpose != purpose:
             devices = devices_of(self.device_ids, "device_ids")
-            self._dispatcher, self._purpose = ShardDispatcher(self.module, devices, self.dim), purpose
+            require_on(devices[0], self.module)
+            self._dispatcher = Dispatcher(self.module, Options.plain(devices, self.dim), like_stock=True)
+            self._purpose, self._has_scripts = purpose, bool(scripted_weights(self.module))
         return self._dispatcher
 
     def scatter(self, inputs: tuple, kwargs: dict[str, Any] | None, device_ids: Sequence[int | torch.device]) -> Any:
@@ -83,9 +90,8 @@ class DataParallel(nn.DataParallel[Module]):
 
     def __getstate__(self) -> dict[str, Any]:
         """The state without the programs, which are compiled again at the first call."""
-        return {
-            name: value for name, value in super().__getstate__().items() if name not in ("_dispatcher", "_purpose")
-        }
+        derived = "_dispatcher", "_purpose", "_has_scripts"
+        return {name: value for name, value in super().__getstate__().items() if name not in derived}
 
 
 def data_parallel(

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import cache, partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from fxdp import _torch, tree
 from fxdp.arguments.call import ITEMS, Call
+from fxdp.devices.naming import require_on
 from fxdp.forms.graph.planner import Planner
 from fxdp.forms.replica.copies import ModelCopies
 from fxdp.forms.replica.criterion import loss_on_shards
@@ -52,6 +54,14 @@ class ReplicaForm:
     def launch(self, split: Split, call: Call, shards: Sequence[Call]) -> ThreadedLaunch:
         """Copy the weights to the replicas, ready to run ``shards``, which were cut from ``call``."""
         return ThreadedLaunch(self.replicas, self.options, self.warnings.once, self.method, split, call, shards)
+
+    def run_shards(self, split: Split, shards: Sequence[Call]) -> list[Any]:
+        """Run each replica on a shard that the caller has cut, and return their outputs unjoined."""
+        require_on(split.devices[0], self.replicas.model)
+        self.copies.update()
+        # Objects that the replicas share are theirs to change, as under stock, so the launch is not told of any.
+        with closing(self.launch(split, Call({}, 0, [], 0, None), shards)) as launch:
+            return list(launch.join(*(launch.start(index, shard) for index, shard in enumerate(shards))))
 
     def outcome(self, reason: str, count: int, has_criterion: bool) -> Outcome:
         return Outcome("replica", reason, self._program(count, has_criterion), lambda: self._rows(count, has_criterion))

@@ -3,24 +3,28 @@
 import dis
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from fxdp import _torch, tree
+from fxdp.arguments.call import Call, Slot
 from fxdp.capture.blind_spots import users_code
 from fxdp.capture.inputs import program_for
 from fxdp.devices.links import send
 from fxdp.devices.naming import require_on
 from fxdp.errors import CaptureError
 from fxdp.forms.graph.executable import Executable, GraphForm, Request
+from fxdp.model import objects
 from fxdp.model.references import References
 from fxdp.options import Options
 from fxdp.passes import PER_SHARD, run_passes
 from fxdp.passes.normalize.lower_attributes import side_effect
 from fxdp.passes.program import Program
+from fxdp.runtime.shards import Sharded, Split, has_axis
 
 _DEVICE_QUESTIONS = {"get_device", "current_device", "current_device_index"}
 
@@ -106,6 +110,49 @@ class ShardForm(GraphForm):
     def _choose(self, executable: ShardExecutable, *args: Any) -> list[Tensor]:
         self._chosen = executable, args
         return executable.blanks
+
+
+def first_shards_request(model: nn.Module, shards: Sequence[Call], split: Split, dim: int) -> Request:
+    """The first shard's call, in which each tensor stands for all replicas' tensors."""
+    if len({tuple(slot.path for slot in shard.slots) for shard in shards}) > 1 or not all(split.sizes):
+        raise GraphDoesNotFit("the replicas' arguments are empty, or differ in structure")
+    slots, sharded = [], dict[int, Sharded]()
+    for alike in zip(*(shard.slots for shard in shards), strict=True):
+        path, value, _ = alike[0]
+        values = [slot.value for slot in alike]
+        if isinstance(value, Tensor) and id(value) not in sharded:
+            slots.append(Slot(path, value, _batch_axis(values, split, dim, path)))
+            sharded[id(value)] = Sharded(values, split, 0)
+        elif _is_common(values, sharded):
+            slots.append(alike[0])
+        else:
+            raise GraphDoesNotFit(f"{tree.describe(path)} is not the same for all replicas")
+    call = replace(shards[0], slots=slots)
+    return Request(model, call, sharded=sharded, split=split)
+
+
+def _is_common(values: Sequence[Any], sharded: dict[int, Sharded]) -> bool:
+    first = values[0]
+    if isinstance(first, Tensor):  # passed twice
+        return all(value is part for value, part in zip(values, sharded[id(first)].parts, strict=True))
+    is_atom = isinstance(first, objects.ATOMS)
+    return all(value is first or (is_atom and type(value) is type(first) and value == first) for value in values)
+
+
+def _batch_axis(parts: Sequence[Any], split: Split, dim: int, path: tree.Path) -> int | None:
+    """The axis on which ``parts`` hold the shards' rows; ``None`` for tensors of one shape without a batch."""
+    first = parts[0]
+    axis = dim % first.dim() if has_axis(first, dim) else None
+    kinds = [(Tensor, device, first.dtype, first.requires_grad, torch.strided) for device in split.devices]
+    if all(isinstance(part, Tensor) for part in parts) and kinds == [
+        (type(part), part.device, part.dtype, part.requires_grad, part.layout) for part in parts
+    ]:
+        shapes = [part.shape for part in parts]
+        if axis is not None and shapes == [(*first.shape[:axis], n, *first.shape[axis + 1 :]) for n in split.sizes]:
+            return axis
+        if len(set(shapes)) == 1:
+            return None
+    raise GraphDoesNotFit(f"{tree.describe(path)} is not a plain tensor of the same kind on each replica's device")
 
 
 def _asks_for_device(code: CodeType) -> bool:
