@@ -1,6 +1,8 @@
 """What each release stored still opens, and gives the values that it gave then. See ``fixtures/make.py``."""
 
 import json
+import pickletools
+import zipfile
 
 import pytest
 import torch
@@ -8,15 +10,52 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxdp
-from tests.fixtures.make import OPTIONS, lowered_results, new_model, new_optimizer
+from tests.fixtures.make import OPTIONS, lowered_results, new_model, new_optimizer, sequence_results
 from tests.support import ROOT
 
-RELEASES = sorted(path.parent for path in (ROOT / "tests" / "fixtures").glob("*/checkpoint.pt"))
+FIXTURES = ROOT / "tests" / "fixtures"
+
+# What the pickles of past releases refer to. Each must stay in its module, and take the arguments that it took then.
+STORED_NAMES = {
+    "fxdp.compat.encoding": {"DataParallelCriterion", "DataParallelModel", "PerDevice"},
+    "fxdp.compat.parallel": {"DataParallel"},
+    "fxdp.function": {"_restore"},
+    "fxdp.module": {"_restore"},
+    "fxdp.options": {"Options"},
+    "fxdp.runtime.lowered": {
+        "Like",
+        "_Name",
+        "_restore",
+        "check_argument",
+        "check_dtypes",
+        "check_rows",
+        "part",
+        "size",
+    },
+    "fxdp.runtime.modes": {"Checkpointed", "InMode", "Mode", "apply_function", "as_leaf"},
+    "fxdp.runtime.ops.batchnorm": {"batch_norm"},
+    "fxdp.runtime.ops.recurrent": {"run_layer"},
+}
 
 
-@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def folders_with(name):
+    return sorted(path.parent for path in FIXTURES.glob(f"*/{name}"))
+
+
+def for_folders_with(name):
+    return pytest.mark.parametrize("folder", folders_with(name), ids=lambda folder: folder.name)
+
+
+@pytest.fixture(params=folders_with("checkpoint.pt"), ids=lambda folder: folder.name)
 def folder(request):
     return request.param
+
+
+def names_in(path):
+    """The module and the name of each class or function that a file from ``torch.save`` refers to."""
+    with zipfile.ZipFile(path) as archive:
+        code = archive.read(f"{path.stem}/data.pkl")
+    return {tuple(argument.split()) for opcode, argument, _ in pickletools.genops(code) if opcode.name == "GLOBAL"}
 
 
 def assert_training_goes_on(net, folder):
@@ -28,8 +67,14 @@ def assert_training_goes_on(net, folder):
     assert_close((loss, output, net.state_dict()), (step["loss"], step["output"], step["after"]))
 
 
-def test_the_first_release_is_kept():
-    assert "0.1.0" in [folder.name for folder in RELEASES]
+def test_past_releases_are_kept():
+    assert {"0.1.0", "b108781"} <= {folder.name for folder in folders_with("checkpoint.pt")}
+
+
+def test_the_files_use_every_name_that_must_stay():
+    used = {(module, name) for path in FIXTURES.glob("*/*.pt") for module, name in names_in(path)}
+    listed = {(module, name) for module, names in STORED_NAMES.items() for name in names}
+    assert {(module, name) for module, name in used if module.startswith("fxdp")} == listed
 
 
 @pytest.mark.parametrize("saved_by", ["net", "data_parallel"])
@@ -64,6 +109,31 @@ def test_pickled_data_parallel(folder):
 def test_pickled_lowered_module(folder):
     module, stored = torch.load(folder / "lowered.pt", weights_only=False), torch.load(folder / "lowered_results.pt")
     assert_close(lowered_results(module, stored["x"]), stored["results"])
+
+
+@for_folders_with("lowered_sequences.pt")
+def test_pickled_lowered_module_with_recurrent_layers_and_modes(folder):
+    module = torch.load(folder / "lowered_sequences.pt", weights_only=False)
+    stored = torch.load(folder / "lowered_sequences_results.pt")
+    assert_close(sequence_results(module, stored["batch"]), stored["results"])
+    with pytest.raises(fxdp.FxdpError, match="rows <= 100"):
+        module({"steps": torch.zeros(101, 3, 4)})
+
+
+@for_folders_with("other_wrappers.pt")
+def test_pickled_function_and_encoding_pair(folder):
+    stored = torch.load(folder / "other_wrappers.pt", weights_only=False)
+    function, model, criterion, x, y = (stored[name] for name in ("function", "model", "criterion", "x", "y"))
+    losses = function(model.module, x, y), criterion(model(x), y), criterion(stored["outputs"], y)
+    assert_close(losses, (stored["loss"],) * 3)
+    assert (fxdp.report(function).form, fxdp.report(function).devices) == ("graph", ("cpu", "cpu"))
+
+
+@for_folders_with("in_place.pt")
+def test_pickled_model_that_was_parallel_in_place(folder):
+    model, stored = (torch.load(folder / name, weights_only=False) for name in ("in_place.pt", "other_wrappers.pt"))
+    assert type(model) is nn.Linear
+    assert_close(nn.functional.mse_loss(model(stored["x"]), stored["y"]), stored["loss"])
 
 
 def test_json_report(folder):
