@@ -67,8 +67,7 @@ class Dispatcher:
         in_dims, target_key = self._generation.in_dims, None if options.criterion is None else options.target_key
         self._roles = Roles(self._callee, options.dim, in_dims, target_key, is_strict=options.capture == "eager")
         self._planner = Planner(options, ShardForm if like_stock else GraphForm)
-        is_lazy = options.lazy_results and not _torch.missing(_torch.Feature.LAZY_TENSORS)
-        self._spreader = LazyFunctions(options) if is_lazy else None
+        self._spreader = LazyFunctions(options) if options.lazy_results else None
         self._islands = Registry(options, self._resources.graphs, self._resources.weights, self._spreader)
         self._replica_form = ReplicaForm(self._resources.replicas, options, self._warnings, method)
         self._may_be_lazy = True

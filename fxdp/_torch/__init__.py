@@ -1,6 +1,6 @@
 """The private parts of torch that fxdp leans on. No other module names one.
 
-Each is declared with what needs it (see `names`), so that a torch without it loses that feature and no more.
+Each is declared by `names.find` or `names.declare`, and `check_torch` looks them all up at first use.
 """
 
 # ruff: noqa: F403

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from fxdp._torch.eager import untraced
 from fxdp._torch.graph import OpOverload
-from fxdp._torch.names import Feature, declare, require
+from fxdp._torch.names import declare
 
-declare("torch.library._scoped_library torch._C.DispatchKey.Meta torch._C.DispatchKey.BackendSelect", Feature.CHECK)
+declare("torch.library._scoped_library torch._C.DispatchKey.Meta torch._C.DispatchKey.BackendSelect")
 
 
 @contextmanager
@@ -19,7 +18,6 @@ def intercepted(kernels: Mapping[OpOverload, Callable]) -> Iterator[None]:
 
     Unlike a dispatch mode, this changes neither what Dynamo traces nor whether CUDA graphs are used.
     """
-    require(Feature.CHECK)
     keys = torch._C.DispatchKey
 
     def before(op: OpOverload, kernel: Callable) -> Callable:
@@ -29,7 +27,7 @@ def intercepted(kernels: Mapping[OpOverload, Callable]) -> Iterator[None]:
                 return op.redispatch(keyset.remove(keys.BackendSelect), *args, **kwargs)
             return result
 
-        return untraced(call)
+        return torch.compiler.disable(call)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         for op, kernel in kernels.items():

@@ -8,22 +8,20 @@ import torch
 from torch import Tensor
 
 from fxdp._torch.eager import is_transforming
-from fxdp._torch.names import HAS_CUDA, Feature, declare, find
+from fxdp._torch.names import HAS_CUDA, declare, find
 
-backward_keeps_graph = find(
-    "torch._C._autograd._get_current_graph_task_keep_graph", Feature.CUDA_GRAPHS, instead=lambda: True
-)
-is_profiling = find("torch._C._autograd._profiler_enabled", Feature.CUDA_GRAPHS)
-tree_flatten = find("torch.utils._pytree.tree_flatten", Feature.CUDA_GRAPHS)
-tree_unflatten = find("torch.utils._pytree.tree_unflatten", Feature.CUDA_GRAPHS)
-tree_map_only = find("torch.utils._pytree.tree_map_only", Feature.CUDA_GRAPHS)
-storage_at = find("torch._C._construct_storage_from_data_pointer", Feature.CUDA_GRAPHS, Feature.VIRTUAL)
+backward_keeps_graph = find("torch._C._autograd._get_current_graph_task_keep_graph")
+is_profiling = find("torch._C._autograd._profiler_enabled")
+tree_flatten = find("torch.utils._pytree.tree_flatten")
+tree_unflatten = find("torch.utils._pytree.tree_unflatten")
+tree_map_only = find("torch.utils._pytree.tree_map_only")
+storage_at = find("torch._C._construct_storage_from_data_pointer")
 
-declare("torch._C._len_torch_dispatch_stack torch.autograd.forward_ad._current_level", Feature.CUDA_GRAPHS)
-declare("torch.autograd._is_checkpoint_valid", Feature.CUDA_GRAPHS)
+declare("torch._C._len_torch_dispatch_stack torch.autograd.forward_ad._current_level")
+declare("torch.autograd._is_checkpoint_valid")
 if HAS_CUDA:
-    declare("torch._C._cuda_endAllocateToPool torch._C._cuda_releasePool", Feature.CUDA_GRAPHS)
-    declare("torch._C._cuda_beginAllocateCurrentThreadToPool", Feature.CUDA_GRAPHS)
+    declare("torch._C._cuda_endAllocateToPool torch._C._cuda_releasePool")
+    declare("torch._C._cuda_beginAllocateCurrentThreadToPool")
 
 
 def without_ownership(tensor: Tensor) -> Tensor:

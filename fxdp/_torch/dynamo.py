@@ -5,13 +5,12 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fxdp._torch.names import Feature, declare, find
+from fxdp._torch.names import declare
 
 declare(
     """
@@ -37,19 +36,16 @@ declare(
     torch.nn.modules.module._global_backward_pre_hooks
     torch.nn.modules.module._global_forward_hooks
     torch.nn.modules.module._global_forward_pre_hooks
-    """,
-    Feature.GRAPH_FORM,
+    """
 )
-declare("torch._subclasses.fake_tensor.log", Feature.OPTIONAL)
-_install_fake_cuda = find("torch._C._ensureCUDADeviceGuardSet", Feature.OPTIONAL, instead=lambda: None)
+declare("torch._subclasses.fake_tensor.log torch._C._ensureCUDADeviceGuardSet")
 
 _FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 _PATCHING = threading.Lock()
 _SAFE_STANCES = ("default", "eager_on_recompile", "fail_on_recompile")
 
 
-# A setting that is gone may have left its default behind, so without one of these there is no graph form.
-_FOR_RIGHT_RESULTS = {
+_SETTINGS = {
     # By default Dynamo takes these for granted, and would miss an edit between calls.
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
@@ -59,35 +55,29 @@ _FOR_RIGHT_RESULTS = {
     "optimize_ddp": False,
     "suppress_errors": False,
     "skip_fwd_side_effects_in_bwd_under_checkpoint": False,  # one device repeats them in backward
-}
-# Without one of these a trace fails or repeats, and that model runs as plain Python.
-_FOR_MORE_MODELS = {
     "allow_unspec_int_on_nn_module": True,  # a counter must not cost a trace per call
     "allow_rnn": True,
     "recompile_limit": 128,  # twice as many traces as a `Tracer` keeps
 }
-for _settings, _feature in ((_FOR_RIGHT_RESULTS, Feature.GRAPH_FORM), (_FOR_MORE_MODELS, Feature.OPTIONAL)):
-    declare(" ".join(f"torch._dynamo.config.{name}" for name in _settings), _feature)
+declare(" ".join(f"torch._dynamo.config.{name}" for name in _SETTINGS))
 
 
 def pin_fake_cuda() -> None:
     """Set up fake CUDA on the main thread. Torch 2.11 lets the first tracing thread do so, and crashes once it ends."""
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and torch.__version__ < "2.14" and not torch.cuda.is_available():
-        _install_fake_cuda()
+        torch._C._ensureCUDADeviceGuardSet()  # type: ignore[attr-defined]
 
 
 def dynamo_settings() -> Callable[[], Callable[[], None]]:
     """A function that applies fxdp's settings to this thread alone and returns their undoing."""
     from torch._dynamo import config
 
-    known = {name: value for name, value in _FOR_MORE_MODELS.items() if hasattr(config, name)}
-    return config._make_closure_patcher(**_FOR_RIGHT_RESULTS, **known)
+    return config._make_closure_patcher(**_SETTINGS)
 
 
-def load_dynamo() -> None:
-    import_module("torch._dynamo")
-    # Dynamo reads each input's ``grad`` and hides the warning, which does not stop ``-W error`` from raising it.
+def ignore_grad_warning() -> None:
+    """Dynamo reads each input's ``grad`` and hides the warning, which does not stop ``-W error`` from raising it."""
     warnings.filterwarnings("ignore", r"The \.grad attribute of a Tensor that is not a leaf", module=r"torch\._")
 
 

@@ -8,20 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxdp._torch.names import HAS_CUDA, Feature, declare, find
+from fxdp._torch.names import HAS_CUDA, declare, find
 
-BatchNorm: Any = find("torch.nn.modules.batchnorm._BatchNorm", Feature.EVERY_FORM)
-copy_all = find("torch._foreach_copy_", Feature.EVERY_FORM)
-flatten_tensors = find("torch._utils._flatten_dense_tensors", Feature.EVERY_FORM)
-unflatten_tensors = find("torch._utils._unflatten_dense_tensors", Feature.EVERY_FORM)
-without_torch_function = find("torch._C.DisableTorchFunction", Feature.EVERY_FORM)
-next_node_number = find("torch._C._autograd._get_sequence_nr", Feature.EVERY_FORM)  # counts a thread's autograd nodes
-elementwise_kernel = find("torch.cuda.jiterator._create_jit_fn", Feature.GRAPH_FORM)
-grouped_mm = find("torch._grouped_mm", Feature.OPTIONAL)
-pack_padded_sequence = find("torch._pack_padded_sequence", Feature.OPTIONAL)
-without_autocast = find("torch._C._DisableAutocast", Feature.CUDA_GRAPHS, Feature.CHECK, Feature.VIRTUAL)
-is_transforming = find("torch._C._are_functorch_transforms_active", Feature.CUDA_GRAPHS, instead=lambda: False)
-_top_saving_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks", Feature.EVERY_FORM)
+BatchNorm: Any = find("torch.nn.modules.batchnorm._BatchNorm")
+copy_all = find("torch._foreach_copy_")
+flatten_tensors = find("torch._utils._flatten_dense_tensors")
+unflatten_tensors = find("torch._utils._unflatten_dense_tensors")
+without_torch_function = find("torch._C.DisableTorchFunction")
+next_node_number = find("torch._C._autograd._get_sequence_nr")  # counts a thread's autograd nodes
+elementwise_kernel = find("torch.cuda.jiterator._create_jit_fn")
+grouped_mm = find("torch._grouped_mm")
+pack_padded_sequence = find("torch._pack_padded_sequence")
+without_autocast = find("torch._C._DisableAutocast")
+is_transforming = find("torch._C._are_functorch_transforms_active")
+_top_saving_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks")
+_raw_stream: Any = find("torch._C._cuda_getCurrentRawStream") if HAS_CUDA else None
 
 # Not every build has NCCL, so its absence is no fault.
 HAS_NCCL = hasattr(torch._C, "_nccl_reduce")
@@ -36,13 +37,13 @@ _OF_A_MODULE = """
     _apply _load_from_state_dict
 """  # `ParallelModule` overrides the last two
 for _name in (*MODULE_TABLES, COMPILED_CALL, *_OF_A_MODULE.split()):
-    declare(f"torch.nn.Module().{_name}", Feature.EVERY_FORM)
-declare("torch.Tensor._backward_hooks torch.Tensor._post_accumulate_grad_hooks", Feature.EVERY_FORM)
-declare("torch.autograd.Variable._execution_engine.queue_callback", Feature.EVERY_FORM)
-declare("torch.Tensor._base torch.Tensor._version", Feature.EVERY_FORM)
-declare("torch.UntypedStorage._cdata", Feature.GRAPH_FORM, Feature.CHECK)
-declare("torch.nn.Module().state_dict()._metadata torch._dynamo.eval_frame.OptimizedModule", Feature.OPTIONAL)
-declare("torch.nn.Module()._replicate_for_data_parallel()._is_replica", Feature.OPTIONAL)
+    declare(f"torch.nn.Module().{_name}")
+declare("torch.Tensor._backward_hooks torch.Tensor._post_accumulate_grad_hooks")
+declare("torch.autograd.Variable._execution_engine.queue_callback")
+declare("torch.Tensor._base torch.Tensor._version")
+declare("torch.UntypedStorage._cdata")
+declare("torch.nn.Module().state_dict()._metadata torch._dynamo.eval_frame.OptimizedModule")
+declare("torch.nn.Module()._replicate_for_data_parallel()._is_replica")
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -68,15 +69,6 @@ def after_backward(callback: Callable[[], Any]) -> None:
 
 def saved_tensor_hooks() -> tuple[Callable, Callable] | None:
     return _top_saving_hooks(False)
-
-
-def _raw_stream_slowly(index: int) -> int:
-    return torch.cuda.current_stream(index).cuda_stream
-
-
-_raw_stream = _raw_stream_slowly
-if HAS_CUDA:
-    _raw_stream = find("torch._C._cuda_getCurrentRawStream", Feature.OPTIONAL, instead=_raw_stream_slowly)
 
 
 def is_current_stream(stream: torch.cuda.Stream) -> bool:
@@ -122,11 +114,3 @@ def uncompiled(function: Any) -> Callable:
     """For a module after ``module.compile()``, its call as it was before, hooks included."""
     is_plain = isinstance(function, nn.Module) and type(function).__call__ is nn.Module.__call__
     return function._call_impl if is_plain and function._compiled_call_impl is not None else function
-
-
-def untraced(function: Callable) -> Callable:
-    """``torch.compiler.disable``, also where Dynamo cannot be imported and so traces nothing."""
-    try:
-        return torch.compiler.disable(function)
-    except Exception:
-        return function

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from fxdp._torch.eager import saved_tensor_hooks
-from fxdp._torch.names import Feature, declare
+from fxdp._torch.names import declare
 
 declare(
     """
@@ -16,8 +16,7 @@ declare(
     torch._functorch.config.force_non_lazy_backward_lowering
     torch._C._autograd._pop_saved_tensors_default_hooks
     torch._C._autograd._push_saved_tensors_default_hooks
-    """,
-    Feature.INDUCTOR,
+    """
 )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, fx
 
-from fxdp._torch.names import Feature, declare
+from fxdp._torch.names import declare
 
 declare(
     """
@@ -19,8 +19,7 @@ declare(
     torch._dynamo.variables.TupleVariable
     torch._dynamo.variables.VariableTracker.build
     torch._dynamo.variables.builder.wrap_fx_proxy
-    """,
-    Feature.GRAPH_FORM,
+    """
 )
 
 Variable = Any  # Dynamo's stand-in for one Python value

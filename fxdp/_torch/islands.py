@@ -14,7 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fxdp._torch.eager import COMPILED_CALL, saved_tensor_hooks
-from fxdp._torch.names import Feature, declare, find
+from fxdp._torch.names import declare, find
 
 declare(
     """
@@ -25,11 +25,10 @@ declare(
     torch._C._len_torch_function_stack
     torch._C._pop_torch_function_stack
     torch._C._push_on_torch_function_stack
-    """,
-    Feature.EVERY_FORM,
+    """
 )
-StopRecomputation: Any = find("torch.utils.checkpoint._StopRecomputationError", Feature.EVERY_FORM)
-_CheckpointFrame: Any = find("torch.utils.checkpoint._CheckpointFrame", Feature.EVERY_FORM)
+StopRecomputation: Any = find("torch.utils.checkpoint._StopRecomputationError")
+_CheckpointFrame: Any = find("torch.utils.checkpoint._CheckpointFrame")
 
 
 def call_without_dispatch(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,66 +1,70 @@
-"""Which private names each feature needs, and which of them the installed torch lacks.
+"""The private names of torch that fxdp needs, and the one check that the installed torch has them.
 
+Every entry point calls `check_torch` before it changes anything, so no other code has to allow for a missing name.
 A name is a dotted path, in which ``()`` makes an instance: ``torch.nn.Module()._buffers``.
 """
 
-import enum
+import functools
+import warnings
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from fxdp.errors import FxdpError
+from fxdp.errors import FxdpError, FxdpWarning
 
 HAS_CUDA = torch.backends.cuda.is_built()
-OTHER_VERSIONS = "Use a later fxdp or another torch"
+OLDEST_RELEASE, NEWEST_RELEASE = (2, 10), (2, 16)
+SUPPORTED_RELEASES = "torch {}.{} to {}.{}".format(*OLDEST_RELEASE, *NEWEST_RELEASE)
+
+DECLARED: list[str] = []
 
 
-class Feature(enum.Enum):
-    EVERY_FORM = "every parallel call"
-    GRAPH_FORM = "the graph form"
-    CUDA_GRAPHS = "a CUDA graph"
-    LAZY_TENSORS = "a lazy tensor"
-    INDUCTOR = "compile=True"
-    CHECK = "fxdp.check"
-    VIRTUAL = "a virtual device"
-    OPTIONAL = "a shortcut"  # without which every result is the same
+class Feature:
+    """Ignored. It goes once graph.py and resources.py no longer name it: give `declare` and `find` one argument."""
+
+    GRAPH_FORM = VIRTUAL = EVERY_FORM = None
 
 
-DECLARED: dict[Feature, list[str]] = {feature: [] for feature in Feature}
+def require(_: None) -> None:
+    check_torch()
 
 
-def declare(paths: str, *features: Feature) -> None:
-    """Record that ``features`` need these names, which are looked up where they are used. This imports nothing."""
-    for feature in features:
-        DECLARED[feature] += paths.split()
+def declare(paths: str, *_: None) -> None:
+    """Record names, separated by white space, that are looked up where they are used. This imports nothing."""
+    DECLARED.extend(path for path in paths.split() if path not in DECLARED)
 
 
-def find(path: str, *features: Feature, instead: Any = None) -> Any:
-    """Declare a name and return torch's own object. Failing that ``instead``, or one that raises when used."""
-    declare(path, *features)
+def find(path: str, *_: None) -> Any:
+    """Declare a name and return torch's object. A missing name is reported by `check_torch`, and not on import."""
+    declare(path)
     try:
         return _resolve(path)
     except Exception:
-        return instead or _Missing("Missing", (), {"complaint": _complaint([path], features[0])})
+        return _Missing("Missing", (), {"path": path})
 
 
-def missing(feature: Feature) -> list[str]:
-    return [path for path in DECLARED[feature] if not _exists(path)]
+@functools.cache
+def check_torch() -> None:
+    """Raise if torch lacks a declared name. Warn, once, if it has them all but is later than any tested release."""
+    if missing := {path: error for path in DECLARED if (error := _lookup_error(path))}:
+        raise _unsupported(list(missing)) from next(iter(missing.values()))
+    if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_RELEASE:
+        message = (
+            f"This fxdp was tested with {SUPPORTED_RELEASES}, and you have torch {torch.__version__}. It has every "
+            "private name that fxdp uses, but their behaviour may have changed. Compare your model with one device "
+            "by fxdp.check, or install a later fxdp."
+        )
+        warnings.warn(message, FxdpWarning, stacklevel=2)
 
 
-def require(feature: Feature) -> None:
-    if paths := missing(feature):
-        raise FxdpError(_complaint(paths, feature))
-
-
-def lack(paths: list[str]) -> str:
+def _unsupported(paths: list[str]) -> FxdpError:
     more = f" and {len(paths) - 3} more names" if len(paths) > 3 else ""
-    return f"torch {torch.__version__} lacks {', '.join(paths[:3])}{more}"
-
-
-def _complaint(paths: list[str], feature: Feature) -> str:
-    return f"{lack(paths)}, which {feature.value} needs. {OTHER_VERSIONS}."
+    return FxdpError(
+        f"torch {torch.__version__} lacks {', '.join(paths[:3])}{more}, which fxdp needs. "
+        f"This fxdp supports {SUPPORTED_RELEASES}: install one of those releases, or a later fxdp."
+    )
 
 
 def _resolve(path: str) -> Any:
@@ -73,20 +77,20 @@ def _resolve(path: str) -> Any:
     return value
 
 
-def _exists(path: str) -> bool:
+def _lookup_error(path: str) -> Exception | None:
     try:
         _resolve(path)
-    except Exception:  # importing a module can raise anything
-        return False
-    return True
+    except Exception as error:  # importing a module can raise anything
+        return error
+    return None
 
 
 class _Missing(type):
-    """Stands for a name that torch lacks. It is a class, since fxdp may derive from it."""
+    """Stands for a name that torch lacks, so that fxdp can be imported. It is a class, as fxdp derives from some."""
 
-    complaint: str
+    path: str
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise FxdpError(cls.complaint)
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise _unsupported([cls.path])
 
     __instancecheck__ = __call__

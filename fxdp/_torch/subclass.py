@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxdp._torch.names import Feature, declare, find
+from fxdp._torch.names import declare, find
 
-without_subclass_functions = find("torch._C.DisableTorchFunctionSubclass", Feature.LAZY_TENSORS)
-without_dispatch_modes = find("torch.utils._python_dispatch._disable_current_modes", Feature.LAZY_TENSORS)
-NO_TORCH_FUNCTION = find("torch._C._disabled_torch_function_impl", Feature.LAZY_TENSORS)
-CAST = find("torch.ops.aten._to_copy.default", Feature.LAZY_TENSORS)
-UNSAFE_VIEW = find("torch.ops.aten._unsafe_view.default", Feature.LAZY_TENSORS)
-_without_python_dispatch = find("torch._C._DisableTorchDispatch", Feature.LAZY_TENSORS)
-HigherOrderOperator: Any = find("torch._ops.HigherOrderOperator", Feature.LAZY_TENSORS)
+without_subclass_functions = find("torch._C.DisableTorchFunctionSubclass")
+without_dispatch_modes = find("torch.utils._python_dispatch._disable_current_modes")
+NO_TORCH_FUNCTION = find("torch._C._disabled_torch_function_impl")
+CAST = find("torch.ops.aten._to_copy.default")
+UNSAFE_VIEW = find("torch.ops.aten._unsafe_view.default")
+_without_python_dispatch = find("torch._C._DisableTorchDispatch")
+HigherOrderOperator: Any = find("torch._ops.HigherOrderOperator")
 
 PARAMETER_MARK = "_is_param"  # what nn.Parameter sets on an instance of a subclass, in place of converting it
 ENCODER_CHECK = "_nested_tensor_from_mask_left_aligned"  # nn.TransformerEncoder calls it, then chooses its path
@@ -29,8 +29,7 @@ declare(
     torch._dynamo.guards.GuardBuilder.CONSTANT_MATCH torch._dynamo.guards.install_guard torch._dynamo.source.AttrSource
     torch._dynamo.variables.builder.VariableBuilder._type_dispatch_impl
     torch._dynamo.variables.builder.VariableBuilder.wrap_tensor
-    """,
-    Feature.LAZY_TENSORS,
+    """
 )
 
 

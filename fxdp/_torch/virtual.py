@@ -13,12 +13,12 @@ import torch
 from fxdp._torch.cuda_graphs import storage_at
 from fxdp._torch.eager import without_autocast, without_torch_function
 from fxdp._torch.graph import OpOverload
-from fxdp._torch.names import HAS_CUDA, Feature, declare, find
+from fxdp._torch.names import HAS_CUDA, declare, find
 
 Patch = tuple[object, str, object]  # owner, attribute, replacement
 
-_PythonDeviceGuard: Any = find("torch._C._acc.DeviceGuard", Feature.VIRTUAL)
-_set_up_backend = find("torch.utils.backend_registration._setup_privateuseone_for_python_backend", Feature.VIRTUAL)
+_PythonDeviceGuard: Any = find("torch._C._acc.DeviceGuard")
+_set_up_backend = find("torch.utils.backend_registration._setup_privateuseone_for_python_backend")
 declare(
     """
     torch.Tensor._is_zerotensor
@@ -34,8 +34,7 @@ declare(
     torch.ops.aten._has_compatible_shallow_copy_type
     torch.ops.aten._thnn_fused_gru_cell
     torch.ops.aten._thnn_fused_lstm_cell
-    """,
-    Feature.VIRTUAL,
+    """
 )
 # These are only replaced.
 declare(
@@ -43,11 +42,10 @@ declare(
     torch._C._accelerator_isAllocatorInitialized
     torch.backends.mha._is_fastpath_enabled
     torch.nn.parallel._functions._streams
-    """,
-    Feature.OPTIONAL,
+    """
 )
 if HAS_CUDA:
-    declare("torch._C._broadcast_coalesced torch._C._gather torch._C._scatter", Feature.OPTIONAL)
+    declare("torch._C._broadcast_coalesced torch._C._gather torch._C._scatter")
 
 
 class Signature(NamedTuple):

@@ -4,7 +4,6 @@ import re
 
 import torch
 
-from fxdp import _torch
 from fxdp.capture.observer import BLOCK_HAS_EFFECTS, FixedBatchSize, TraceObserver
 from fxdp.errors import CaptureError, FxdpError
 from fxdp.passes.program import user_line
@@ -46,7 +45,7 @@ class Uncaptured(CaptureError):
 class Incompatible(Uncaptured):
     """fxdp and this torch do not work together."""
 
-    fix = _torch.OTHER_VERSIONS
+    fix = "Use a later fxdp or another torch"
 
 
 class SwitchedOff(Uncaptured):
@@ -61,7 +60,7 @@ class SwitchedOff(Uncaptured):
         )
 
 
-def incompatible(subject: str, cause: BaseException) -> Incompatible:
+def _incompatible(subject: str, cause: BaseException) -> Incompatible:
     headline = str(cause).strip().partition("\n")[0]
     return Incompatible(f"{subject} on torch {torch.__version__} ({type(cause).__name__}: {headline:.200})")
 
@@ -76,9 +75,9 @@ def explain(error: Exception, observer: TraceObserver) -> Uncaptured:
     if isinstance(cause, FxdpError):
         failure = Uncaptured(text.partition("\n")[0])
     elif cause is not error:
-        failure = incompatible("fxdp's compiler failed", cause)
+        failure = _incompatible("fxdp's compiler failed", cause)
     elif type(cause).__name__.startswith("InternalTorchDynamo") and not line:
-        failure = incompatible("TorchDynamo failed", cause)
+        failure = _incompatible("TorchDynamo failed", cause)
     else:
         failure = Uncaptured(_in_plain_words(text, observer.failed_call) + (f" ({line})" if line else ""))
     failure.mixes_devices = bool(re.search("different devices|same device|expected device|Device Propagation", text))

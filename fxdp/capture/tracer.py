@@ -16,7 +16,7 @@ from fxdp.capture import entry
 from fxdp.capture.batchnorm import process_group_name
 from fxdp.capture.blind_spots import ExtraGuards, refuse_mistakes
 from fxdp.capture.copies import Copies, Finder
-from fxdp.capture.failures import Incompatible, SwitchedOff, explain, incompatible
+from fxdp.capture.failures import SwitchedOff, explain
 from fxdp.capture.messages import Message
 from fxdp.capture.observer import Needs, TraceObserver, current_observer
 from fxdp.devices.redirect import Redirect
@@ -38,12 +38,10 @@ class Tracer:
         latest: The name of the trace that served the latest call.
         may_trace: Whether a call may begin a trace.
         preferred: The name of the only trace that may serve a call, where several could.
-
-    Raises:
-        Uncaptured: Also from the constructor, if this torch cannot serve.
     """
 
     def __init__(self, backend: Backend, needs: Needs) -> None:
+        _torch.check_torch()
         self.attempts = self.traces = 0
         self.latest, self.may_trace = "", True
         self.preferred: str | None = None
@@ -57,17 +55,10 @@ class Tracer:
         self._code = entry.call_model.__code__.replace(co_name=name)
         self._namespace = dict(vars(entry))
         function = types.FunctionType(self._code, self._namespace, name)
-        try:
-            _torch.load_dynamo()
-            if not (absent := _torch.missing(_torch.Feature.GRAPH_FORM)):
-                self._apply_settings = _torch.dynamo_settings()
-                self._compiled = _torch.compile_whole(function, _weak_backend(weakref.ref(self)))
-        except Exception as error:
-            raise incompatible("TorchDynamo cannot be set up", error) from error
-        if absent:
-            raise Incompatible(_torch.lack(absent))
-        if not _torch.missing(_torch.Feature.LAZY_TENSORS):
-            _torch.trace_as_plain(LazyTensor, lambda: current_observer.get(None) is not None, "_fxdp_has_data")
+        _torch.ignore_grad_warning()
+        self._apply_settings = _torch.dynamo_settings()
+        self._compiled = _torch.compile_whole(function, _weak_backend(weakref.ref(self)))
+        _torch.trace_as_plain(LazyTensor, lambda: current_observer.get(None) is not None, "_fxdp_has_data")
         weakref.finalize(self, _torch.forget_compiled, self._code).atexit = False
 
     def __call__(self, model: Any, call: Call, criterion: Any, keep: bool, redirect: Redirect | None) -> Any:

@@ -44,9 +44,7 @@ class Decoder:
     def replaying(self, owner: nn.Module) -> Iterator[None]:
         """Serve the steps of ``owner.generate``, which must run none of the user's own code."""
         model = next((part for part in owner.modules() if hasattr(type(part), _ALLOWS_STATIC_CACHE)), None)
-        is_ruled_out = (
-            _torch.is_being_watched() or torch.is_anomaly_enabled() or _torch.missing(_torch.Feature.CUDA_GRAPHS)
-        )
+        is_ruled_out = _torch.is_being_watched() or torch.is_anomaly_enabled()
         if model is None or is_ruled_out or not ReplicaStream.supports(self._device) or not _is_fit(model):
             yield
             return

@@ -55,13 +55,13 @@ def register() -> None:
             f"virtual devices would displace the real accelerator ({torch.accelerator.current_accelerator()}); "
             "use the real devices, or start Python with CUDA_VISIBLE_DEVICES=''"
         )
-    _torch.require(_torch.Feature.VIRTUAL)
+    _torch.check_torch()
     _torch.install_backend(NAME, _DeviceModule())
     _torch.keep_backward_in_calling_thread()
     _torch.allocate_storages_as_tensors(NAME)
 
     # Between the graphs of a compiled function, TorchDynamo would take the kernel for user code.
-    kernel = _torch.untraced(run_on_host)
+    kernel = torch.compiler.disable(run_on_host)
     aten = torch.library.Library("aten", "IMPL")
     for name, implementation in _aten_kernels(kernel).items():
         aten.impl(name, implementation, "PrivateUse1")

@@ -1,4 +1,4 @@
-"""On a torch that lacks something, or will not trace, fxdp loses one feature, says so and stays right."""
+"""A torch that lacks a private name is refused. On one that will not trace, fxdp says so and stays right."""
 
 import os
 import subprocess
@@ -17,7 +17,6 @@ from tests.support import ROOT
 from tests.support.parity import (
     assert_same,
     assert_trains_like_one_device,
-    features,
     gradients,
     labelled,
     layers,
@@ -59,37 +58,6 @@ def assert_falls_back(devices, cause):
         assert cause in str(error.value) and "Change that code" not in str(error.value)
 
 
-def delete(monkeypatch, path):
-    owner, _, name = path.rpartition(".")
-    if owner.endswith(".config"):  # which keeps its settings in a table, and takes ``del`` for a reset
-        monkeypatch.delitem(sys.modules[owner]._config, name)
-    else:
-        monkeypatch.delattr(path)
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        "torch._dynamo.reset_code",
-        "torch._dynamo.variables.base.AttributeMutationExisting",
-        "torch._dynamo.config.skip_nnmodule_hook_guards",
-    ],
-)
-def test_without_a_name_of_the_graph_form(devices, monkeypatch, path):
-    delete(monkeypatch, path)
-    assert _torch.missing(_torch.Feature.GRAPH_FORM) == [path]
-    assert_falls_back(devices, path)
-
-
-def broken(*args, **kwargs):
-    raise RuntimeError("not on this Python")
-
-
-def test_where_torch_cannot_compile(devices, monkeypatch):
-    monkeypatch.setattr(torch, "compile", broken)
-    assert_falls_back(devices, "RuntimeError: not on this Python")
-
-
 def test_where_a_pass_dies(devices, monkeypatch):
     monkeypatch.delattr("torch.fx.Graph.find_nodes")
     assert_falls_back(devices, "find_nodes")
@@ -120,79 +88,74 @@ def test_where_tracing_is_switched_off(devices, switch):
         assert fxdp.report(net).form == "graph"
 
 
-@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
-def test_without_a_name_of_cuda_graphs_only_they_are_off(graph_devices, monkeypatch):
-    def train():
-        return fxdp.report(assert_trains_like_one_device(BUILD, graph_devices, rows=(6, 6, 6)))
-
-    assert train().graph_replays > 0
-    delete(monkeypatch, "torch._C._autograd._profiler_enabled")
-    assert (train().form, train().graph_replays) == ("graph", 0)
-
-
-def test_without_a_name_of_inductor_only_it_is_off(monkeypatch):
-    import torch._inductor  # noqa: F401
-
-    delete(monkeypatch, "torch._inductor.compile")
-    with pytest.warns(fxdp.FxdpWarning, match=r"lacks torch\._inductor\.compile, so compile=True has no effect"):
-        assert_trains_like_one_device(BUILD, ["cpu", "cpu"], rows=(6, 6, 6), compile=True)
-
-
-def test_without_a_name_of_every_form(devices, monkeypatch):
-    delete(monkeypatch, "torch._utils._flatten_dense_tensors")
-    for wrap in WRAPPERS.values():
-        with pytest.raises(fxdp.FxdpError, match=r"lacks torch\._utils\._flatten_dense_tensors, which every"):
-            wrap(BUILD(devices[0]), devices)(*features(6))
-
-
-def test_a_missing_name_raises_only_when_used(monkeypatch):
-    monkeypatch.setitem(_torch.DECLARED, _torch.Feature.CHECK, [])
-    gone = _torch.find("torch._gone.Base", _torch.Feature.CHECK)
-    for use in (gone, type("Derived", (gone,), {}), lambda: isinstance(1, gone)):
-        with pytest.raises(fxdp.FxdpError, match=r"lacks torch\._gone\.Base, which fxdp\.check needs"):
-            use()
-
-
-SCRIPT = """
-import sys, warnings
-import torch
-{damage}
-import fxdp
-
-for name in fxdp.__all__:
-    getattr(fxdp, name)
-with fxdp.virtual_devices(2) as devices:
-    model, x = torch.nn.Linear(4, 2).to(devices[0]), torch.randn(7, 4)
-    for wrap in (fxdp.parallelize, fxdp.DataParallel):
-        net = wrap(model, devices)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(2):
-                output, expected = net(x), model(x.to(devices[0]))
-                ours, theirs = (torch.autograd.grad(y.square().sum(), model.weight)[0] for y in (output, expected))
-                assert torch.allclose(output, expected, atol=1e-5) and torch.allclose(ours, theirs, atol=1e-5)
-        print(*(warning.message for warning in caught if warning.category is fxdp.FxdpWarning), sep="\\n")
-"""
-DELETIONS = """
-import torch._dynamo, torch.utils._sympy.reference
-del torch._decomp.core_aten_decompositions, torch._C._autograd._profiler_enabled
-del torch.utils._python_dispatch.TorchDispatchMode, torch.utils._sympy.reference.PythonReferenceAnalysis
-del torch.amp.autocast_mode._enter_autocast, torch._pack_padded_sequence
-"""
+@pytest.fixture
+def first_use():
+    _torch.check_torch.cache_clear()
+    yield
+    _torch.check_torch.cache_clear()
 
 
 @pytest.mark.parametrize(
-    ("damage", "cause"),
+    "path",
     [
-        (DELETIONS, "lacks torch.utils._python_dispatch.TorchDispatchMode"),
-        ("sys.modules['torch._dynamo'] = None", "ModuleNotFound"),
+        "torch._dynamo.reset_code",
+        "torch._dynamo.config.skip_nnmodule_hook_guards",
+        "torch._inductor.compile",
+        "torch.utils._pytree.tree_map_only",
     ],
-    ids=["names", "dynamo"],
 )
-def test_what_is_gone_before_fxdp_is_imported(damage, cause):
-    command = [sys.executable, "-c", SCRIPT.format(damage=damage)]
+def test_a_missing_name_is_an_error_at_every_entry_point(devices, monkeypatch, first_use, path):
+    model, x = BUILD(devices[0]), torch.randn(6, 4)
+    owner, _, name = path.rpartition(".")
+    if owner.endswith(".config"):  # which keeps its settings in a table, and takes ``del`` for a reset
+        monkeypatch.delitem(sys.modules[owner]._config, name)
+    else:
+        monkeypatch.delattr(path)
+    _torch.check_torch.cache_clear()
+    for use in (
+        lambda: fxdp.parallelize(model, devices),
+        lambda: fxdp.parallelize_(model, devices),
+        lambda: fxdp.DataParallel(model, devices)(x),
+        lambda: fxdp.lower(BUILD("cpu"), x),
+    ):
+        with pytest.raises(fxdp.FxdpError, match=rf"lacks {path}, which fxdp needs.*torch 2\.10 to 2\.16"):
+            use()
+    with pytest.raises(fxdp.FxdpError):
+        fxdp.report(model)  # it has not become parallel
+
+
+@pytest.mark.parametrize(("version", "count"), [("2.16.1+cu130", 0), ("2.17.0.dev20270101", 1), ("3.0.0", 1)])
+def test_a_later_release_with_every_name_warns_once(devices, monkeypatch, first_use, version, count):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    _torch.check_torch.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            fxdp.parallelize(BUILD(devices[0]), devices)
+    messages = [str(warning.message) for warning in caught if warning.category is fxdp.FxdpWarning]
+    assert len(messages) == count and all(version in text and "2.10 to 2.16" in text for text in messages)
+
+
+SCRIPT = """
+import sys
+import fxdp
+assert "torch" not in sys.modules
+import torch, torch.utils._python_dispatch, torch.utils._pytree
+
+del torch._C._DisableTorchDispatch, torch._C._acc.DeviceGuard
+for name in fxdp.__all__:
+    getattr(fxdp, name)
+assert "torch._dynamo" not in sys.modules
+try:
+    fxdp.parallelize(torch.nn.Linear(4, 2), ["cpu", "cpu"])
+except fxdp.FxdpError as error:
+    print(error)
+assert "torch._inductor.compile_fx" not in sys.modules
+"""
+
+
+def test_importing_neither_raises_nor_loads_the_compilers():
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", SCRIPT], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    messages = result.stdout.splitlines()
-    assert len(messages) == 2 and all(cause in text and torch.__version__ in text for text in messages)
+    assert "torch._C._DisableTorchDispatch" in result.stdout and "torch._C._acc.DeviceGuard" in result.stdout

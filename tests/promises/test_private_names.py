@@ -16,7 +16,7 @@ SOURCES = [path for folder in ("fxdp", "passes") for path in (ROOT / folder).rgl
 INSIDE = [path for path in SOURCES if path.parent.name == "_torch"]
 OUTSIDE = [path for path in SOURCES if path not in INSIDE]
 
-DECLARED = {part.removesuffix("()") for paths in _torch.DECLARED.values() for p in paths for part in p.split(".")}
+DECLARED = {part.removesuffix("()") for path in _torch.DECLARED for part in path.split(".")}
 OF_PYTHON = {*dir(namedtuple("Any", "")), "_getframe", "_current_frames", "_exit"}
 OF_MODULES = {*dir(nn.Module()), *dir(fx.GraphModule), _torch.COMPILED_MODULE}
 OF_TORCH = {*OF_MODULES, *dir(torch.Tensor), _torch.STATE_VERSIONS}
@@ -65,10 +65,9 @@ def private_names(path, own):
     return set(filter(is_private, found))
 
 
-@pytest.mark.parametrize("feature", _torch.Feature, ids=lambda feature: feature.name)
-def test_the_installed_torch_has_every_name(feature):
-    assert _torch.DECLARED[feature]
-    assert not (paths := _torch.missing(feature)), f"torch {torch.__version__} lacks {', '.join(paths)}"
+def test_the_installed_torch_has_every_name():
+    assert len(_torch.DECLARED) > 100
+    _torch.check_torch.__wrapped__()
 
 
 def test_every_name_in_use_is_declared():
