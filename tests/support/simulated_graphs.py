@@ -23,9 +23,10 @@ class Tape(TorchDispatchMode):
         kwargs = kwargs or {}
         if op is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("operation not permitted when stream is capturing")
-        for argument, value in zip(op._schema.arguments, args, strict=False):
+        for position, argument in enumerate(op._schema.arguments):
+            value = args[position] if position < len(args) else kwargs.get(argument.name)  # ``out`` comes by name
             if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
-                self.overwritten += [(t, t.clone()) for t in tree_leaves(value) if t is not None]
+                self.overwritten += [(t.data, t.clone()) for t in tree_leaves(value) if t is not None]
         result = op(*args, **kwargs)
         # In inference mode ``reshape`` and ``to`` arrive whole, and may copy.
         is_view = op.is_view and all(torch._C._is_alias_of(part, args[0]) for part in tree_leaves(result))
