@@ -4,12 +4,15 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxdp
+from fxdp import _torch
 from fxdp.runtime.cuda_graphs import recording
+from fxdp.runtime.ops.batchnorm import batch_norm
 from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, model_of, saved_and_loaded
 
 pytestmark = pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
@@ -327,3 +330,30 @@ def test_batchnorm_refuses_mixed_types_as_on_one_device():
     for subject in (model, fxdp.parallelize(model, ["cpu"] * 3)):
         with pytest.raises(RuntimeError, match="dtype"):
             subject(torch.randn(7, 4))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("other_rows", [5, 0])
+def test_a_process_without_rows_answers_the_others(graph_devices, monkeypatch, other_rows):
+    home, sent = graph_devices[0], []
+    norm, twin = nn.BatchNorm2d(3).to(home), nn.BatchNorm2d(3).to(home)
+    twin(others := torch.randn(other_rows, 3, 2, 2, device=home))
+
+    def all_gather(messages, message, group):
+        sent.append(message.tolist())
+        messages[0].copy_(message)
+        messages[1].zero_()
+        if other_rows:
+            variance, mean = torch.var_mean(others, (0, 2, 3), correction=0)
+            messages[1].copy_(torch.cat([mean, (variance + norm.eps).rsqrt(), mean.new_tensor([4 * other_rows])]))
+
+    monkeypatch.setattr(_torch, "process_group", lambda name: name)
+    monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(dist, "get_backend", lambda group: "gloo")
+    monkeypatch.setattr(dist, "all_gather", all_gather)
+    monkeypatch.setattr(dist, "all_reduce", lambda message, group: sent.append(message.tolist()))
+    x, statistics = torch.empty(0, 3, 2, 2, device=home, requires_grad=True), (norm.running_mean, norm.running_var)
+    batch_norm(x, *statistics, norm.weight, norm.bias, True, norm.momentum, norm.eps, "both").sum().backward()
+    assert sent == [[0] * 7, [0] * 6]
+    assert_same(statistics, (twin.running_mean, twin.running_var))
+    assert x.grad.shape == x.shape and norm.weight.grad.tolist() == norm.bias.grad.tolist() == [0] * 3

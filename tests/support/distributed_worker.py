@@ -119,6 +119,18 @@ def sync_batchnorm_covers_all_processes(is_opened):
     assert fxdp.report(parallel).form == ("islands" if is_opened else "graph")
 
 
+def sync_batchnorm_in_a_process_without_values():
+    twin, model, rank = nn.BatchNorm1d(4), nn.SyncBatchNorm(4), dist.get_rank()
+    net = fxdp.parallelize(model, REPLICAS)
+    torch.manual_seed(0)
+    for lengths in [(3, 0), (0, 3), (0, 0)]:
+        parts = [torch.randn(ROWS, 4, length, requires_grad=True) for length in lengths]
+        output, expected = net(parts[rank]), twin(torch.cat(parts, 2))
+        grad, expected_grad = (torch.autograd.grad(result.sin().sum(), parts[rank]) for result in (output, expected))
+        own = expected.split(lengths, 2)[rank]
+        assert_same((output, grad, model.state_dict()), (own, expected_grad, twin.state_dict()), 1e-3)
+
+
 def verdict(check, *args):
     try:
         check(*args)
@@ -136,6 +148,7 @@ def main(folder):
     dist.init_process_group("gloo", (folder / "cases").as_uri(), datetime.timedelta(minutes=2), 2, rank)
     verdicts = {case: verdict(follows_one_device, *case.split(": ")) for case in CASES}
     verdicts |= {f"SyncBatchNorm {flag}": verdict(sync_batchnorm_covers_all_processes, flag) for flag in (False, True)}
+    verdicts["SyncBatchNorm without values"] = verdict(sync_batchnorm_in_a_process_without_values)
     verdicts["refusals"] = verdict(refuses_what_cannot_work)
     (folder / f"{rank}.json").write_text(json.dumps(verdicts))
     dist.destroy_process_group()

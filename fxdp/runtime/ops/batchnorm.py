@@ -139,8 +139,12 @@ class _Layer:
         count: int | Tensor = sum(lengths)
         if self.group is not None:
             own = kernels.pool(moments[:, 0], moments[:, 1], counts, self.eps, None)
-            moments, counts = self._of_all_processes(torch.cat([*own, counts.sum(0, keepdim=True)]))
-            count = counts.sum()
+            message = torch.cat([*own, counts.sum(0, keepdim=True)])
+            if len(messages := self._of_all_processes(message if count else torch.zeros_like(message))):
+                moments, counts = messages[:, :-1].unflatten(1, (2, -1)), messages[:, -1].contiguous()
+                count = counts.sum()
+            else:  # as on one device, a batch without values leaves the running statistics alone
+                counts, running = counts + 1, None
         mean, scale = kernels.pool(moments[:, 0], moments[:, 1], counts, self.eps, running)
         weight = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
         bias = torch.zeros_like(mean) if bias is None else bias.to(mean.dtype)
@@ -174,18 +178,19 @@ class _Layer:
     def _distribute(self, value: Tensor) -> list[Tensor]:
         return [self.split.send(value, device) for device in self.split.devices]
 
-    def _of_all_processes(self, message: Tensor) -> tuple[Tensor, Tensor]:
+    def _of_all_processes(self, message: Tensor) -> Tensor:
+        """The messages of the processes that have rows. Each message ends with its number of values per channel."""
         messages = message.new_empty(dist.get_world_size(self.group), len(message))
         if dist.get_backend(self.group) == "gloo":
             dist.all_gather(list(messages), message, self.group)
         else:
             dist.all_gather_into_tensor(messages, message, self.group)
-        messages = messages[messages[:, -1] > 0]  # a process may have no rows
-        return messages[:, :-1].unflatten(1, (2, -1)), messages[:, -1].contiguous()
+        return messages[messages[:, -1] > 0]
 
 
 def _kernels_for(shards: Shards) -> type[Formula]:
-    return Fused if all(x.is_cuda for x in shards) else Formula
+    """The fused kernels raise for an empty tensor, and a process without rows must still answer the others."""
+    return Fused if all(x.is_cuda and x.numel() for x in shards) else Formula
 
 
 class _OverShards(torch.autograd.Function):

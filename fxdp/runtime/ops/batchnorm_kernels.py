@@ -32,7 +32,9 @@ class Formula:
 
     @staticmethod
     def moments(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """One shard's mean and inverse standard deviation."""
+        """One shard's mean and inverse standard deviation. They are finite for an empty shard, which has no weight."""
+        if not x.numel():
+            return (zeros := widen(x).new_zeros(x.shape[1])), zeros + 1
         variance, mean = torch.var_mean(widen(x), _other_dims(x), correction=0)
         return mean, (variance + eps).rsqrt()
 
