@@ -34,6 +34,8 @@ IS_ALL_TRUE = find("torch._is_all_true", Feature.GRAPH_FORM)  # how torch.distri
 DATA_ATTRIBUTE = find("torch._C._autograd._get_data_attr", Feature.GRAPH_FORM)
 USAGE_LOG = find("torch._C._log_api_usage_once", Feature.GRAPH_FORM)
 
+# It is false on ROCm, where `torch.backends.cudnn` stands for MIOpen, which packs the weights itself.
+has_cudnn_packing = find("torch._use_cudnn_rnn_flatten_weight", Feature.GRAPH_FORM)
 declare("torch._cudnn_rnn_flatten_weight", Feature.GRAPH_FORM)
 if torch.distributed.is_available():
     declare("torch.distributed.distributed_c10d._resolve_process_group", Feature.GRAPH_FORM)

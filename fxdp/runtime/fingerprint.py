@@ -1,6 +1,7 @@
 """Telling from their contents whether tensors have changed. No flag on the host sees every write."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.devices.links import send
 from fxdp.devices.naming import CPU
+from fxdp.errors import FxdpWarning
 
 _ROW_WORDS = 64
 _CHUNK_ROWS = 2**16  # 16 MiB at a time, which bounds the temporaries
@@ -52,17 +54,33 @@ class Fingerprinter:
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         """A change of one word always shows. Any other is missed with a chance of about 2^-32 at worst."""
-        if not tensors[0].is_cuda:
+        if not tensors[0].is_cuda or (kernel := _kernel(tensors[0].device)) is None:
             return _by_operators(tensors)
         if (addresses := [tensor.data_ptr() for tensor in tensors]) != self._addresses:
             self.spans, self._addresses = _spans(tensors), addresses
         with torch.cuda.device(tensors[0].device):
-            return _kernel()(*self.spans).sum()
+            return kernel(*self.spans).sum()
 
 
 @functools.cache
-def _kernel() -> Callable[..., Tensor]:
-    return _torch.elementwise_kernel(_KERNEL)
+def _kernel(device: torch.device) -> Callable[..., Tensor] | None:
+    """The kernel, or ``None`` if it cannot be compiled for this GPU, as where NVRTC is missing or too old for it."""
+    kernel, lanes = _torch.elementwise_kernel(_KERNEL), torch.arange(_LANES, device=device)
+    empty_spans = lanes.new_zeros(2, 2).split(1, 1)
+    try:
+        with torch.cuda.device(device):
+            kernel(*empty_spans, lanes)
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        reason = str(error).strip().rpartition("\n")[2]  # the compiler's log follows the whole source
+        message = (
+            f"fxdp cannot compile its kernel for comparing weights on {device} ({reason}), so it compares them with "
+            "torch's operators. The result is the same, but steps are slower. Check torch's installation of NVRTC."
+        )
+        warnings.warn(message, FxdpWarning, stacklevel=2)
+        return None
+    return kernel
 
 
 def _extent(tensor: Tensor) -> int:

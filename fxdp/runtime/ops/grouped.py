@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxdp import _torch
 
-_NATIVE_CAPABILITIES = (9, 10)  # elsewhere, and for other types than bfloat16, torch reads the offsets on the host
+_NATIVE_CAPABILITIES = (9, 10)  # NVIDIA's Hopper and Blackwell
 
 
 def groups_of_rows(offsets: Tensor, rows: int) -> Tensor:
@@ -22,10 +22,16 @@ def grouped_product(x: Tensor, matrices: Tensor, groups: Tensor) -> Tensor:
         if _torch.is_fake(x):  # the shape, the dependencies and the multiply-adds
             return x @ matrices[0] + groups[:, None].to(x.dtype)
         starts = torch.searchsorted(groups.contiguous(), torch.arange(len(matrices) + 1, device=x.device))
-        is_half = x.is_cuda and x.dtype == torch.bfloat16
-        if is_half and torch.cuda.get_device_capability(x.device)[0] in _NATIVE_CAPABILITIES:
+        if _has_native_kernel(x):
             return F.grouped_mm(x, matrices, offs=starts[1:].int())
         return _InTiles.apply(x, matrices, _Tiles.of(groups, starts))
+
+
+def _has_native_kernel(x: Tensor) -> bool:
+    """Whether ``grouped_mm`` is one kernel for ``x``. Otherwise it reads the offsets on the host, and loops."""
+    is_nvidia = x.is_cuda and torch.version.hip is None  # ROCm gives AMD's cards a capability of 9 too
+    is_half = x.dtype == torch.bfloat16
+    return is_nvidia and is_half and torch.cuda.get_device_capability(x.device)[0] in _NATIVE_CAPABILITIES
 
 
 class _Tiles(NamedTuple):

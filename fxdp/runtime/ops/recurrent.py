@@ -150,7 +150,7 @@ def _one_layer(
     both: bool,
     batch_sizes: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    is_copied = x.is_cuda and torch.backends.cudnn.is_acceptable(x)
+    is_copied = x.is_cuda and torch.backends.cudnn.is_acceptable(x) and _torch.has_cudnn_packing()
     used = _torch.packed_for_cudnn(kind, weights, has_bias, both) if is_copied else weights
     common = states if kind == "lstm" else states[0], used, has_bias, 1, 0.0, training, both
     results = getattr(torch, kind)(*((x, *common, False) if batch_sizes is None else (x, batch_sizes, *common)))
