@@ -8,6 +8,7 @@ from torch import nn
 
 from fxdp import _torch
 from fxdp.concurrency.locks import ForkSafeLock
+from fxdp.devices import transport
 from fxdp.errors import FxdpError
 from fxdp.forms.replica.launch import Replicas
 from fxdp.generation.decoder import Decoder
@@ -30,6 +31,7 @@ class Resources:
         self, model: nn.Module, devices: Sequence[torch.device], max_graph_bytes: int | None, like_stock: bool = False
     ) -> None:
         _torch.require(_torch.Feature.EVERY_FORM)
+        transport.declare(devices)
         self.replicas = Replicas(model, devices, like_stock)
         self.weights = WeightStore(devices)
         self.graphs = CudaGraphCache(devices, max_graph_bytes, self.weights)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import warnings
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, NamedTuple
 
@@ -34,7 +35,16 @@ class Choice(NamedTuple):
 
 _choices: dict[tuple, Choice] = {}
 _trials: dict[tuple[torch.device, ...], "_Trial"] = {}  # started ahead of their use
+_declared: set[tuple[torch.device, ...]] = set()
 _CHOOSING = ForkSafeLock()
+
+
+def declare(devices: Sequence[torch.device]) -> None:
+    """Note all the devices of a net. A short batch, which takes only some of them, then travels by copies.
+
+    NCCL would need a trial and a communicator for each such part, and both take seconds.
+    """
+    _declared.add(tuple(devices))
 
 
 def choose(devices: tuple[torch.device, ...], size: int, may_set_up: bool = True) -> Choice:
@@ -46,6 +56,8 @@ def choose(devices: tuple[torch.device, ...], size: int, may_set_up: bool = True
     setting = os.environ.get(SWITCH) or "auto"
     if choice := _without_trial(setting, size):
         return choice
+    if devices not in _declared and any(set(devices) < set(whole) for whole in tuple(_declared)):
+        return Choice(False, "these are only some of a net's devices")
     key = devices, setting
     if key not in _choices and not may_set_up:
         return Choice(False, "these devices have no communicator")

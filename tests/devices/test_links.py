@@ -65,6 +65,7 @@ def test_a_sound_link_is_tested_once_and_then_used(devices, tested):
 
 def test_nccl_is_not_tried_over_a_corrupt_link(devices, corrupt, monkeypatch):
     monkeypatch.setattr(transport, "_choices", {})
+    monkeypatch.setattr(transport, "_declared", set())
     monkeypatch.setenv("FXDP_NCCL", "1")
     links.is_sound(*devices[:2])
     assert not transport.choose(tuple(devices), 2**24).uses_nccl

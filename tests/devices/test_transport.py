@@ -20,6 +20,7 @@ LARGE = 2**24
 def undecided(monkeypatch):
     monkeypatch.setattr(transport, "_choices", {})
     monkeypatch.setattr(transport, "_trials", {})
+    monkeypatch.setattr(transport, "_declared", set())
     monkeypatch.setattr(_torch, "HAS_NCCL", True)
     monkeypatch.delenv("FXDP_NCCL", raising=False)
 
@@ -104,8 +105,9 @@ def test_no_trial_is_run_where_nothing_hangs_on_it(devices, trial, monkeypatch):
         transport.choose(tuple(devices), LARGE)
 
 
-@pytest.mark.parametrize("options", [{"cuda_graphs": False}, {"capture": "eager"}, {}], ids=str)
-def test_backward_sums_with_the_communicator_of_forward(devices, simulated_graphs, monkeypatch, options):
+@pytest.fixture
+def nccl_calls(monkeypatch):
+    """Puts copies in the place of NCCL. The set gets the name and the devices of each call."""
     calls = set()
 
     def broadcast(buffers):
@@ -117,12 +119,36 @@ def test_backward_sums_with_the_communicator_of_forward(devices, simulated_graph
         calls.add(("reduce", *(part.device for part in parts)))
         total.copy_(sum(part.to(total.device) for part in parts))
 
-    monkeypatch.setenv("FXDP_NCCL", "1")
     monkeypatch.setattr(collectives, "DEVICE_TYPE", "vdev")
     monkeypatch.setattr(torch.cuda.nccl, "broadcast", broadcast)
     monkeypatch.setattr(torch.cuda.nccl, "reduce", reduce)
+    return calls
+
+
+FORMS = [{"cuda_graphs": False}, {"capture": "eager"}, {}]
+
+
+@pytest.mark.parametrize("options", FORMS, ids=str)
+def test_backward_sums_with_the_communicator_of_forward(devices, simulated_graphs, nccl_calls, monkeypatch, options):
+    monkeypatch.setenv("FXDP_NCCL", "1")
     assert_trains_like_one_device(model_of(layers), devices, rows=(7,) * 3, spread=False, **options)
-    assert calls == {("broadcast", *devices), ("reduce", *devices)}
+    assert nccl_calls == {("broadcast", *devices), ("reduce", *devices)}
+
+
+@pytest.mark.parametrize("options", FORMS, ids=str)
+def test_short_batches_start_no_further_trial_or_communicator(
+    simulated_graphs, nccl_calls, trial, monkeypatch, options
+):
+    if torch.cuda.is_available():
+        pytest.skip("needs virtual devices")
+    trials, start = [], transport.subprocess.Popen
+    trial(reporting(1, 5))
+    monkeypatch.setattr(transport, "_SMALLEST_BYTES", 0)
+    monkeypatch.setattr(transport.subprocess, "Popen", lambda *a, **k: trials.append(a[0][3:]) or start(*a, **k))
+    with fxdp.virtual_devices(4) as four:
+        assert_trains_like_one_device(model_of(layers), four, rows=(3, 16, 16, 3, 3, 2, 2), spread=False, **options)
+    assert trials == [list(map(str, four))]
+    assert nccl_calls == {("broadcast", *four), ("reduce", *four)}
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
