@@ -30,7 +30,7 @@ def test_without_a_gpu_it_passes_and_says_what_it_could_not_test(tmp_path, monke
 
 
 def test_each_check_is_implemented_and_documented():
-    page = (ROOT / "docs" / "checking.md").read_text()
+    page = (ROOT / "docs" / "reference" / "cli.md").read_text()
     assert tuple(checks.CHECKS) == doctor.CHECKS
     assert all(f"| `{name}` |" in page for name in doctor.CHECKS)
 

@@ -1,5 +1,7 @@
-"""The manual's Python runs, on two virtual devices, and its links lead somewhere."""
+"""The manual's Python runs on virtual devices, its links lead somewhere, and it states each limit once."""
 
+import copy
+import io
 import re
 import warnings
 
@@ -7,11 +9,20 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 import fxdp
+from fxdp import virtual
 from tests.support import ROOT
+from tests.support.commands import python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, INDEX = ROOT / "README.md", ROOT / "docs" / "README.md"
+DOCS = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [README, ROOT / "CHANGELOG.md", *DOCS]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page, language):
@@ -39,6 +50,7 @@ def what_a_reader_has(block, device):
     model, x, y = Model().to(device), torch.randn(8, 4).to(device), torch.randint(3, (8,)).to(device)
     names = {"model": model, "x": x, "y": y, "images": x, "labels": y, "codebook": torch.randn(5, 6).to(device)}
     names |= {"optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    names |= {"student": model, "teacher": Model().to(device)}
     if "language_model" in block:
         transformers = pytest.importorskip("transformers")
         sizes = {"vocab_size": 16, "n_embd": 8, "n_layer": 1, "n_head": 1, "bos_token_id": 0, "eos_token_id": 0}
@@ -51,12 +63,73 @@ def what_a_reader_has(block, device):
     return names
 
 
+def assert_trained_and_saved(output, folder):
+    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
+    assert last < first / 2
+    saved = torch.load(folder / "model.pt", map_location="cpu", weights_only=True)
+    assert "0.weight" in saved and saved["1.num_batches_tracked"] > 100
+
+
+def test_the_readmes_script_runs_as_typed(tmp_path):
+    """In a process of its own, on whatever devices this machine has."""
+    (tmp_path / "train.py").write_text(blocks(README, "python")[0])
+    done = python("train.py", cwd=tmp_path)
+    assert done.returncode == 0 and "FxdpWarning" not in done.stderr, done.stderr
+    assert_trained_and_saved(done.stdout, tmp_path)
+
+
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_readmes_script_uses_every_device(count, tmp_path, monkeypatch, capsys):
+    if torch.cuda.is_available():
+        pytest.skip("virtual devices need a process that sees no GPU")
+    monkeypatch.chdir(tmp_path)
+    with fxdp.virtual_devices(count):
+        virtual.products.clear()
+        exec(blocks(README, "python")[0], names := {})
+        output = capsys.readouterr().out
+        assert set(virtual.products) == set(range(count)) and str(fxdp.report(names["net"])) in output
+    assert_trained_and_saved(output, tmp_path)
+
+
+def saved_and_loaded(original):
+    torch.save(original, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+WAYS_TO_CALL = {
+    "parallelize": lambda model: fxdp.parallelize(model, [0, 1]),
+    "parallelize_": lambda model: fxdp.parallelize_(model, [0, 1]),
+    "function": lambda model: fxdp.parallelize(model.encode, [0, 1]),
+    "DataParallel": lambda model: fxdp.DataParallel(model, [0, 1]),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_CALL)
+def test_the_table_of_ways_to_call_says_which_copies_are_spread(way, devices, released):
+    model, x = Model().to(devices[0]), torch.randn(8, 4).to(devices[0])
+    parallel = WAYS_TO_CALL[way](model)
+    expected = parallel(x)
+    makers = {
+        "deepcopy": copy.deepcopy,
+        "pickle": saved_and_loaded,
+        "compile": lambda original: torch.compile(original, backend="eager"),
+    }
+    if way != "function":
+        makers["EMA"] = AveragedModel
+    for name, make in makers.items():
+        made = make(parallel)
+        virtual.products.clear()
+        torch.testing.assert_close(made(x).cpu(), expected.cpu())
+        assert set(virtual.products) == ({0} if way == "parallelize_" else {0, 1}), name
+
+
 # The page on frameworks is run with their tests.
-PAGES_WITH_CODE = [page for page in PAGES if blocks(page, "python") and page.name != "frameworks.md"]
+PAGES_WITH_CODE = [page for page in DOCS if blocks(page, "python") and page.name != "frameworks.md"]
 
 
-@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
-def test_python_blocks_run(page, devices):
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=name_of)
+def test_python_blocks_run(page, devices, released):
     names = {"torch": torch, "nn": nn, "fxdp": fxdp}
     for block in blocks(page, "python"):
         try:
@@ -74,7 +147,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -92,11 +165,19 @@ def test_the_imports_follow_the_path_of_a_call():
         assert not imports[row] & set(names[:row]), f"{name} imports a file above it"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_files_that_a_page_names_exist(page):
     paths = re.findall(r"\b(?:fxdp|passes|tests|benchmarks)/[\w/.]+\.(?:py|txt)", page.read_text())
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+def test_the_index_lists_every_page():
+    paths = [page.relative_to(INDEX.parent) for page in DOCS if page != INDEX]
+    assert [path for path in paths if f"]({path})" not in INDEX.read_text()] == []
+
+
+@pytest.mark.parametrize("limit", ["4 MiB", "256 shapes", "64 traces", "2³² multiply-adds", "10,000 items", "75%"])
+def test_a_limit_is_stated_once(limit):
+    pattern = rf"(?<![\d.,]){re.escape(limit)}"
+    found = [name_of(page) for page in PAGES for _ in re.findall(pattern, " ".join(page.read_text().split()))]
+    assert len(found) == 1, found
