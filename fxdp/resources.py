@@ -30,7 +30,7 @@ class Resources:
     def __init__(
         self, model: nn.Module, devices: Sequence[torch.device], max_graph_bytes: int | None, like_stock: bool = False
     ) -> None:
-        _torch.require(_torch.Feature.EVERY_FORM)
+        _torch.check_torch()
         transport.declare(devices)
         self.replicas = Replicas(model, devices, like_stock)
         self.weights = WeightStore(devices)

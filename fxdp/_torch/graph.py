@@ -8,38 +8,38 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxdp._torch.names import Feature, declare, find
+from fxdp._torch.names import declare, find
 
-OpOverload: Any = find("torch._ops.OpOverload", Feature.GRAPH_FORM)
-HigherOrderOperator: Any = find("torch._ops.HigherOrderOperator", Feature.GRAPH_FORM)
-TorchDispatchMode: Any = find("torch.utils._python_dispatch.TorchDispatchMode", Feature.GRAPH_FORM)
-core_aten_decompositions = find("torch._decomp.core_aten_decompositions", Feature.GRAPH_FORM)
-enable_python_dispatcher = find("torch._dispatch.python.enable_python_dispatcher", Feature.GRAPH_FORM)
-statically_known_true = find("torch.fx.experimental.symbolic_shapes.statically_known_true", Feature.GRAPH_FORM)
-is_fake = find("torch._subclasses.fake_tensor.is_fake", Feature.GRAPH_FORM)
-check = find("torch._check", Feature.GRAPH_FORM)
-_interpret = find("torch.utils._sympy.interp.sympy_interp", Feature.GRAPH_FORM)
-_OnSymbols: Any = find("torch.utils._sympy.reference.PythonReferenceAnalysis", Feature.GRAPH_FORM)
+OpOverload: Any = find("torch._ops.OpOverload")
+HigherOrderOperator: Any = find("torch._ops.HigherOrderOperator")
+TorchDispatchMode: Any = find("torch.utils._python_dispatch.TorchDispatchMode")
+core_aten_decompositions = find("torch._decomp.core_aten_decompositions")
+enable_python_dispatcher = find("torch._dispatch.python.enable_python_dispatcher")
+statically_known_true = find("torch.fx.experimental.symbolic_shapes.statically_known_true")
+is_fake = find("torch._subclasses.fake_tensor.is_fake")
+check = find("torch._check")
+_interpret = find("torch.utils._sympy.interp.sympy_interp")
+_OnSymbols: Any = find("torch.utils._sympy.reference.PythonReferenceAnalysis")
 
 # The targets of nodes in Dynamo's graphs.
-SET_GRAD_ENABLED = find("torch._C._set_grad_enabled", Feature.GRAPH_FORM)
-ENTER_AUTOCAST = find("torch.amp.autocast_mode._enter_autocast", Feature.GRAPH_FORM)
-EXIT_AUTOCAST = find("torch.amp.autocast_mode._exit_autocast", Feature.GRAPH_FORM)
-ENTER_INFERENCE_MODE = find("torch.autograd.grad_mode._enter_inference_mode", Feature.GRAPH_FORM)
-EXIT_INFERENCE_MODE = find("torch.autograd.grad_mode._exit_inference_mode", Feature.GRAPH_FORM)
-RUNTIME_ASSERTION = find("torch.ops.aten._assert_scalar.default", Feature.GRAPH_FORM)
-ASSERTIONS = (check, find("torch._assert", Feature.GRAPH_FORM), RUNTIME_ASSERTION)
-DEVICE_ASSERTION = find("torch._assert_async", Feature.GRAPH_FORM)
-IS_ALL_TRUE = find("torch._is_all_true", Feature.GRAPH_FORM)  # how torch.distributions checks its arguments
-DATA_ATTRIBUTE = find("torch._C._autograd._get_data_attr", Feature.GRAPH_FORM)
-USAGE_LOG = find("torch._C._log_api_usage_once", Feature.GRAPH_FORM)
+SET_GRAD_ENABLED = find("torch._C._set_grad_enabled")
+ENTER_AUTOCAST = find("torch.amp.autocast_mode._enter_autocast")
+EXIT_AUTOCAST = find("torch.amp.autocast_mode._exit_autocast")
+ENTER_INFERENCE_MODE = find("torch.autograd.grad_mode._enter_inference_mode")
+EXIT_INFERENCE_MODE = find("torch.autograd.grad_mode._exit_inference_mode")
+RUNTIME_ASSERTION = find("torch.ops.aten._assert_scalar.default")
+ASSERTIONS = (check, find("torch._assert"), RUNTIME_ASSERTION)
+DEVICE_ASSERTION = find("torch._assert_async")
+IS_ALL_TRUE = find("torch._is_all_true")  # how torch.distributions checks its arguments
+DATA_ATTRIBUTE = find("torch._C._autograd._get_data_attr")
+USAGE_LOG = find("torch._C._log_api_usage_once")
 
 # It is false on ROCm, where `torch.backends.cudnn` stands for MIOpen, which packs the weights itself.
-has_cudnn_packing = find("torch._use_cudnn_rnn_flatten_weight", Feature.GRAPH_FORM)
-declare("torch._cudnn_rnn_flatten_weight", Feature.GRAPH_FORM)
+has_cudnn_packing = find("torch._use_cudnn_rnn_flatten_weight")
+declare("torch._cudnn_rnn_flatten_weight")
 if torch.distributed.is_available():
-    declare("torch.distributed.distributed_c10d._resolve_process_group", Feature.GRAPH_FORM)
-declare("torch.ops.aten.add.Tensor._schema", Feature.GRAPH_FORM, Feature.VIRTUAL)
+    declare("torch.distributed.distributed_c10d._resolve_process_group")
+declare("torch.ops.aten.add.Tensor._schema")
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

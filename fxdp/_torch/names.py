@@ -21,22 +21,12 @@ SUPPORTED_RELEASES = "torch {}.{} to {}.{}".format(*OLDEST_RELEASE, *NEWEST_RELE
 DECLARED: list[str] = []
 
 
-class Feature:
-    """Ignored. It goes once graph.py and resources.py no longer name it: give `declare` and `find` one argument."""
-
-    GRAPH_FORM = VIRTUAL = EVERY_FORM = None
-
-
-def require(_: None) -> None:
-    check_torch()
-
-
-def declare(paths: str, *_: None) -> None:
+def declare(paths: str) -> None:
     """Record names, separated by white space, that are looked up where they are used. This imports nothing."""
     DECLARED.extend(path for path in paths.split() if path not in DECLARED)
 
 
-def find(path: str, *_: None) -> Any:
+def find(path: str) -> Any:
     """Declare a name and return torch's object. A missing name is reported by `check_torch`, and not on import."""
     declare(path)
     try:
