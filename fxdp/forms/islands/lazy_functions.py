@@ -1,7 +1,5 @@
 """Running a torch function of lazy tensors, such as the script's loss, as an island on their shards."""
 
-import functools
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -20,13 +18,7 @@ from fxdp.forms.islands.interception import InIsland
 from fxdp.forms.islands.registry import FunctionCall
 from fxdp.options import Options
 from fxdp.runtime.lazy import tensor as lazy
-
-# Between large tensors these need no trace: a lazy tensor runs them, and their backward, on its shards by itself.
-_ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "neg", "eq", "ne", "lt", "le", "gt", "ge"})
-_OPERATORS = {f"__{side}{name}__": name for name in (*_ARITHMETIC, "pow", "matmul", "abs") for side in ("", "r")}
-_OPERATORS |= {"__truediv__": "div", "__rdiv__": "reciprocal"}
-# In-place functions, and those that read a shape alone or only copy.
-_NOT_TRACED = re.compile(r"_$|^new_|_like$|_as$|^clone$")
+from fxdp.runtime.lazy.functions import ARITHMETIC, computes, operator_name
 
 
 class LazyFunctions:
@@ -39,7 +31,7 @@ class LazyFunctions:
 
     def __call__(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The result, or ``NotImplemented`` if nothing has run."""
-        if not _computes(function, args, kwargs) or not _may_trace():
+        if not computes(function, args, kwargs) or not _may_trace():
             return NotImplemented
         first = next(lazy.sharded_among((*args, *kwargs.values())))
         if not self._pays(function, first, tree.tensors((args, kwargs))):
@@ -66,7 +58,7 @@ class LazyFunctions:
         if not costs.pays_to_keep(memory.nbytes, memory.devices[0]) or not are_default_streams(memory.devices):
             return False
         needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in whole)
-        if _operator_name(function) in _ARITHMETIC and first.nbytes > lazy.PLAIN_BYTES and not needs_gradient:
+        if operator_name(function) in ARITHMETIC and first.nbytes > lazy.PLAIN_BYTES and not needs_gradient:
             return False
         sent = (t.numel() * t.element_size() * (1 if rows in t.shape else len(memory.devices)) for t in whole)
         return sum(sent) <= 2 * memory.nbytes
@@ -82,28 +74,3 @@ def _refuse_others(program: Executable, *_: Any) -> None:
     """Decline a function that spreads nothing or has effects. The script's own random numbers stay as they are."""
     if not program.has_parallel_work or program.effects.written or program.effects.draws:
         raise Declined("it is not a pure function of each sample")
-
-
-def _computes(function: Callable, args: tuple, kwargs: dict[str, Any]) -> bool:
-    """Whether this call makes new tensors from the data of its arguments, and changes none."""
-    if function is Tensor.__getitem__:
-        return any(isinstance(index, Tensor) and index.dim() > 0 for index in tree.tensors(args[1]))
-    return kwargs.get("out") is None and not kwargs.get("inplace") and _is_pure(function)
-
-
-@functools.lru_cache(1024)
-def _is_pure(function: Callable) -> bool:
-    name, module = _operator_name(function), getattr(function, "__module__", None) or "torch"
-    if module.partition(".")[0] != "torch" or _NOT_TRACED.search(name):
-        return False
-    packet: Any = getattr(torch.ops.aten, name, None)
-    if not hasattr(packet, "overloads"):
-        return module == "torch.nn.functional"
-    overloads = [getattr(packet, overload) for overload in packet.overloads()]
-    returns = (str(result.type) for op in overloads for result in _torch.schema(op).returns)
-    return "Tensor" in returns and not any(op.is_view for op in overloads)
-
-
-def _operator_name(function: Callable) -> str:
-    name = getattr(function, "__name__", "")
-    return _OPERATORS.get(name, name)

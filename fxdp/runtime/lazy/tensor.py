@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import reduce_tensor
 
-from fxdp import _torch
+from fxdp import _torch, tree
+from fxdp.devices.naming import Autocast
 from fxdp.devices.streams import are_default_streams
+from fxdp.runtime.lazy.functions import may_call_operators
 from fxdp.runtime.lazy.memory import Geometry, ShardedMemory, Spreader, memory_order
 from fxdp.runtime.lazy.operators import Operand, run_on_shards, runs_on_shards
 
@@ -87,7 +89,7 @@ def call_on_lazy(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]
 
     A few, such as ``x[i] = y``, take an address before they run any operator. Those are refused, and called again.
     """
-    if getattr(function, "__name__", "") in _OTHER_FOR_SUBCLASSES:
+    if getattr(function, "__name__", "") in _OTHER_FOR_SUBCLASSES or _would_miss_autocast(function, args, kwargs):
         args, kwargs = _torch.tree_map_only(LazyTensor, plain, (args, kwargs))
     with _torch.without_subclass_functions():
         try:
@@ -97,6 +99,14 @@ def call_on_lazy(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]
                 raise
         _torch.tree_map_only(LazyTensor, gathered, (args, kwargs))
         return function(*args, **kwargs)
+
+
+def _would_miss_autocast(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Torch turns autocast off within ``__torch_dispatch__``, where a kernel's own calls of operators would need it."""
+    if not may_call_operators(function, tuple(args), kwargs):
+        return False
+    lazy = (tensor for tensor in tree.tensors((args, kwargs)) if type(tensor) is LazyTensor)
+    return any(Autocast.current(tensor._fxdp_memory.devices[0]).dtypes for tensor in lazy)
 
 
 def _reader(name: str) -> Callable:

@@ -196,6 +196,42 @@ def test_uses_that_need_the_cpu(use):
     two_nets(["cpu"] * 3, ON_THE_CPU[use])
 
 
+@torch.library.custom_op("fxdp_tests::gram", mutates_args=())
+def gram(x: torch.Tensor) -> torch.Tensor:
+    return x @ x.mT
+
+
+ADJACENCY = torch.ones(ROWS, ROWS).tril().to_sparse()
+# The kernels of the first ones call a matrix product, which autocast must see. It must not see that of cdist.
+UNDER_AUTOCAST = {
+    "sparse.mm": lambda h: torch.sparse.mm(ADJACENCY, h.flatten(1)),
+    "sparse.mm in half precision": lambda h: torch.sparse.mm(ADJACENCY, h.flatten(1).bfloat16()),
+    "sparse.mm after a read": lambda h: h.tolist() and torch.sparse.mm(ADJACENCY, h.flatten(1).bfloat16()),
+    "sparse.addmm": lambda h: torch.sparse.addmm(h[:, 0].bfloat16(), ADJACENCY, h[:, 1]),
+    "affine_grid": lambda h: F.affine_grid(h[:, :2, :3], (ROWS, 1, 2, 2), align_corners=True),
+    "a custom operator": gram,
+    "cdist": lambda h: torch.cdist(h.flatten(0, 1), torch.ones(30, WIDTH)),
+}
+
+
+@pytest.mark.parametrize("use", UNDER_AUTOCAST)
+def test_autocast_reaches_the_operators_that_a_kernel_calls(use):
+    model, x = nn.Linear(1, WIDTH), torch.randn(ROWS, STEPS, 1)
+    results = []
+    for h in (fxdp.parallelize(model, ["cpu"] * 3)(x), model(x)):
+        assert split_axis(h) == (None if results else 0)
+        with torch.autocast("cpu", torch.bfloat16):
+            results.append(UNDER_AUTOCAST[use](h))
+    assert_same(*results, tolerance=1e-2)
+
+
+def test_views_and_arithmetic_stay_in_shards_under_autocast():
+    h = fxdp.parallelize(nn.Linear(1, WIDTH), ["cpu"] * 3)(torch.randn(ROWS, STEPS, 1))
+    with torch.autocast("cpu", torch.bfloat16):
+        result = (h[:, 1:].float() * 2 + h[:, :-1]).transpose(1, 2)
+    assert (split_axis(h), split_axis(result)) == (0, 0)
+
+
 def test_batched_gradients_pass_through_it():
     def jacobian(h, loss):
         rows, eye = h.square().sum((1, 2)), torch.eye(ROWS)
