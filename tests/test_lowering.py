@@ -1,4 +1,5 @@
 import copy
+import pickle
 import types
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxdp
+from fxdp.runtime.stored_callables import find, storable
 from tests.support.parity import assert_same, backward_from, gradients, layers, model_of, saved_and_loaded
 
 
@@ -179,3 +181,54 @@ def test_changes_that_forward_undoes_are_no_side_effects():
 def test_a_changed_attribute_is_named_by_its_path():
     with pytest.raises(fxdp.FxdpError, match=r"forward changes model\.0\.weight,"):
         fxdp.lower(nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 4))), torch.randn(5, 4))
+
+
+@torch.library.custom_op("fxdp_tests::tripled", mutates_args=())
+def tripled(x: torch.Tensor) -> torch.Tensor:
+    return 3 * x
+
+
+tripled.register_fake(torch.empty_like)
+tripled.register_autograd(lambda ctx, grad: 3 * grad)
+
+
+class PooledInBackward(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: torch.ops.aten.neg.default(x))
+    backward = staticmethod(lambda ctx, grad: -F.max_pool1d(grad, 1))
+
+
+def unnameable_calls(self, x, y):
+    """Pickle cannot name max pooling, operators, or the assertion that both arguments have as many rows."""
+    hidden = F.max_pool1d(self.a(x), 2).repeat(1, 2) + F.adaptive_max_pool1d(y, 4)
+    with torch.no_grad():
+        level = F.max_pool1d(x, 4) + torch.ops.aten.sin(x)
+    hidden = self.norm(self.gru(hidden[None])[0][0] + level)
+    return PooledInBackward.apply(tripled(hidden)).contiguous(memory_format=torch.contiguous_format)
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_pickle_keeps_calls_that_pickle_cannot_name(is_checkpointed):
+    def forward(self, x, y):
+        if is_checkpointed:
+            return checkpoint(unnameable_calls, self, x, y, use_reentrant=False)
+        return unnameable_calls(self, x, y)
+
+    model = model_of(forward, gru=lambda _: nn.GRU(4, 4), norm=lambda _: nn.BatchNorm1d(4))("cpu")
+    lowered = fxdp.lower(model, torch.randn(5, 4), torch.randn(5, 4))
+    loaded = pickle.loads(pickle.dumps(saved_and_loaded(lowered)))
+    for training in (True, False):
+        assert_same_step(loaded.train(training), model.train(training), torch.randn(6, 4), torch.randn(6, 4))
+    assert_same_step(lowered.eval(), loaded, torch.randn(3, 4), torch.randn(3, 4))
+
+
+def test_every_function_and_constant_of_torch_can_be_stored():
+    functions = [function for group in torch.overrides.get_overridable_functions().values() for function in group]
+    functions = [function for function in functions if function.__name__ != "__get__"]  # graphs call getattr instead
+    assert len(functions) > 1000
+    constants = [torch.channels_last, torch.preserve_format, torch.sparse_coo, torch.strided, slice(1, None), ...]
+    assert saved_and_loaded(list(map(storable, functions + constants))) == functions + constants
+
+
+def test_a_missing_operator_is_named_when_a_module_is_loaded():
+    with pytest.raises(fxdp.FxdpError, match=r"calls torch\.ops\.fxdp_tests\.absent\.default.*Import the code"):
+        find("torch:ops.fxdp_tests.absent.default", "torch")

@@ -1,14 +1,17 @@
 """The module that `fxdp.lower` returns, and what its code calls."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, fx, nn
 
 from fxdp import tree
-from fxdp._torch import MODULE_TABLES, mark_as_replica
+from fxdp._torch import MODULE_TABLES, child_table, mark_as_replica
 from fxdp.errors import FxdpError
+from fxdp.runtime.modes import Checkpointed
+from fxdp.runtime.stored_callables import StoredAs, storable
 
 _LOWER_AGAIN = "Lower the model again with such arguments, or use fxdp.parallelize, which traces as needed."
 _Modes = dict[bool, dict[str, bool]]  # for each graph, the ``training`` flag of each part when it was traced
@@ -111,37 +114,70 @@ class LoweredModule(fx.GraphModule):
         mark_as_replica(replica)
         return replica
 
-    def __reduce__(self) -> tuple:
+    def _root(self) -> nn.Module:
+        """A plain module with the same tensors, parts and constants."""
         root = nn.Module()
         vars(root).update(self._constants, **{table: vars(self)[table] for table in MODULE_TABLES})
+        return root
+
+    def _rebuilt_on(self, root: nn.Module) -> "LoweredModule":
         listings = {mode: _listing(graph) for mode, graph in self._graphs.items()}
-        return _restore, (root, listings, self._modes, self.training)
+        return _restore(root, listings, self._modes, self.training)
+
+    def __reduce__(self) -> tuple:
+        listings = {mode: _listing(graph, storable) for mode, graph in self._graphs.items()}
+        return _restore, (_with_storable_parts(self._root()), listings, self._modes, self.training)
 
     def __copy__(self) -> "LoweredModule":
-        return _restore(*self.__reduce__()[1])
+        return self._rebuilt_on(self._root())
 
     def __deepcopy__(self, memo: dict) -> "LoweredModule":
-        root, *rest = self.__reduce__()[1]
-        return _restore(copy.deepcopy(root, memo), *rest)
+        return self._rebuilt_on(copy.deepcopy(self._root(), memo))
 
 
-def _listing(graph: fx.Graph) -> list[tuple]:
-    def flat(value: Any) -> Any:
-        return fx.map_arg(value, lambda node: _Name(node.name))
+def _with_storable_parts(module: nn.Module) -> nn.Module:
+    """A shallow copy in which the graphs of checkpoints and custom functions are pickled as listings.
 
-    return [(node.name, node.op, node.target, flat(node.args), flat(node.kwargs)) for node in graph.nodes]
+    A ``GraphModule`` is stored as its code and traced again when it is loaded, which fails for the calls into fxdp.
+    """
+    result = nn.Module.__new__(nn.Module if isinstance(module, fx.GraphModule) else type(module))
+    state = vars(nn.Module()) if isinstance(module, fx.GraphModule) else vars(module)
+    vars(result).update(state, **{table: copy.copy(vars(module)[table]) for table in MODULE_TABLES})
+    children: dict[str, Any] = child_table(result)
+    for name, child in children.items():
+        if isinstance(child, fx.GraphModule):
+            children[name] = StoredAs(_restore_part, _with_storable_parts(child), _listing(child.graph, storable))
+        elif isinstance(child, Checkpointed):
+            children[name] = _with_storable_parts(child)
+    return result
+
+
+def _listing(graph: fx.Graph, convert: Callable[[Any], Any] = lambda value: value) -> list[tuple]:
+    """The nodes as plain data. ``convert`` is applied to each target and each constant."""
+
+    def flat(operands: Any) -> Any:
+        return fx.node.map_aggregate(
+            operands, lambda arg: _Name(arg.name) if isinstance(arg, fx.Node) else convert(arg)
+        )
+
+    return [(node.name, node.op, convert(node.target), flat(node.args), flat(node.kwargs)) for node in graph.nodes]
 
 
 class _Name(str):
     """Stands for a node in a listing."""
 
 
-def _restore(root: nn.Module, listings: dict[bool, list[tuple]], modes: _Modes, training: bool) -> LoweredModule:
-    def rebuild(listing: list[tuple]) -> fx.Graph:
-        graph, nodes = fx.Graph(), dict[str, fx.Node]()
-        for name, op, target, *operands in listing:
-            args, kwargs = fx.node.map_aggregate(operands, lambda arg: nodes[arg] if isinstance(arg, _Name) else arg)
-            nodes[name] = graph.create_node(op, target, args, kwargs, name)
-        return graph
+def _graph_from(listing: list[tuple]) -> fx.Graph:
+    graph, nodes = fx.Graph(), dict[str, fx.Node]()
+    for name, op, target, *operands in listing:
+        args, kwargs = fx.node.map_aggregate(operands, lambda arg: nodes[arg] if isinstance(arg, _Name) else arg)
+        nodes[name] = graph.create_node(op, target, args, kwargs, name)
+    return graph
 
-    return LoweredModule(root, {mode: rebuild(listing) for mode, listing in listings.items()}, modes, training)
+
+def _restore_part(root: nn.Module, listing: list[tuple]) -> fx.GraphModule:
+    return fx.GraphModule(root, _graph_from(listing))
+
+
+def _restore(root: nn.Module, listings: dict[bool, list[tuple]], modes: _Modes, training: bool) -> LoweredModule:
+    return LoweredModule(root, {mode: _graph_from(listing) for mode, listing in listings.items()}, modes, training)
