@@ -56,9 +56,9 @@ def callbacks_in(call: Call) -> list[str]:
     return [name for name in _CALLBACKS if call.values.get(name)]
 
 
-def tokens_per_step(call: Call, config: Any) -> int:
-    """How many tokens each decoding step of transformers' ``generate`` makes."""
-    return call.rows * max(setting(name, call, config) or 1 for name in ("num_beams", "num_return_sequences"))
+def sequences_per_row(call: Call, config: Any) -> int:
+    """How many sequences transformers' ``generate`` decodes for each row of the batch."""
+    return max(setting(name, call, config) or 1 for name in ("num_beams", "num_return_sequences"))
 
 
 def decoded_tokens(kwargs: Mapping[str, Any]) -> int | None:
@@ -76,8 +76,8 @@ def is_cache(value: Any) -> bool:
 
 def is_from_known_library(code: Any) -> bool:
     """Whether it is a library's, with all that it wraps. A wrapper takes on another's ``__module__``."""
-    module = getattr(code, "__globals__", {}).get("__name__") or (
-        "" if isinstance(code, partial) else getattr(code, "__module__", "")
-    )
+    if isinstance(code, partial):
+        return all(map(is_from_known_library, filter(callable, (code.func, *code.args, *code.keywords.values()))))
+    module = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
     is_known = str(module).partition(".")[0] in _KNOWN_LIBRARIES
     return is_known and (not hasattr(code, "__wrapped__") or is_from_known_library(code.__wrapped__))

@@ -1,38 +1,82 @@
-"""Whether transformers' ``generate`` gives a shard the same results as it gives those rows of the whole batch."""
+"""Whether transformers' ``generate`` may run once for each shard, or have its steps replayed.
 
-from torch import nn
+Either would run the model's Python more or less often than one device does, so all of it must come from a known
+library. For shards, a dry run must also show that the rows are independent.
+"""
+
+import inspect
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from fxdp import _torch
 from fxdp.arguments.call import Call
-from fxdp.generation.arguments import generation_config, is_cache, is_from_known_library, setting
-from fxdp.model.method import follow
+from fxdp.generation.arguments import callbacks_in, is_cache, is_from_known_library
+from fxdp.generation.dry_run import find_coupling
 
-# With these, a shard that ends early lacks values, or the caller's own object is written.
-_WHOLE_BATCH_SETTINGS = ("return_dict_in_generate", "past_key_values", "negative_prompt_ids")
-
-
-def what_couples_rows(model: nn.Module, path: str, call: Call) -> str | None:
-    """The setting or layer with which transformers' ``generate`` gives a shard other results than the whole batch."""
-    config = generation_config(model, path)
-    for name in _WHOLE_BATCH_SETTINGS:
-        value = setting(name, call, config)
-        if value is not None and value is not False:
-            return name
-    if cache := next((name for name, value in call.values.items() if is_cache(value)), None):
-        return cache
-    for name, module in follow(model, path.rpartition(".")[0]).named_modules():
-        if isinstance(module, _torch.BatchNorm) and (module.training or module.running_mean is None):
-            return f"the batch statistics of {name}"
-    return None
+_MOST_VERDICTS = 64
 
 
-def unknown_code(model: nn.Module, path: str) -> str | None:
-    """Code that transformers' ``generate`` runs and that comes from no known library; ``None`` if there is none."""
+def unknown_code(owner: nn.Module) -> str | None:
+    """Code that ``owner.generate`` may run and that comes from no known library; ``None`` if there is none."""
     if _torch.global_module_hooks() != ((), (), (), ()):
         return "a global module hook"
-    for name, module in follow(model, path.rpartition(".")[0]).named_modules():
-        hooks = [hook for table in _torch.forward_hook_tables(module) for hook in table.values()]
-        code = [module.forward, *hooks, *([module.generate] if hasattr(module, "generate") else [])]
-        if not all(map(is_from_known_library, code)):
+    for name, module in owner.named_modules():
+        if not all(map(is_from_known_library, _code_of(module))):
             return f"the code of {name or 'the model'}"
     return None
+
+
+def _code_of(module: nn.Module) -> Iterator[Any]:
+    """The class of ``module``, its main methods, its hooks, the functions that it holds and its attention function."""
+    from transformers import AttentionInterface
+
+    yield from (type(module), module.forward)
+    yield from (hook for table in _torch.forward_hook_tables(module) for hook in table.values())
+    yield from (value for value in vars(module).values() if inspect.isroutine(value) or isinstance(value, partial))
+    if hasattr(module, "generate"):
+        yield module.generate
+    if attention := AttentionInterface().get(getattr(vars(module).get("config"), "_attn_implementation", "")):
+        yield attention
+
+
+class Couplings:
+    """Finds what may couple the rows of a call. A dry run takes seconds for a large model, so verdicts are kept."""
+
+    def __init__(self, home: torch.device) -> None:
+        self._home = home
+        self._verdicts: dict[Hashable, str | None] = {}
+
+    def find(self, owner: nn.Module, call: Call) -> str | None:
+        """Why ``owner.generate`` might give a shard other results than the whole batch; ``None`` if it cannot."""
+        if cache := next((name for name, value in call.values.items() if is_cache(value)), None):
+            return f"each shard would write to {cache}"
+        # A callback only gets here if the user has said in ``in_dims`` that the shards may have it.
+        declared = callbacks_in(call)
+        slots = [slot for slot in call.slots if slot.path[0] not in declared]
+        call = replace(call, values=call.values | dict.fromkeys(declared), slots=slots)
+        if (key := _outline(owner, call)) not in self._verdicts:
+            if len(self._verdicts) >= _MOST_VERDICTS:
+                self._verdicts.clear()
+            self._verdicts[key] = find_coupling(owner, call, self._home)
+        return self._verdicts[key]
+
+
+def _outline(owner: nn.Module, call: Call) -> Hashable:
+    """What a verdict holds for: these modules with these settings, and such arguments of any size."""
+    modules = list(owner.modules())
+    settings = [(type(part), *(own for own in vars(part).values() if _is_plain(own))) for part in modules]
+    configs = {id(own): own for part in modules for name, own in vars(part).items() if name.endswith("config")}
+    arguments = [
+        (path, role, (value.dtype, value.dim()) if isinstance(value, Tensor) else repr(value))
+        for path, value, role in call.slots
+    ]
+    return *settings, *map(repr, configs.values()), *arguments
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, (int, float, str)) or inspect.isroutine(value)

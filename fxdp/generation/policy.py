@@ -18,7 +18,7 @@ from fxdp.arguments.call import Call
 from fxdp.forms.islands.registry import Registry
 from fxdp.forms.replica.joining import AUTO
 from fxdp.generation import arguments
-from fxdp.generation.coupling import unknown_code, what_couples_rows
+from fxdp.generation.coupling import Couplings, unknown_code
 from fxdp.generation.decoder import Decoder
 from fxdp.generation.joining import GeneratedJoiner
 from fxdp.model.method import follow
@@ -50,6 +50,7 @@ class GenerationPolicy:
         self._model, self._method, self._options = model, method, options
         self._decoder, self._warnings = decoder, warnings
         self.is_loop = options.capture == "auto" and _is_decoding_loop(model, method)
+        self._couplings = Couplings(options.devices[0])
         self._too_many_tokens = math.inf  # in a step that has not fitted on the first device
 
     @property
@@ -73,22 +74,26 @@ class GenerationPolicy:
         reason = f"{self._method} is a loop, which a trace would have to unroll"
         if self._config is None or call.rows < 2:
             return forms.run_islands(call, reason)
-        unknown = self.callback(call) or unknown_code(self._model, self._method)
-        coupling = unknown or what_couples_rows(self._model, self._method, call)
-        tokens = arguments.tokens_per_step(call, self._config)
-        if not islands.pays_to_decode(self._model, tokens) and (coupling or tokens < self._too_many_tokens):
-            owner = follow(self._model, self._method.rpartition(".")[0])
+        owner = follow(self._model, self._method.rpartition(".")[0])
+        unknown = self.callback(call) or unknown_code(owner)
+
+        def coupling() -> str | None:
+            """Asked only when the call is to be spread, as the first answer takes a dry run."""
+            return f"{unknown} has to run once" if unknown else self._couplings.find(owner, call)
+
+        tokens = call.rows * arguments.sequences_per_row(call, self._config)
+        if not islands.pays_to_decode(self._model, tokens) and (tokens < self._too_many_tokens or coupling()):
             replays = self._options.cuda_graphs and not unknown
             try:
                 with self._decoder.replaying(owner) if replays else nullcontext():
                     return forms.run_single(call, SHORT_STEPS, redirects=bool(unknown))
             except torch.OutOfMemoryError:
-                if coupling:
+                if coupling():
                     raise
                 self._too_many_tokens = tokens
-        if coupling is None:
-            return forms.run_replicas(call, reason)
-        return forms.run_islands(call, f"{reason}, and with {coupling} its rows may not be independent")
+        if obstacle := coupling():
+            return forms.run_islands(call, f"{reason}, and it cannot run on each shard: {obstacle}")
+        return forms.run_replicas(call, reason)
 
     def for_replicas(self, call: Call) -> Call:
         """The call that is cut into shards for the replica form."""

@@ -133,6 +133,14 @@ def steered():
     return model
 
 
+def with_a_counting_activation():
+    model, counter = llama(), iter(range(1000))
+    mlp = model.model.layers[0].mlp
+    del mlp.act_fn
+    mlp.act_fn = lambda hidden: hidden * (next(counter) % STEPS // 6 * 9 + 1)
+    return model
+
+
 def with_attention_of_its_own():
     """It is given no mask, as FlashAttention may be."""
     hf.AttentionInterface.register("unmasked", hf.AttentionInterface()["sdpa"])
@@ -144,6 +152,7 @@ def with_attention_of_its_own():
     [
         (hooked, {}),
         (steered, {}),
+        (with_a_counting_activation, {}),
         (with_attention_of_its_own, {"is_padded": False}),
         (llama, {"options": {"cuda_graphs": False}}),
         (llama, {"options": {"max_graph_bytes": 100}}),
@@ -159,6 +168,16 @@ def test_what_a_cuda_graph_cannot_serve_runs_without_one(run, build, settings):
     assert run(build(), **settings) <= 1
 
 
+def test_steps_that_read_across_the_rows_are_replayed_on_the_whole_batch(run, monkeypatch):
+    """Longrope changes its frequencies in the middle of the replays."""
+    factors = {"short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "original_max_position_embeddings": 10}
+    run(llama(max_position_embeddings=20, rope_parameters={"rope_type": "longrope", "factor": 2.0, **factors}))
+    library = hf.models.llama.modeling_llama
+    rotate = library.rotate_half
+    monkeypatch.setattr(library, "rotate_half", lambda x: rotate(x - 4 * x.mean(0)))
+    assert run(llama()) == REPLAYS
+
+
 def test_a_step_that_a_static_cache_changes_is_not_replayed(run, monkeypatch):
     forward = hf.LlamaForCausalLM.forward
 
@@ -168,7 +187,7 @@ def test_a_step_that_a_static_cache_changes_is_not_replayed(run, monkeypatch):
         return output
 
     monkeypatch.setattr(hf.LlamaForCausalLM, "forward", functools.wraps(forward)(by_capacity))
-    monkeypatch.setattr("fxdp.dispatch.unknown_code", lambda *_: None)  # as if a library did this
+    monkeypatch.setattr("fxdp.generation.policy.unknown_code", lambda *_: None)  # as if a library did this
     assert run(llama()) == 1
 
 

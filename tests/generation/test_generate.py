@@ -1,5 +1,6 @@
 """transformers' ``generate`` through `net.run` gives one device's tokens."""
 
+import copy
 import inspect
 
 import pytest
@@ -8,7 +9,9 @@ import transformers
 
 import fxdp
 from fxdp import virtual
+from fxdp.arguments.roles import Roles
 from fxdp.forms.islands import costs
+from fxdp.generation.coupling import Couplings, unknown_code
 from tests.support.parity import assert_same, tensors_in
 
 pytestmark = pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
@@ -127,6 +130,104 @@ def test_a_hook_that_mixes_rows_keeps_generate_whole(devices):
     net = fxdp.parallelize(model, devices)
     assert_same(net.run("generate", ids, max_new_tokens=3), model.generate(ids, max_new_tokens=3))
     assert fxdp.report(net).form == "islands"
+
+
+def llama(limit=64, kind=transformers.LlamaForCausalLM, **settings):
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    scales = {"initializer_range": 0.4, "max_position_embeddings": limit}
+    return kind(transformers.LlamaConfig(**sizes, **scales, num_attention_heads=4, **settings))
+
+
+def with_dynamic_rope(monkeypatch):
+    return llama(10, rope_parameters={"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0})
+
+
+def with_longrope(monkeypatch):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "original_max_position_embeddings": 8}
+    return llama(16, rope_parameters={"rope_type": "longrope", "rope_theta": 100.0, "factor": 2.0, **factors})
+
+
+def with_batch_statistics(monkeypatch):
+    model = llama()
+    norm = torch.nn.BatchNorm1d(32, track_running_stats=False)
+    model.lm_head = torch.nn.Sequential(torch.nn.Flatten(), norm, model.lm_head, torch.nn.Unflatten(1, (1, 32)))
+    return model
+
+
+def with_patch(change):
+    """No module shows a function that is replaced in the library's own namespace."""
+
+    def build(monkeypatch):
+        library = transformers.models.llama.modeling_llama
+        rotate = library.rotate_half
+        monkeypatch.setattr(library, "rotate_half", lambda x: change(rotate(x)))
+        return llama()
+
+    return build
+
+
+@pytest.mark.parametrize("build", [with_dynamic_rope, with_longrope])
+def test_rope_that_reads_the_largest_position_sees_the_whole_batch(devices, monkeypatch, build):
+    """The second shard is padded more, so its own largest position is smaller."""
+    model = build(monkeypatch).eval().to(devices[0])
+    net, ids = fxdp.parallelize(copy.deepcopy(model), devices[:2]), torch.randint(3, 32, (6, 7)).to(devices[0])
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids).triu(), "pad_token_id": 0}
+    inputs |= {"max_new_tokens": 7, "min_new_tokens": 7}
+    expected = model.generate(**inputs)
+    virtual.products.clear()
+    assert_same(net.run("generate", **inputs), expected)
+    assert fxdp.report(net).form == "islands" and "modeling_rope_utils.py" in fxdp.report(net).reason
+    assert virtual.products[devices[1].index]
+
+
+def coupling_of(model, couplings=None, **settings):
+    call = Roles(model, 0, {}, None).read((torch.ones(6, 3, dtype=torch.long),), {"max_new_tokens": 4, **settings})
+    return (couplings or Couplings(torch.device("cpu"))).find(model.eval(), call)
+
+
+@pytest.mark.parametrize(
+    ("change", "culprit"),
+    [
+        (lambda x: x - x.mean(0), "mean at test_generate.py"),
+        (lambda x: x / len(x), "div at"),
+        (lambda x: x * torch.arange(len(x)).view(-1, 1, 1, 1), "mul at"),
+        (lambda x: x + x[:1], "slice at"),
+        (lambda x: x if x.shape[2] > 1 else x.flip(0), "flip at"),  # only in the steps after the prompt
+        (lambda x: x * torch.rand(()), "rand at"),
+    ],
+)
+def test_the_dry_run_finds_what_a_shard_would_compute_otherwise(monkeypatch, change, culprit):
+    assert culprit in coupling_of(with_patch(change)(monkeypatch))
+
+
+def test_batch_statistics_are_found(monkeypatch):
+    assert "batch_norm" in coupling_of(with_batch_statistics(monkeypatch))
+
+
+def test_the_users_code_is_found_outside_forward_too(monkeypatch):
+    class Shifted(transformers.LlamaForCausalLM):
+        def prepare_inputs_for_generation(self, input_ids, **kwargs):
+            return super().prepare_inputs_for_generation(input_ids.roll(1, 0), **kwargs)
+
+    assert unknown_code(llama()) is None
+    assert unknown_code(llama(kind=Shifted)) == "the code of the model"
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", lambda *args, **kwargs: None)
+    assert unknown_code(llama())
+
+
+def test_a_setting_that_pairs_rows_with_beams_is_found():
+    assert coupling_of(t5(), encoder_repetition_penalty=2.0) is None
+    assert "logits_process.py" in coupling_of(t5(), encoder_repetition_penalty=2.0, num_beams=2)
+
+
+def test_a_verdict_does_not_outlive_a_change_of_the_model(monkeypatch):
+    model, couplings = llama(), Couplings(torch.device("cpu"))
+    assert coupling_of(model, couplings) is None
+    model.model.rotary_emb = with_dynamic_rope(monkeypatch).model.rotary_emb
+    state = torch.get_rng_state(), copy.deepcopy(model.generation_config)
+    assert "modeling_rope_utils.py" in coupling_of(model, couplings, num_beams=2)
+    assert "modeling_rope_utils.py" in coupling_of(model, couplings)
+    assert torch.equal(state[0], torch.get_rng_state()) and state[1] == model.generation_config
 
 
 def test_a_callback_that_tells_rows_by_number_sees_the_whole_batch(devices):
