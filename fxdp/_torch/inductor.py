@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from fxdp._torch.eager import saved_tensor_hooks
+from fxdp._torch.generators import protecting_cpu_generator
 from fxdp._torch.names import declare
 
 declare(
@@ -26,7 +27,8 @@ def inductor_compile(module: fx.GraphModule, tensors: list[Tensor]) -> Callable:
 
     examples = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
     # Donated buffers would rule out retain_graph; a backward compiled on first use could meet a CUDA graph capture.
-    with config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True), _unwatched():
+    settings = config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True)
+    with settings, _unwatched(), protecting_cpu_generator():
         return compile_graph(module, examples)  # type: ignore[arg-type, return-value]
 
 
