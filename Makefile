@@ -8,7 +8,6 @@ TESTS =
 
 # `make test-split SPLIT=4` shows the card as four devices.
 SPLIT = 2
-SPLIT_TESTS = $(VENV)/bin/python -m pytest -q -m gpu $(TESTS)
 
 .PHONY: demo test test-split lint
 
@@ -22,10 +21,9 @@ test: $(VENV)/installed
 	@if $(VENV)/bin/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
 		$(VENV)/bin/python -m pytest -q -m gpu $(TESTS); fi
 
-# The tests for several GPUs on one card. Their models are too small for NCCL, so the second run asks for its stand-in.
+# The tests for several GPUs on one card.
 test-split: $(VENV)/installed
-	tests/support/split_card/split-card $(SPLIT) contexts $(SPLIT_TESTS)
-	FXDP_NCCL=1 tests/support/split_card/split-card $(SPLIT) partitions $(SPLIT_TESTS)
+	PYTHON=$(VENV)/bin/python SPLIT=$(SPLIT) tests/support/split_card/test-both-modes $(TESTS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
