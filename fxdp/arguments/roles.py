@@ -11,6 +11,7 @@ from fxdp import tree
 from fxdp.arguments.call import ITEMS, PACKED, UNCLEAR, Call, Role, Slot, two_readings
 from fxdp.errors import FxdpError
 from fxdp.runtime.shards import has_axis, has_rows
+from fxdp.tree import is_a
 
 _AUTO: Any = object()
 _ENTER: Any = object()  # the role of a container whose parts have roles of their own
@@ -68,18 +69,18 @@ class Roles:
 
     def _sizes(self, value: Any, path: tree.Path, spec: Any, inputs: dict[str, Any], depth: int = 0) -> Iterator[int]:
         """Batch sizes that ``value`` suggests; the first one counts."""
-        if spec is _AUTO and isinstance(value, list) and path not in self._learnt:
-            self._read_first_list(value, path, inputs)
+        if spec is _AUTO and is_a(value, list) and path not in self._learnt:
+            self._read_first_list(list(tree.builtin_parts(value).values()), path, inputs)
         role = self._learnt.get(path, _ENTER) if spec is _AUTO else spec
-        if (role is None and (spec is None or isinstance(value, Tensor))) or depth > _DEEPEST:
+        if (role is None and (spec is None or is_a(value, Tensor))) or depth > _DEEPEST:
             return
-        if isinstance(value, Tensor):
-            axis = role if isinstance(role, int) else self._dim
+        if is_a(value, Tensor):
+            axis = role if is_a(role, int) else self._dim
             if has_axis(value, axis):
                 yield value.shape[axis]
-        elif isinstance(value, PackedSequence):
+        elif is_a(value, PackedSequence):
             yield int(value.batch_sizes[0])
-        elif (role == ITEMS or callable(role)) and hasattr(value, "__len__") and not isinstance(value, Mapping):
+        elif (role == ITEMS or callable(role)) and tree.length(value) is not None and not is_a(value, Mapping):
             yield len(value)
         else:
             for key, part in (tree.children(value) or {}).items():
@@ -87,13 +88,13 @@ class Roles:
 
     def _read_first_list(self, value: list, path: tree.Path, inputs: dict[str, Any]) -> None:
         """Decide, before any batch size is known, whether a list of tensors is the samples or several batches."""
-        if len(value) < 2 or not all(isinstance(item, Tensor) and item.dim() > max(self._dim, 0) for item in value):
+        if len(value) < 2 or not all(is_a(item, Tensor) and item.dim() > max(self._dim, 0) for item in value):
             return
         shapes = {item.shape for item in value}
         lengths = {shape[self._dim] for shape in shapes}
         are_images = all(item.dim() == 3 and item.shape[0] == 3 and item.is_floating_point() for item in value)
-        records = [other for other in inputs.values() if isinstance(other, (list, tuple)) and len(other) == len(value)]
-        has_records = any(isinstance(other[0], (Mapping, str)) for other in records)
+        lists = (tree.builtin_parts(other) for other in inputs.values() if is_a(other, (list, tuple)))
+        has_records = any(len(other) == len(value) and is_a(other[0], (Mapping, str)) for other in lists)
         if has_records or (are_images and len(shapes) > 1):
             self._learnt[path] = ITEMS
         elif are_images or lengths == {len(value)} or (len(lengths) > 1 and len({len(s) for s in shapes}) == 1):
@@ -102,6 +103,8 @@ class Roles:
             self._learnt[path] = ITEMS if len(lengths) > 1 else None
 
     def _slots(self, value: Any, path: tree.Path, spec: Any, rows: int, within: tuple[int, ...]) -> Iterator[Slot]:
+        if tree.hides_its_class(value):
+            return
         parts = None if id(value) in within else tree.children(value)
         if spec is _AUTO:
             role = self._infer(value, path, rows, parts is not None)
@@ -118,29 +121,27 @@ class Roles:
         role = self._learnt.get(path, _AUTO)
         if role is _AUTO:
             role = self._guess(value, path, rows) if rows > 1 else None
-            is_telling = isinstance(value, (Tensor, list, tuple)) and rows > 1
+            is_telling = is_a(value, (Tensor, list, tuple)) and rows > 1
             # One row may be broadcast now and a batch later.
-            if is_telling and (
-                role is not None or not isinstance(value, Tensor) or 1 not in value.shape[: self._dim + 1]
-            ):
+            if is_telling and (role is not None or not is_a(value, Tensor) or 1 not in value.shape[: self._dim + 1]):
                 self._learnt[path] = role
         return role if _fits(value, role, rows) else whole
 
     def _guess(self, value: Any, path: tree.Path, rows: int) -> Role:
-        if isinstance(value, Tensor):
+        if is_a(value, Tensor):
             if _fits(value, self._dim, rows):
                 return self._dim % value.dim()
             # Beside sequence-first inputs, labels, lengths and padding masks have the batch first.
             return 0 if _fits(value, 0, rows) else None
-        if isinstance(value, PackedSequence):
+        if is_a(value, PackedSequence):
             return PACKED
         if hasattr(type(value), "__array_interface__") and value.shape[:1] == (rows,):
             return ITEMS
-        if not isinstance(value, (list, tuple)) or len(value) != rows:
+        if not is_a(value, (list, tuple)) or tree.length(value) != rows:
             return None
-        if all(isinstance(item, str) for item in value):
+        if all(is_a(item, str) for item in tree.builtin_parts(value).values()):
             return ITEMS
-        if isinstance(value, tuple):
+        if is_a(value, tuple):
             return None
         tensors = [tensor for tensor in tree.tensors(value) if tensor.dim() > max(self._dim, 0)]
         if not tree.tensors(value):
@@ -155,11 +156,11 @@ class Roles:
         if spec is None or value is None:
             return None
         if callable(spec) or _fits(value, spec, rows):
-            return spec % value.dim() if isinstance(spec, int) else spec
-        if spec != ITEMS and not isinstance(value, Tensor):
-            return _ENTER if has_parts else PACKED if isinstance(value, PackedSequence) else None
-        found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"type {type(value).__name__}"
-        found += f" and length {len(value)}" if isinstance(value, (list, tuple)) else ""
+            return spec % value.dim() if is_a(spec, int) else spec
+        if spec != ITEMS and not is_a(value, Tensor):
+            return _ENTER if has_parts else PACKED if is_a(value, PackedSequence) else None
+        found = f"shape {list(value.shape)}" if is_a(value, Tensor) else f"type {type(value).__name__}"
+        found += f" and length {tree.length(value)}" if is_a(value, (list, tuple)) else ""
         raise FxdpError(
             f"in_dims gives {spec!r} for {tree.describe(path)}, but it has {found}, and the batch has {rows} rows. "
             "Name the axis that holds the batch, or None to pass the argument whole."
@@ -167,8 +168,8 @@ class Roles:
 
 
 def _fits(value: Any, role: Any, rows: int) -> bool:
-    if isinstance(role, int):
+    if is_a(role, int):
         return has_rows(value, role, rows)
     if role in (ITEMS, UNCLEAR):
-        return hasattr(value, "__len__") and not isinstance(value, (str, Mapping)) and len(value) == rows
-    return role == PACKED and isinstance(value, PackedSequence)
+        return not is_a(value, (str, Mapping)) and tree.length(value) == rows
+    return role == PACKED and is_a(value, PackedSequence)

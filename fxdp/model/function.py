@@ -12,7 +12,9 @@ from typing import Any, cast
 
 from torch import nn
 
-from fxdp import _torch
+from fxdp import _torch, tree
+from fxdp.model import objects
+from fxdp.tree import is_a
 
 _DEEPEST = 4  # steps from the function to a module, as in ``helper``, ``trainer``, ``.models``, ``["teacher"]``
 _LONGEST = 64  # a longer container is data
@@ -75,10 +77,10 @@ def reached_modules(function: Callable, arguments: Mapping[str, Any]) -> dict[st
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if isinstance(value, nn.Module):
+        if is_a(value, nn.Module):
             found[name if name not in found else f"{name} ({len(found) + 1})"] = value
         elif depth < _DEEPEST:
-            if isinstance(value, types.FunctionType):
+            if is_a(value, types.FunctionType):
                 attributes.update(_names(value.__code__)[1])
             for path, part, is_step in _members(name, value, attributes, package):
                 (pending.append if is_step else pending.appendleft)((path, part, depth + is_step))
@@ -92,22 +94,22 @@ def leads_to_modules(function: Callable, argument: Any) -> bool:
 
 def _members(name: str, value: Any, attributes: set[str], package: str) -> Iterator[tuple[str, Any, bool]]:
     """What ``value`` leads to: its name, itself, and whether that is a step further or only the inside of a wrapper."""
-    if isinstance(value, types.MethodType):
+    if is_a(value, types.MethodType):
         yield name.rpartition(".")[0] or "self", value.__self__, True
         yield name, value.__func__, False
-    elif isinstance(value, functools.partial):
+    elif is_a(value, functools.partial):
         yield from ((key, part, True) for key, part in named_arguments(value.func, value.args, value.keywords).items())
         yield name, value.func, False
-    elif isinstance(value, types.FunctionType):
+    elif is_a(value, types.FunctionType):
         if (inner := getattr(value, "__wrapped__", None)) is not None:
             yield name, inner, False
         if _package(value) == package:  # a library's own functions hold none of the user's models
             yield from ((key, part, True) for key, part in _variables(value).items())
-    elif isinstance(value, (list, tuple, dict)):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        yield from ((f"{name}[{key!r}]", part, True) for key, part in (items if len(value) <= _LONGEST else ()))
-    elif not isinstance(value, (type, types.ModuleType)) and isinstance(own := getattr(value, "__dict__", None), dict):
-        if isinstance(own.get("_model"), Function):  # a parallel function, whose own modules are fxdp's
+    elif is_a(value, (list, tuple, dict)):
+        items = tree.builtin_parts(value).items() if objects.size_of(value) <= _LONGEST else ()
+        yield from ((f"{name}[{objects.label(key)}]", part, True) for key, part in items)
+    elif not is_a(value, (type, types.ModuleType)) and (own := tree.own_attributes(value)):
+        if is_a(own.get("_model"), Function):  # a parallel function, whose own modules are fxdp's
             yield name, own["__wrapped__"], False
             return
         _add_those_of_methods(attributes, type(value))
@@ -117,7 +119,7 @@ def _members(name: str, value: Any, attributes: set[str], package: str) -> Itera
 def _add_those_of_methods(attributes: set[str], kind: type) -> None:
     """The attributes that are read by the methods of ``kind`` among ``attributes``, and by those that they call."""
     members = (member for base in kind.__mro__ for member in vars(base).items())
-    methods = [(name, method.__code__) for name, method in members if isinstance(method, types.FunctionType)]
+    methods = [(name, method.__code__) for name, method in members if is_a(method, types.FunctionType)]
     while new := {read for name, code in methods if name in attributes for read in _names(code)[1]} - attributes:
         attributes |= new
 
@@ -144,12 +146,12 @@ def _variables(function: types.FunctionType) -> dict[str, Any]:
 @functools.lru_cache(maxsize=256)
 def _names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The globals that ``code`` and the functions within it read, and all names that they use, attributes included."""
-    inner = [_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    inner = [_names(constant) for constant in code.co_consts if is_a(constant, types.CodeType)]
     own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     return (*own, *(n for names, _ in inner for n in names)), (*code.co_names, *(n for _, ns in inner for n in ns))
 
 
 def _package(function: Any) -> str:
-    while isinstance(function, functools.partial):
+    while is_a(function, functools.partial):
         function = function.func
     return str(getattr(function, "__module__", "")).partition(".")[0]

@@ -2,7 +2,7 @@
 
 A *holder* can be edited in place: a dict, list, deque, set or closure cell, or an object with slots. A *composite*
 is made whole from its parts: a tuple, function, bound method, partial or weak reference. Any other object that is
-not opaque is a shell around its ``__dict__``.
+not opaque is a shell around its ``__dict__``. None of an object's own special methods is relied on, as any may raise.
 """
 
 import argparse
@@ -18,7 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxdp import tree
 from fxdp.devices.subclasses import is_wrapper
+from fxdp.tree import is_a
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size)
 CONTAINERS = (dict, list, deque, set)
@@ -41,20 +43,24 @@ _SHARED_CLASSES = (
 def is_opaque(value: Any) -> bool:
     """Whether all replicas share ``value`` as it is: numbers, code, resources such as locks and files, and data."""
     if type(value) in weakref.ProxyTypes:  # first, as it passes for what it stands for
-        return not isinstance(_referent(value), nn.Module)
-    if isinstance(value, (*ATOMS, *_SHARED_CLASSES)):
+        return not is_a(_referent(value), nn.Module)
+    if is_a(value, (*ATOMS, *_SHARED_CLASSES)) or tree.hides_its_class(value):
         return True
-    if isinstance(value, (Tensor, nn.Module, types.MethodType, functools.partial)):
+    if is_a(value, (Tensor, nn.Module, types.MethodType, functools.partial)):
         return False
-    if isinstance(value, (*CONTAINERS, tuple)):
-        return len(value) > LARGEST_CONTAINER
-    if isinstance(value, types.FunctionType):
+    if is_a(value, (*CONTAINERS, tuple)):
+        return size_of(value) > LARGEST_CONTAINER
+    if is_a(value, types.FunctionType):
         return getattr(sys.modules.get(value.__module__), value.__name__, None) is value
-    if isinstance(value, types.BuiltinMethodType):
-        return not isinstance(value.__self__, (Tensor, *CONTAINERS))
-    if isinstance(value, weakref.ref):
-        return not isinstance(value(), nn.Module)
-    return not isinstance(value, types.CellType) and not _is_plain_class(value.__class__)
+    if is_a(value, types.BuiltinMethodType):
+        return not is_a(value.__self__, (Tensor, *CONTAINERS))
+    if is_a(value, weakref.ref):
+        return not is_a(value(), nn.Module)
+    return not is_a(value, types.CellType) and not _is_plain_class(type(value))
+
+
+def size_of(container: Any) -> int:
+    return _base(container).__len__(container)
 
 
 def _referent(proxy: Any) -> Any:
@@ -64,19 +70,24 @@ def _referent(proxy: Any) -> Any:
         return None
 
 
+def label(key: Any) -> str:
+    """How the key of an entry is written in a path."""
+    return repr(key) if type(key) in ATOMS else f"<{type(key).__name__}>"
+
+
 def is_bulk(value: Any, sizes: dict[int, int]) -> bool:
     """Whether ``value`` is data that is nested rather than long, as a list of lists is. ``sizes`` is a memo."""
-    return isinstance(value, (*CONTAINERS, tuple)) and _size(value, sizes, _DEEPEST_DATA) > LARGEST_CONTAINER
+    return is_a(value, (*CONTAINERS, tuple)) and _size(value, sizes, _DEEPEST_DATA) > LARGEST_CONTAINER
 
 
 def _size(value: Any, sizes: dict[int, int], depth: int) -> int:
     """The entries within ``value``, apart from those in parts that are bulk themselves. Counting stops early."""
-    if not depth or is_opaque(value) or isinstance(value, (Tensor, nn.Module, *CALLABLES)):
+    if not depth or is_opaque(value) or is_a(value, (Tensor, nn.Module, *CALLABLES)):
         return 0
     if id(value) not in sizes:
-        held = value if isinstance(value, (*CONTAINERS, tuple)) else attributes(value) or ()
-        total = sizes[id(value)] = len(held)
-        for part in held.values() if isinstance(held, dict) else held:
+        held = value if is_a(value, (*CONTAINERS, tuple)) else tree.own_attributes(value)
+        total = sizes[id(value)] = size_of(held)
+        for part in dict.values(held) if is_a(held, dict) else _base(held).__iter__(held):
             size = _size(part, sizes, depth - 1)
             total += size * (size <= LARGEST_CONTAINER)
             if total > LARGEST_CONTAINER:
@@ -106,28 +117,26 @@ def slots(kind: Any) -> tuple[str, ...]:
 
 
 def is_holder(value: Any) -> bool:
-    return isinstance(value, (*CONTAINERS, types.CellType)) or (
-        not is_composite(value) and bool(slots(value.__class__))
-    )
+    return is_a(value, (*CONTAINERS, types.CellType)) or (not is_composite(value) and bool(slots(type(value))))
 
 
 def is_composite(value: Any) -> bool:
-    return isinstance(value, (tuple, weakref.ref, *weakref.ProxyTypes, *CALLABLES))
+    return is_a(value, (tuple, weakref.ref, *weakref.ProxyTypes, *CALLABLES))
 
 
 def attributes(value: Any) -> dict[str, Any] | None:
     """The ``__dict__`` of a shell, a tensor, or a subclass of a container."""
-    if is_composite(value) or (isinstance(value, Tensor) and is_wrapper(value)) or type(value) is OrderedDict:
+    if is_composite(value) or (is_a(value, Tensor) and is_wrapper(value)) or type(value) is OrderedDict:
         return None
-    return vars(value) if type(value).__dictoffset__ else None
+    return tree.own_attributes(value) if type(value).__dictoffset__ else None
 
 
 def entries(holder: Any) -> dict[Any, Any]:
-    if isinstance(holder, dict):
+    if is_a(holder, dict):
         return dict(_base(holder).items(holder))
-    if isinstance(holder, CONTAINERS):
-        return dict(enumerate(holder))
-    names = ("cell_contents",) if isinstance(holder, types.CellType) else slots(holder.__class__)
+    if is_a(holder, CONTAINERS):
+        return dict(enumerate(_base(holder).__iter__(holder)))
+    names = ("cell_contents",) if is_a(holder, types.CellType) else slots(type(holder))
     found = {}
     for name in names:
         try:
@@ -139,13 +148,13 @@ def entries(holder: Any) -> dict[Any, Any]:
 
 def reachable(value: Any, is_code: Callable[[Any], bool], seen: set[int]) -> Iterator[Any]:
     """Yield the tensors and holders within ``value``, without entering modules or what ``is_code`` accepts."""
-    if id(value) in seen or is_opaque(value) or isinstance(value, nn.Module) or is_code(value):
+    if id(value) in seen or is_opaque(value) or is_a(value, nn.Module) or is_code(value):
         return
     seen.add(id(value))
-    if isinstance(value, Tensor):
+    if is_a(value, Tensor):
         yield value
         return
-    held = list(value) if isinstance(value, tuple) else [attributes(value)]
+    held = list(parts(value).values()) if is_a(value, tuple) else [attributes(value)]
     if is_holder(value):
         yield value
         held += entries(value).values()
@@ -155,11 +164,11 @@ def reachable(value: Any, is_code: Callable[[Any], bool], seen: set[int]) -> Ite
 
 def _base(holder: Any) -> Any:
     """The built-in class of a container, whose methods serve where a subclass forbids or redefines edits."""
-    return next(kind for kind in (OrderedDict, *CONTAINERS) if isinstance(holder, kind))
+    return next(kind for kind in (OrderedDict, *CONTAINERS, tuple) if is_a(holder, kind))
 
 
 def fill(holder: Any, items: dict[Any, Any]) -> None:
-    if not isinstance(holder, CONTAINERS):
+    if not is_a(holder, CONTAINERS):
         for name in entries(holder).keys() - items.keys():
             object.__delattr__(holder, name)
         for name, item in items.items():
@@ -167,7 +176,7 @@ def fill(holder: Any, items: dict[Any, Any]) -> None:
         return
     base = _base(holder)
     base.clear(holder)
-    if isinstance(holder, dict):
+    if is_a(holder, dict):
         for key, item in items.items():
             base.__setitem__(holder, key, item)
     else:
@@ -176,7 +185,7 @@ def fill(holder: Any, items: dict[Any, Any]) -> None:
 
 def put(holder: Any, key: Any, value: Any) -> None:
     """Set one entry of a dict, list, cell or object with slots; `ABSENT` deletes it."""
-    base = _base(holder) if isinstance(holder, CONTAINERS) else None
+    base = _base(holder) if is_a(holder, CONTAINERS) else None
     if value is not ABSENT:
         (base.__setitem__ if base else object.__setattr__)(holder, key, value)
     elif key in entries(holder):
@@ -185,26 +194,26 @@ def put(holder: Any, key: Any, value: Any) -> None:
 
 def shell(value: Any) -> Any:
     """An empty object of the type of ``value``, made without running its code."""
-    if isinstance(value, (types.CellType, types.SimpleNamespace)):
+    if is_a(value, (types.CellType, types.SimpleNamespace)):
         return type(value)()
-    empty = (_base(value) if isinstance(value, CONTAINERS) else object).__new__(type(value))
-    if isinstance(value, defaultdict):
+    empty = (_base(value) if is_a(value, CONTAINERS) else object).__new__(type(value))
+    if is_a(value, defaultdict):
         empty.default_factory = value.default_factory
-    elif isinstance(value, deque):
+    elif is_a(value, deque):
         deque.__init__(empty, (), value.maxlen)
     return empty
 
 
 def parts(composite: Any) -> dict[Any, Any]:
-    if isinstance(composite, tuple):
-        return dict(enumerate(composite))
-    if isinstance(composite, weakref.ref):
+    if is_a(composite, tuple):
+        return tree.builtin_parts(composite)
+    if is_a(composite, weakref.ref):
         return {"()": composite()}
     if type(composite) in weakref.ProxyTypes:
         return {"()": _referent(composite)}
-    if isinstance(composite, functools.partial):
+    if is_a(composite, functools.partial):
         return {"func": composite.func, "args": composite.args, "keywords": composite.keywords}
-    if isinstance(composite, types.FunctionType):
+    if is_a(composite, types.FunctionType):
         cells = dict(zip(composite.__code__.co_freevars, composite.__closure__ or (), strict=True))
         defaults = {"__defaults__": composite.__defaults__, "__kwdefaults__": composite.__kwdefaults__}
         return defaults | cells | {f"__dict__[{name!r}]": method for name, method in _wrapped(composite).items()}
@@ -213,23 +222,23 @@ def parts(composite: Any) -> dict[Any, Any]:
 
 def _wrapped(function: types.FunctionType) -> dict[str, Any]:
     """The bound methods that a decorator, such as ``torch.compile``, has noted on its wrapper."""
-    return {name: value for name, value in vars(function).items() if isinstance(value, types.MethodType)}
+    return {name: value for name, value in vars(function).items() if is_a(value, types.MethodType)}
 
 
 def compose(like: Any, items: list[Any]) -> Any:
     """The composite ``like`` with ``items`` for its `parts`."""
-    if isinstance(like, tuple):
-        return getattr(type(like), "_make", type(like))(items)
-    if isinstance(like, weakref.ref):
+    if is_a(like, tuple):
+        return tree.tuple_like(like, items)
+    if is_a(like, weakref.ref):
         return weakref.ref(items[0])
     if type(like) in weakref.ProxyTypes:
         return weakref.proxy(items[0])
-    if isinstance(like, types.MethodType):
+    if is_a(like, types.MethodType):
         return types.MethodType(*items)
-    if isinstance(like, types.BuiltinMethodType):
+    if is_a(like, types.BuiltinMethodType):
         return getattr(items[1], like.__name__)
     result: Any
-    if isinstance(like, functools.partial):
+    if is_a(like, functools.partial):
         result = functools.partial(items[0], *items[1], **items[2])
         vars(result).update(vars(like))
         return result

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fxdp import _torch
 from fxdp.model import objects
+from fxdp.tree import is_a
 
 
 class References:
@@ -45,7 +46,7 @@ class References:
         return self._paths[id(value)]
 
     def entry_name(self, holder: Any, key: Any) -> str:
-        return key if isinstance(key, str) and key != "cell_contents" else self.path(holder)
+        return key if is_a(key, str) and key != "cell_contents" else self.path(holder)
 
     def holder(self, value: Any) -> str:
         """What kind of place ``value`` was first found in."""
@@ -56,7 +57,7 @@ class References:
         return id(value) in self._registered
 
     def tensors(self) -> list[Tensor]:
-        return [value for value in self.objects.values() if isinstance(value, Tensor)]
+        return [value for value in self.objects.values() if is_a(value, Tensor)]
 
     def hidden_tensors(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors() if not self.is_registered(tensor)]
@@ -70,9 +71,9 @@ class References:
 
     def bound_callables(self) -> list[tuple[str, Any]]:
         """The outermost callables that lead to a module or a tensor."""
-        state = [key for key, value in self.objects.items() if isinstance(value, (Tensor, nn.Module))]
+        state = [key for key, value in self.objects.items() if is_a(value, (Tensor, nn.Module))]
         leading = self.leading_to(state)
-        found = [(key, value) for key, value in self.objects.items() if isinstance(value, objects.CALLABLES)]
+        found = [(key, value) for key, value in self.objects.items() if is_a(value, objects.CALLABLES)]
         return [
             (self._paths[key], value) for key, value in found if key in leading and self._holders[key] != "a closure"
         ]
@@ -80,21 +81,21 @@ class References:
     @functools.cached_property
     def outside(self) -> set[int]:
         """Nodes reached only through a function or a hook. They belong to the user's script rather than the model."""
-        modules = (value for value in self.objects.values() if isinstance(value, nn.Module))
+        modules = (value for value in self.objects.values() if is_a(value, nn.Module))
         gates = {id(table) for module in modules for name, table in vars(module).items() if name.endswith("_hooks")}
-        gates |= {key for key, value in self.objects.items() if isinstance(value, objects.CALLABLES)}
+        gates |= {key for key, value in self.objects.items() if is_a(value, objects.CALLABLES)}
         inside = nx.descendants(nx.restricted_view(self.links, gates, []), id(self.model))
         return self.objects.keys() - inside - gates - {id(self.model)}
 
     def backward_hooks(self) -> list[dict]:
         """The modules' tables of backward hooks that are not empty."""
-        modules = (value for value in self.objects.values() if isinstance(value, nn.Module))
+        modules = (value for value in self.objects.values() if is_a(value, nn.Module))
         return [table for module in modules for table in _torch.backward_hook_tables(module) if table]
 
     def drop_backward_records(self, tables: list[dict], home: torch.device) -> None:
         """`drop_records` for what only these hooks reach. They run too late for their writes to be merged."""
         forward = nx.descendants(nx.restricted_view(self.links, list(map(id, tables)), []), id(self.model))
-        dicts = (value for value in self.objects.values() if isinstance(value, dict))
+        dicts = (value for value in self.objects.values() if is_a(value, dict))
         by_module = [id(value) for value in dicts if any(key in self for key in dict.keys(value))]
         self.drop_records(home, forward | self.leading_to(by_module))
 
@@ -105,14 +106,14 @@ class References:
         """
         tensors = {id(tensor): tensor for tensor in self.tensors() if id(tensor) in self.outside}
         results = [key for key, tensor in tensors.items() if tensor.device != home or not tensor.is_leaf]
-        code = {key for key, value in self.objects.items() if isinstance(value, objects.CALLABLES)}
-        modules = {key for key, value in self.objects.items() if isinstance(value, nn.Module)}
+        code = {key for key, value in self.objects.items() if is_a(value, objects.CALLABLES)}
+        modules = {key for key, value in self.objects.items() if is_a(value, nn.Module)}
         kept = self.leading_to(self.objects.keys() - self.outside - code | modules)
         kept |= self.leading_to(tensors) - self.leading_to(results)
         kept.update(spared)
         holders = {key for key in self.outside - kept if objects.is_holder(self.objects[key])}
         # An object is shared along with its attributes.
-        owners = (value for value in self.objects.values() if not isinstance(value, Tensor))
+        owners = (value for value in self.objects.values() if not is_a(value, Tensor))
         self.drop(holders | {id(value) for value in owners if id(objects.attributes(value)) in holders})
 
     def drop(self, keys: Iterable[int]) -> None:
@@ -128,14 +129,13 @@ class References:
         return {key for layer in nx.bfs_layers(self.links.reverse(copy=False), list(keys)) for key in layer}
 
     def is_keyed_by_device(self) -> bool:
-        keys = (key for value in self.objects.values() if isinstance(value, dict) for key in dict.keys(value))
+        keys = (key for value in self.objects.values() if is_a(value, dict) for key in dict.keys(value))
         return any(
-            isinstance(key, torch.device) or (isinstance(key, str) and ":" in key and _is_device_name(key))
-            for key in keys
+            is_a(key, torch.device) or (type(key) is str and ":" in key and _is_device_name(key)) for key in keys
         )
 
     def _walk(self, root: Any, prefix: str) -> None:
-        if isinstance(root, nn.Module):
+        if is_a(root, nn.Module):
             for named in (root.named_modules, root.named_parameters, root.named_buffers):
                 for path, value in named(prefix=prefix):
                     self._paths.setdefault(id(value), path)
@@ -145,14 +145,14 @@ class References:
         while pending:
             value, owner = pending.popleft()
             for child, path, holder in self._members(value, owner):
-                if type(child) is torch.device or (issubclass(type(child), str) and _is_device_name(child)):
+                if type(child) is torch.device or (type(child) is str and _is_device_name(child)):
                     self._devices.append((path, child))
                 if id(child) not in self._walked and (
                     objects.is_opaque(child)
                     or (child is not objects.attributes(value) and objects.is_bulk(child, sizes))
                 ):
                     continue
-                if isinstance(child, nn.Module) and isinstance(value, (list, tuple)) and holder != "a closure":
+                if is_a(child, nn.Module) and is_a(value, (list, tuple)) and holder != "a closure":
                     self._aliases.append(path)
                 if child not in self:
                     self._add(child, path, holder)
@@ -173,15 +173,15 @@ class References:
         path = self._paths[id(value)]
         within_closure = self._holders[id(value)] == "a closure"
         if (namespace := objects.attributes(value)) is not None:
-            yield namespace, path, "a plain attribute" if isinstance(value, (nn.Module, Tensor)) else "a plain object"
-        if isinstance(value, (tuple, *objects.CONTAINERS)):
-            items = objects.parts(value) if isinstance(value, tuple) else objects.entries(value)
+            yield namespace, path, "a plain attribute" if is_a(value, (nn.Module, Tensor)) else "a plain object"
+        if is_a(value, (tuple, *objects.CONTAINERS)):
+            items = objects.parts(value) if is_a(value, tuple) else objects.entries(value)
             holder = "a closure" if within_closure else owner or f"a {type(value).__name__}"
             for key, child in items.items():
-                yield child, _attribute(path, key) if owner else f"{path}[{_label(key)}]", holder
+                yield child, _attribute(path, key) if owner else f"{path}[{objects.label(key)}]", holder
         elif objects.is_composite(value):
             for key, child in objects.parts(value).items():
-                yield child, f"{path}.<{key}>" if isinstance(child, types.CellType) else f"{path}.{key}", "a closure"
+                yield child, f"{path}.<{key}>" if is_a(child, types.CellType) else f"{path}.{key}", "a closure"
         elif objects.is_holder(value):
             for key, child in objects.entries(value).items():
                 yield (
@@ -191,10 +191,6 @@ class References:
 
 def _attribute(path: str, name: Any) -> str:
     return f"{path}.{name}" if path else str(name)
-
-
-def _label(key: Any) -> str:
-    return repr(key) if isinstance(key, objects.ATOMS) else f"<{type(key).__name__}>"
 
 
 def _is_device_name(text: str) -> bool:

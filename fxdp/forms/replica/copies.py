@@ -259,7 +259,7 @@ def _structure(entries: dict[Any, Any]) -> dict[Any, int]:
 
 
 def _settings(entries: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: value for key, value in entries.items() if isinstance(value, objects.ATOMS)}
+    return {key: value for key, value in entries.items() if type(value) in objects.ATOMS}
 
 
 def _merge_records(clone: Clone, copy: Any) -> None:

@@ -27,6 +27,8 @@ class Joiner(ABC):
 
     def join(self, values: Sequence[Any], path: tree.Path = ("output",)) -> Any:
         """One value for ``values``, which are what each replica has at ``path``."""
+        if tree.hides_its_class(values[0]):
+            return values[0]
         if (joined := self.join_whole(values, path)) is not BY_PARTS:
             return joined
         parts = [tree.children(value) or {} for value in values]
@@ -150,7 +152,7 @@ class OutputJoiner(Joiner):
             return spec(list(values))
         if spec is None or (spec == AUTO and len(values) == 1) or all(value is None for value in values):
             return first
-        if not all(isinstance(value, Tensor if isinstance(first, Tensor) else type(first)) for value in values):
+        if not all(tree.is_a(value, Tensor if tree.is_a(first, Tensor) else type(first)) for value in values):
             raise self._error(path, f"has the types {', '.join(type(value).__name__ for value in values)}")
         if spec == ITEMS or (spec == AUTO and self._are_items(values, path)):
             if not isinstance(first, (list, tuple)):
@@ -167,7 +169,7 @@ class OutputJoiner(Joiner):
         return send(leaf, devices[0]) if isinstance(leaf, Tensor) and leaf.device in devices else leaf
 
     def _are_items(self, values: Sequence[Any], path: tree.Path) -> bool:
-        if not isinstance(values[0], list) or tuple(map(len, values)) != self.split.sizes:
+        if not tree.is_a(values[0], list) or tuple(map(tree.length, values)) != self.split.sizes:
             return False
         if self.has_items or len(set(self.split.sizes)) > 1:
             return True

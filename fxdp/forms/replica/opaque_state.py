@@ -11,6 +11,7 @@ from fxdp.forms.replica.clone import Clone
 from fxdp.forms.replica.watch import HolderWatch
 from fxdp.model import objects
 from fxdp.model.references import References
+from fxdp.tree import is_a
 
 _MOST_ARRAYS = 32  # more, or longer ones than a container may be, are data that all replicas share
 
@@ -41,12 +42,12 @@ class OpaqueState:
             for holder in holders
             if type(holder) is not OrderedDict or holder  # most are empty hook tables
             for key, value in self._watch.before(holder).items()
-            if issubclass(type(value), kinds) and value not in references
+            if is_a(value, kinds) and value not in references
         ]
-        self.locals = [entry.value for entry in self._found if isinstance(entry.value, threading.local)]
+        self.locals = [entry.value for entry in self._found if is_a(entry.value, threading.local)]
         own = [entry for entry in self._found if id(entry.holder) not in references.outside]
-        self.containers = [entry for entry in own if isinstance(entry.value, objects.CONTAINERS)]
-        arrays = (entry for entry in own if isinstance(entry.value, array) and type(entry.holder) in (dict, list))
+        self.containers = [entry for entry in own if is_a(entry.value, objects.CONTAINERS)]
+        arrays = (entry for entry in own if is_a(entry.value, array) and type(entry.holder) in (dict, list))
         self.arrays = [entry for entry in arrays if entry.value.size <= objects.LARGEST_CONTAINER][:_MOST_ARRAYS]
 
     def names(self, entries: Iterable[Entry]) -> list[str]:
@@ -58,7 +59,7 @@ class OpaqueStateCall:
 
     def __init__(self, state: OpaqueState, clones: Sequence[Clone]) -> None:
         self._state = state
-        self._lengths = [len(entry.value) for entry in state.containers]
+        self._lengths = [objects.size_of(entry.value) for entry in state.containers]
         self._callers = [vars(local) for local in state.locals]
         self._given = [self._callers, *([_apart(values) for values in self._callers] for _ in clones)]
         self._replicas: dict[int, list[dict]] = {}
@@ -90,7 +91,7 @@ class OpaqueStateCall:
 
     def resized_containers(self) -> list[str]:
         lengths = zip(self._state.containers, self._lengths, strict=True)
-        return self._state.names(entry for entry, length in lengths if len(entry.value) != length)
+        return self._state.names(entry for entry, length in lengths if objects.size_of(entry.value) != length)
 
 
 def _apart(values: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fxdp import _torch
 from fxdp.model import objects
 from fxdp.model.references import References
+from fxdp.tree import is_a
 
 
 def share_plain_objects(
@@ -39,7 +40,8 @@ def share_plain_objects(
     def must_follow(key: int, value: Any) -> bool:
         if isinstance(value, Tensor):
             return _is_like(value.device, home)
-        held = objects.entries(value).values() if key in plain else value if isinstance(value, tuple) else ()
+        held = objects.entries(value).values() if key in plain else ()
+        held = objects.parts(value).values() if is_a(value, tuple) else held
         return any(_is_like(item, home) or (item is None and key in namespaces) for item in held)
 
     followers = [key for key, value in references.objects.items() if key in tables or must_follow(key, value)]
