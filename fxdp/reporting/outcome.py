@@ -20,13 +20,19 @@ _GENERATED = "<eval_with_key>"
 
 @dataclass(frozen=True)
 class Outcome:
-    """The program that served a call, or a function that makes it when it is asked for."""
+    """The program that served a call, or a function that makes it when it is asked for.
+
+    Attributes:
+        spread: The share of the counted multiply-adds that ran per device.
+        uncounted: The operators that ran on the first device, and whose work cannot be counted.
+    """
 
     form: Form
     reason: str
     emitted: fx.GraphModule | Callable[[], fx.GraphModule]
     rows: Callable[[], list[Row]]
     spread: float | None = None
+    uncounted: tuple[str, ...] = ()
 
     @functools.cached_property
     def program(self) -> fx.GraphModule:

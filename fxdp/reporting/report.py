@@ -1,12 +1,14 @@
 """The report, and which words it puts in which format."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from fxdp.errors import FxdpError
 from fxdp.reporting import markup, terminal
-from fxdp.reporting.rows import HEADERS, Row, fold
+from fxdp.reporting.advice import NO_CALL, WELL_SPREAD
+from fxdp.reporting.calls import Calls
+from fxdp.reporting.rows import HEADERS, Row, condense
 
 JSON_VERSION = 1
 
@@ -30,7 +32,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Report:
-    """What fxdp did for the latest call. The fields from ``model`` on are filled by the command line only.
+    """What fxdp did for the latest call. Only the command line fills the fields from ``model`` to ``code``.
 
     Attributes:
         rows: The transformations, in the order of the passes.
@@ -38,7 +40,8 @@ class Report:
             command line it is ``None`` if the model was not run.
         reason: Why that form was chosen.
         devices: One name per replica.
-        spread: The share of multiply-adds that runs per device; ``None`` in the replica form.
+        spread: The share of multiply-adds that runs per device; ``None`` in the replica form, and if some work
+            is ``uncounted``.
         traces: How many fx graphs this module has traced and compiled.
         graph_replays: How many CUDA graphs it has launched.
         graph_bytes: The memory that it holds for CUDA graphs, on the device that holds the most.
@@ -47,6 +50,9 @@ class Report:
         stock: How a step goes under ``nn.DataParallel``.
         fxdp: How it goes under fxdp.
         code: The source of the parallel program.
+        calls: How many calls of the whole run took each form.
+        uncounted: The operators that ran on the first device, and whose work fxdp cannot count.
+        advice: The one thing to change, in words.
     """
 
     rows: tuple[Row, ...]
@@ -62,21 +68,27 @@ class Report:
     stock: Verdict | None = None
     fxdp: Verdict | None = None
     code: str | None = None
+    calls: Calls = field(default_factory=Calls, hash=False)
+    uncounted: tuple[str, ...] = ()
+    advice: str = ""
 
     def __str__(self) -> str:
-        width = terminal.terminal_width()
+        width, rows = terminal.terminal_width(), condense(self.rows)
         blocks = [
             "\n".join(terminal.paragraph(f"{label}: {text}", width) for label, text in lines)
-            for lines in (self._subject(), self._verdicts(), self._summary())
+            for lines in (self._summary(), self._subject(), self._verdicts())
         ]
-        blocks += [terminal.table_of_passes(fold(self.rows), width) if self.rows else "", self.code or ""]
-        return "\n\n".join(filter(None, blocks))
+        blocks.append(terminal.table_of_passes(rows, width) if rows else "")
+        if len(rows) < len(self.rows):
+            where = "report.rows" if self.model is None else "--format json"
+            blocks.append(terminal.paragraph(f"This table is folded; {where} has all {len(self.rows)} rows.", width))
+        return "\n\n".join(filter(None, [*blocks, self.code]))
 
     def to_markdown(self) -> str:
-        return markup.markdown(self._subject() + self._verdicts() + self._summary(), fold(self.rows), self.code)
+        return markup.markdown(self._lines(), condense(self.rows), self.code)
 
     def _repr_html_(self) -> str:
-        return markup.html_fragment(self._subject() + self._verdicts() + self._summary(), fold(self.rows), self.code)
+        return markup.html_fragment(self._lines(), condense(self.rows), self.code)
 
     def to_json(self) -> str:
         """The report as a JSON document with a ``version``. Its rows are not folded."""
@@ -93,12 +105,17 @@ class Report:
             values = _known(cls, document)
             values["rows"] = tuple(Row(*(row[key] for key in HEADERS)) for row in document["rows"])
             values["devices"] = tuple(document["devices"])
+            values["calls"] = Calls(document.get("calls", {}))
+            values["uncounted"] = tuple(document.get("uncounted", ()))
             values |= {name: Verdict(**_known(Verdict, values[name])) for name in ("stock", "fxdp") if values.get(name)}
             return cls(**values)
         except (ValueError, KeyError, TypeError) as error:
             raise FxdpError(
                 f"This is not a report ({type(error).__name__}: {error}). Pass the text that to_json() returned."
             ) from error
+
+    def _lines(self) -> list[tuple[str, str]]:
+        return self._summary() + self._subject() + self._verdicts()
 
     def _subject(self) -> list[tuple[str, str]]:
         if self.model is None:
@@ -107,13 +124,7 @@ class Report:
 
     def _verdicts(self) -> list[tuple[str, str]]:
         verdicts = {"Under nn.DataParallel": self.stock, "Under fxdp": self.fxdp}
-        return [(label, verdict.detail) for label, verdict in verdicts.items() if verdict]
-
-    def _summary(self) -> list[tuple[str, str]]:
-        where = {None: "", "single": f"on {self.devices[0]} alone: "}
-        lines = [("Program", where.get(self.form, f"{self.form} form on {', '.join(self.devices)}: ") + self.reason)]
-        if self.spread is not None:
-            lines.append(("Spread", f"{self.spread:.0%} of the multiply-adds"))
+        lines = [(label, verdict.detail) for label, verdict in verdicts.items() if verdict]
         if self.fxdp and self.fxdp.bytes_per_step is not None:
             moved = f"{_size(self.fxdp.bytes_per_step)} between devices per step"
             if self.stock and self.stock.bytes_per_step is not None:
@@ -121,9 +132,43 @@ class Report:
             lines.append(("Moved", moved))
         return lines
 
+    def _summary(self) -> list[tuple[str, str]]:
+        """Whether the work is spread, how much of it, and what to change."""
+        where = {None: "", "single": f"on {self.devices[0]} alone: "}
+        program = where.get(self.form, f"{self.form} form on {', '.join(self.devices)}: ") + self.reason
+        lines = [
+            ("Spread", self._spread_in_words()),
+            ("Calls", self._calls_in_words() if self.model is None else ""),  # the command's calls are not the user's
+            ("Program", "" if self.reason == NO_CALL else program),
+            ("To change", self.advice),
+        ]
+        return [(label, text) for label, text in lines if text]
+
+    def _spread_in_words(self) -> str:
+        count = len(self.devices)
+        if self.form is None:
+            return "not known"
+        if self.reason == NO_CALL:
+            return "not now, as the model has left its first device" if self.calls else NO_CALL
+        if count < 2:
+            return "no, there is only one device"
+        if self.form == "single":
+            return "not in the latest call" if self.calls.keys() - {"single"} else "no"
+        if self.uncounted:
+            names = ", ".join(self.uncounted)
+            return f"an unknown share, as the work of {names} runs on the first device and cannot be counted"
+        if self.spread is None:
+            return "yes, each replica runs the whole model on its shard"
+        answer = "yes" if self.spread >= WELL_SPREAD else "partly" if self.spread else "no"
+        return f"{answer}, {self.spread:.0%} of the multiply-adds"
+
+    def _calls_in_words(self) -> str:
+        counts = sorted(self.calls.items(), key=lambda entry: -entry[1])
+        return ", ".join(f"{n:,} {'on one device' if form == 'single' else f'in {form} form'}" for form, n in counts)
+
 
 def _known(kind: Any, document: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: document[field.name] for field in fields(kind) if field.name in document}
+    return {own.name: document[own.name] for own in fields(kind) if own.name in document}
 
 
 def _size(count: int) -> str:

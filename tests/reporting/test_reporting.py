@@ -1,5 +1,6 @@
 """A report's formats."""
 
+import dataclasses
 import json
 import re
 from xml.etree import ElementTree
@@ -8,7 +9,8 @@ import pytest
 
 from fxdp import FxdpError
 from fxdp.reporting import Report, Row, Verdict
-from fxdp.reporting.rows import fold
+from fxdp.reporting.calls import Calls
+from fxdp.reporting.rows import condense, fold
 
 HOSTILE = "a|b \"c' <script> &lt; *d* _e_ `f` [g](h) $i$ \\|\n\x1b[2J"
 SPELT_OUT = HOSTILE.replace("\n", "\\n").replace("\x1b", "\\x1b")
@@ -28,6 +30,30 @@ def test_rows_fold_on_the_numbers_that_vary():
     lines = [Row("batch analysis", f"model.py:{line}", "sort may mix samples", "runs once") for line in (11, 12, 13)]
     folded = fold([masks[0], *pair, *masks[1:], *lines])
     assert folded == [tensor_row("12 x stage2.layers.*.masks[0]", "[*, 4]"), *pair, *lines]
+
+
+def test_an_obstacle_that_repeats_stands_once_and_no_other_is_lost():
+    opened, mixing = "opened: runs once as plain Python", "runs once, on the gathered batch"
+    same = [Row("islands", path, "the code uses NumPy (a.py:3)", opened) for path in ("up.0", "up.1", "head")]
+    others = [Row("islands", f"part{line}", f"the code uses NumPy (b.py:{line})", opened) for line in range(12)]
+    sorts = [Row("analysis", f"a.py:{n}", f"{'3 x ' * (n == 8)}sort may mix samples", mixing) for n in (7, 8)]
+    assert condense([same[0], sorts[0], *others, *same[1:], sorts[1]]) == [
+        same[0]._replace(location="3 x up.*; head"),
+        *others,
+        sorts[0]._replace(location="4 x a.py:7; a.py:8"),
+    ]
+
+
+def test_many_routine_rows_become_one():
+    rows = [tensor_row(name) for name in "abcdefghij"]
+    assert condense(rows[:6]) == rows[:6]
+    assert condense(rows) == [tensor_row("10 x a; b; c; d and 6 more")]
+    assert str(report_of(*rows)).endswith("report.rows has all 10 rows.")
+
+
+def test_uncounted_work_is_named_in_place_of_a_figure():
+    first = str(report_of(uncounted=("mylib.scan",))).splitlines()[0]
+    assert first.startswith("Spread: an unknown share") and "mylib.scan" in first and "%" not in first
 
 
 @pytest.mark.parametrize("width", [40, 60, 80, 119, 120, 160])
@@ -67,8 +93,13 @@ def test_json_comes_back_whole():
         model="model.py:Net",
         stock=Verdict("crashes", HOSTILE),
         fxdp=Verdict("agrees", "agrees", 12),
+        calls=Calls(graph=3, single=1),
+        uncounted=("mylib.scan",),
+        advice=HOSTILE,
     )
     assert Report.from_json(report.to_json()) == report
+    assert hash(Report.from_json(report.to_json())) == hash(report)
+    assert dataclasses.asdict(report)["calls"] == {"graph": 3, "single": 1}
 
 
 FIRST_JSON = {
@@ -87,6 +118,7 @@ FIRST_JSON = {
 def test_json_with_fewer_or_more_fields_opens():
     report = Report.from_json(json.dumps({**FIRST_JSON, "added_later": 1}))
     assert json.loads(report.to_json()).items() >= FIRST_JSON.items()
+    assert report.calls == {} and report.calls["graph"] == 0
     assert report.stock is None and "a GraphModule" in str(report)
 
 
