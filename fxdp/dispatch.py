@@ -23,12 +23,15 @@ from fxdp.forms.graph import recomputation
 from fxdp.forms.graph.executable import CompiledOnly, GraphForm, Request, refuse_effects
 from fxdp.forms.graph.per_shard import GraphDoesNotFit, ShardForm, first_shards_request
 from fxdp.forms.graph.planner import Plan, Planner
-from fxdp.forms.islands.interception import OneDevice, OutsideScope
+from fxdp.forms.islands.interception import OutsideScope
 from fxdp.forms.islands.lazy_functions import LazyFunctions
+from fxdp.forms.islands.one_device import OneDevice
+from fxdp.forms.islands.plain_calls import PlainCalls
 from fxdp.forms.islands.record import Record, namer
 from fxdp.forms.islands.registry import Registry
 from fxdp.forms.islands.scope import Scope
 from fxdp.forms.replica.form import ReplicaForm
+from fxdp.generation.arguments import generation_config
 from fxdp.generation.policy import SHORT_STEPS, GenerationPolicy, is_short_step
 from fxdp.model.method import Method, follow, require_method
 from fxdp.options import Options
@@ -70,6 +73,9 @@ class Dispatcher:
         self._spreader = LazyFunctions(options) if options.lazy_results else None
         self._islands = Registry(options, self._resources.graphs, self._resources.weights, self._spreader)
         self._replica_form = ReplicaForm(self._resources.replicas, options, self._warnings, method)
+        # transformers' generate moves none of its arguments, and the operators of a script cannot be intercepted.
+        moves_all = generation_config(model, method) is not None or isinstance(model, torch.jit.ScriptModule)
+        self._plain_calls = PlainCalls(self._home, moves_all=moves_all or self._home.type == "cpu")
         self._may_be_lazy = True
         self._methods: dict[str, Dispatcher] = {}
         self._has_devices = False
@@ -234,10 +240,12 @@ class Dispatcher:
         return None
 
     def run_single(self, call: Call, reason: str, redirects: bool = True) -> Any:
-        call = call.to(self._home)
-        with self._eager_redirect() if redirects else nullcontext():
+        def run(call: Call) -> Any:
             output = _torch.uncompiled(self._callee)(*call.args, **call.kwargs)
-        result = self._result(self._apply_criterion(output, call), output) if call.target_key else output
+            criterion: Any = self.options.criterion
+            return self._result(criterion(output, call.target), output) if call.target_key else output
+
+        result = self._plain_calls.run(run, call, self._one_device() if redirects else None)
         self._conclude(self._islands_outcome(Record(), reason))
         return result
 
@@ -253,13 +261,13 @@ class Dispatcher:
                 add_note(error, note)
             raise
 
-    def _eager_redirect(self) -> AbstractContextManager:
-        return nullcontext() if self._home.type == "cpu" else OneDevice(self._home, self.options.moved_from_cpu)
+    def _one_device(self) -> OneDevice | None:
+        return None if self._home.type == "cpu" else OneDevice(self.options, self.model)
 
     def _apply_criterion(self, output: Any, call: Call) -> Any:
         assert self.options.criterion is not None
         target = send_all(call.target, self._home)
-        with self._eager_redirect():
+        with self._one_device() or nullcontext():
             return self.options.criterion(output, target)
 
     def _result(self, loss: Any, output: Any) -> Any:
@@ -290,7 +298,7 @@ class Dispatcher:
         """Run the criterion as plain Python, on the output of the model's graph."""
         criterion, whole = self.options.criterion, request.outcome
         assert criterion is not None
-        target, scope = send_all(request.call.target, self._home), Scope(self._islands, criterion)
+        target, scope = send_all(request.call.target, self._home), Scope(self._islands, self.model, criterion)
         with self._in_scope(scope):
             loss = criterion(output, target)
         record = scope.record
@@ -305,19 +313,23 @@ class Dispatcher:
     # --- Islands ---
 
     def _in_scope(self, scope: Scope) -> AbstractContextManager:
-        return scope if len(self.options.devices) > 1 else self._eager_redirect()
+        return scope if len(self.options.devices) > 1 else self._one_device() or nullcontext()
 
     def run_islands(self, call: Call, reason: str) -> Any:
         if len(self.options.devices) < 2:
             return self.run_single(call, reason)
-        call, root = call.to(self._home), follow(self.model, self._method)
-        scope = Scope(self._islands, root)
+        root = follow(self.model, self._method)
+        scope = Scope(self._islands, self.model, root)
         scope.record.opened[id(root)] = root, reason
+
+        def run(call: Call) -> Any:
+            output = self._callee(*call.args, **call.kwargs)
+            if not call.target_key:
+                return output
+            return self._result(scope.call_criterion(self.options.criterion, output, call.target), output)
+
         try:
-            with scope:
-                result = self._callee(*call.args, **call.kwargs)
-                if call.target_key:
-                    result = self._result(scope.call_criterion(self.options.criterion, result, call.target), result)
+            result = self._plain_calls.run(run, call, scope)
         except TypeError as error:
             self._hint_at_target(error, call)
             raise
@@ -326,7 +338,7 @@ class Dispatcher:
 
     def call_part(self, part: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Serve a call of a submodule that the user's code makes outside any call of the model."""
-        scope = Scope(self._islands)
+        scope = Scope(self._islands, self.model)
         with self._resources.lock, as_current(self._home):
             with scope:
                 result = (scope.handler_of(part) or part)(*args, **kwargs)

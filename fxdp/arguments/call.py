@@ -1,6 +1,5 @@
 """One call's arguments, each with its role: split along an axis, split by item, or whole."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -40,6 +39,7 @@ class Call:
         rows: The batch size; 0 if there is no batch.
         target_key: The name of the criterion's target, if this call has one.
         open_axes: In place of the slots' roles: the batch axis, then others that may hold the batch. The trace tells.
+        checks_devices: Some arguments lie off the first device, and the trace is to tell whether they can stay there.
     """
 
     values: dict[str, Any]
@@ -48,6 +48,7 @@ class Call:
     rows: int
     target_key: str | None
     open_axes: tuple[tuple[tree.Path, int], ...] = ()
+    checks_devices: bool = False
 
     @property
     def args(self) -> tuple:
@@ -88,38 +89,19 @@ class Call:
 
         return replace(self, values=_substitute(self.values, (), changed, touched), slots=slots)
 
-    def _stays(self, slot: Slot, tensor: Tensor) -> bool:
+    def stays(self, slot: Slot, tensor: Tensor) -> bool:
         """Whether a CPU tensor stays there. Beside a batch on an accelerator it is there on purpose, as lengths are."""
         return tensor.is_cpu and slot.path[0] != self.target_key and any(not first.is_cpu for first, _ in self.axes[:1])
 
     def _move(self, slot: Slot, value: Any, device: torch.device) -> Any:
         def move(leaf: Any) -> Any:
-            is_movable = isinstance(leaf, PackedSequence) or (isinstance(leaf, Tensor) and not self._stays(slot, leaf))
+            is_movable = isinstance(leaf, PackedSequence) or (isinstance(leaf, Tensor) and not self.stays(slot, leaf))
             return send(leaf, device) if is_movable else leaf
 
         return move(value) if isinstance(value, Tensor) else tree.map_leaves(move, value)
 
     def to(self, device: torch.device) -> "Call":
         return self.map(lambda slot: self._move(slot, slot.value, device))
-
-    def with_blanks(self, device: torch.device) -> tuple["Call", list[tuple[weakref.ref, Tensor]]]:
-        """Like `to`, but a batch that lies elsewhere is replaced by uninitialised memory, and listed with it.
-
-        It can then go straight to each replica, rather than by way of ``device``.
-        """
-        blanks: dict[int, tuple[Tensor, Tensor]] = {}
-
-        def place(slot: Slot) -> Any:
-            value = slot.value
-            is_plain_batch = isinstance(slot.role, int) and type(value) is Tensor and value.layout == torch.strided
-            if not is_plain_batch or value.device == device or value.requires_grad or self._stays(slot, value):
-                return self._move(slot, value, device)
-            return blanks.setdefault(id(value), (torch.empty_like(value, device=device), value))[0]
-
-        placed = self.map(place)
-        listed = [(weakref.ref(blank), value) for blank, value in blanks.values()]
-        blanks.clear()
-        return placed, listed
 
     def scatter(self, split: Split) -> list["Call"]:
         """One call per device, without the target."""

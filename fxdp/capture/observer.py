@@ -18,6 +18,7 @@ from fxdp.capture.batchnorm import rewrite_batch_norm
 from fxdp.capture.blind_spots import takes_nested_path
 from fxdp.capture.branches import known_outcome
 from fxdp.capture.copies import Finder, copy_ahead, is_of_a_copy
+from fxdp.capture.mixed_devices import mixes_devices
 from fxdp.errors import CaptureError
 from fxdp.passes.program import is_users
 from fxdp.passes.rewrite.criterion import CRITERION_FRAME
@@ -60,6 +61,7 @@ class TraceObserver:
     Args:
         name: The name of that trace; ``None`` if no further trace is allowed.
         finders: The objects to copy before each call, to which the trace adds its own.
+        checks_devices: End the trace at an operator whose operands lie on different devices.
 
     Attributes:
         has_started: Whether Dynamo began to trace.
@@ -72,8 +74,8 @@ class TraceObserver:
         messages: The log records and warnings, which are emitted once the graph has run.
     """
 
-    def __init__(self, name: str | None, needs: Needs, finders: dict[str, Finder]) -> None:
-        self._finders = finders
+    def __init__(self, name: str | None, needs: Needs, finders: dict[str, Finder], checks_devices: bool) -> None:
+        self._finders, self._checks_devices = finders, checks_devices
         self.name, self._needs = name, needs
         self.has_started = False
         self.refusal: CaptureError | None = None
@@ -139,6 +141,8 @@ class TraceObserver:
             if self._message_states != [messages.state_of(values, self._stores) for values in self._message_values]:
                 self.refuse("a message shows a value that changes after its line")
             return _torch.tuple_of(self._message_values)
+        if self._checks_devices and mixes_devices(call):
+            self.refuse(f"{call.name} gets tensors on different devices")
         if messages.is_message(call):
             return self._defer(call)
         if function is os.getenv:

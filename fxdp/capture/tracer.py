@@ -75,7 +75,8 @@ class Tracer:
         axes: list[Any] = [(tensor, axis) for path, tensor, axis in call.marks if path[0] != left_out]
         batch = axes[:1] if call.open_axes else axes
         target = None if criterion is None else call.target
-        observer = TraceObserver(f"trace_{self.attempts}" if self.may_trace else None, self._needs, self._finders)
+        name = f"trace_{self.attempts}" if self.may_trace else None
+        observer = TraceObserver(name, self._needs, self._finders, call.checks_devices)
         given = batch, hooks, skipped, (copies := Copies()), model, call.args, call.kwargs, criterion, target, keep
         if self._finders:
             copies.fill(self._finders, dict(zip(self._code.co_varnames, given, strict=False)), self._namespace)

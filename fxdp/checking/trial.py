@@ -3,7 +3,7 @@
 import copy
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +20,8 @@ from fxdp.checking.precision import HalfPrecisionWatch, coarsest
 from fxdp.checking.steps import StepResult, Values, backpropagate, is_inexact, leaves, on_host
 from fxdp.checking.twins import preserved, twin_of
 from fxdp.devices.naming import CPU, Autocast, as_current
-from fxdp.forms.islands.interception import OneDevice
+from fxdp.forms.islands.one_device import OneDevice
+from fxdp.forms.islands.plain_calls import PlainCalls
 from fxdp.model.references import References
 from fxdp.module import ParallelModule
 from fxdp.options import Options
@@ -62,7 +63,7 @@ class Trial:
         call: The arguments with their roles.
         calls: How many calls a run makes.
         has_backward: Whether a call is followed by backward.
-        redirects: On one device, have every device that the model names or keeps a tensor on mean the first.
+        redirects: On one device, bring together operands that lie on different devices, as a net does.
         is_lazy: Whether the twins come from a copy whose lazy layers were set up by a call.
         keeps_dropout: Leave dropout to `FixedNoise`, so that a twin's program is the model's own.
         rates: Otherwise, how many dropout rates are set to zero in each twin.
@@ -81,6 +82,7 @@ class Trial:
         self.rates, self.is_noisy, self.flat_noise, self.plain_attention = 0, True, False, False
         self.keeps_dropout, self.is_lazy = False, any(map(nn.parameter.is_lazy, self._originals.tensors()))
         self.redirects, self.has_backward = self.home != CPU, True
+        self._plain_calls = PlainCalls(self.home, moves_all=self.options.capture == "eager")
         self._counters: set[str] = set()
         if self.is_lazy:
             self._source = model, criterion = twin_of(self._source)
@@ -184,14 +186,16 @@ class Trial:
         return net
 
     def _alone(self, model: nn.Module, criterion: Any, arguments: tuple[tuple, dict[str, Any]]) -> Any:
-        call: Call = self._roles.read(*arguments).to(self.home)
-        redirect = OneDevice(self.home, self.options.moved_from_cpu) if self.redirects else nullcontext()
-        with as_current(self.home), redirect:
+        def run(call: Call) -> Any:
             output = _torch.uncompiled(model)(*call.args, **call.kwargs)
             if not call.target_key:
                 return output
             loss = criterion(output, call.target)
-        return (loss, output) if self.options.return_outputs else loss
+            return (loss, output) if self.options.return_outputs else loss
+
+        mode = OneDevice(self.options, model) if self.redirects else None
+        with as_current(self.home):
+            return self._plain_calls.run(run, self._roles.read(*arguments), mode)
 
     def _step(self, run: Run, model: nn.Module, criterion: Any, net: Callable | None, kept: set[str]) -> None:
         torch.clear_autocast_cache()  # under the caller's autocast it would keep the weights of the last call

@@ -13,13 +13,17 @@ from fxdp.devices.links import send
 _ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__")
 # Compared by identity, since Dynamo cannot read a function's name.
 _WRITES_FIRST = tuple(
-    getattr(Tensor, name) for name in dir(Tensor) if name in _ASSIGNMENTS or (name[-1] == "_" and name[0] != "_")
+    getattr(owner, name)
+    for owner in (Tensor, torch)
+    for name in dir(owner)
+    if name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
 )
 _CROSSES_DEVICES = (Tensor.copy_, Tensor.to, Tensor.type_as)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 class Redirect(TorchFunctionMode):
-    """Makes any named accelerator mean ``device``, and brings over an operand that lies elsewhere.
+    """Makes a named accelerator mean ``device``, and brings over an operand that lies elsewhere.
 
     Dynamo traces through this class, so it must stay simple.
 
@@ -36,27 +40,39 @@ class Redirect(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func is Tensor.cuda:
-            return self.move(args[0], self.device)
-        if func is Tensor.to:
-            args = [args[0], *[self._rename(arg) for arg in args[1:]]]
+            named = args[1] if len(args) > 1 else kwargs.get("device")
+            return self.move(args[0], self._rename("cuda" if named is None else named))
+        if func is Tensor.to:  # a later argument may be a flag such as ``non_blocking``, given as a number
+            args = [args[0], *[self._rename(arg) for arg in args[1:2]], *args[2:]]
         if "device" in kwargs:
             kwargs["device"] = self._rename(kwargs["device"])
         return self.call(func, args, kwargs)
 
     def call(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
         if _spans_devices(args, kwargs) and not any(func is other for other in _CROSSES_DEVICES):
-            args, kwargs = self._bring_together(func, args, kwargs)
+            args, kwargs = self.bring_together(func, args, kwargs)
         return func(*args, **kwargs)
 
     def _rename(self, value: Any) -> Any:
         if not isinstance(value, (str, torch.device)) and type(value) is not int:
             return value
         kind = value.type if isinstance(value, torch.device) else value
-        return value if kind == "meta" or (kind == "cpu" and not self.moved_from_cpu) else self.device
+        if kind == "cpu":
+            return self.device if self.moved_from_cpu else value
+        return value if kind == "meta" else self.meaning_of(value)
 
-    def _bring_together(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        device = args[0].device if any(func is writer for writer in _WRITES_FIRST) else self.device
-        return self._moved(list(args), device), {key: self._moved(value, device) for key, value in kwargs.items()}
+    def meaning_of(self, accelerator: int | str | torch.device) -> torch.device:
+        """The device that the code gets where it names ``accelerator``."""
+        return self.device
+
+    def bring_together(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The operands on the device of the tensor that ``func`` writes to, or else on ``device``."""
+        written = list(_operands(args[:1] if any(func is writer for writer in _WRITES_FIRST) else [kwargs.get("out")]))
+        device = written[0].device if written else self.device
+        moved = self._moved(list(args), device)
+        if any(func is layer for layer in _RECURRENT) and isinstance(args[1], Tensor) and args[1].dim() == 1:
+            moved[1] = args[1]  # the batch sizes of a packed sequence, which must stay on the CPU
+        return moved, {key: self._moved(value, device) for key, value in kwargs.items()}
 
     def _moved(self, value: Any, device: torch.device) -> Any:
         if type(value) in (list, tuple):
@@ -74,16 +90,17 @@ class EagerRedirect(Redirect):
         return send(tensor, device)
 
     def call(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is _torch.pack_padded_sequence:  # the lengths were moved with the rest of a batch on the CPU
+        # These need on the CPU what fxdp may have moved from there.
+        if func is _torch.pack_padded_sequence:
             return func(args[0], args[1].cpu(), *args[2:], **kwargs)
-        if func is Tensor.numpy:
+        if func is Tensor.numpy or func is Tensor.__array__:
             return func(args[0].cpu(), *args[1:], **kwargs)
         try:
             return func(*args, **kwargs)
         except RuntimeError:
             if not _spans_devices(args, kwargs):
                 raise
-        args, kwargs = self._bring_together(func, args, kwargs)
+        args, kwargs = self.bring_together(func, args, kwargs)
         return func(*args, **kwargs)
 
 

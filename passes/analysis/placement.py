@@ -95,7 +95,8 @@ class Placer:
         return self.placements[node].where is Where.SPREAD and node not in self.gathered
 
     def is_on_host(self, value: Value) -> bool:
-        return value.device.type != self._home.type
+        """Whether ``value`` lies off the first device: on the CPU, or on an accelerator that the code has named."""
+        return value.device != self._home
 
     # --- One node ---
 
@@ -161,12 +162,13 @@ class Placer:
 
     def _touches_host(self, trace: Trace) -> bool:
         """Whether the node computes on the host, or only copies from there. It then runs once."""
-        is_upload = bool(trace.inputs) and all(op.name == "_to_copy" for op in trace.ops)
-        is_upload = is_upload and any(
-            self.is_on_host(value) and self._batch.affects(value) for value in trace.inputs.values()
-        )
         changed = (value for value in trace.inputs.values() if value.storage in trace.written)
-        return is_upload or any(map(self.is_on_host, (*trace.results, *changed)))
+        return self._is_upload(trace) or any(map(self.is_on_host, (*trace.results, *changed)))
+
+    def _is_upload(self, trace: Trace) -> bool:
+        """Whether the node only copies a batch from the host."""
+        is_copy = bool(trace.ops) and all(op.name == "_to_copy" for op in trace.ops)
+        return is_copy and any(self.is_on_host(value) and self._batch.affects(value) for value in trace.inputs.values())
 
     def _may_scatter(self, value: Value, trace: Trace) -> bool:
         """Whether ``value`` may be scattered. That takes it off the host, which is harmless only for an index."""
@@ -187,7 +189,7 @@ class Placer:
         return any(self._traces[node].reshaped for node in self._sharers[storage])
 
     def _arrives_split(self, node: fx.Node) -> bool:
-        is_given = node.op == "placeholder" or self._stays_in_shards(node)
+        is_given = node.op == "placeholder" or self._stays_in_shards(node) or self._is_upload(self._traces[node])
         return (is_given and self._traces[node].result.storage not in self.written) or self.is_split(node)
 
     def _stays_in_shards(self, node: fx.Node) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fxdp import _torch, tree
 from fxdp.arguments.call import Call, Slot
 from fxdp.capture.failures import FOLLOWS_DATA, Uncaptured
+from fxdp.model.location import other_device
 from fxdp.passes.analysis.work import LITTLE_SPREAD, Workload
 from fxdp.runtime.lazy.tensor import split_axis
 
@@ -89,15 +90,17 @@ class BatchSearch:
         return self._best[1] if self._best else None
 
 
-def island_call(args: tuple, kwargs: dict[str, Any], home: torch.device) -> Call:
+def island_call(args: tuple, kwargs: dict[str, Any], home: torch.device, module: nn.Module | None = None) -> Call:
     """An island's arguments.
 
     Its batch is taken to be the axis along which one lies in shards, or else the first of any length, and its like
-    in the others.
+    in the others. It lies on ``home``, unless none does and ``module`` is there.
     """
     values = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
     slots = [Slot(path, leaf, None) for name, value in values.items() for path, leaf in tree.leaves(value, (name,))]
     splittable = [_may_hold_batch(slot.value) and slot.value.device == home for slot in slots]
+    if not any(splittable) and module is not None and other_device(module, home) is None:
+        splittable = [_may_hold_batch(slot.value) for slot in slots]
     tensors = [slot.value for slot, flag in zip(slots, splittable, strict=True) if flag]
     # A checkpoint must find the same axis again, by when the shards may be gone.
     sharded = [(t, axis) for t in tensors if (axis := split_axis(t)) is not None and not _torch.saved_tensor_hooks()]

@@ -228,7 +228,7 @@ class Executable:
             if id(value) in request.remote and self._only_scattered[position]:
                 inputs[position] = request.remote[id(value)]
             elif id(value) in request.remote:
-                copy_into(value, request.remote.pop(id(value)))
+                copy_into(value.data, request.remote.pop(id(value)))  # which does not count as the code's write
         return inputs
 
 
@@ -255,17 +255,11 @@ class GraphForm:
         self.tracer = Tracer(functools.partial(type(self)._compile, self._proxy), needs)
 
     def call(self, request: Request, keep_output: bool) -> Any:
-        given, self._request = request.call, request
-        request.call, blanks = (given, []) if request.is_island else given.with_blanks(self._options.devices[0])
-        request.remote = {id(blank()): remote for blank, remote in blanks}
+        self._request = request
         try:
             return self.tracer(request.model, request.call, request.criterion, keep_output, request.redirect)
         finally:
-            self._request, request.call = None, given
-            for reference, remote in blanks:
-                # Dynamo hands an input that the model stores or returns to the user, past the graph.
-                if (blank := reference()) is not None and id(blank) in request.remote:
-                    copy_into(blank, remote)
+            self._request = None
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
         request, options = self._request, self._options

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fxdp import _torch, tree
 from fxdp.arguments.call import PACKED, Call
+from fxdp.arguments.moving import MovedArguments, remote_tensors
 from fxdp.capture.failures import CHANGE_THE_CODE, SwitchedOff, Uncaptured
 from fxdp.concurrency.interrupts import deferred_interrupt
 from fxdp.concurrency.locks import ONE_GRAPH_AT_A_TIME
@@ -34,6 +35,7 @@ class Plan:
 
     Attributes:
         redirects: Whether operands on other devices are brought over.
+        moves_arguments: Whether the arguments are moved to the first device, since the code does not move them.
         open_axes: Where to look for the batch, if not where the arguments' roles say.
         criterion_failure: Why the criterion is left out of the graph.
         failure: Why no graph has run.
@@ -48,6 +50,7 @@ class Plan:
     """
 
     redirects: bool
+    moves_arguments: bool = False
     open_axes: OpenAxes = ()
     criterion_failure: str | None = None
     failure: str | None = None
@@ -99,7 +102,8 @@ class Planner:
             self._calls += 1
             kind = _kind(request)
             plan = self._hooked_failure(request, kind) or self._plans.get(kind)
-            plan = plan or Plan(self._options.moved_from_cpu, failure=_obstacle(request.call))
+            is_for_cpu = self._options.moved_from_cpu  # under a redirect, no trace could show that it needs them moved
+            plan = plan or Plan(is_for_cpu, is_for_cpu, failure=_obstacle(request.call))
             if plan.failure:
                 return None, plan
             if (kind, request.call.rows) in self._odd_rows:
@@ -161,7 +165,9 @@ class Planner:
                     return None, replace(
                         plan, failure=f"the model sets itself up in this call: {error}", runs_once=True
                     )
-                if error.mixes_devices and not plan.redirects:
+                if error.mixes_devices and not plan.moves_arguments and self._remote_paths(request):
+                    plan = replace(plan, moves_arguments=True)
+                elif error.mixes_devices and not plan.redirects:
                     plan = replace(plan, redirects=True)
                 elif (guess := search.after_failure(error)) is not None:
                     plan = replace(plan, open_axes=guess)
@@ -197,20 +203,29 @@ class Planner:
 
     def _attempt(self, request: Request, plan: Plan, may_trace: bool) -> Any:
         options, call, form = self._options, request.call, self._form
-        request.call = replace(call, open_axes=plan.open_axes) if plan.open_axes else call
+        remote = self._remote_paths(request)
+        traced = replace(call, open_axes=plan.open_axes, checks_devices=bool(remote) and not plan.moves_arguments)
+        moved = MovedArguments(traced, options.devices[0], remote if plan.moves_arguments else (), uses_blanks=True)
         request.criterion = options.criterion if call.target_key and not plan.criterion_failure else None
         request.redirect = Redirect(options.devices[0], options.moved_from_cpu) if plan.redirects else None
         form.tracer.may_trace, form.tracer.preferred = may_trace, plan.trace
         draws = random.getstate()  # Dynamo draws Python's random numbers before it runs the graph
         try:
-            with deferred_interrupt():
-                return form.call(request, options.return_outputs)
+            with deferred_interrupt(), moved:
+                request.call, request.remote = moved.call, moved.blanks
+                try:
+                    return form.call(request, options.return_outputs)
+                finally:
+                    request.call = call  # before ``moved`` looks for the blanks that are still alive
         except (PoorSplit, Declined, OperatorFailed, CompiledOnly):
             random.setstate(draws)
             request.outcome = request.outcome if request.compile_only else None
             raise
         finally:
-            request.call, self._attempts = call, form.tracer.attempts
+            self._attempts = form.tracer.attempts
+
+    def _remote_paths(self, request: Request) -> set[tree.Path]:
+        return {path for path, _ in remote_tensors(request.call, self._options.devices[0])}
 
     @property
     def _falls_back(self) -> bool:
@@ -252,7 +267,7 @@ def _hooks_in(model: Any) -> list[tuple[weakref.ref, int]]:
 
 def _outline(value: Any) -> Hashable:
     if isinstance(value, Tensor) and not value.is_nested:
-        return value.dim(), *(size > 1 for size in value.shape[:2])
+        return value.device, value.dim(), *(size > 1 for size in value.shape[:2])
     return value if type(value) is bool else None
 
 

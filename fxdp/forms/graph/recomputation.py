@@ -55,17 +55,19 @@ def is_checkpointed() -> bool:
     return _torch.saved_tensor_hooks() is not None and any(map(_torch.checkpoint_of, _torch.saving_hooks()))
 
 
-def resume_in_backward(context: Context, outer_hooks: int) -> bool:
+def resume_in_backward(context: Context, outer_hooks: int, replaces: bool = True) -> bool:
     """Have the blocks that this call stands in enter ``context`` when they run again.
 
-    The first ``outer_hooks`` saved-tensor hooks are left out. Returns false if an unknown one may recompute.
+    The first ``outer_hooks`` saved-tensor hooks are left out. Unless it ``replaces``, a block keeps a context that it
+    has been given before. Returns false if an unknown hook may recompute.
     """
     if _torch.saved_tensor_hooks() is None or _replaying.get() is not None:
         return True
     hooks = [pack for pack in _torch.saving_hooks()[outer_hooks:] if not _only_stores(pack)]
     frames = list(map(_torch.checkpoint_of, hooks))
     for frame in filter(None, frames):
-        _recomputation_of(frame).context = context
+        if replaces or _recomputation_of(frame).context is nullcontext:
+            _recomputation_of(frame).context = context
     return all(frames)
 
 

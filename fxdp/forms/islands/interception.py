@@ -1,6 +1,5 @@
 """Seeing the calls that the user's plain code makes, on this thread alone and for the length of one call."""
 
-import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Self
@@ -8,10 +7,7 @@ from typing import Any, Self
 from torch import nn
 
 from fxdp import _torch
-from fxdp.capture.blind_spots import takes_nested_path
-from fxdp.devices.redirect import EagerRedirect
 from fxdp.runtime.data_edits import DataEdits, current_edits
-from fxdp.runtime.lazy.tensor import pass_for_plain
 
 _current: ContextVar[Any] = ContextVar("current_scope", default=None)
 
@@ -39,52 +35,30 @@ def stop_watching(handler_of: Callable) -> None:
     _MODULE_CALLS.discard(handler_of)
 
 
-class OneDevice(EagerRedirect):
-    """Within ``with``, plain code runs on one device as it would without fxdp. `Scope` adds the islands."""
+class Intercepting:
+    """Within ``with``, each call of a module on this thread first asks `handler_of`."""
 
     edits: DataEdits | None = None
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
         _MODULE_CALLS.add(self)
-        return super().__enter__()
+        return self
 
     def __exit__(self, *error: Any) -> None:
         _current.reset(self._token)
-        _torch.remove_mode(self)
         _MODULE_CALLS.discard(self)
 
     def handler_of(self, module: nn.Module) -> Callable | None:
         """What to call in place of ``module``, if anything."""
-        return functools.partial(self._call_encoder, module) if isinstance(module, nn.TransformerEncoder) else None
-
-    def _call_encoder(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not takes_nested_path(module, args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")):
-            return self.call_module(module, *args, **kwargs)
-        for value in (*args, *kwargs.values()):
-            pass_for_plain(value)
-        with OutsideScope():
-            return _torch.call_without_dispatch(module, *args, **kwargs)
-
-    def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _torch.call_without_dispatch(module, *args, **kwargs)
+        raise NotImplementedError
 
 
-class Replacing:
+class Replacing(Intercepting):
     """Within ``with``, this thread's calls of ``module`` go to ``handler``. Nothing else is intercepted."""
-
-    edits = None
 
     def __init__(self, module: nn.Module, handler: Callable) -> None:
         self._module, self._handler = module, handler
-
-    def __enter__(self) -> None:
-        self._token = _current.set(self)
-        _MODULE_CALLS.add(self)
-
-    def __exit__(self, *error: Any) -> None:
-        _current.reset(self._token)
-        _MODULE_CALLS.discard(self)
 
     def handler_of(self, module: nn.Module) -> Callable | None:
         return self._handler if module is self._module else None

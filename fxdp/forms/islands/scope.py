@@ -9,13 +9,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fxdp import _torch
+from fxdp import _torch, tree
 from fxdp.forms.graph import recomputation
 from fxdp.forms.graph.batch_axes import island_call
 from fxdp.forms.graph.executable import Declined, Executable, Request, refuse_effects
 from fxdp.forms.graph.planner import Plan
 from fxdp.forms.islands import costs
-from fxdp.forms.islands.interception import InIsland, OneDevice
+from fxdp.forms.islands.interception import InIsland
+from fxdp.forms.islands.one_device import OneDevice
 from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import GRAPHED_CALLS, FunctionCall, ModuleCall, Registry, Site
 from fxdp.passes.analysis.work import Work
@@ -36,21 +37,22 @@ class Scope(OneDevice):
     """Intercepts this thread's calls within ``with``.
 
     Args:
+        model: The whole model.
         root: A module that is known not to be captured, if any.
     """
 
     edits: DataEdits
 
-    def __init__(self, registry: Registry, root: Any = None) -> None:
-        super().__init__(registry.options.devices[0], registry.options.moved_from_cpu)
+    def __init__(self, registry: Registry, model: nn.Module, root: Any = None) -> None:
+        super().__init__(registry.options, model)
         self.record = Record()
         self._registry, self._root, self.edits = registry, root, DataEdits(registry.options.devices, is_opened=True)
         self._redirects = self.device.type != "cpu"
-        self._outer_hooks, self._spreads = 0, True
+        self._spreads = True
         self._occurrences: Counter[Site] = Counter()
 
     def __enter__(self) -> Self:
-        self._outer_hooks, self._backward = len(_torch.saving_hooks()), _torch.backward_id()
+        self._backward = _torch.backward_id()
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -116,7 +118,7 @@ class Scope(OneDevice):
         if func in _DATA_ACCESS:
             for tensor in args:
                 self.edits.touch(tensor)
-            return func(*args, **(kwargs or {}))
+            return self.call(func, args, kwargs or {})
         return self._call_function(func, args, kwargs or {})
 
     def _call_function(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -162,7 +164,7 @@ class Scope(OneDevice):
             if recorded is None or recorded.failure:
                 return _NOT_RUN, None, recorded
             site = site or self._function_site(part, args, None)
-        elif not recomputation.resume_in_backward(self._resumed, self._outer_hooks):
+        elif not recomputation.resume_in_backward(self.resumed(), self._outer_hooks):
             self.record.kept[id(part)] = part, "it runs under saved-tensor hooks, which may run it again"
             return _NOT_RUN, None, None
         result, request, plan = _NOT_RUN, None, None
@@ -183,11 +185,11 @@ class Scope(OneDevice):
         if not is_repeat and (reason := site.small.get(shapes)):
             record.kept[id(part)] = part, reason
             return _NOT_RUN, None, None
-        may_draw = not recomputation.resume_in_functions(self._resumed)
+        may_draw = not recomputation.resume_in_functions(self.resumed())
         if recurrent.is_packed_call(part, args):
             return self._run_packed(part, args, may_draw or is_repeat)
         assert site.planner is not None
-        call = island_call(args, kwargs, self.device)
+        call = island_call(args, kwargs, self.device, part if is_module else None)
         request = Request(_callee(part), call, is_island=True, site=site)
         request.weights, request.spreader = self._registry.weights, self._registry.spreader
         request.stores_arguments = not is_module and any(part is function for function in costs.HEAVY_FUNCTIONS)
@@ -203,6 +205,8 @@ class Scope(OneDevice):
             record.kept[id(part)] = part, str(plan.failure)
         if plan.failure:
             return _NOT_RUN, request, replace(plan, error=None)
+        if self.origins and (plan.moves_arguments or plan.redirects):
+            self.origins.note_needed(tree.tensors((args, kwargs)))
         record.islands[id(part)] = part, request.outcome
         record.work += request.work()
         return result, request, plan
@@ -227,11 +231,8 @@ class Scope(OneDevice):
         self.record.work += Work(count, count)
         return result, None, Plan(False)
 
-    @functools.cached_property
-    def _resumed(self) -> Callable:
-        """Makes the scope of a block that runs again in backward. It must not keep this one's record alive."""
-        registry, root = self._registry, self._root
-        return lambda: Scope(registry, root)
+    def resumed(self) -> Callable[[], OneDevice]:
+        return functools.partial(Scope, self._registry, self._model, self._root) if self._spreads else super().resumed()
 
     def _is_half(self, args: tuple) -> bool:
         kind = self.device.type

@@ -454,7 +454,7 @@ def remembering(self, x):
 @pytest.mark.parametrize("forward", [annealed, remembering])
 def test_a_model_that_keeps_changing_is_not_traced_without_end(devices, forward):
     net = trains(model_of(forward, step=lambda _: 0, kept=lambda _: []), devices, rows=(6,) * 60)
-    traces, x = fxdp.report(net).traces, torch.randn(6, 4)
+    traces, x = fxdp.report(net).traces, torch.randn(6, 4).to(devices[0])
     for _ in range(300):
         net(x)
     assert fxdp.report(net).traces == traces <= 12 and fxdp.report(net).form == "islands"
@@ -699,5 +699,5 @@ def test_neither_a_copy_nor_another_thread_sees_an_island(devices):
 
     model, found = model_of(forward)(devices[0]), []
     copy.copy(model), copy.copy(model.b)  # which gives their classes a cache
-    fxdp.parallelize(model, devices)(torch.randn(6, 4))
+    fxdp.parallelize(model, devices)(torch.randn(6, 4).to(devices[0]))
     assert found == [traces_of_fxdp(model), {0}, sorted(vars(model.b)), False]
