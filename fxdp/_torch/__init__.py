@@ -9,6 +9,7 @@ from fxdp._torch.checking import *
 from fxdp._torch.cuda_graphs import *
 from fxdp._torch.dynamo import *
 from fxdp._torch.eager import *
+from fxdp._torch.generators import *
 from fxdp._torch.graph import *
 from fxdp._torch.inductor import *
 from fxdp._torch.interpreter import *
@@ -17,4 +18,5 @@ from fxdp._torch.modules import *
 from fxdp._torch.names import *
 from fxdp._torch.older_graphs import *
 from fxdp._torch.subclass import *
+from fxdp._torch.variables import *
 from fxdp._torch.virtual import *

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxdp._torch.names import declare
+from fxdp._torch.names import declare, declare_attributes
+from fxdp._torch.variables import existed_before, expression_of
 
 declare(
     """
@@ -20,24 +21,23 @@ declare(
     torch._dynamo.eval_frame._stance.skip_guard_eval_unsafe
     torch._dynamo.eval_frame._stance.stance
     torch._dynamo.eval_frame.set_code_exec_strategy
+    torch._dynamo.exc.InternalTorchDynamoError
     torch._dynamo.maybe_mark_dynamic
     torch._dynamo.reset_code
-    torch._dynamo.side_effects.SideEffects._get_modified_vars
-    torch._dynamo.symbolic_convert.InstructionTranslator.current_tx
     torch._dynamo.types.FrameAction.DEFAULT
     torch._dynamo.types.FrameExecStrategy
     torch._guards.TracingContext.get_traced_code
-    torch._dynamo.variables.ConstantVariable
-    torch._dynamo.variables.LazyVariableTracker.peek_value
-    torch._dynamo.variables.ListVariable
-    torch._dynamo.variables.base.AttributeMutationExisting
-    torch._dynamo.variables.base.ValueMutationExisting
     torch.nn.modules.module._global_backward_hooks
     torch.nn.modules.module._global_backward_pre_hooks
     torch.nn.modules.module._global_forward_hooks
     torch.nn.modules.module._global_forward_pre_hooks
     """
 )
+declare_attributes("torch._dynamo.exc.BackendCompilerFailed", "inner_exception")
+declare_attributes("torch._dynamo.side_effects.SideEffects", "id_to_variable is_modified keepalive")
+declare_attributes("torch._subclasses.fake_tensor.FakeTensorMode", "shape_env")
+declare_attributes("torch.fx.experimental.sym_node.SymNode", "expr hint pytype shape_env")
+declare_attributes("torch.fx.experimental.symbolic_shapes.ShapeEnv()", "guards replace replacements")
 declare("torch._subclasses.fake_tensor.log torch._C._ensureCUDADeviceGuardSet")
 
 _FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
@@ -147,8 +147,18 @@ def fake_mode_of(graph: fx.Graph) -> Any:
 
 def source_name(placeholder: fx.Node) -> str:
     """The Python expression through which Dynamo reached a graph input."""
-    name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", placeholder.name)
-    return name() if callable(name) else name
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    return placeholder.name if source is None else expression_of(source)
+
+
+def backend_error(error: Exception) -> BaseException | None:
+    """What the backend raised, if that is why Dynamo raised ``error``."""
+    return error.inner_exception if isinstance(error, torch._dynamo.exc.BackendCompilerFailed) else None
+
+
+def is_internal_error(error: BaseException) -> bool:
+    """Whether Dynamo itself has failed, as opposed to turning down some code."""
+    return isinstance(error, torch._dynamo.exc.InternalTorchDynamoError)
 
 
 def traced_code() -> list[Any]:
@@ -169,7 +179,7 @@ def traced_objects() -> list[tuple[Any, int | None, list[str]]]:
     found = []
     for value in effects.keepalive:
         variable = effects.id_to_variable.get(id(value))
-        if variable is not None and "Existing" in type(variable.mutation_type).__name__:
+        if variable is not None and existed_before(variable):
             items = vars(variable).get("items")
             stored = list(effects.store_attr_mutations.get(variable, ()))
             found.append((value, len(items) if isinstance(items, list) else None, stored))
@@ -203,10 +213,9 @@ def traced_side_effects() -> list[str]:
 
     changed = []
     for item in effects._get_modified_vars():
-        if "Existing" not in type(item.mutation_type).__name__:
+        if not existed_before(item):
             continue
-        name = getattr(item.source, "name", "")
-        name, original = name() if callable(name) else name, originals.get(id(item), absent)
+        name, original = "" if item.source is None else expression_of(item.source), originals.get(id(item), absent)
         stores = effects.store_attr_mutations.get(item)
         if stores and hasattr(original, "__dict__") and not hasattr(type(original), "__contains__"):
             before = vars(type(original)) | vars(original)
@@ -218,7 +227,7 @@ def traced_side_effects() -> list[str]:
             and all(map(stands_for, item.items, original))
         ):
             changed.append(name)
-    return [name for name in changed if "L['copies']" not in name]  # each call has its own
+    return [name for name in changed if "fxdp_copy_" not in name]  # each call has its own
 
 
 def conditions_with(fake_mode: Any, symbol: Any) -> list[Any]:

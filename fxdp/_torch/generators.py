@@ -52,14 +52,19 @@ def _patches() -> dict[str, ThreadPatch]:
     }
 
 
-def start_protecting_generators(draws: list[Draw]) -> None:
-    """Call this each time that Dynamo starts over on a trace, with the list in which it will record its draws."""
+def start_protecting_generators() -> list[Draw]:
+    """Call this each time that Dynamo starts over on a trace. Returns the list in which it will record its draws."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    draws: Any = InstructionTranslator.current_tx().output.random_calls
     vars(_tracing).setdefault("attempts", []).append(draws)
     for patch in _patches().values():
         patch.start()
+    return draws
 
 
 def stop_protecting_generators() -> None:
+    """Call this once Dynamo has finished, and before any of the user's code runs."""
     if vars(_tracing).pop("attempts", None):
         for patch in _patches().values():
             patch.stop()

@@ -34,6 +34,8 @@ DEVICE_ASSERTION = find("torch._assert_async")
 IS_ALL_TRUE = find("torch._is_all_true")  # how torch.distributions checks its arguments
 DATA_ATTRIBUTE = find("torch._C._autograd._get_data_attr")
 USAGE_LOG = find("torch._C._log_api_usage_once")
+declare("torch._higher_order_ops.wrap.tag_activation_checkpoint")
+declare("torch._functorch.autograd_function.autograd_function_apply")
 
 # It is false on ROCm, where `torch.backends.cudnn` stands for MIOpen, which packs the weights itself.
 has_cudnn_packing = find("torch._use_cudnn_rnn_flatten_weight")

@@ -1,30 +1,61 @@
 """Watching Dynamo's bytecode interpreter while it traces for fxdp, and answering for it."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, fx
 
-from fxdp._torch.names import declare
+from fxdp._torch.names import declare, declare_attributes
+from fxdp._torch.patches import ThreadPatch
+from fxdp._torch.subclass import wrap_as_plain
+from fxdp._torch.variables import (
+    Variable,
+    constant_value,
+    example_of,
+    existed_before,
+    expression_of,
+    has_value,
+    node_of,
+    python_object,
+)
 
 declare(
     """
+    torch._dynamo.guards.GuardBuilder.TYPE_MATCH
     torch._dynamo.guards._get_closure_vars
-    torch._dynamo.symbolic_convert.InstructionTranslatorBase.call_function
-    torch._dynamo.symbolic_convert.InstructionTranslatorBase.step
     torch._dynamo.utils.proxy_args_kwargs
-    torch._dynamo.variables.TupleVariable
-    torch._dynamo.variables.VariableTracker.build
+    torch._dynamo.utils.warn_once
+    torch._dynamo.variables.DeletedVariable
     torch._dynamo.variables.builder.wrap_fx_proxy
+    torch._dynamo.variables.higher_order_ops.CheckpointHigherOrderVariable
     """
 )
+for _owner, _names in {
+    "bytecode_transformation.Instruction": "argval exn_tab_entry opname starts_line",
+    "output_graph.OutputGraph": """
+        create_proxy current_tracer global_scope graph local_scope random_calls root_tx side_effects
+    """,
+    "output_graph.SubgraphTracer": "create_proxy graph parent source_target",
+    "side_effects.SideEffects": """
+        _get_modified_vars load_attr mutation should_allow_side_effects_in_hop store_attr store_attr_mutations
+    """,
+    "source.RandomValueSource": "random_call_index",
+    "symbolic_convert.InstructionTranslator": "current_tx",
+    "symbolic_convert.InstructionTranslatorBase": """
+        call_function f_code f_globals instruction_pointer instructions lineno output parent pop popn push stack step
+        symbolic_locals
+    """,
+    "variables.builder.GraphArg": "source",
+    "variables.builder.VariableBuilder": "_wrap install_guards source",
+}.items():
+    declare_attributes(f"torch._dynamo.{_owner}", _names)
+declare_attributes("torch.fx.experimental.symbolic_shapes.ShapeEnv()", "var_to_sources")
 
-Variable = Any  # Dynamo's stand-in for one Python value
-
-UNKNOWN: Any = object()
 _BRANCHES = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 
 
@@ -37,7 +68,39 @@ class Frame(NamedTuple):
     namespace: dict[str, Any]
 
 
-class TracedCall:
+class TracePoint:
+    """The instruction that Dynamo is about to trace."""
+
+    def __init__(self, tx: Any) -> None:
+        self._tx = tx
+
+    @property
+    def root_scope(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The real arguments and globals of the function whose trace this is."""
+        return self._tx.output.local_scope, self._tx.output.global_scope
+
+    def finder_of(self, variable: Variable) -> tuple[str, Callable] | None:
+        """The expression by which guards find an existing object, and a function of a `root_scope` that does so."""
+        return None if variable.source is None else _finder(variable.source)
+
+    def finder_of_symbol(self, size: torch.SymInt, symbol: Any) -> Callable | None:
+        """A function of a `root_scope` that gives the value of one of the symbols in ``size``."""
+        sources = size.node.shape_env.var_to_sources.get(symbol)
+        return _finder(sources[0])[1] if sources else None
+
+    def has_value(self, variable: Variable, value: Any) -> bool:
+        """Whether ``variable`` is known to equal ``value`` in the call that is being traced."""
+        return has_value(variable, value, self._tx.output.side_effects.store_attr_mutations)
+
+    def attribute_of_argument(self, argument: str, name: str) -> Variable:
+        owner = self._tx.output.root_tx.symbolic_locals[argument]
+        return self.constant(getattr).call_function(self._tx, [owner, self.constant(name)], {})
+
+    def constant(self, value: Any) -> Variable:
+        return _constant(self._tx, value)
+
+
+class TracedCall(TracePoint):
     """A call that Dynamo is about to trace.
 
     Attributes:
@@ -47,15 +110,17 @@ class TracedCall:
     """
 
     def __init__(self, tx: Any, callee: Variable, args: list, kwargs: dict, original: Callable) -> None:
-        self._tx, self._given, self._original = tx, (callee, args, kwargs), original
-        callee = callee.realize()
-        while type(callee).__name__ == "FunctoolsPartialVariable":
+        super().__init__(tx)
+        self._given, self._original = (callee, args, kwargs), original
+        callee, kinds = callee.realize(), torch._dynamo.variables
+        while isinstance(callee, kinds.functions.FunctoolsPartialVariable):
             callee, args, kwargs = callee.func.realize(), [*callee.args, *args], {**callee.keywords, **kwargs}
         parts = vars(callee)
-        self.args, self.kwargs = args, kwargs
-        self.is_checkpoint = type(callee).__name__ == "CheckpointHigherOrderVariable"
+        self.callee, self.args, self.kwargs = callee, args, kwargs
+        self.is_checkpoint = isinstance(callee, kinds.higher_order_ops.CheckpointHigherOrderVariable)
         self.function = python_object(callee)
-        self.receiver = parts["obj"].realize() if parts.get("obj") is not None else None
+        receiver = parts.get("obj", parts.get("im_self"))
+        self.receiver = None if receiver is None else receiver.realize()
         self.name = parts.get("method_name") or parts.get("name") or _name_of(self.function)
 
     @property
@@ -89,30 +154,14 @@ class TracedCall:
         """A variable of the calling function."""
         return self._tx.symbolic_locals[name]
 
-    @property
-    def root_scope(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The real arguments and globals of the function whose trace this is."""
-        return self._tx.output.local_scope, self._tx.output.global_scope
-
-    def finder_of(self, variable: Variable) -> tuple[str, Callable] | None:
-        """The expression by which guards find an existing object, and a function of a `root_scope` that does so."""
-        if variable.source is None:
-            return None
-        name = variable.source.name
-        expression, helpers = name() if callable(name) else name, torch._dynamo.guards._get_closure_vars()
-        return expression, eval(f"lambda L, G: {expression}", dict(helpers))
-
-    def attribute_of_argument(self, argument: str, name: str) -> Variable:
-        owner = self._tx.output.root_tx.symbolic_locals[argument]
-        return self.constant(getattr).call_function(self._tx, [owner, self.constant(name)], {})
-
     def repeat_assignments(self, original: Variable, copy: Variable) -> bool:
         """Set and delete on ``copy`` what the trace has on ``original``. ``False`` if a value is mutable."""
         effects, original = self._tx.output.side_effects, original.realize()
         stores = effects.store_attr_mutations.get(original, {})
         kinds = getattr(effects, "attr_mutation_kinds", {}).get(original, {})  # torch 2.11 has one kind
+        known = torch._dynamo.variables
         for name, value in stores.items():
-            if not _is_kind(value, "ConstantVariable", "DeletedVariable", "SymNodeVariable"):
+            if not isinstance(value.realize(), (known.ConstantVariable, known.DeletedVariable, known.SymNodeVariable)):
                 return False
             effects.store_attr(copy.realize(), name, value, *([kinds[name]] if kinds else []))
         return True
@@ -123,17 +172,32 @@ class TracedCall:
             not isinstance(node.meta.get("example_value", 0), (int, torch.SymInt, torch.SymBool)) for node in calls
         )
 
-    def count_effects(self) -> tuple[int, int, int]:
-        """The trace's operations, its draws from Python's ``random``, and the existing objects that it changes."""
-        output = self._tx.output
-        changed = (type(item.mutation_type).__name__ for item in output.side_effects._get_modified_vars())
-        operations = sum(node.op != "placeholder" for node in output.graph.nodes)
-        return operations, len(output.random_calls), sum("Existing" in name for name in changed)
-
     def trace(self) -> Variable:
         """Let Dynamo trace it as usual."""
         self._original(self._tx, *self._given)
         return self._tx.pop()
+
+    def trace_watching_effects(self) -> tuple[Variable, bool]:
+        """Trace it as usual, and tell whether it was pure.
+
+        It was if it added no tensor operation, drew no random number and changed only objects that it made itself.
+        """
+        output, effects = self._tx.output, self._tx.output.side_effects
+        graph, draws, changed = output.graph, len(output.random_calls), list[Variable]()
+        last = next(iter(reversed(graph.nodes)), None)
+        stored = {id(value) for stores in effects.store_attr_mutations.values() for value in stores.values()}
+
+        def watched(method: Callable) -> Callable:
+            return lambda item, *args, **kwargs: (changed.append(item), method(item, *args, **kwargs))[1]
+
+        with (
+            _shadowed(effects, "store_attr", watched(effects.store_attr)),
+            _shadowed(effects, "mutation", watched(effects.mutation)),
+        ):
+            result = self.trace()
+        added = takewhile(lambda node: node is not last, reversed(graph.nodes))
+        has_effects = any(existed_before(item) or id(item) in stored for item in changed)
+        return result, not (has_effects or any(map(_is_tensor_operation, added)) or len(output.random_calls) > draws)
 
     def trace_block(self) -> tuple[Variable, bool]:
         """Trace a checkpoint whose block may set attributes of global objects, as a context variable does.
@@ -141,7 +205,8 @@ class TracedCall:
         Returns the result, and whether the block has put all of them back.
         """
         effects = self._tx.output.side_effects
-        if enclosing := vars(effects).get("store_attr"):  # this block would run again without what that one has set
+        # Inside another block, this one would run again without what that one has set.
+        if hasattr(enclosing := effects.store_attr, "before"):
             is_unaffected = not enclosing.before
             return self.trace(), is_unaffected
         store, before = effects.store_attr, dict[tuple[Variable, str], Variable]()
@@ -163,6 +228,10 @@ class TracedCall:
     def trace_instead(self, function: Callable, *args: Variable) -> Variable:
         return self.constant(function).call_function(self._tx, list(args), {})
 
+    def trace_call_of(self, function: Variable) -> Variable:
+        """Trace a call of ``function`` with this call's arguments."""
+        return function.call_function(self._tx, list(self.args), dict(self.kwargs))
+
     def add_node(self, function: Callable, *args: Variable) -> Variable:
         """Put ``function`` into the graph as one node, without tracing into it."""
         from torch._dynamo.utils import proxy_args_kwargs
@@ -178,8 +247,15 @@ class TracedCall:
         tracer = self._tx.output.current_tracer
         return wrap_fx_proxy(self._tx, tracer.create_proxy("call_method", "clone", (fx.Proxy(node, tracer),), {}))
 
-    def constant(self, value: Any) -> Variable:
-        return _constant(self._tx, value)
+
+def _is_tensor_operation(node: fx.Node) -> bool:
+    is_number = isinstance(node.meta.get("example_value"), (int, torch.SymInt, torch.SymBool, torch.Size))
+    return node.op.startswith("call") and not is_number
+
+
+def _finder(source: Any) -> tuple[str, Callable]:
+    expression = expression_of(source)
+    return expression, eval(f"lambda L, G: {expression}", dict(torch._dynamo.guards._get_closure_vars()))
 
 
 def _constant(tx: Any, value: Any) -> Variable:
@@ -188,19 +264,17 @@ def _constant(tx: Any, value: Any) -> Variable:
 
 @contextmanager
 def _shadowed(owner: Any, method: str, replacement: Callable) -> Iterator[None]:
+    outer = vars(owner).get(method)
     setattr(owner, method, replacement)
     try:
         yield
     finally:
         delattr(owner, method)
-
-
-def _is_kind(variable: Variable, *names: str) -> bool:
-    return any(kind.__name__ in names for kind in type(variable.realize()).__mro__)
+        vars(owner).update({method: outer} if outer else {})
 
 
 def _are_same(first: Variable, second: Variable) -> bool:
-    if _is_kind(first, "ConstantVariable") and _is_kind(second, "ConstantVariable"):
+    if all(isinstance(own.realize(), torch._dynamo.variables.ConstantVariable) for own in (first, second)):
         return repr(first.as_python_constant()) == repr(second.as_python_constant())
     return first.realize() is second.realize()
 
@@ -209,57 +283,23 @@ def _name_of(function: Any) -> str:
     return getattr(function, "__name__", "") if callable(function) and not isinstance(function, torch.nn.Module) else ""
 
 
-def python_object(variable: Variable) -> Any:
-    """The existing object that ``variable`` stands for, else `UNKNOWN`. Nothing is guarded."""
-    parts = vars(variable.realize())
-    found = next((parts[name] for name in ("wrapper_obj", "fn_cls", "fn", "value") if name in parts), UNKNOWN)
-    return python_object(found) if is_variable(found) else found
+class Wrapper:
+    """The ways to make a stand-in for one existing object."""
 
+    def __init__(self, builder: Any, value: Any, original: Callable) -> None:
+        self._builder, self._value, self._original = builder, value, original
 
-def is_variable(value: Any) -> bool:
-    return issubclass(type(value), torch._dynamo.variables.VariableTracker)
+    def as_usual(self) -> Variable:
+        return self._original(self._builder, self._value)
 
+    def as_plain_tensor(self) -> Variable:
+        """The trace treats it as a plain tensor, and its guards still check its real class."""
+        return wrap_as_plain(self._builder, self._value)
 
-def node_of(variable: Variable) -> fx.Node | None:
-    proxy = vars(variable.realize()).get("proxy")
-    return proxy.node if isinstance(proxy, fx.Proxy) else None
-
-
-def constant_value(variable: Variable) -> Any:
-    """The value of ``variable`` if that is the same in every call that the guards admit, else `UNKNOWN`."""
-    return variable.as_python_constant() if variable.is_python_constant() else UNKNOWN
-
-
-def example_of(variable: Variable) -> Any:
-    """The fake tensor or the symbolic number behind ``variable``, else ``None``."""
-    return None if (node := node_of(variable)) is None else node.meta.get("example_value")
-
-
-def items_of(variable: Variable) -> list[Variable] | None:
-    """The entries of a list or a tuple, or the values of a dict; ``None`` for anything else."""
-    items = vars(variable.realize()).get("items")
-    return list(items.values()) if isinstance(items, dict) else items if isinstance(items, list) else None
-
-
-def tensors_of(variable: Variable) -> Iterator[Tensor]:
-    if isinstance(example := example_of(variable), Tensor):
-        yield example
-    for item in items_of(variable) or ():
-        yield from tensors_of(item)
-
-
-def is_preexisting(variable: Variable) -> bool:
-    """Whether the object behind ``variable`` was there before the traced call."""
-    return variable.source is not None
-
-
-def tuple_of(items: list[Variable]) -> Variable:
-    return torch._dynamo.variables.TupleVariable(items)
-
-
-def rebind(tensor: Variable, value: Variable) -> None:
-    """Make every name of ``tensor`` mean ``value`` from here on."""
-    tensor.proxy, tensor.requires_grad = value.proxy, value.requires_grad
+    def as_plain_object(self) -> Variable:
+        """The trace treats it as any other object, although it is a module."""
+        self._builder.install_guards(torch._dynamo.guards.GuardBuilder.TYPE_MATCH)
+        return torch._dynamo.variables.UserDefinedObjectVariable(self._value, source=self._builder.source)
 
 
 class Observer(Protocol):
@@ -268,38 +308,48 @@ class Observer(Protocol):
     def on_call(self, call: TracedCall) -> Variable:
         """The call's result."""
 
-    def on_branch(self, condition: fx.Node, draws: list[tuple]) -> bool | None:
-        """The truth of a tensor, if it is known. ``draws`` lists the trace's calls of Python's ``random``."""
+    def on_attribute(self, point: TracePoint, owner: Variable, name: str) -> Variable:
+        """The object whose attribute is to be read, which is usually ``owner``."""
+
+    def on_value(self, value: Any, wrap: Wrapper) -> Variable:
+        """The stand-in for an existing object that the trace is about to use."""
+
+    def on_branch(self, condition: fx.Node) -> bool | None:
+        """The truth of a tensor, if it is known."""
 
 
-_observers: dict[int, Observer] = {}  # by thread
-_originals: dict[str, Callable] = {}
-_lock = threading.Lock()
+_current = threading.local()
+
+
+@functools.cache
+def _patches() -> list[ThreadPatch]:
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    return [
+        ThreadPatch(VariableBuilder, "_wrap", _wrap),
+        ThreadPatch(InstructionTranslatorBase, "step", _step),
+        ThreadPatch(InstructionTranslatorBase, "call_function", _call_function),
+        ThreadPatch(torch._dynamo.utils, "warn_once", _warn_once),
+    ]
 
 
 def start_observing(observer: Observer) -> None:
-    """Show this thread's trace to ``observer``. Other threads' traces go on as before."""
-    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-
-    with _lock:
-        _observers[threading.get_ident()] = observer
-        for name, replacement in (("step", _step), ("call_function", _call_function)):
-            _originals.setdefault(name, getattr(InstructionTranslatorBase, name))
-            setattr(InstructionTranslatorBase, name, replacement)
+    """Show this thread's trace to ``observer``, until `stop_observing`. Other threads' traces go on as before."""
+    _current.observer = observer
+    for patch in _patches():
+        patch.start()
 
 
 def stop_observing() -> None:
-    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-
-    with _lock:
-        _observers.pop(threading.get_ident(), None)
-        for name, original in () if _observers else _originals.items():
-            setattr(InstructionTranslatorBase, name, original)
+    for patch in _patches():
+        patch.stop()
+    _current.observer = None
 
 
-def _step(tx: Any) -> bool:
-    observer = _observers.get(threading.get_ident())
-    if observer is not None and tx.instruction_pointer is not None:
+def _step(original: Callable, tx: Any) -> bool:
+    observer = _current.observer
+    if tx.instruction_pointer is not None:
         instruction = tx.instructions[tx.instruction_pointer]
         name = instruction.opname
         line, has_handler = instruction.starts_line or tx.lineno, instruction.exn_tab_entry is not None
@@ -307,12 +357,14 @@ def _step(tx: Any) -> bool:
         if (name, instruction.argval) == ("STORE_ATTR", "requires_grad") and _starts_a_leaf(*tx.stack[-2:]):
             _call_requires_grad(tx)
             return True
+        if name in ("LOAD_ATTR", "LOAD_METHOD"):
+            tx.stack[-1] = observer.on_attribute(TracePoint(tx), tx.stack[-1], instruction.argval)
         if name.startswith(_BRANCHES) and not name.endswith("NONE"):
             proxy = vars(tx.stack[-1]).get("proxy")
-            truth = observer.on_branch(proxy.node, tx.output.random_calls) if isinstance(proxy, fx.Proxy) else None
+            truth = observer.on_branch(proxy.node) if isinstance(proxy, fx.Proxy) else None
             if truth is not None:
                 tx.stack[-1] = _constant(tx, truth)
-    return _originals["step"](tx)
+    return original(tx)
 
 
 def _starts_a_leaf(flag: Variable, tensor: Variable) -> bool:
@@ -324,16 +376,23 @@ def _call_requires_grad(tx: Any) -> None:
     """Trace ``x.requires_grad = True`` as a call of the method, since Dynamo shows no call for an assignment."""
     flag, tensor = tx.popn(2)
     method = _constant(tx, getattr).call_function(tx, [tensor, _constant(tx, "requires_grad_")], {})
-    _call_function(tx, method, [flag], {})
+    tx.call_function(method, [flag], {})
     tx.pop()
     tx.instruction_pointer += 1
 
 
-def _call_function(tx: Any, callee: Variable, args: list, kwargs: dict) -> None:
-    original = _originals["call_function"]
-    if (observer := _observers.get(threading.get_ident())) is None:
-        return original(tx, callee, args, kwargs)
-    return tx.push(observer.on_call(TracedCall(tx, callee, args, kwargs, original)))
+def _call_function(original: Callable, tx: Any, callee: Variable, args: list, kwargs: dict) -> None:
+    tx.push(_current.observer.on_call(TracedCall(tx, callee, args, kwargs, original)))
+
+
+def _wrap(original: Callable, builder: Any, value: Any) -> Variable:
+    return _current.observer.on_value(value, Wrapper(builder, value, original))
+
+
+def _warn_once(original: Callable, message: str, *args: Any, **kwargs: Any) -> None:
+    """Drop Dynamo's warning that it ignores a function's cache, since the observer takes care of that."""
+    if "lru_cache" not in message:
+        original(message, *args, **kwargs)
 
 
 def python_draw_index(placeholder: fx.Node) -> int | None:

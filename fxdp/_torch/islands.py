@@ -5,8 +5,8 @@ import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -121,6 +121,16 @@ def remove_mode(mode: TorchFunctionMode) -> list[TorchFunctionMode]:
 def restore_modes(stack: list[TorchFunctionMode]) -> None:
     _take_modes()
     _push_modes(stack)
+
+
+@contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Turn off this thread's torch function modes. Tensor subclasses still see each call."""
+    stack = _take_modes()
+    try:
+        yield
+    finally:
+        _push_modes(stack)
 
 
 def _take_modes() -> list[TorchFunctionMode]:

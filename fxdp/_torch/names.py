@@ -1,10 +1,13 @@
 """The private names of torch that fxdp needs, and the one check that the installed torch has them.
 
 Every entry point calls `check_torch` before it changes anything, so no other code has to allow for a missing name.
-A name is a dotted path, in which ``()`` makes an instance: ``torch.nn.Module()._buffers``.
+A name is a dotted path, in which ``()`` makes an instance: ``torch.nn.Module()._buffers``. Where no instance can be
+made, ``Class:name`` stands for an attribute that the class's constructor sets.
 """
 
+import dis
 import functools
+import inspect
 import warnings
 from importlib import import_module
 from types import ModuleType
@@ -24,6 +27,11 @@ DECLARED: list[str] = []
 def declare(paths: str) -> None:
     """Record names, separated by white space, that are looked up where they are used. This imports nothing."""
     DECLARED.extend(path for path in paths.split() if path not in DECLARED)
+
+
+def declare_attributes(owner: str, names: str) -> None:
+    """Record the methods and attributes that fxdp uses on instances of the class ``owner``."""
+    declare(" ".join(f"{owner}:{name}" for name in names.split()))
 
 
 def find(path: str) -> Any:
@@ -59,12 +67,24 @@ def _unsupported(paths: list[str]) -> FxdpError:
 
 def _resolve(path: str) -> Any:
     value: Any = torch
+    path, _, attribute = path.partition(":")
     for part in path.split(".")[1:]:
         name = part.removesuffix("()")
         is_submodule = isinstance(value, ModuleType) and not hasattr(value, name)
         value = import_module(f"{value.__name__}.{name}") if is_submodule else getattr(value, name)
         value = value if name == part else value()
+    if attribute and not hasattr(value, attribute) and not any(attribute in _set_by(base) for base in value.__mro__):
+        raise AttributeError(f"instances of {path} have no attribute {attribute!r}")
     return value
+
+
+@functools.cache
+def _set_by(kind: type) -> set[str]:
+    """The attributes that the class's own ``__init__`` assigns, and its fields if it is a dataclass."""
+    constructor = inspect.unwrap(vars(kind).get("__init__", object.__init__))
+    instructions = dis.get_instructions(constructor) if inspect.isfunction(constructor) else ()
+    stored = {instruction.argval for instruction in instructions if instruction.opname == "STORE_ATTR"}
+    return stored | set(vars(kind).get("__dataclass_fields__", ()))
 
 
 def _lookup_error(path: str) -> Exception | None:

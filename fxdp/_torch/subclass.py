@@ -13,6 +13,7 @@ without_subclass_functions = find("torch._C.DisableTorchFunctionSubclass")
 without_dispatch_modes = find("torch.utils._python_dispatch._disable_current_modes")
 NO_TORCH_FUNCTION = find("torch._C._disabled_torch_function_impl")
 CAST = find("torch.ops.aten._to_copy.default")
+ITEM = find("torch.ops.aten._local_scalar_dense.default")
 UNSAFE_VIEW = find("torch.ops.aten._unsafe_view.default")
 _without_python_dispatch = find("torch._C._DisableTorchDispatch")
 HigherOrderOperator: Any = find("torch._ops.HigherOrderOperator")
@@ -35,7 +36,24 @@ declare(
 
 def without_data(subclass: type[Tensor], length: int, like: Tensor, complaint: str) -> Tensor:
     """A flat plain tensor that has no memory. Native code that asks for its address raises ``complaint``."""
-    wrapper = Tensor._make_wrapper_subclass(subclass, (length,), dtype=like.dtype, device=like.device)  # type: ignore[attr-defined]
+    return _unreadable(subclass, (length,), None, like.dtype, like.device, complaint)
+
+
+def tensor_without_data(
+    shape: tuple, strides: tuple, dtype: torch.dtype, device: torch.device, complaint: str
+) -> Tensor:
+    """As `without_data`, in any layout."""
+    return _unreadable(_Wrapper, shape, strides, dtype, device, complaint)
+
+
+class _Wrapper(Tensor):
+    """Torch makes a tensor without memory only for a class that has this method. No operator gets an instance."""
+
+    __torch_dispatch__ = classmethod(lambda *args, **kwargs: NotImplemented)  # type: ignore[assignment]
+
+
+def _unreadable(subclass: type[Tensor], shape: tuple, strides: Any, dtype: Any, device: Any, complaint: str) -> Tensor:
+    wrapper = Tensor._make_wrapper_subclass(subclass, shape, strides, dtype=dtype, device=device)  # type: ignore[attr-defined]
     empty = plain_alias(wrapper)
     torch._C._set_storage_data_ptr_access_error_msg(empty.untyped_storage()._cdata, complaint)  # type: ignore[attr-defined]
     return empty
@@ -99,14 +117,21 @@ def trace_as_plain(subclass: type[Tensor], is_own_trace: Callable[[], bool], pre
     def wrap(builder: Any, tensor: Tensor) -> Any:
         if not is_own_trace() and getattr(tensor, preparation):
             install_guard(AttrSource(builder.source, preparation).make_guard(GuardBuilder.CONSTANT_MATCH))
-        disguised = [own for own in (tensor, tensor._base, tensor.is_leaf and tensor.grad) if type(own) is subclass]
-        try:
-            for own in disguised:
-                own.__class__ = Tensor
-            return builder.wrap_tensor(tensor)
-        finally:
-            for own in disguised:
-                own.__class__ = subclass
+        return wrap_as_plain(builder, tensor)
 
     for traces_numpy in (False, True):
         VariableBuilder._type_dispatch_impl(traces_numpy)[subclass] = wrap
+
+
+def wrap_as_plain(builder: Any, tensor: Tensor) -> Any:
+    """Dynamo's stand-in for a plain tensor that is otherwise like this instance of a subclass."""
+    subclass = type(tensor)
+    related = (tensor, tensor._base, tensor.is_leaf and tensor.grad)
+    disguised = [own for own in related if type(own) is subclass]
+    try:
+        for own in disguised:
+            own.__class__ = Tensor
+        return builder.wrap_tensor(tensor)
+    finally:
+        for own in disguised:
+            own.__class__ = subclass

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from fxdp import _torch
+from fxdp._torch import TracedCall
 from fxdp.errors import CaptureError
 from fxdp.passes.program import is_users
 
@@ -51,6 +52,18 @@ def takes_nested_path(module: Any, padding_mask: Any) -> bool:
     return getattr(module, "use_nested_tensor", False) and not is_trained
 
 
+def environment_read_by(call: TracedCall) -> list[str | None]:
+    """What ``call`` reads from the environment, as `ExtraGuards.add_environment` takes it.
+
+    Every way to read it, such as ``os.getenv``, ``in`` and ``items``, ends in one of three methods of ``os.environ``.
+    """
+    kind = type(os.environ)
+    if call.is_in(kind.__getitem__):
+        name = _torch.constant_value(call.local("key"))
+        return [os.fsdecode(name)] if isinstance(name, (str, bytes)) else []
+    return [None] if call.is_in(kind.__iter__) or call.is_in(kind.__len__) else []
+
+
 def users_code() -> list[CodeType]:
     """Inside a backend: the traced functions that are neither torch's nor fxdp's."""
     return [code for code in _torch.traced_code() if is_users(code.co_filename)]
@@ -67,14 +80,14 @@ def _reads_through_instance(code: CodeType, name: str) -> bool:
 
 
 class ExtraGuards:
-    """Guards that Dynamo lacks: on a class's methods, a function's new attributes, ``move_to_end`` and getenv."""
+    """Guards that Dynamo lacks: on methods, a function's new attributes, ``move_to_end`` and the environment."""
 
     def __init__(self) -> None:
         self._namespaces: dict[Any, dict[str, Any]] = {}  # by their class or function
         self._live: list[Iterable[Any]] = []
         self._seen: list[Any] = []
         self._orders: dict[int, tuple[weakref.ref, list[int], list[int]]] = {}
-        self._environment: dict[str, str | None] = {}
+        self._environment: dict[str | None, Any] = {}
 
     def add_trace(self) -> None:
         """Inside a backend: guard what the current trace relies on."""
@@ -88,8 +101,9 @@ class ExtraGuards:
                 self._orders[id(value)] = weakref.ref(value), *_both_orders(value)
         self._remember_namespaces()
 
-    def add_environment(self, names: Iterable[str]) -> None:
-        self._environment |= {name: os.getenv(name) for name in names}
+    def add_environment(self, names: Iterable[str | None]) -> None:
+        """Guard these environment variables, set or not. ``None`` stands for the list of all names."""
+        self._environment |= {name: _environment(name) for name in names}
 
     def hold(self) -> bool:
         live = list(chain.from_iterable(self._live))
@@ -101,12 +115,16 @@ class ExtraGuards:
             orders = None if (table := reference()) is None else _both_orders(table)
             if orders and orders[0] == inserted and orders[1] != current:
                 return False
-        return all(os.getenv(name) == value for name, value in self._environment.items())
+        return all(_environment(name) == value for name, value in self._environment.items())
 
     def _remember_namespaces(self) -> None:
         self._namespaces = {owner: dict(vars(owner)) for owner in self._namespaces}
         self._live = [vars(owner).values() for owner in self._namespaces]
         self._seen = list(chain.from_iterable(self._live))
+
+
+def _environment(name: str | None) -> Any:
+    return list(os.environ) if name is None else os.environ.get(name)
 
 
 def _is_patched(now: Mapping[str, Any], before: Mapping[str, Any]) -> bool:

@@ -13,7 +13,7 @@ from fxdp.passes.program import operator_name
 _SWAPPED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 
 
-def known_outcome(condition: fx.Node, draws: list[tuple]) -> bool | None:
+def known_outcome(condition: fx.Node, draws: list[_torch.Draw]) -> bool | None:
     """The value of ``condition``, if it compares a draw from [0, 1) with a number that no draw can cross."""
     name = operator_name(condition)
     if not condition.op.startswith("call") or name not in _SWAPPED or len(condition.args) != 2:
@@ -34,7 +34,7 @@ def _number(value: Any) -> Any:
     return value if is_known or isinstance(value, (int, float)) else None
 
 
-def _is_unit_draw(node: Any, draws: list[tuple]) -> bool:
+def _is_unit_draw(node: Any, draws: list[_torch.Draw]) -> bool:
     if not isinstance(node, fx.Node) or any(operator_name(user).endswith("_") for user in node.users):
         return False
     if node.op == "placeholder":

@@ -3,62 +3,42 @@
 import copy
 import enum
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from fxdp import _torch
 from fxdp._torch import TracedCall, Variable
+from fxdp.capture.prepared import Preparations
 from fxdp.model.objects import ATOMS, CONTAINERS, LARGEST_CONTAINER
-
-ARGUMENT = "copies"  # its name in the traced function
 
 _UNCOPIED = (*ATOMS, type, enum.Enum, types.FunctionType, torch.device)
 _OWN_WAYS = ("__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__new__")
 
-# Finds the object to copy, given the traced function's arguments and globals.
-Finder = Callable[[dict[str, Any], dict[str, Any]], Any]
 
-
-class Copies:
-    """One call's copies, as attributes."""
-
-    def fill(self, finders: dict[str, Finder], arguments: dict[str, Any], namespace: dict[str, Any]) -> None:
-        """Make each finder's copy.
-
-        One that cannot be made is left out, and the guards of the trace that reads it fail.
-        """
-        for position, find in enumerate(finders.values()):
-            try:
-                value = find(arguments, namespace)
-            except (AttributeError, LookupError, TypeError):
-                continue
-            if _settings_in(value) is not None:
-                vars(self)[f"copy_{position}"] = copy.deepcopy(value)
-
-
-def copy_ahead(call: TracedCall, finders: dict[str, Finder], number: int) -> Variable | None:
+def copy_ahead(call: TracedCall, preparations: Preparations, number: int) -> Variable | None:
     """The result of the ``number``-th ``copy.deepcopy``, if the trace has at most set its argument's attributes."""
     if len(call.args) != 1 or call.kwargs or (found := call.finder_of(call.args[0])) is None:
         return None
     expression, finder = found
-    arguments, namespace = call.root_scope
-    parts = _settings_in(value := finder(arguments, namespace))
+    parts = _settings_in(value := finder(*call.root_scope))
     is_object = _is_plain(type(value))
     if parts is None or any(_torch.is_changed(part) for part in parts if not (is_object and part is value)):
         return None
-    key = f"{number}: {expression}"
-    name = f"copy_{[*finders, key].index(key)}"
-    finders[key] = finder
-    vars(arguments[ARGUMENT]).setdefault(name, copy.deepcopy(value))
-    result = call.attribute_of_argument(ARGUMENT, name)
+    result = preparations.read(call, "copy", f"{number}: {expression}", lambda *scope: _copied(finder(*scope)))
     return result if call.repeat_assignments(call.args[0], result) else None
+
+
+def _copied(value: Any) -> Any:
+    if _settings_in(value) is None:
+        raise TypeError("only settings are copied ahead")
+    return copy.deepcopy(value)
 
 
 def is_of_a_copy(call: TracedCall) -> bool:
     """Whether its argument was copied ahead. Dynamo would guard its identity, which is new in each call."""
-    return any((found := call.finder_of(value)) and f"L[{ARGUMENT!r}]" in found[0] for value in call.args)
+    return any((found := call.finder_of(value)) and "fxdp_copy_" in found[0] for value in call.args)
 
 
 def _settings_in(value: Any) -> list[Any] | None:

@@ -36,7 +36,7 @@ def call_model(
     batch: list,
     hooks: str,
     skipped: SkippedTraces,
-    copies: Any,
+    prepared: Any,
     model: Any,
     args: tuple,
     kwargs: dict,
@@ -50,7 +50,7 @@ def call_model(
     """
     if not torch.compiler.is_dynamo_compiling():  # the arguments may be blanks, or one shard that stands for all
         raise NotTraced
-    trace, _ = start_trace(), copies  # Dynamo drops an argument that the code never names
+    trace, _ = start_trace(), prepared  # Dynamo drops an argument that the code never names
     # Dynamo does not guard global module hooks or the process group, so it is made to guard their description.
     if hooks != "unread" and not hasattr(skipped, trace):
         tie_batch_sizes(batch)

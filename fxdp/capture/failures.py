@@ -4,6 +4,7 @@ import re
 
 import torch
 
+from fxdp import _torch
 from fxdp.capture.observer import BLOCK_HAS_EFFECTS, FixedBatchSize, TraceObserver
 from fxdp.errors import CaptureError, FxdpError
 from fxdp.passes.program import user_line
@@ -68,7 +69,7 @@ def _incompatible(subject: str, cause: BaseException) -> Incompatible:
 def explain(error: Exception, observer: TraceObserver) -> Uncaptured:
     """The failure to report for an ``error`` from Dynamo, or from the passes by way of it."""
     error = observer.refusal or error
-    cause = getattr(error, "inner_exception", error)
+    cause = _torch.backend_error(error) or error
     text = str(cause)
     line = user_line(text.partition("from user code:")[2])
     failure: Uncaptured
@@ -76,7 +77,7 @@ def explain(error: Exception, observer: TraceObserver) -> Uncaptured:
         failure = Uncaptured(text.partition("\n")[0])
     elif cause is not error:
         failure = _incompatible("fxdp's compiler failed", cause)
-    elif type(cause).__name__.startswith("InternalTorchDynamo") and not line:
+    elif _torch.is_internal_error(cause) and not line:
         failure = _incompatible("TorchDynamo failed", cause)
     else:
         failure = Uncaptured(_in_plain_words(text, observer.failed_call) + (f" ({line})" if line else ""))

@@ -12,13 +12,14 @@ from torch import Tensor, fx, nn
 from torch.distributions import Distribution
 
 from fxdp import _torch
-from fxdp._torch import UNKNOWN, TracedCall, Variable
+from fxdp._torch import UNKNOWN, TracedCall, TracePoint, Variable, Wrapper
 from fxdp.capture import backward_code, messages
 from fxdp.capture.batchnorm import rewrite_batch_norm
-from fxdp.capture.blind_spots import takes_nested_path
+from fxdp.capture.blind_spots import environment_read_by, takes_nested_path
 from fxdp.capture.branches import known_outcome
-from fxdp.capture.copies import Finder, copy_ahead, is_of_a_copy
+from fxdp.capture.copies import copy_ahead, is_of_a_copy
 from fxdp.capture.mixed_devices import mixes_devices
+from fxdp.capture.prepared import Preparations
 from fxdp.errors import CaptureError
 from fxdp.passes.program import is_users
 from fxdp.passes.rewrite.criterion import CRITERION_FRAME
@@ -60,7 +61,7 @@ class TraceObserver:
 
     Args:
         name: The name of that trace; ``None`` if no further trace is allowed.
-        finders: The objects to copy before each call, to which the trace adds its own.
+        preparations: The values to compute before each call, to which the trace adds its own.
         checks_devices: End the trace at an operator whose operands lie on different devices.
 
     Attributes:
@@ -70,12 +71,13 @@ class TraceObserver:
         calls_native_code: Whether it was that of a compiled function that may take a tensor's address.
         is_in_model: Whether the trace has yet to leave the model.
         has_handlers: Whether the user's code went through a ``try`` or a ``with``.
-        environment: The variables that ``os.getenv`` was asked for.
+        environment: The environment variables that the code reads. ``None`` stands for the list of all names.
+        draws: Its calls of Python's ``random``, which Dynamo makes before each run of the graph.
         messages: The log records and warnings, which are emitted once the graph has run.
     """
 
-    def __init__(self, name: str | None, needs: Needs, finders: dict[str, Finder], checks_devices: bool) -> None:
-        self._finders, self._checks_devices = finders, checks_devices
+    def __init__(self, name: str | None, needs: Needs, preparations: Preparations, checks_devices: bool) -> None:
+        self._preparations, self._checks_devices = preparations, checks_devices
         self.name, self._needs = name, needs
         self.has_started = False
         self.refusal: CaptureError | None = None
@@ -83,11 +85,12 @@ class TraceObserver:
 
     def start(self) -> str:
         """Begin to observe a trace. Dynamo may start over, so this resets all findings."""
+        self.draws = _torch.start_protecting_generators()
         if self.name is None:
             self.refusal = CaptureError("it keeps needing new traces, as a value or a list that it reads changes")
             raise self.refusal
         self.has_started, self.is_in_model, self.has_handlers = True, True, False
-        self.environment: set[str] = set()
+        self.environment: set[str | None] = set()
         self.messages: list[messages.Message] = []
         self._message_values: list[Variable] = []
         self._message_states: list[list] = []
@@ -112,8 +115,14 @@ class TraceObserver:
             if self._reentrant_depth and opname.startswith("LOAD_") and argument in _GRADIENT_STATE:
                 self.refuse(f"a block reads {argument}, which use_reentrant=True changes between its two runs")
 
-    def on_branch(self, condition: fx.Node, draws: list[tuple]) -> bool | None:
-        return known_outcome(condition, draws)
+    def on_branch(self, condition: fx.Node) -> bool | None:
+        return known_outcome(condition, self.draws)
+
+    def on_value(self, value: Any, wrap: Wrapper) -> Variable:
+        return wrap.as_usual()
+
+    def on_attribute(self, point: TracePoint, owner: Variable, name: str) -> Variable:
+        return owner
 
     def on_call(self, call: TracedCall) -> Variable:
         try:
@@ -145,14 +154,10 @@ class TraceObserver:
             self.refuse(f"{call.name} gets tensors on different devices")
         if messages.is_message(call):
             return self._defer(call)
-        if function is os.getenv:
-            name = _torch.constant_value(call.args[0] if call.args else call.kwargs["key"])
-            if not isinstance(name, str):
-                self.refuse("os.getenv gets a name that varies")
-            self.environment.add(name)
-        elif function is copy.deepcopy:
+        self.environment.update(environment_read_by(call))
+        if function is copy.deepcopy:
             self._copies += 1
-            made = copy_ahead(call, self._finders, self._copies)
+            made = copy_ahead(call, self._preparations, self._copies)
             if made is None and is_of_a_copy(call):
                 self.refuse("copy.deepcopy gets a copy whose contents have been changed")
             return made
@@ -229,14 +234,14 @@ class TraceObserver:
 
         Dynamo traces through ``functools.lru_cache``, which is right only for a pure function of constants.
         """
-        before, known = (call.count_effects(), self._stores), len(self.messages)
-        result = call.trace()
+        known = len(self.messages)
+        result, is_pure = call.trace_watching_effects()
         args = [_torch.python_object(call.receiver)] if call.receiver is not None else []
         args += map(_torch.constant_value, call.args)
         kwargs = {name: _torch.constant_value(value) for name, value in call.kwargs.items()}
         value = _torch.constant_value(result)
         is_known = all(part is not UNKNOWN for part in (value, *args, *kwargs.values()))
-        is_pure = (call.count_effects(), self._stores) == before and not isinstance(value, (list, dict, set))
+        is_pure = is_pure and not isinstance(value, (list, dict, set))
         if not (is_known and is_pure and call.function(*args, **kwargs) == value):
             self.refuse(f"{call.name} has a cache, which a trace would not use")
         for table in (self.messages, self._message_values, self._message_states):

@@ -1,11 +1,12 @@
 """Dynamo, set up so that its guards can be trusted and nothing of the user's own ``torch.compile`` is touched."""
 
 import itertools
+import random
 import types
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -15,10 +16,10 @@ from fxdp.arguments.call import Call
 from fxdp.capture import entry
 from fxdp.capture.batchnorm import process_group_name
 from fxdp.capture.blind_spots import ExtraGuards, refuse_mistakes
-from fxdp.capture.copies import Copies, Finder
 from fxdp.capture.failures import SwitchedOff, explain
 from fxdp.capture.messages import Message
 from fxdp.capture.observer import Needs, TraceObserver, current_observer
+from fxdp.capture.prepared import Preparations, Prepared
 from fxdp.devices.redirect import Redirect
 from fxdp.runtime.lazy.tensor import LazyTensor
 
@@ -27,6 +28,17 @@ Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable]
 
 _MOST_VARIANTS = 64
 _numbers = itertools.count()
+
+
+class _Variant(NamedTuple):
+    """One compiled graph.
+
+    Attributes:
+        draws: The calls of Python's ``random`` that Dynamo makes just before it runs the graph.
+    """
+
+    run: Callable
+    draws: list[_torch.Draw]
 
 
 class Tracer:
@@ -46,10 +58,11 @@ class Tracer:
         self.latest, self.may_trace = "", True
         self.preferred: str | None = None
         self._backend, self._needs = backend, needs
-        self._variants: list[Callable] = []
+        self._variants: list[_Variant] = []
         self._messages: dict[str, list[Message]] = {}  # by trace
-        self._finders: dict[str, Finder] = {}
-        self._has_run, self._guards = False, ExtraGuards()
+        self._preparations, self._guards = Preparations(), ExtraGuards()
+        self._has_run = False
+        self._draws: list[_torch.Draw] = []
         # Dynamo keeps its cache, its limit and its memory of which sizes vary per code object.
         name = f"call_model_{next(_numbers)}"
         self._code = entry.call_model.__code__.replace(co_name=name)
@@ -66,8 +79,8 @@ class Tracer:
             raise SwitchedOff
         if len(self._messages) >= _MOST_VARIANTS or not self._guards.hold():
             _torch.forget_compiled(self._code)
-            self._variants, self._messages, self._finders, self._guards = [], {}, {}, ExtraGuards()
-        self._has_run = False
+            self._variants, self._messages, self._preparations, self._guards = [], {}, Preparations(), ExtraGuards()
+        self._has_run, self._draws, self._random_state = False, [], random.getstate()
         hooks, skipped = str((_torch.global_module_hooks(), process_group_name())), entry.SkippedTraces()
         if self.preferred:
             vars(skipped).update(dict.fromkeys(self._messages.keys() - {self.preferred}))
@@ -76,10 +89,9 @@ class Tracer:
         batch = axes[:1] if call.open_axes else axes
         target = None if criterion is None else call.target
         name = f"trace_{self.attempts}" if self.may_trace else None
-        observer = TraceObserver(name, self._needs, self._finders, call.checks_devices)
-        given = batch, hooks, skipped, (copies := Copies()), model, call.args, call.kwargs, criterion, target, keep
-        if self._finders:
-            copies.fill(self._finders, dict(zip(self._code.co_varnames, given, strict=False)), self._namespace)
+        observer = TraceObserver(name, self._needs, self._preparations, call.checks_devices)
+        given = batch, hooks, skipped, Prepared(), model, call.args, call.kwargs, criterion, target, keep
+        self._preparations.fill(dict(zip(self._code.co_varnames, given, strict=False)), self._namespace)
         token, restore = current_observer.set(observer), self._apply_settings()
         try:
             with _torch.dynamic_axes(axes), _torch.quiet_fake_tensors(), redirect or nullcontext():
@@ -93,6 +105,7 @@ class Tracer:
             raise explain(error, observer) from error
         finally:
             restore()
+            _torch.stop_protecting_generators()
             current_observer.reset(token)
             if observer.has_started:
                 _torch.stop_observing()
@@ -104,6 +117,10 @@ class Tracer:
             message.emit(*arguments)
         return result
 
+    def undo_draws(self) -> None:
+        """Take back the latest call's draws from Python's ``random``, so that the call can be made again."""
+        _torch.undo_draws(self._random_state, self._draws)
+
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> int:
         _torch.stop_observing()
         observer = current_observer.get()
@@ -111,17 +128,19 @@ class Tracer:
         _torch.modernize_graph(module)
         # Dynamo has inlined every override, and the hooks of a checkpoint around the net must not see fake tensors.
         with _torch.without_torch_function(), _hiding_saved_tensors():
-            self._variants.append(self._backend(module, inputs))
+            self._variants.append(_Variant(self._backend(module, inputs), observer.draws))
         self._guards.add_trace()
         self._guards.add_environment(observer.environment)
         self._messages[str(observer.name)] = observer.messages
         self.traces += 1
         return len(self._variants) - 1
 
-    def _run(self, variant: int, inputs: tuple) -> Any:
-        self._has_run = True
+    def _run(self, number: int, inputs: tuple) -> Any:
+        _torch.stop_protecting_generators()  # the graph may rewind a generator, as a checkpoint does
+        variant = self._variants[number]
+        self._has_run, self._draws = True, variant.draws
         with _torch.without_torch_function():
-            return self._variants[variant](*inputs)
+            return variant.run(*inputs)
 
 
 def _hiding_saved_tensors() -> AbstractContextManager:

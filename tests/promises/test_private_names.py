@@ -2,21 +2,27 @@
 
 import ast
 import functools
+import logging
 import re
+import threading
+import warnings
 from collections import namedtuple
+from contextlib import nullcontext
+from types import CodeType, FunctionType
 
 import pytest
+import sympy
 import torch
 from torch import fx, nn
 
-from fxdp import _torch
+from fxdp import FxdpError, _torch
 from tests.support import ROOT
 
 SOURCES = [path for folder in ("fxdp", "passes") for path in (ROOT / folder).rglob("*.py")]
 INSIDE = [path for path in SOURCES if path.parent.name == "_torch"]
 OUTSIDE = [path for path in SOURCES if path not in INSIDE]
 
-DECLARED = {part.removesuffix("()") for path in _torch.DECLARED for part in path.split(".")}
+DECLARED = {part for path in _torch.DECLARED for part in re.findall(r"\w+", path)}
 OF_PYTHON = {*dir(namedtuple("Any", "")), "_getframe", "_current_frames", "_exit"}
 OF_MODULES = {*dir(nn.Module()), *dir(fx.GraphModule), _torch.COMPILED_MODULE}
 OF_TORCH = {*OF_MODULES, *dir(torch.Tensor), _torch.STATE_VERSIONS}
@@ -74,6 +80,31 @@ def test_every_name_in_use_is_declared():
     own = defined_in(INSIDE)
     used = {name for path in INSIDE for name in private_names(path, own)} - {_torch.COMPILED_MODULE}  # set per instance
     assert used - DECLARED == set()
+
+
+@pytest.mark.parametrize("name", ["dynamo.py", "interpreter.py", "variables.py"])
+def test_every_attribute_of_dynamos_objects_is_declared(name):
+    """Names such as ``tx.stack`` have no underscore, but they are just as private."""
+    of_python = (dict, list, str, CodeType, FunctionType, functools, logging, logging.Logger, threading, warnings)
+    of_torch = (torch, torch.cuda, torch.Tensor, fx, fx.Graph(), fx.Graph().placeholder("x"), sympy.Expr)
+    public = {name for owner in (*of_python, *of_torch, logging.makeLogRecord({})) for name in dir(owner)}
+    used = {node.attr for node in nodes(ROOT / "fxdp/_torch" / name) if isinstance(node, ast.Attribute)}
+    assert used - public - defined_in(INSIDE) - DECLARED == set()
+
+
+def test_no_class_of_dynamo_is_named_in_a_string():
+    """A comparison with a class's name would just stop matching if torch renamed the class."""
+    strings = {node.value for path in SOURCES for node in nodes(path) if isinstance(node, ast.Constant)}
+    names = {text for text in strings if isinstance(text, str) and re.fullmatch(r"[A-Z]\w+(Variable|Source)", text)}
+    assert names - DECLARED == set()
+
+
+def test_a_missing_attribute_of_instances_is_found(monkeypatch):
+    for name, is_found in (("stack", True), ("step", True), ("stacks", False)):
+        path = f"torch._dynamo.symbolic_convert.InstructionTranslator:{name}"
+        monkeypatch.setattr("fxdp._torch.names.DECLARED", [path])
+        with nullcontext() if is_found else pytest.raises(FxdpError, match=f"lacks {path}"):
+            _torch.check_torch.__wrapped__()
 
 
 def test_no_other_file_uses_a_private_name():

@@ -1,7 +1,6 @@
 """Trying the graph form, and remembering how far each kind of call gets."""
 
 import functools
-import random
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
@@ -209,7 +208,6 @@ class Planner:
         request.criterion = options.criterion if call.target_key and not plan.criterion_failure else None
         request.redirect = Redirect(options.devices[0], options.moved_from_cpu) if plan.redirects else None
         form.tracer.may_trace, form.tracer.preferred = may_trace, plan.trace
-        draws = random.getstate()  # Dynamo draws Python's random numbers before it runs the graph
         try:
             with deferred_interrupt(), moved:
                 request.call, request.remote = moved.call, moved.blanks
@@ -218,7 +216,7 @@ class Planner:
                 finally:
                     request.call = call  # before ``moved`` looks for the blanks that are still alive
         except (PoorSplit, Declined, OperatorFailed, CompiledOnly):
-            random.setstate(draws)
+            form.tracer.undo_draws()
             request.outcome = request.outcome if request.compile_only else None
             raise
         finally:
