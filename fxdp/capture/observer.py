@@ -12,11 +12,12 @@ from torch import Tensor, fx, nn
 from torch.distributions import Distribution
 
 from fxdp import _torch
-from fxdp._torch import UNKNOWN, TracedCall, TracePoint, Variable, Wrapper
+from fxdp._torch import TracedCall, TracePoint, Variable, Wrapper
 from fxdp.capture import backward_code, messages
 from fxdp.capture.batchnorm import rewrite_batch_norm
 from fxdp.capture.blind_spots import environment_read_by, takes_nested_path
 from fxdp.capture.branches import known_outcome
+from fxdp.capture.caches import CachedCalls, NeedsCache, is_cached
 from fxdp.capture.copies import copy_ahead, is_of_a_copy
 from fxdp.capture.mixed_devices import mixes_devices
 from fxdp.capture.prepared import Preparations
@@ -74,6 +75,7 @@ class TraceObserver:
         environment: The environment variables that the code reads. ``None`` stands for the list of all names.
         draws: Its calls of Python's ``random``, which Dynamo makes before each run of the graph.
         messages: The log records and warnings, which are emitted once the graph has run.
+        caches: Its calls of functions that have a cache.
     """
 
     def __init__(self, name: str | None, needs: Needs, preparations: Preparations, checks_devices: bool) -> None:
@@ -92,6 +94,7 @@ class TraceObserver:
         self.has_started, self.is_in_model, self.has_handlers = True, True, False
         self.environment: set[str | None] = set()
         self.messages: list[messages.Message] = []
+        self.caches = CachedCalls(self._preparations)
         self._message_values: list[Variable] = []
         self._message_states: list[list] = []
         self._batch_size: Any = None
@@ -149,6 +152,8 @@ class TraceObserver:
                 raise self.refusal
             if self._message_states != [messages.state_of(values, self._stores) for values in self._message_values]:
                 self.refuse("a message shows a value that changes after its line")
+            if name := self.caches.changed_result(call):
+                self.refuse(f"the code changes what {name} has returned, and so changes its cache")
             return _torch.tuple_of(self._message_values)
         if self._checks_devices and mixes_devices(call):
             self.refuse(f"{call.name} gets tensors on different devices")
@@ -178,7 +183,7 @@ class TraceObserver:
                 self.refuse("in inference an nn.TransformerEncoder zeroes its padding, which it does not in a trace")
         elif call.is_checkpoint:
             return self._checkpoint(call)
-        elif hasattr(type(function), "cache_info") and function.__module__.partition(".")[0] != "torch":
+        elif is_cached(function):
             return self._cached(call)
         elif call.name == "requires_grad_" and call.receiver is not None:
             return self._requires_grad(call)
@@ -230,19 +235,10 @@ class TraceObserver:
         return result
 
     def _cached(self, call: TracedCall) -> Variable:
-        """Trace a cached function, and refuse one that needs its cache.
-
-        Dynamo traces through ``functools.lru_cache``, which is right only for a pure function of constants.
-        """
         known = len(self.messages)
-        result, is_pure = call.trace_watching_effects()
-        args = [_torch.python_object(call.receiver)] if call.receiver is not None else []
-        args += map(_torch.constant_value, call.args)
-        kwargs = {name: _torch.constant_value(value) for name, value in call.kwargs.items()}
-        value = _torch.constant_value(result)
-        is_known = all(part is not UNKNOWN for part in (value, *args, *kwargs.values()))
-        is_pure = is_pure and not isinstance(value, (list, dict, set))
-        if not (is_known and is_pure and call.function(*args, **kwargs) == value):
+        try:
+            result = self.caches.trace(call, lambda: len(self.messages) > known)
+        except NeedsCache:
             self.refuse(f"{call.name} has a cache, which a trace would not use")
         for table in (self.messages, self._message_values, self._message_states):
             del table[known:]  # the real call has emitted them

@@ -16,6 +16,7 @@ from fxdp.arguments.call import Call
 from fxdp.capture import entry
 from fxdp.capture.batchnorm import process_group_name
 from fxdp.capture.blind_spots import ExtraGuards, refuse_mistakes
+from fxdp.capture.caches import Lookup
 from fxdp.capture.failures import SwitchedOff, explain
 from fxdp.capture.messages import Message
 from fxdp.capture.observer import Needs, TraceObserver, current_observer
@@ -35,10 +36,12 @@ class _Variant(NamedTuple):
 
     Attributes:
         draws: The calls of Python's ``random`` that Dynamo makes just before it runs the graph.
+        lookups: The entries of caches that the graph has computed anew.
     """
 
     run: Callable
     draws: list[_torch.Draw]
+    lookups: list[Lookup]
 
 
 class Tracer:
@@ -62,6 +65,7 @@ class Tracer:
         self._messages: dict[str, list[Message]] = {}  # by trace
         self._preparations, self._guards = Preparations(), ExtraGuards()
         self._has_run = False
+        self._arguments: dict[str, Any] = {}  # of the call in progress
         self._draws: list[_torch.Draw] = []
         # Dynamo keeps its cache, its limit and its memory of which sizes vary per code object.
         name = f"call_model_{next(_numbers)}"
@@ -91,7 +95,8 @@ class Tracer:
         name = f"trace_{self.attempts}" if self.may_trace else None
         observer = TraceObserver(name, self._needs, self._preparations, call.checks_devices)
         given = batch, hooks, skipped, Prepared(), model, call.args, call.kwargs, criterion, target, keep
-        self._preparations.fill(dict(zip(self._code.co_varnames, given, strict=False)), self._namespace)
+        self._arguments = dict(zip(self._code.co_varnames, given, strict=False))
+        self._preparations.fill(self._arguments, self._namespace)
         token, restore = current_observer.set(observer), self._apply_settings()
         try:
             with _torch.dynamic_axes(axes), _torch.quiet_fake_tensors(), redirect or nullcontext():
@@ -102,8 +107,10 @@ class Tracer:
         except Exception as error:
             if self._has_run:
                 raise
+            self.undo_draws()
             raise explain(error, observer) from error
         finally:
+            self._arguments = {}
             restore()
             _torch.stop_protecting_generators()
             current_observer.reset(token)
@@ -128,7 +135,8 @@ class Tracer:
         _torch.modernize_graph(module)
         # Dynamo has inlined every override, and the hooks of a checkpoint around the net must not see fake tensors.
         with _torch.without_torch_function(), _hiding_saved_tensors():
-            self._variants.append(_Variant(self._backend(module, inputs), observer.draws))
+            run = self._backend(module, inputs)
+        self._variants.append(_Variant(run, observer.draws, list(observer.caches.lookups.values())))
         self._guards.add_trace()
         self._guards.add_environment(observer.environment)
         self._messages[str(observer.name)] = observer.messages
@@ -138,7 +146,10 @@ class Tracer:
     def _run(self, number: int, inputs: tuple) -> Any:
         _torch.stop_protecting_generators()  # the graph may rewind a generator, as a checkpoint does
         variant = self._variants[number]
-        self._has_run, self._draws = True, variant.draws
+        self._draws = variant.draws
+        for lookup in variant.lookups:
+            lookup.require_current(self._arguments, self._namespace)
+        self._has_run = True
         with _torch.without_torch_function():
             return variant.run(*inputs)
 
