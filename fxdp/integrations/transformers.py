@@ -15,12 +15,12 @@ from fxdp import in_place
 from fxdp.api import parallelize, parallelize_
 from fxdp.devices.naming import CPU, DeviceLike, accelerators, resolve_device, resolve_devices
 from fxdp.errors import FxdpError
+from fxdp.integrations.batch_sizes import multiply_batch_sizes
 from fxdp.model.location import other_device
 from fxdp.model.wrappers import unwrap
 from fxdp.module import ParallelModule
 
 _Trainer = TypeVar("_Trainer", bound=type)
-_BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
 
 # Marks arguments whose batch sizes are totals already. As an attribute, it stays with their copies and pickles.
 _TOTALLED = "_batch_sizes_are_totals"
@@ -61,23 +61,39 @@ class _Parallel:
     fxdp_options: ClassVar[dict[str, Any]]
     args: Any
     model: nn.Module
+    _was_given_arguments = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for value in (*args, *kwargs.values()):
             _refuse_wrapper(value)
-        super().__init__(*map(_own_copy, args), **{name: _own_copy(value) for name, value in kwargs.items()})
+        super().__init__(*map(self._own_copy, args), **{name: self._own_copy(value) for name, value in kwargs.items()})
         self._parallelize_models(has_new_options=bool(self.fxdp_options))
+
+    def _own_copy(self, value: Any) -> Any:
+        """Give the trainer a copy of the user's ``TrainingArguments`` that describes the run on one GPU.
+
+        A subclass may read the batch size before it calls ``Trainer.__init__``, so that is multiplied here already.
+        """
+        from transformers import TrainingArguments
+
+        if not isinstance(value, TrainingArguments):
+            return value
+        self._was_given_arguments = True
+        if hasattr(value, _TOTALLED):
+            return value
+        own: Any = copy.copy(value)
+        if hasattr(own, "model_init_kwargs") and own.n_gpu > 1:  # or TRL would split a model that it loads
+            own.model_init_kwargs = {"device_map": None, **(own.model_init_kwargs or {})}
+        _describe_one_gpu(own, len(_devices_for(own, self.fxdp_devices)))
+        return own
 
     def create_accelerator_and_postprocess(self) -> None:
         """The first step of ``Trainer.__init__``. By then a subclass has made or converted its arguments."""
         self._devices = _devices_for(self.args, self.fxdp_devices)
         parallelize(nn.Identity(), self._devices, **self.fxdp_options)  # a wrong option raises before anything moves
         _refuse_device_map(self.model)
-        vars(self.args)["_n_gpu"] = min(self.args.n_gpu, 1)  # as Trainer does for a model that is split over GPUs
-        if not hasattr(self.args, _TOTALLED):
-            for name in _BATCH_SIZES:
-                setattr(self.args, name, getattr(self.args, name) * len(self._devices))
-            setattr(self.args, _TOTALLED, True)
+        # Arguments that a subclass has converted from the given ones hold totals too.
+        _describe_one_gpu(self.args, 1 if self._was_given_arguments else len(self._devices))
         super().create_accelerator_and_postprocess()  # type: ignore[misc]
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
@@ -120,16 +136,12 @@ def _is_further_model(other: nn.Module, model: nn.Module, home: torch.device) ->
     return is_here and not _is_split(other) and all(part is not model for part in other.modules())
 
 
-def _own_copy(value: Any) -> Any:
-    """The user's ``TrainingArguments`` stay as they are."""
-    from transformers import TrainingArguments
-
-    if not isinstance(value, TrainingArguments) or hasattr(value, _TOTALLED):
-        return value
-    own: Any = copy.copy(value)
-    if hasattr(own, "model_init_kwargs") and own.n_gpu > 1:  # or TRL would split a model that it loads over the GPUs
-        own.model_init_kwargs = {"device_map": None, **(own.model_init_kwargs or {})}
-    return own
+def _describe_one_gpu(args: Any, factor: int) -> None:
+    """Make ``args`` those of a run on one GPU, whose batches are ``factor`` times as large."""
+    vars(args)["_n_gpu"] = min(args.n_gpu, 1)  # as Trainer does for a model that is split over GPUs
+    if not hasattr(args, _TOTALLED):
+        multiply_batch_sizes(args, factor)
+        setattr(args, _TOTALLED, True)
 
 
 def _devices_for(args: Any, given: Sequence[DeviceLike] | None) -> tuple[torch.device, ...]:

@@ -13,6 +13,7 @@ def release_after_each(released):
 def visible(request, monkeypatch):
     """Two devices that accelerate takes for the machine's: GPUs where there are two, else virtual ones."""
     state = pytest.importorskip("accelerate.state")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # TRL reports each trainer
     if torch.cuda.device_count() > 1:
         # The models are too small for islands to pay.
         monkeypatch.setattr(costs, "has_launch_cost", lambda device: False)

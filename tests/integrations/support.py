@@ -68,12 +68,12 @@ def sentences(count, seed=0):
     return [" ".join(WORDS[token] for token in row[: 3 + number % 4]) for number, row in enumerate(rows)]
 
 
-def llama():
+def llama(kind="LlamaForCausalLM", **settings):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1}
-    config = transformers.LlamaConfig(num_attention_heads=2, initializer_range=0.2, **SIZES, **tokens)
-    return transformers.LlamaForCausalLM(config)
+    config = transformers.LlamaConfig(num_attention_heads=2, initializer_range=0.2, **SIZES, **tokens, **settings)
+    return getattr(transformers, kind)(config)
 
 
 def bert(kind="BertForTokenClassification", dropout=0.0):
