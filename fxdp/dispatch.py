@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
@@ -76,6 +76,7 @@ class Dispatcher:
         # transformers' generate moves none of its arguments, and the operators of a script cannot be intercepted.
         moves_all = generation_config(model, method) is not None or isinstance(model, torch.jit.ScriptModule)
         self._plain_calls = PlainCalls(self._home, moves_all=moves_all or self._home.type == "cpu")
+        self._branches: list[Record] | None = None  # while plain code runs, other threads' calls of the model's parts
         self._may_be_lazy = True
         self._methods: dict[str, Dispatcher] = {}
         self._has_devices = False
@@ -245,9 +246,19 @@ class Dispatcher:
             criterion: Any = self.options.criterion
             return self._result(criterion(output, call.target), output) if call.target_key else output
 
-        result = self._plain_calls.run(run, call, self._one_device() if redirects else None)
-        self._conclude(self._islands_outcome(Record(), reason))
+        result = self._run_plain(run, call, self._one_device() if redirects else None, record := Record())
+        self._conclude(self._islands_outcome(record, reason))
         return result
+
+    def _run_plain(self, run: Callable[[Call], Any], call: Call, mode: OneDevice | None, record: Record) -> Any:
+        """Run the user's plain code, and add to ``record`` the parts that other threads call meanwhile."""
+        outer, self._branches = self._branches, []
+        try:
+            return self._plain_calls.run(run, call, mode)
+        finally:
+            branches, self._branches = self._branches, outer
+            for branch in branches:
+                record.add(branch)
 
     def _run_again(self, call: Call, plan: Plan) -> Any:
         """Make a failed call again on one device.
@@ -329,7 +340,7 @@ class Dispatcher:
             return self._result(scope.call_criterion(self.options.criterion, output, call.target), output)
 
         try:
-            result = self._plain_calls.run(run, call, scope)
+            result = self._run_plain(run, call, scope, scope.record)
         except TypeError as error:
             self._hint_at_target(error, call)
             raise
@@ -337,12 +348,18 @@ class Dispatcher:
         return result
 
     def call_part(self, part: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Serve a call of a submodule that the user's code makes outside any call of the model."""
+        """Serve a call of a submodule that the user's code makes outside this thread's calls of the model.
+
+        It does not wait for a call of the model on another thread, which may be waiting for this very part. The
+        islands of both take turns, as all graphs do.
+        """
         scope = Scope(self._islands, self.model)
-        with self._resources.lock, as_current(self._home):
+        with as_current(self._home):
             with scope:
                 result = (scope.handler_of(part) or part)(*args, **kwargs)
-            if scope.record.islands or self._resources.outcome is None:
+            if (branches := self._branches) is not None:
+                branches.append(scope.record)
+            elif scope.record.islands or self._resources.outcome is None:
                 self._show(self._islands_outcome(scope.record, "another method called a part of the model"))
         return result
 

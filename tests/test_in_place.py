@@ -6,6 +6,7 @@ import inspect
 import pickle
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxdp
 from fxdp import virtual
+from tests.support import torchscript
 from tests.support.parity import assert_same, assert_work_is_shared, gradients, saved_and_loaded
 
 pytestmark = pytest.mark.usefixtures("released")
@@ -26,7 +28,7 @@ class Model(nn.Module):
         self.encoder = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh())
         self.head = nn.Linear(6, 3)
 
-    def forward(self, x, scale=1.0):
+    def forward(self, x, scale: float = 1.0):
         return self.head(self.encoder(x)) * scale
 
     def encode(self, x):
@@ -232,6 +234,26 @@ def test_another_thread_is_served_too(devices):
     assert fxdp.report(model).form == "graph"
 
 
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+@pytest.mark.parametrize("work", ["part", "method"])
+def test_branches_in_a_thread_pool_are_spread(devices, work):
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.branches = nn.ModuleList([Model(), Model()])
+
+        def forward(self, x):
+            calls = [branch if work == "part" else branch.encode for branch in self.branches]
+            futures = [pool.submit(branch, x * scale) for scale, branch in enumerate(calls, 1)]
+            return sum(future.result(timeout=120) for future in futures)  # a deadlock must not hang the tests
+
+    with ThreadPoolExecutor(2) as pool:
+        model, twin = pair(devices, Branching)
+        for _ in range(2):
+            assert_agree(model, twin, call, devices)
+            assert (fxdp.report(model).form, fxdp.report(model).spread) == ("islands", 1)
+
+
 def test_stock_data_parallel_is_refused(devices):
     model, _ = pair(devices)
     with pytest.raises(fxdp.FxdpError, match=r"nn.DataParallel is replicating a Model.*parallel_trainer"):
@@ -249,18 +271,16 @@ def test_a_net_around_it_gives_the_result(devices, capture):
 @pytest.mark.parametrize(
     "export",
     [
-        lambda model, x: torch.jit.script(model),
-        lambda model, x: torch.jit.trace(model, x, check_trace=False),
+        lambda model, x: torchscript.script(model),
+        lambda model, x: torchscript.trace(model, x, check_trace=False),
         lambda model, x: fx.symbolic_trace(model),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.compile(model, backend="eager"),
     ],
     ids=["script", "trace", "fx", "export", "compile"],
 )
-def test_tracers_see_the_plain_model(export, request):
-    if request.node.callspec.id in ("script", "trace") and not hasattr(torch.jit, "trace"):
-        pytest.skip("this torch has no TorchScript")
-    model, twin = (nn.Sequential(Model().encoder, nn.Linear(6, 2)).eval() for _ in range(2))
+def test_tracers_see_the_plain_model(export):
+    model, twin = Model().eval(), Model().eval()
     fxdp.parallelize_(model, ["cpu", "cpu"])
     x = batch("cpu")
     exported = export(model, x)

@@ -25,6 +25,7 @@ declare(
     torch._C._len_torch_function_stack
     torch._C._pop_torch_function_stack
     torch._C._push_on_torch_function_stack
+    torch.jit._recursive.ignored_attributes
     """
 )
 StopRecomputation: Any = find("torch.utils.checkpoint._StopRecomputationError")
@@ -51,6 +52,9 @@ class Attachment:
         return found if isinstance(found, Attachment) else None
 
     def attach(self, module: nn.Module) -> None:
+        # TorchScript looks for the type of each attribute that is not on this list, and raises at this slot's.
+        if COMPILED_CALL not in (ignored := torch.jit._recursive.ignored_attributes):
+            ignored.append(COMPILED_CALL)
         found = vars(module).get(COMPILED_CALL)
         self.compiled = found.compiled if isinstance(found, Attachment) else found
         vars(module)[COMPILED_CALL] = self

@@ -46,6 +46,14 @@ class Record:
     kept: dict[int, tuple[Any, str]] = field(default_factory=dict)
     calls: Counter[int] = field(default_factory=Counter)
 
+    def add(self, other: "Record") -> None:
+        """Count ``other`` as a part of this call. Neither has been finished."""
+        self.work += other.work
+        self.islands |= other.islands
+        self.opened |= other.opened
+        self.kept |= other.kept
+        self.calls += other.calls
+
     def finish(self) -> None:
         """Put a `Part` in the place of each module and function. Until now they were held, so that no ``id`` recurs."""
         tables: tuple[dict[int, Any], ...] = (self.islands, self.opened, self.kept)
