@@ -37,7 +37,7 @@ from benchmarks.scripts_summary import table
 from fxdp.cli.bench.timing import time_once
 from fxdp.devices import transport
 from fxdp.devices.links import send_all
-from fxdp.runtime.cuda_graphs.launch import describe_failure
+from fxdp.runtime.cuda_graphs.replay import describe_failure
 
 PCIE_GBS = 25
 WARM_UP_STEPS, VARYING_WARM_UP_STEPS, BASELINE_WARM_UP_STEPS = 6, 300, 2

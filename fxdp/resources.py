@@ -8,6 +8,7 @@ from torch import nn
 
 from fxdp import _torch
 from fxdp.concurrency.locks import ForkSafeLock
+from fxdp.costs import cost_model
 from fxdp.devices import transport
 from fxdp.errors import FxdpError
 from fxdp.forms.replica.launch import Replicas
@@ -15,7 +16,7 @@ from fxdp.generation.decoder import Decoder
 from fxdp.reporting import Report
 from fxdp.reporting.outcome import Outcome
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
-from fxdp.runtime.weight_store import WeightStore
+from fxdp.runtime.weights.store import WeightStore
 
 
 class Resources:
@@ -33,7 +34,7 @@ class Resources:
         _torch.check_torch()
         transport.declare(devices)
         self.replicas = Replicas(model, devices, like_stock)
-        self.weights = WeightStore(devices)
+        self.weights = WeightStore(devices, cost_model(devices[0]))
         self.graphs = CudaGraphCache(devices, max_graph_bytes, self.weights)
         self.decoder = Decoder(devices[0], max_graph_bytes)
         self._lock = ForkSafeLock()

@@ -6,6 +6,7 @@ before `analyse_batch`: earlier passes read Dynamo's ``example_value``, which a 
 
 from fxdp.passes.analysis.batch_analysis import analyse_batch
 from fxdp.passes.codegen.emit import emit
+from fxdp.passes.codegen.hidden_copies import keep_hidden_copies
 from fxdp.passes.codegen.pin_devices import pin_devices
 from fxdp.passes.codegen.stages import schedule_stages
 from fxdp.passes.normalize.dead_numbers import drop_dead_numbers
@@ -31,6 +32,7 @@ PIPELINE: list[Pass] = [
     sync_batchnorm,
     split_grouped_products,
     analyse_batch,
+    keep_hidden_copies,
     schedule_stages,
     raise_on_the_host,
     cut_large_losses,

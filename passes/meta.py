@@ -29,6 +29,7 @@ class Meta:
     collective: bool = False  # a BatchNorm that takes all shards and returns all shards
     across_processes: bool = False  # a collective in which other processes take part
     must_copy: bool = False  # it copies for the whole batch, but might return a view for a shard
+    copied_inputs: Sequence[fx.Node] = ()  # the user's tensors that it copies for the whole batch before it uses them
 
     # In the graphs that are generated from it, which also have `mode`, `block` and `joint_block`.
     draws: bool = True  # false if it is known to draw no random numbers

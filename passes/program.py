@@ -10,9 +10,11 @@ import torch
 from torch import fx
 
 import fxdp
+from fxdp.costs import CostModel, cost_model
 from fxdp.model.references import References
 from fxdp.passes.meta import Meta, inherit
 from fxdp.reporting import Row
+from fxdp.runtime.launch.inductor import CompiledBody
 
 if TYPE_CHECKING:
     from fxdp.passes.analysis import Analysis
@@ -67,12 +69,16 @@ class Program:
     held_in_place: set[fx.Node] = field(default_factory=set)
     analysis: "Analysis" = field(init=False)
     schedule: "Schedule" = field(init=False)
-    bodies: list[list[tuple[fx.GraphModule, Callable | None]]] = field(default_factory=list)
+    bodies: list[list[tuple[fx.GraphModule, CompiledBody | None]]] = field(default_factory=list)
     emitted: dict[tuple[int, Any], fx.GraphModule] = field(default_factory=dict)
 
     @property
     def graph(self) -> fx.Graph:
         return self.module.graph
+
+    @property
+    def costs(self) -> CostModel:
+        return cost_model(self.devices[0])
 
     def has_batch_axis(self, node: Any) -> bool:
         """Whether an axis of ``node`` depends on the batch size, or on the data, as a selection's does."""

@@ -3,7 +3,7 @@ import torch
 
 import fxdp
 from fxdp import in_place
-from fxdp.runtime.lazy import tensor as lazy
+from tests.support.costs import change_costs
 from tests.support.simulated_graphs import simulate_graphs
 
 torch.set_num_threads(1)
@@ -61,4 +61,4 @@ def released():
 @pytest.fixture
 def all_lazy(monkeypatch):
     """Makes a lazy tensor of every result with more than 32 bytes, so that small models serve to test them."""
-    monkeypatch.setattr(lazy, "PLAIN_BYTES", 32)
+    change_costs(monkeypatch.setattr, plain_bytes=32)

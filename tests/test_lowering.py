@@ -224,6 +224,8 @@ def test_a_pickle_keeps_calls_that_pickle_cannot_name(is_checkpointed):
 def test_every_function_and_constant_of_torch_can_be_stored():
     functions = [function for group in torch.overrides.get_overridable_functions().values() for function in group]
     functions = [function for function in functions if function.__name__ != "__get__"]  # graphs call getattr instead
+    # torch caches this list, perhaps from a time when virtual devices had replaced some of the functions.
+    functions = [function for function in functions if "virtual_devices" not in getattr(function, "__qualname__", "")]
     assert len(functions) > 1000
     constants = [torch.channels_last, torch.preserve_format, torch.sparse_coo, torch.strided, slice(1, None), ...]
     assert saved_and_loaded(list(map(storable, functions + constants))) == functions + constants

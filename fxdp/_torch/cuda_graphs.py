@@ -1,5 +1,6 @@
 """Memory pools, pytrees and autograd's state, for CUDA graphs."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -18,7 +19,7 @@ tree_map_only = find("torch.utils._pytree.tree_map_only")
 storage_at = find("torch._C._construct_storage_from_data_pointer")
 
 declare("torch._C._len_torch_dispatch_stack torch.autograd.forward_ad._current_level")
-declare("torch.autograd._is_checkpoint_valid")
+declare("torch._C._functions.MulBackward0._raw_saved_self torch.autograd._is_checkpoint_valid")
 if HAS_CUDA:
     declare("torch._C._cuda_endAllocateToPool torch._C._cuda_releasePool")
     declare("torch._C._cuda_beginAllocateCurrentThreadToPool")
@@ -34,6 +35,16 @@ def without_ownership(tensor: Tensor) -> Tensor:
 def apply_directly(function: Any, *args: Any) -> Any:
     """``function.apply``, without the Python loop over all arguments that only functorch needs."""
     return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
+def saves_tensors(node: Any) -> bool:
+    """Whether an autograd node is of a kind that saves tensors, which a backward through it frees."""
+    return _kind_saves_tensors(node.__class__)
+
+
+@functools.cache
+def _kind_saves_tensors(kind: type) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(kind))
 
 
 def backward_has_targets() -> bool:

@@ -1,7 +1,7 @@
 """Inductor, for ``compile=True``. It is slow to import, and so is loaded on first use."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, fx
@@ -13,6 +13,7 @@ from fxdp._torch.names import declare
 declare(
     """
     torch._inductor.compile
+    torch._inductor.config.fallback_random
     torch._functorch.config.donated_buffer
     torch._functorch.config.force_non_lazy_backward_lowering
     torch._C._autograd._pop_saved_tensors_default_hooks
@@ -29,7 +30,15 @@ def inductor_compile(module: fx.GraphModule, tensors: list[Tensor]) -> Callable:
     # Donated buffers would rule out retain_graph; a backward compiled on first use could meet a CUDA graph capture.
     settings = config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True)
     with settings, _unwatched(), protecting_cpu_generator():
-        return compile_graph(module, examples)  # type: ignore[arg-type, return-value]
+        # With torch's own random kernels, the uncompiled code can repeat a compiled call's dropout masks.
+        return compile_graph(module, examples, {"fallback_random": True})  # type: ignore[arg-type, return-value]
+
+
+def without_donated_buffers() -> AbstractContextManager:
+    """The setting under which a backward from `inductor_compile` may retain its graph."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor
 from fxdp import _torch, tree
 from fxdp.devices.naming import CPU
 from fxdp.devices.peers import copy_fault
-from fxdp.devices.subclasses import dressed_like, is_wrapper, stripped
+from fxdp.devices.subclasses import is_wrapper, stripped, with_class_of
 from fxdp.errors import FxdpWarning
 
 TESTED_TYPES = ("cuda", "xpu")
@@ -53,7 +53,7 @@ def send(value: Any, device: torch.device, **options: Any) -> Any:
 def _copy_subclass(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a subclass past its own ``to``, which may take no ``copy``, quantize, or move the original's attributes."""
     if not is_wrapper(tensor):
-        return dressed_like(tensor, send(stripped(tensor), device, copy=True))
+        return with_class_of(tensor, send(stripped(tensor), device, copy=True))
     return tensor.clone() if tensor.device == device else _routed(tensor, device).to(device)
 
 

@@ -23,7 +23,7 @@ def stripped(tensor: Tensor) -> Tensor:
         return tensor.as_subclass(Tensor)
 
 
-def dressed_like(original: Tensor, values: Tensor) -> Tensor:
+def with_class_of(original: Tensor, values: Tensor) -> Tensor:
     """``values``, which are a copy of ``original``, with its class and its attributes."""
     if has_own_class(original):
         values = values.as_subclass(type(original))

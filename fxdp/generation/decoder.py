@@ -13,12 +13,13 @@ from torch import nn
 
 from fxdp import _torch
 from fxdp.concurrency.locks import ONE_GRAPH_AT_A_TIME
+from fxdp.costs import cost_model
 from fxdp.forms.islands.interception import Replacing
 from fxdp.generation.step import StepGraph, can_be_static
+from fxdp.runtime.conditions import Conditions
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.segment import capturable
 
-_PLAIN_STEPS = 2  # a capture costs about as much, and a short answer needs none
 _MOST_FAILURES = 3  # in a row
 _ALLOWS_STATIC_CACHE = "_can_compile_fullgraph"  # transformers sets it for each architecture
 
@@ -31,9 +32,9 @@ class Decoder:
     """
 
     def __init__(self, device: torch.device, most_bytes: int | None) -> None:
-        self._device, self._most_bytes = device, most_bytes
+        self._device, self._most_bytes, self.costs = device, most_bytes, cost_model(device)
         self._stream: ReplicaStream | None = None
-        self._rehearsed: set[tuple] = set()
+        self._warmed_up: set[tuple] = set()
         self._failures = self._past_replays = 0
 
     @property
@@ -44,8 +45,8 @@ class Decoder:
     def replaying(self, owner: nn.Module) -> Iterator[None]:
         """Serve the steps of ``owner.generate``, which must run none of the user's own code."""
         model = next((part for part in owner.modules() if hasattr(type(part), _ALLOWS_STATIC_CACHE)), None)
-        is_ruled_out = _torch.is_being_watched() or torch.is_anomaly_enabled()
-        if model is None or is_ruled_out or not ReplicaStream.supports(self._device) or not _is_fit(model):
+        may_replay = Conditions.now([self._device]).allows_cuda_graphs and ReplicaStream.supports(self._device)
+        if model is None or not may_replay or not _is_fit(model):
             yield
             return
         torch.autocast_increment_nesting()  # a CUDA graph reads autocast's copies of the weights, so they must stay
@@ -66,15 +67,15 @@ class Decoder:
                 with capturable():
                     stream = self._stream = self._stream or ReplicaStream(self._device)
                 graph = StepGraph(model, kwargs, stream)
-                graph.capture(rehearses=graph.shape not in self._rehearsed)
-                self._rehearsed.add(graph.shape)
+                graph.capture(warms_up=graph.shape not in self._warmed_up)
+                self._warmed_up.add(graph.shape)
                 fits = self._most_bytes is None or graph.nbytes + stream.pool_bytes() <= self._most_bytes
                 if fits and graph.repeats(output):
                     self._failures = 0
                     return graph
             except Exception:  # nothing of the user's has changed, and the loop goes on without it
                 torch.clear_autocast_cache()  # a copy that was made in the capture has no values
-        self._past_replays, self._stream, self._rehearsed = self.replays, None, set()
+        self._past_replays, self._stream, self._warmed_up = self.replays, None, set()
         self._failures += 1
         return None
 
@@ -104,10 +105,11 @@ class _Loop:
             return self._graph.replay(kwargs)
         if self._graph:
             self._has_given_up, self._graph = not self._graph.is_full, None
-        is_step = not (args or self._has_given_up or torch.is_grad_enabled()) and can_be_static(kwargs)
+        costs, may_capture = self._decoder.costs, not (args or self._has_given_up or torch.is_grad_enabled())
+        is_step = may_capture and can_be_static(kwargs, costs.static_cache_layer_bytes)
         self._steps += is_step
         output = _torch.call_without_dispatch(self._model, *args, **kwargs)
-        if is_step and self._steps >= _PLAIN_STEPS:
+        if is_step and self._steps >= costs.plain_decoding_steps:
             self._graph = self._decoder.capture(self._model, kwargs, output)
             self._has_given_up = self._graph is None
         return output

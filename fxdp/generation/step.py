@@ -12,8 +12,6 @@ from fxdp import _torch
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 
 _ROOM = 64  # tokens; a static cache has at least this many to spare, or half as many as it holds
-# Attention reads all of a static cache. With more than this in a layer, that takes longer than the layer's launches.
-_MOST_LAYER_BYTES = 32 * 2**20
 # Above rounding; a model that takes the cache's capacity for its length is further off.
 _TOLERANCE, _HALF_TOLERANCE = 0.003, 0.05
 
@@ -44,7 +42,7 @@ def _static_layer_class() -> Any:
     return PromotingLayer
 
 
-def can_be_static(kwargs: Mapping[str, Any]) -> bool:
+def can_be_static(kwargs: Mapping[str, Any], most_layer_bytes: int) -> bool:
     """Whether this call adds one token to an ordinary cache that is small enough."""
     import transformers as hf
 
@@ -59,7 +57,7 @@ def can_be_static(kwargs: Mapping[str, Any]) -> bool:
     ):
         return False
     return all(
-        type(layer) is hf.DynamicLayer and layer.get_seq_length() and 2 * layer.keys.nbytes <= _MOST_LAYER_BYTES
+        type(layer) is hf.DynamicLayer and layer.get_seq_length() and 2 * layer.keys.nbytes <= most_layer_bytes
         for layer in cache.layers
     )
 
@@ -105,12 +103,12 @@ class StepGraph:
     def is_full(self) -> bool:
         return self._length >= self._capacity
 
-    def capture(self, rehearses: bool) -> None:
+    def capture(self, warms_up: bool) -> None:
         def step() -> Any:
             return _torch.call_without_dispatch(self._model, **self._inputs)
 
         self._stream.claim()
-        if rehearses:
+        if warms_up:
             self._stream.warm_up(step)
             self._load()
         self._graph, self._output = self._stream.capture(step)

@@ -1,9 +1,23 @@
-"""Walking the autograd history."""
+"""Walking and differentiating an autograd history."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from fxdp import _torch
+
+Grads = Sequence[Tensor | None]
+
+SECOND_BACKWARD = (
+    "Trying to backward through the graph a second time, after its saved tensors have been freed. Specify "
+    "retain_graph=True in the first backward if you need to backward through the graph a second time."
+)
+
+
+def is_differentiable(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
 
 
 def nodes_behind(roots: Iterable[Tensor], stop: Iterable[Tensor] = ()) -> Iterator[Any]:
@@ -15,3 +29,28 @@ def nodes_behind(roots: Iterable[Tensor], stop: Iterable[Tensor] = ()) -> Iterat
             seen.add(node)
             pending += [child for child, _ in node.next_functions]
             yield node
+
+
+def independent_outputs(outputs: Sequence[Tensor], reached: Sequence[bool], inputs: Sequence[Any] = ()) -> set[int]:
+    """The positions of the other outputs that can still have a backward after one from the ``reached`` outputs.
+
+    A backward frees the saved tensors of each node that it runs, so these outputs share no such node with it.
+    """
+    others = [position for position, flag in enumerate(reached) if not flag and outputs[position].requires_grad]
+    stop = list(filter(is_differentiable, inputs))
+    roots = [output for output, flag in zip(outputs, reached, strict=True) if flag]
+    freed = set(filter(_torch.saves_tensors, nodes_behind(roots, stop))) if others else set()
+    return {position for position in others if freed.isdisjoint(nodes_behind([outputs[position]], stop))}
+
+
+def differentiate(outputs: Sequence[Tensor], grads: Grads, sources: Sequence[Any], **options: bool) -> list:
+    """For each source its gradient, or ``None``. Outputs whose entry in ``grads`` is ``None`` take no part."""
+    pairs = [(out, grad) for out, grad in zip(outputs, grads, strict=True) if grad is not None and out.requires_grad]
+    wanted = [source for source in sources if is_differentiable(source)]
+    if not pairs or not wanted:
+        return [None] * len(sources)
+    roots, seeds = zip(*pairs, strict=True)
+    # This runs in the calling thread, since cuBLAS would make a second workspace for another.
+    with _torch.without_autocast(), torch.autograd.set_multithreading_enabled(False):
+        found = iter(torch.autograd.grad(roots, wanted, seeds, allow_unused=True, **options))
+    return [next(found) if is_differentiable(source) else None for source in sources]

@@ -68,10 +68,16 @@ class _Keep(_OnDraws):
 
 
 class _Reuse(_OnDraws):
+    def _next(self) -> Any:
+        """What forward drew here. Its memory is freed after this use, unless another backward may follow."""
+        if _torch.backward_keeps_graph():
+            self.kept.append(self.kept[0])
+        return self.kept.popleft()
+
     def draw(self, op: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         if op is aten.native_dropout.default:
-            return _dropped(args[0], mask := self.kept.popleft(), args[1]), mask
-        returned, result, contents = self.kept.popleft()
+            return _dropped(args[0], mask := self._next(), args[1]), mask
+        returned, result, contents = self._next()
         for tensor, content in zip(written, contents, strict=True):
             tensor.copy_(content)
         return result if returned is None else written[returned]

@@ -1,6 +1,5 @@
 """Running one operator, block or autograd function the way the user's code asked."""
 
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -65,8 +64,12 @@ class Checkpointed(ProgramPart):
     def forward(self, *args: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.body.forward(*args)
-        body = functools.partial(self.body.forward, *args[: self.buffers_written])  # checkpoint would refuse them
-        inputs = args[self.buffers_written :]
+        # Checkpoint would refuse arguments that change, and does not save the tensors within a list.
+        bound, (inputs, layout) = args[: self.buffers_written], _torch.tree_flatten(args[self.buffers_written :])
+
+        def body(*leaves: Any) -> Any:
+            return self.body.forward(*bound, *_torch.tree_unflatten(leaves, layout))
+
         options: dict[str, Any] = {"preserve_rng_state": self.draws}
         if self.draws and are_draws_kept.get():
             options = {"preserve_rng_state": False, "context_fn": checkpoint_contexts}

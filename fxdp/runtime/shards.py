@@ -1,9 +1,13 @@
-"""Cutting tensors along the batch and putting them together again."""
+"""Sending a batch to the replicas in shards, and putting their results together again.
+
+A `Split` makes all copies of the user's tensors other than a stage's weights. They are differentiable, and backward
+finds them as the originals are by then, so an operator that uses a `Split` needs to do nothing about later edits.
+"""
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,13 +15,16 @@ from torch import Tensor, nn
 
 from fxdp import _torch
 from fxdp.devices import links
-from fxdp.runtime.broadcast import broadcast
-from fxdp.runtime.data_edits import current_edits, follow_edits
-from fxdp.runtime.lazy.autograd import gather_lazily, gather_with, is_large, may_stay, scatter_as, scatter_lazily
+from fxdp.runtime.conditions import Conditions
+from fxdp.runtime.copies.broadcast import broadcast
+from fxdp.runtime.copies.later_edits import Cut
+from fxdp.runtime.copies.record import copy_parts, join_parts, own_copy
+from fxdp.runtime.lazy.autograd import gather_lazily, gather_with, may_stay, scatter_as, scatter_lazily
 from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.lazy.operators import Operand
 from fxdp.runtime.lazy.tensor import LazyTensor, plain
-from fxdp.runtime.lease import Lease
+from fxdp.runtime.profiling import profiled
+from fxdp.runtime.weights.store import WeightStore
 
 Shards = Sequence[Tensor]
 
@@ -35,19 +42,21 @@ class Split:
     """How many rows of one batch go to each device.
 
     Attributes:
+        conditions: What the call may use.
         lends: Every replica copies its inputs into static memory, so they are handed over where they lie.
-        send: Copies a tensor to a device.
+        send: Copies a tensor to a device. Use it only for values that the user cannot reach, such as statistics.
         spreader: Serves the functions of lazy results; without one, all results are plain.
-        lease: Lets it keep the copies of the weights that it replicates, as it would a stage's own.
+        store: Where `replicate` keeps its copies of weights from call to call, if anywhere.
         origins: Within one call, each small result that is to be scattered again, by ``id``, with the shards it is of.
     """
 
     devices: tuple[torch.device, ...]
     sizes: tuple[int, ...]
+    conditions: Conditions = field(default_factory=Conditions.now, compare=False, repr=False)
     lends: bool = field(default=False, compare=False)
     send: Callable[..., Tensor] = field(default=links.send, compare=False, repr=False)
     spreader: Spreader | None = field(default=None, compare=False, repr=False)
-    lease: Lease | None = field(default=None, compare=False, repr=False)
+    store: WeightStore | None = field(default=None, compare=False, repr=False)
     origins: dict[int, tuple[Tensor, Operand]] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
@@ -70,22 +79,29 @@ class Split:
     def starts(self) -> list[int]:
         return [0, *itertools.accumulate(self.sizes[:-1])]
 
+    def without_lazy_results(self) -> "Split":
+        return replace(self, spreader=None, origins={}) if self.spreader else self
+
     def scatter(self, value: "Tensor | Sharded", dim: int = 0, outer: int = 1) -> Shards:
         """Copy each device's rows to it. Axis ``dim`` is ``outer`` blocks that each hold the whole batch."""
         if isinstance(value, Sharded):
             if (value.split, value.dim, 1) == (self, dim, outer):
                 return value.parts
             value = self.gather(value.parts, value.dim)
-        parts = self._where_it_lies(value, dim) if outer == 1 else None
-        if parts is None:
-            parts = self._send(self._cut(value := plain(value), dim, outer))
-        follow_edits(value, parts, functools.partial(self._cut, dim=dim, outer=outer))
-        return parts
+        cut = functools.partial(self._cut, dim=dim, outer=outer)
+        if outer == 1 and (parts := self._where_it_lies(value, dim)) is not None:
+            return copy_parts(value, lambda _: parts, cut)
+        return self.scatter_by(value, cut)
+
+    def scatter_by(self, value: Tensor, cut: Cut) -> Shards:
+        """Copy the parts that ``cut`` makes of ``value`` to the devices, one to each."""
+        with profiled("scatter"):
+            return copy_parts(plain(value), lambda whole: self._send(cut(whole)), cut)
 
     def _where_it_lies(self, value: Tensor, dim: int) -> Shards | None:
         """The shards of a lazy tensor or of this call's own result, if they lie where this split wants them."""
         _, origin = self.origins.pop(id(value), (None, None))
-        if origin is None and type(value) is not LazyTensor:
+        if origin is None and (type(value) is not LazyTensor or self.conditions.is_watched):
             return None
         per_row = value.shape[dim] // self.rows
         placement = [(device, size * per_row) for device, size in zip(self.devices, self.sizes, strict=True)]
@@ -111,13 +127,15 @@ class Split:
         return [part - start for part, start in zip(self.scatter(numbers, dim, outer), self.starts, strict=True)]
 
     def replicate(self, value: Tensor) -> Shards:
-        if self.lease and value.device == self.devices[0] and _is_weight(value):
-            stored = [own[0] for own in broadcast([value], dict(enumerate(self.devices[1:], 1)), self.lease)]
-            follow_edits(value, stored, is_stored=True)
-            return [value, *stored]
-        copies = self._send([value := plain(value)] * len(self.devices))
-        follow_edits(value, copies)
-        return copies
+        """Copy the whole of ``value`` to each device."""
+        if self.store and value.device == self.devices[0] and _is_weight(value):
+            return [own[0] for own in self.replicate_weights([value])]
+        count = len(self.devices)
+        return self.scatter_by(value, lambda whole: [whole] * count)
+
+    def replicate_weights(self, weights: Sequence[Tensor]) -> list[list[Tensor]]:
+        """For each device, ``weights`` on it, which may only be read. They travel together in buckets."""
+        return [list(weights), *broadcast(weights, dict(enumerate(self.devices[1:], 1)), self.store)]
 
     def _send(self, parts: Shards) -> Shards:
         if self.lends and not parts[0].requires_grad:
@@ -144,21 +162,24 @@ class Split:
         if order is not None and _is_usual(parts[0]) and not parts[0].permute(*order).is_contiguous():
             order = None  # it was that of a fake tensor, and the real kernel has made another
 
-        def join() -> Tensor:
+        def join(parts: Shards) -> Tensor:
             return self._join([self.send(part, self.devices[0], dtype=dtype) for part in parts], dim, outer, order)
 
-        if not (lazy and self.spreader and outer == 1 and (returns or is_large(parts)) and may_stay(parts, dim)):
-            whole = join()
-        elif is_large(parts):
-            whole = gather_lazily(self.keep(parts), dim, order, self.spreader)
-        else:
-            whole = gather_with(lambda: join().data, parts, dim)  # a view could not be written to afterwards
-            self.origins[id(whole)] = whole, Operand(self.keep([part.detach() for part in parts]), dim)
-        if is_final and current_edits.get() is not None:
-            lengths = [part.shape[dim] for part in parts]
-            cut = functools.partial(self._cut, dim=dim, outer=outer)
-            follow_edits(whole, parts, cut if outer != 1 else lambda value: value.split(lengths, dim))
-        return whole
+        def join_lazily(parts: Shards) -> Tensor:
+            assert self.spreader is not None
+            if is_large:
+                return gather_lazily([part.clone() for part in parts], dim, order, self.spreader)
+            whole = gather_with(lambda: join(parts).data, parts, dim)  # a view could not be written to afterwards
+            self.origins[id(whole)] = whole, Operand([part.detach().clone() for part in parts], dim)
+            return whole
+
+        is_large = lazy and self.spreader and sum(part.nbytes for part in parts) > self.spreader.costs.plain_bytes
+        is_lazy = lazy and self.spreader and outer == 1 and (returns or is_large) and may_stay(parts, dim)
+        cut: Cut = functools.partial(self._cut, dim=dim, outer=outer)
+        if outer == 1:  # the shards of a selection have other lengths than the batch's
+            cut = functools.partial(torch.split, split_size_or_sections=[part.shape[dim] for part in parts], dim=dim)
+        with profiled("gather"):
+            return join_parts(parts, join_lazily if is_lazy else join, cut if is_final else None)
 
     def _join(self, parts: Shards, dim: int, outer: int, order: Sequence[int] | None) -> Tensor:
         if order is not None:
@@ -171,11 +192,16 @@ class Split:
 
     def keep(self, parts: Shards) -> Shards:
         """The shards where they lie, but in fresh memory: a CUDA graph will overwrite its own."""
-        return [part.clone() for part in parts]
+        return list(map(own_copy, parts))
 
     def gather_partials(self, parts: Shards) -> Tensor:
         """Each replica's partial result, stacked on the first device."""
-        return unpacking_first(torch.stack([self.send(part, self.devices[0]) for part in parts]))[0]
+
+        def stack(parts: Shards) -> Tensor:
+            return unpacking_first(torch.stack([self.send(part, self.devices[0]) for part in parts]))[0]
+
+        with profiled("gather"):
+            return join_parts(parts, stack, None)
 
 
 def unpacking_first(*tensors: Tensor) -> Shards:

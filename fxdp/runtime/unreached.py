@@ -1,4 +1,8 @@
-"""Hooks on tensors that get no gradient. Plain backward does not reach them, but a node for many tensors does."""
+"""Skipping the hooks of tensors that get no gradient.
+
+On one device, backward does not reach such a tensor. An autograd node that stands for many operators does reach it, and
+autograd would then call its hooks with ``None``. So each such node calls `skip_hooks_of_leaves` with its results.
+"""
 
 from collections.abc import Callable, Iterable, MutableMapping
 from functools import partial
@@ -9,28 +13,29 @@ from torch import Tensor
 from fxdp import _torch
 
 
-def spare_leaves(node: Any, grads: Iterable[Tensor | None]) -> None:
-    """Spare the hooks of each leaf to which ``node`` passes no gradient. ``grads`` has one for each of its tensors."""
+def skip_hooks_of_leaves(node: Any, grads: Iterable[Tensor | None]) -> None:
+    """Call `skip_hooks` for each leaf that gets no gradient from ``node``. ``grads`` has one for each of its inputs."""
     missing = [position for position, grad in enumerate(grads) if grad is None]
     edges = node.next_functions if missing else ()
     for position in missing:
-        spare_hooks(getattr(edges[position][0], "variable", None))
+        skip_hooks(getattr(edges[position][0], "variable", None))
 
 
-def spare_hooks(tensor: Tensor | None) -> None:
-    """In this backward, call its hooks only if it gets a gradient from elsewhere."""
+def skip_hooks(tensor: Tensor | None) -> None:
+    """In this backward, call the hooks of ``tensor`` only if it gets a gradient from elsewhere."""
     if tensor is None:
         return
     with _torch.without_torch_function():
         on_gradient, after_accumulation = _torch.gradient_hook_tables(tensor)
-        spare_table(on_gradient)
+        skip_calls_with_none(on_gradient)
         if after_accumulation:
             arrived: list[bool] = []
             _torch.after_backward(tensor.register_hook(lambda grad: arrived.append(grad is not None)).remove)
             _guard(after_accumulation, lambda _: all(arrived[-1:]))
 
 
-def spare_table(hooks: MutableMapping[int, Callable] | None) -> None:
+def skip_calls_with_none(hooks: MutableMapping[int, Callable] | None) -> None:
+    """In this backward, call the hooks in one tensor's table only with a real gradient."""
     _guard(hooks or {}, lambda grad: grad is not None)
 
 

@@ -9,7 +9,7 @@ from fxdp.passes.analysis import Analysis
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.program import Program, location, operator_name
 from fxdp.reporting import Row
-from fxdp.runtime.buckets import is_plain
+from fxdp.runtime.weights.buckets import is_plain
 
 NAME = "batch analysis"
 

@@ -17,7 +17,6 @@ from fxdp.passes.analysis.partials import Reduction, recognise
 from fxdp.passes.analysis.tracing import is_projection, size
 from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program, location
-from fxdp.runtime.lazy import tensor as lazy
 from fxdp.runtime.modes import apply_function, as_leaf
 from fxdp.runtime.ops.batchnorm import training_arguments
 
@@ -197,7 +196,7 @@ class Placer:
         if not (self._program.lazy_results and node in self.gathered and self.placements[node].where is Where.SPREAD):
             return False
         value = self._traces[node].result
-        return math.prod(value.example_shape) * value.dtype.itemsize > lazy.PLAIN_BYTES
+        return math.prod(value.example_shape) * value.dtype.itemsize > self._program.costs.plain_bytes
 
     def _spread(self, node: fx.Node, given: dict[fx.Node, Layout]) -> Placement | None:
         trace = self._traces[node]

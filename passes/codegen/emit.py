@@ -21,9 +21,10 @@ from fxdp.passes.meta import Meta, inherit
 from fxdp.passes.normalize.record_modes import apply_modes
 from fxdp.passes.program import Program
 from fxdp.reporting import Row
+from fxdp.runtime.launch.stage import Broadcast, Replica
+from fxdp.runtime.launch.step import Stage
 from fxdp.runtime.ops.batchnorm import batch_norm_over_shards, training_arguments
 from fxdp.runtime.ops.reductions import finish
-from fxdp.runtime.stage import Broadcast, Replica, Stage
 
 NAME = "emit"
 

@@ -10,9 +10,10 @@ from torch import fx, nn
 
 from fxdp.passes.meta import Meta
 from fxdp.passes.outlining import outline
+from fxdp.runtime.cuda_graphs.region import Region
+from fxdp.runtime.launch.stage import Broadcast, JointBlock
+from fxdp.runtime.launch.step import Stage
 from fxdp.runtime.modes import Checkpointed
-from fxdp.runtime.regions import JointBlock, Region
-from fxdp.runtime.stage import Broadcast, Stage
 
 
 def join_rounds(root: nn.Module, graph: fx.Graph, leading: Sequence[fx.Node], written: set[int]) -> None:
@@ -22,7 +23,9 @@ def join_rounds(root: nn.Module, graph: fx.Graph, leading: Sequence[fx.Node], wr
     """
     for block, nodes in _grouped(graph, lambda meta: meta.joint_block).items():
         region, draws = Meta(nodes[0]).region, any(Meta(node).draws for node in nodes)
-        call = outline(root, f"checkpointed_{block.number}", nodes, leading, functools.partial(_checkpointed, draws))
+        call = outline(
+            root, f"checkpointed_{block.number}", nodes, leading, functools.partial(_checkpointed, len(leading), draws)
+        )
         for node in (call, *call.users):
             Meta(node).region, Meta(node).draws = region, draws
     for number, nodes in _grouped(graph, lambda meta: meta.region).items():
@@ -38,8 +41,8 @@ def _grouped(graph: fx.Graph, key: Callable[[Meta], Any]) -> dict[Any, list[fx.N
     return found
 
 
-def _checkpointed(draws: bool, body: fx.GraphModule, outputs: list[fx.Node]) -> nn.Module:
-    return Checkpointed(JointBlock(body), 0, draws, stops_early=True)
+def _checkpointed(leading: int, draws: bool, body: fx.GraphModule, outputs: list[fx.Node]) -> nn.Module:
+    return Checkpointed(JointBlock(body), leading, draws, stops_early=True)
 
 
 def _region(number: int, draws: bool, written: set[int], body: fx.GraphModule, outputs: list[fx.Node]) -> Region:
@@ -50,9 +53,10 @@ def _region(number: int, draws: bool, written: set[int], body: fx.GraphModule, o
             casts[position] = None if position in casts else dtype
     read = dict.fromkeys([*_state_read_by(body), *(position for stage in stages for position in stage.owned)])
     owned, local = (tuple(position for position in read if (position in written) == flag) for flag in (True, False))
-    stage = Stage(number, tuple(casts), owned, (), draws, compiled=False, casts=tuple(casts.values()))
+    compiled = any(stage.compiled for stage in stages)
+    stage = Stage(number, tuple(casts), owned, (), draws, compiled, tuple(casts.values()), is_region=True, local=local)
     is_gathered = (all(user.target in ("gather", "gather_partials") for user in node.users) for node in outputs)
-    return Region(body, stage, local, tuple(map(operator.not_, is_gathered)))
+    return Region(body, stage, tuple(map(operator.not_, is_gathered)))
 
 
 def _state_read_by(body: Any) -> Iterator[int]:

@@ -5,27 +5,35 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxdp.passes.codegen.merging import mergeable
 from fxdp.passes.codegen.stage_body import StageBody
 from fxdp.passes.meta import Meta
 from fxdp.passes.normalize.open_blocks import close_blocks
 from fxdp.passes.normalize.record_modes import apply_modes
 from fxdp.passes.program import Program, location, operator_name
 from fxdp.reporting import Row
-from fxdp.runtime.inductor import CompiledBody
+from fxdp.runtime.launch.inductor import CompiledBody
 
 NAME = "pin devices"
 
 
 def pin_devices(program: Program) -> list[Row]:
     home, rows = program.devices[0], []
-    for plan in program.schedule.stages:
+    stages = program.schedule.stages
+    can_merge = mergeable(program, [plan.nodes for plan in stages]) if program.inductor else [False] * len(stages)
+    for plan, may_compile in zip(stages, can_merge, strict=True):
         graph = StageBody(program, plan).graph
         # Inductor would not repeat the random numbers of a checkpointed block.
         redraws = any(Meta(node).block and program.analysis.traces[node].draws for node in plan.nodes)
-        plan.compiled = program.inductor and not redraws and bool(plan.results)
+        # The backward of each compiled stage would recompute a checkpointed block that spans stages.
+        is_recomputed = any(Meta(node).joint_block for node in plan.nodes)
+        plan.compiled = may_compile and not (redraws or is_recomputed) and bool(plan.results)
+        flags = [any(value.requires_grad for value in program.analysis.traces[node].results) for node in plan.results]
         variants = [(device, index == 0 or plan.compiled) for index, device in enumerate(program.devices)]
         pinned = {variant: _pin(program.module, graph, home, *variant) for variant in set(variants)}
-        bodies = {key: (body, CompiledBody(body) if plan.compiled else None) for key, body in pinned.items()}
+        bodies = {
+            key: (body, CompiledBody(body, key[0], flags) if plan.compiled else None) for key, body in pinned.items()
+        }
         program.bodies.append([bodies[variant] for variant in variants])
         for node in graph.nodes:
             if names_device(node, home):

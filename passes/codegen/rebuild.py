@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxdp import _torch
@@ -18,7 +19,14 @@ def add_placeholder(graph: fx.Graph, name: str) -> fx.Node:
 
 def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) -> fx.Node:
     """Append ``node`` with its inputs replaced. Fake tensors stay behind, so that the trace can be freed."""
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lookup)
+
+    def operand(source: fx.Node) -> Any:
+        if source not in Meta(node).copied_inputs:
+            return lookup(source)
+        inherit(copy := graph.call_method("clone", (lookup(source),), {"memory_format": torch.contiguous_format}), node)
+        return copy
+
+    args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
     copy = graph.create_node(node.op, node.target, args, kwargs, node.name)  # type: ignore[arg-type]
     inherit(copy, node)
     if Meta(node).must_copy:

@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from fxdp.passes.analysis.facts import Value
+from fxdp.passes.codegen.merging import mergeable
 from fxdp.passes.codegen.replay_key import ReplayKey
 from fxdp.passes.codegen.stages import StagePlan, Unit, nodes_of
 from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program
-
-_FEWEST_STAGES = 3  # with a single exchange, a CUDA graph for each stage costs little
 
 
 @dataclass(eq=False)
@@ -39,20 +38,25 @@ def find_regions(program: Program, ends_at_results: bool = False) -> Regions:
     With ``ends_at_results``, the gradient of each result that is used further passes through the user's tensor.
     """
     regions, units = Regions(), program.schedule.units
-    is_worthwhile = len(program.schedule.stages) >= _FEWEST_STAGES or any(map(program.analysis.is_collective, units))
+    is_worthwhile = len(program.schedule.stages) >= program.costs.stages_per_region or any(
+        map(program.analysis.is_collective, units)
+    )
     if not is_worthwhile or any(Meta(node).across_processes for node in program.graph.nodes):
         return regions
     memory = _Memory(program)
     gathered = program.analysis.gathered
     inner = set() if ends_at_results else set(filter(memory.is_only_read, gathered))
     ends = {node for node in gathered - inner if not memory.is_private(node)}
+    runs: list[list[Unit]] = []
     for longest in _capturable_runs(program, memory, units, ends):
-        runs = [longest] if memory.can_be_copied(longest) else _capturable_runs(program, memory, longest, gathered)
-        for run in filter(memory.can_be_copied, runs):
-            regions.numbers |= dict.fromkeys(run, len(set(regions.numbers.values())))
-            for unit in run:
-                regions.key.add(program, unit)
-            regions.intermediates |= inner.intersection(node for unit in run[:-1] for node in nodes_of(unit))
+        shorter = [longest] if memory.can_be_copied(longest) else _capturable_runs(program, memory, longest, gathered)
+        runs += filter(memory.can_be_copied, shorter)
+    can_merge = mergeable(program, [[node for unit in run for node in nodes_of(unit)] for run in runs])
+    for number, run in enumerate(itertools.compress(runs, can_merge)):
+        regions.numbers |= dict.fromkeys(run, number)
+        for unit in run:
+            regions.key.add(program, unit)
+        regions.intermediates |= inner.intersection(node for unit in run[:-1] for node in nodes_of(unit))
     return regions
 
 

@@ -8,6 +8,7 @@ from torch import fx
 
 from fxdp.passes.analysis.facts import symbols_in
 from fxdp.passes.analysis.placement import Where
+from fxdp.passes.codegen.merging import mergeable
 from fxdp.passes.codegen.stages import StagePlan, Unit, nodes_of
 from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program, location, needs_grad, operator_name
@@ -64,7 +65,10 @@ def replay_key(program: Program) -> ReplayKey:
         key.obstacle = location(nodes_of(collectives[0])[0]), "an exchange of statistics"
     else:
         key.obstacle = _write_across_stages(program)
-    for stage in program.schedule.stages:
+    stages = program.schedule.stages
+    for stage, can_merge in zip(stages, mergeable(program, [stage.nodes for stage in stages]), strict=True):
+        if not (key.obstacle or can_merge):
+            key.obstacle = location(stage.nodes[0]), "results that depend on different inputs with gradients"
         key.obstacle = key.obstacle or key.add(program, stage)
         key.stages += key.obstacle is None
     return key

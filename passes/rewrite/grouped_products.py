@@ -12,8 +12,6 @@ from fxdp.runtime.ops.grouped import grouped_product, groups_of_rows
 
 NAME = "grouped products"
 
-# A GPU takes about as long to fetch a group's matrix as to multiply this many rows with it.
-_FEWEST_ROWS = 64
 _OPERATORS = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
 
 
@@ -45,5 +43,5 @@ def _pays(program: Program, x: Any, matrices: Any) -> bool:
         return False
     sizes = [node.meta["example_value"].shape[0] for node in (x, matrices)]
     hints: list[Any] = [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
-    least = _FEWEST_ROWS * len(program.devices) if program.devices[0].type == "cuda" else 0
+    least = program.costs.rows_per_expert * len(program.devices)
     return None not in hints and hints[0] >= least * hints[1]

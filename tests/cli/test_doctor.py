@@ -8,16 +8,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fxdp import costs
 from fxdp.cli import doctor, main
 from fxdp.cli.doctor import checks, training
 from fxdp.cli.doctor.supervisor import FAILED, OK, SKIPPED
 from fxdp.cli.running import DeviceChoice
 from fxdp.devices import peers, transport
-from fxdp.runtime import stage
-from fxdp.runtime import weight_store as store
+from fxdp.runtime.launch import step
 from fxdp.runtime.shards import Split
+from fxdp.runtime.weights import replica_weights
 from tests.support import ROOT
 from tests.support.commands import python, statuses
+from tests.support.costs import change_costs
 
 
 def test_without_a_gpu_it_passes_and_says_what_it_could_not_test(tmp_path, monkeypatch):
@@ -89,10 +91,10 @@ def test_cards_of_unequal_size_get_a_hint_at_shares(devices, monkeypatch, sizes,
 
 
 def test_the_check_of_cuda_graphs_has_several_buckets_in_flight(devices, request, monkeypatch):
-    smallest, plan, counts = store._SMALLEST_BUCKET_BYTES, store.plan_buckets, []
+    smallest, plan, counts = costs.GPU.smallest_bucket_bytes, replica_weights.plan_buckets, []
     request.getfixturevalue("simulated_graphs")
-    monkeypatch.setattr(store, "_SMALLEST_BUCKET_BYTES", smallest)
-    monkeypatch.setattr(store, "plan_buckets", lambda *args: counts.append(len(found := plan(*args))) or found)
+    change_costs(monkeypatch.setattr, smallest_bucket_bytes=smallest)
+    monkeypatch.setattr(replica_weights, "plan_buckets", lambda *a: counts.append(len(found := plan(*a))) or found)
     assert "of one device" in training.cuda_graphs(DeviceChoice(devices[:2], 2))
     assert max(counts) >= 3
 
@@ -115,7 +117,7 @@ def test_training_on_a_stale_batch_is_caught(devices, monkeypatch):
 
 
 def test_stale_weights_are_caught(devices, monkeypatch):
-    monkeypatch.setattr("fxdp.runtime.fingerprint._by_operators", lambda tensors: tensors[0].new_zeros(1))
+    monkeypatch.setattr("fxdp.runtime.weights.fingerprint._by_operators", lambda tensors: tensors[0].new_zeros(1))
     finding = checks.examine("kept-data", DeviceChoice(devices, 0))
     assert finding.status == FAILED and "differ from one device" in finding.detail
 
@@ -127,7 +129,7 @@ def test_a_recomputation_with_other_masks_is_caught(simulated_graphs, devices, m
 
 
 def test_replicas_with_the_same_dropout_mask_are_caught(devices, monkeypatch):
-    monkeypatch.setattr(stage, "draw_seeds", lambda home, count: [1] * count)
+    monkeypatch.setattr(step, "draw_seeds", lambda home, count: [1] * count)
     finding = checks.examine("dropout", DeviceChoice(devices, 0))
     assert finding.status == FAILED and "replica 1 in step 1 has the same mask" in finding.detail
 

@@ -7,8 +7,8 @@ import torch
 import transformers as hf
 
 import fxdp
-from fxdp.forms.islands import costs
 from fxdp.generation import step
+from tests.support.costs import use_gpu_costs
 from tests.support.parity import assert_same
 from tests.support.simulated_graphs import Tape
 
@@ -61,7 +61,7 @@ MODELS = {
 @pytest.fixture
 def run(graph_devices, monkeypatch):
     """Compares a call of ``generate`` with the model's own, and gives the number of replays."""
-    monkeypatch.setattr(costs, "has_launch_cost", lambda device: True)
+    use_gpu_costs(monkeypatch.setattr)
     if graph_devices[0].type != "cuda":  # transformers asks, and then reads no value on the host
         is_taping = lambda: isinstance(torch.utils._python_dispatch._get_current_dispatch_mode(), Tape)  # noqa: E731
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", is_taping)

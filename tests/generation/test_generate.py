@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import fxdp
-from fxdp import virtual
+from fxdp import costs, virtual
 from fxdp.arguments.roles import Roles
-from fxdp.forms.islands import costs
 from fxdp.generation.coupling import Couplings, unknown_code
+from tests.support.costs import change_costs, use_gpu_costs
 from tests.support.parity import assert_same, tensors_in
 
 pytestmark = pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
@@ -258,7 +258,7 @@ def test_a_cache_of_the_callers_is_filled_under_whichever_name_it_has(devices):
 @pytest.fixture
 def as_on_gpus(devices, monkeypatch):
     """A model and its prompts, on devices whose launches count as a GPU's do."""
-    monkeypatch.setattr(costs, "has_launch_cost", lambda device: True)
+    use_gpu_costs(monkeypatch.setattr)
     return gpt2().eval().to(devices[0]), torch.randint(7, 16, (6, 3)).to(devices[0])
 
 
@@ -281,8 +281,12 @@ def test_on_gpus_short_decoding_steps_of_a_model_in_place_are_not_traced(devices
 
 def test_on_gpus_enough_rows_and_beams_are_spread(devices, as_on_gpus, monkeypatch):
     model, ids = as_on_gpus
-    monkeypatch.setattr(costs, "_MULTIPLY_ADDS", 4096)
-    assert len(ids) < costs.fewest_decoded_tokens(model, devices) <= 3 * len(ids)
+    change_costs(monkeypatch.setattr, island_multiply_adds=4096)
+    assert (
+        len(ids)
+        < costs.GPU.fewest_decoded_tokens([w.numel() for w in model.parameters() if w.dim() > 1], len(devices))
+        <= 3 * len(ids)
+    )
     net, settings = fxdp.parallelize(model, devices), {"max_new_tokens": 4, "num_beams": 3}
     assert_same(net.run("generate", ids, **settings), model.generate(ids, **settings))
     assert fxdp.report(net).form == "replica"

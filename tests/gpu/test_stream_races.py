@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 import fxdp
-from fxdp.runtime import weight_store
 from fxdp.runtime.cuda_graphs import recording, transfer_streams
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.transfer_streams import TransferStreams
 from tests.support.cards import CARDS
+from tests.support.costs import change_costs
 from tests.support.parity import assert_same
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -41,7 +41,7 @@ def as_on_distinct_cards(monkeypatch):
 
     monkeypatch.setattr(transfer_streams, "side_streams", transfer_streams.side_streams.__wrapped__)
     monkeypatch.setattr(recording.GraphPool, "__init__", with_own_transfers)
-    monkeypatch.setattr(weight_store, "_SMALLEST_BUCKET_BYTES", 1)
+    change_costs(monkeypatch.setattr, smallest_bucket_bytes=1)
 
 
 def hold_up(monkeypatch, late):
@@ -122,7 +122,7 @@ def test_a_late_stream_changes_nothing_between_exchanges(monkeypatch, cuda_graph
 
 @pytest.mark.parametrize("late", LATE)
 def test_a_late_stream_changes_nothing_where_unchanged_weights_stay(monkeypatch, late):
-    monkeypatch.setattr(weight_store.StageWeights, "_worth_comparing", lambda self, numbers: numbers)
+    change_costs(monkeypatch.setattr, compared_bytes=0)
     compare(lambda model: fxdp.parallelize(model, CARDS), late, None, lambda: hold_up(monkeypatch, late))
 
 

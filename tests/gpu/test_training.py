@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxdp
+from fxdp import costs
 from fxdp.runtime.cuda_graphs import static_weights
 from fxdp.runtime.cuda_graphs.transfer_streams import TransferStreams
-from fxdp.runtime.weight_store import WeightStore
+from fxdp.runtime.weights.store import WeightStore
 from tests.support.cards import TWO
 from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
 
@@ -111,12 +112,12 @@ def test_deleted_nets_leave_no_more_memory_than_the_first():
 def test_nccl_calls_on_the_side_streams():
     """With one card, NCCL has one rank: this checks the calls, not the links."""
     streams = {index: TransferStreams(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
-    store = WeightStore([transfers.device for transfers in streams.values()])
+    store = WeightStore([transfers.device for transfers in streams.values()], costs.GPU)
     weights = static_weights.StaticWeights([torch.ones(64, device="cuda", requires_grad=True)], streams, store)
     chain = [buckets[0] for buckets in weights.by_replica.values()]
     flats = [torch.full((64,), 3.0 * (index == 0), device=index) for index in streams]
-    with weights._on_side_streams("test", [0]):
+    with weights._on_side_streams([0]):
         static_weights._broadcast_with_nccl(chain, flats)
         static_weights._reduce_with_nccl(chain, flats)
-    weights.close()
+    weights.wait()
     assert flats[0].tolist() == [3.0 * len(streams)] * 64

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fxdp.forms.islands import costs
+from tests.support.costs import SPREAD_ALL, change_costs
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,7 @@ def visible(request, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # TRL reports each trainer
     if torch.cuda.device_count() > 1:
         # The models are too small for islands to pay.
-        monkeypatch.setattr(costs, "has_launch_cost", lambda device: False)
+        change_costs(monkeypatch.setattr, **SPREAD_ALL)
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         found = [torch.device("cuda", index) for index in range(2)]
     else:

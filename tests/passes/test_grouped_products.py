@@ -7,8 +7,8 @@ import transformers as hf
 from torch import nn
 
 import fxdp
-from fxdp.passes.rewrite import grouped_products
 from fxdp.runtime.ops.grouped import grouped_product, groups_of_rows
+from tests.support.costs import change_costs
 from tests.support.parity import assert_same, assert_trains_like_one_device, model_of
 
 ENDS = {"even": [8, 16, 24], "empty groups": [0, 24, 24], "ragged": [1, 10, 24], "rows left over": [3, 3, 17]}
@@ -16,7 +16,7 @@ ENDS = {"even": [8, 16, 24], "empty groups": [0, 24, 24], "ragged": [1, 10, 24],
 
 @pytest.fixture(autouse=True)
 def few_rows_pay(monkeypatch):
-    monkeypatch.setattr(grouped_products, "_FEWEST_ROWS", 0)
+    change_costs(monkeypatch.setattr, rows_per_expert=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

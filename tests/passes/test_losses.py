@@ -9,6 +9,7 @@ from torch import nn
 
 import fxdp
 from fxdp.runtime.ops import losses
+from tests.support.costs import change_costs
 from tests.support.parity import assert_trains_like_one_device, layers, model_of
 
 CLASSES = 200
@@ -135,7 +136,7 @@ def test_large_logits_are_taken_in_pieces(devices, capture, monkeypatch, options
     def loss(out, y):
         return F.cross_entropy(flat(out), flat(y), class_weights(out), **options)
 
-    monkeypatch.setattr(losses, "_PIECE_BYTES", 15 * CLASSES * 4)
+    change_costs(monkeypatch.setattr, loss_piece_bytes=15 * CLASSES * 4)
     monkeypatch.setattr(losses, "F", SimpleNamespace(cross_entropy=cross_entropy))
     inputs = with_target(labels)
     assert_trains_like_one_device(wide(), devices, inputs, criterion=lambda: loss, capture=capture, rows=(7,))

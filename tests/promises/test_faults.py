@@ -18,7 +18,7 @@ from torch import nn
 
 import fxdp
 from fxdp.concurrency import interrupts
-from fxdp.runtime.cuda_graphs import launch, segment
+from fxdp.runtime.cuda_graphs import replay, segment
 from tests.support import ROOT
 from tests.support.parity import assert_same, asserting, gradients, layers, model_of
 
@@ -372,7 +372,7 @@ PLACES = {
     "the trace": ({"GraphForm._compile"}, 1),
     "a pass": ({"pin_devices"}, 1),
     "an ungraphed replica": ({"Launch.call"}, 2),
-    "a warm-up": ({"Segment._rehearse"}, 2),
+    "a warm-up": ({"Segment._run_once"}, 2),
     "a forward capture": ({"ArrivingWeights.__getitem__"}, 6),
     "a backward capture": ({"GradientPacker._take"}, 6),
     "between two replays": ({"Segment.forward"}, 4),
@@ -405,13 +405,13 @@ def test_the_first_ctrl_c_waits_for_the_capture_and_the_second_does_not(graph_de
     monkeypatch.setattr(interrupts, "LONGEST_WAIT_SECONDS", 600)
 
     def press(*args):
-        monkeypatch.setattr(segment.Segment, "_rehearse", rehearse)
+        monkeypatch.setattr(segment.Segment, "_run_once", warm_up)
         for _ in range(presses):
             signal.raise_signal(signal.SIGINT)
-        rehearse(*args)
+        warm_up(*args)
 
-    rehearse = segment.Segment._rehearse
-    monkeypatch.setattr(segment.Segment, "_rehearse", press)
+    warm_up = segment.Segment._run_once
+    monkeypatch.setattr(segment.Segment, "_run_once", press)
     with pytest.raises(KeyboardInterrupt):
         net(x)
     assert (fxdp.report(net).graph_bytes > 0) == (presses == 1)
@@ -452,7 +452,7 @@ def test_really_running_out_of_memory(graph_devices, capture):
     assert_next_calls_are_right(net, model, x, 2)
 
 
-@pytest.mark.parametrize("owner, name", [(segment.Segment, "capture_backward"), (launch.ReplayLaunch, "_capture")])
+@pytest.mark.parametrize("owner, name", [(segment.Segment, "capture_backward"), (replay.Replay, "_capture")])
 def test_a_capture_that_fails_half_way_updates_buffers_once(graph_devices, monkeypatch, owner, name):
     original, calls = getattr(owner, name), []
 

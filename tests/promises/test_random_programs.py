@@ -16,6 +16,7 @@ import fxdp
 from fxdp import virtual
 from fxdp.errors import CaptureError
 from fxdp.runtime.lazy.tensor import split_axis
+from tests.support.costs import change_costs
 from tests.support.parity import assert_same
 from tests.support.random_programs import TOLERANCE, TreeProgram, programs, tree_programs
 
@@ -117,7 +118,7 @@ def test_random_programs_match_one_device(devices, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore")
 def test_random_programs_under_cuda_graphs(devices, monkeypatch, simulated_graphs):
-    monkeypatch.setattr("fxdp.passes.codegen.regions._FEWEST_STAGES", 2)
+    change_costs(monkeypatch.setattr, stages_per_region=2)
     outcomes = outcomes_of(programs(), devices, monkeypatch, functools.partial(compare, repeats=3))
     assert outcomes["replayed"] >= 0.35 * PROGRAMS, outcomes
 

@@ -115,7 +115,8 @@ def test_pickled_lowered_module(folder):
 def test_pickled_lowered_module_with_recurrent_layers_and_modes(folder):
     module = torch.load(folder / "lowered_sequences.pt", weights_only=False)
     stored = torch.load(folder / "lowered_sequences_results.pt")
-    assert_close(sequence_results(module, stored["batch"]), stored["results"])
+    # The kernels of recurrent layers round differently from one processor to another.
+    assert_close(sequence_results(module, stored["batch"]), stored["results"], rtol=1e-4, atol=1e-4)
     with pytest.raises(fxdp.FxdpError, match="rows <= 100"):
         module({"steps": torch.zeros(101, 3, 4)})
 

@@ -288,10 +288,10 @@ def test_dropout_in_one_graph_differs_between_devices_and_steps_and_follows_the_
         for _ in range(5):
             x = torch.randn(8, 64, device=graph_devices[0], requires_grad=True)
             (output := net(x)).square().sum().backward(retain_graph=True)
-            (again,) = torch.autograd.grad(output.square().sum(), x)  # recomputed, with the same masks
+            (again,) = torch.autograd.grad(output.square().sum(), x)  # with the same masks
             assert_same(again, x.grad, tolerance=1e-3)
             found += [str(shard.tolist()) for tensor in (output, x.grad) for shard in (tensor == 0).chunk(2)]
-        assert fxdp.report(net).graph_replays == 2 * 4
+        assert fxdp.report(net).graph_replays == 3 * 4 - 1  # the first backward that keeps its graph is recomputed
         return found
 
     first = masks()

@@ -13,7 +13,9 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fxdp
-from fxdp.runtime.cuda_graphs import cache, recording
+from fxdp import costs
+from fxdp.runtime.cuda_graphs import recording
+from tests.support.costs import change_costs
 from tests.support.parity import (
     assert_same,
     assert_trains_like_one_device,
@@ -110,7 +112,7 @@ def test_each_of_several_forwards_before_one_backward_is_replayed(graph_devices,
     for outputs in (lambda: [net(x)], lambda: call(net, None, x)):
         sum(outputs()).sum().backward()
         counts.append(replays(net))
-    assert counts[2] - counts[1] == min(count, cache.MOST_LIVE_CALLS) * (counts[1] - counts[0]) > 0
+    assert counts[2] - counts[1] == min(count, costs.GPU.pending_calls) * (counts[1] - counts[0]) > 0
 
 
 def test_backwards_of_replayed_forwards_in_any_order(graph_devices):
@@ -135,7 +137,7 @@ def test_every_length_of_a_padded_batch_is_replayed(graph_devices):
     assert replays(net) - before == 40 * 2
 
 
-def count_rehearsals(monkeypatch):
+def count_warm_ups(monkeypatch):
     calls, warm_up = [], recording.ReplicaStream.warm_up
     monkeypatch.setattr(recording.ReplicaStream, "warm_up", lambda *args: calls.append(1) or warm_up(*args))
     return calls
@@ -146,16 +148,16 @@ def of_lengths(*lengths):
     return lambda rows: (torch.randn(rows, next(remaining), 4),)
 
 
-def test_once_lengths_repeat_a_new_one_is_captured_at_once_and_without_a_rehearsal(graph_devices, monkeypatch):
+def test_once_lengths_repeat_a_new_one_is_captured_at_once_and_without_a_warm_up(graph_devices, monkeypatch):
     def call(net, model, x):
         first, _ = net(x)
         model.b.weight.data.neg_()  # backward must know that it reads this one
         return first
 
-    rehearsals, lengths = count_rehearsals(monkeypatch), (9, 3, 4, 5, 6, 3, 3, 7, 8, 10)
-    build = model_of(lambda self, x: (layers(self, x), self.a(x)))
+    warm_ups, lengths = count_warm_ups(monkeypatch), (9, 3, 4, 5, 6, 3, 3, 7, 8, 10)
+    build = model_of(lambda self, x: (self.b(hidden := self.a(x).tanh()), hidden.sin()))
     net = follows_with_replays(build, graph_devices, of_lengths(*lengths), rows=(5,) * len(lengths), call=call)
-    assert len(rehearsals) == 2
+    assert len(warm_ups) == 2
     assert replays(net) == 2 + 4 * 4  # the first backward finds an output outside the loss, and is recomputed
 
 
@@ -168,11 +170,11 @@ def test_shapes_that_do_not_come_again_are_soon_left_uncaptured(graph_devices):
 
 
 @pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
-def test_a_capture_that_fails_without_a_rehearsal_is_tried_again_with_one(graph_devices, monkeypatch):
-    capture, rehearsals, failures = recording.ReplicaStream.capture, count_rehearsals(monkeypatch), []
+def test_a_capture_that_fails_without_a_warm_up_is_tried_again_with_one(graph_devices, monkeypatch):
+    capture, warm_ups, failures = recording.ReplicaStream.capture, count_warm_ups(monkeypatch), []
 
     def fail_once(stream, work):
-        if rehearsals and replays(net) == 4 and not failures:
+        if warm_ups and replays(net) == 4 and not failures:
             failures.append(stream)
             return capture(stream, lambda: waits_for_the_device(torch.ones(1, device=stream.device)))
         return capture(stream, work)
@@ -183,7 +185,7 @@ def test_a_capture_that_fails_without_a_rehearsal_is_tried_again_with_one(graph_
         x = torch.randn(rows, 4, device=graph_devices[0])
         assert_same(output := net(x), net.module(x))
         output.sum().backward()
-    assert (len(failures), len(rehearsals), replays(net)) == (1, 4, 8)
+    assert (len(failures), len(warm_ups), replays(net)) == (1, 4, 8)
 
 
 def test_forward_without_gradients_between_forward_and_backward(graph_devices):
@@ -406,7 +408,7 @@ def test_forward_mode_tangents_are_not_replayed_away(graph_devices, has_grad):
 
 
 def test_recordings_are_bounded_when_shapes_keep_changing(graph_devices, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_RECORDINGS", 3)
+    change_costs(monkeypatch.setattr, graphed_shapes=3)
     net = follows_with_replays(model_of(layers), graph_devices, rows=[rows for rows in range(2, 10) for _ in range(2)])
     assert replays(net) == 3 * 4
 

@@ -10,7 +10,7 @@ import transformers as hf
 from torch import nn
 
 import fxdp
-from fxdp.runtime.lazy import tensor as lazy
+from tests.support.costs import change_costs
 from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, model_of
 
 
@@ -105,7 +105,7 @@ SCRIPTS = {
 @pytest.fixture(params=["plain", "lazy"])
 def results(request, monkeypatch):
     if request.param == "lazy":
-        monkeypatch.setattr(lazy, "PLAIN_BYTES", 32)
+        change_costs(monkeypatch.setattr, plain_bytes=32)
 
 
 def replays_of_a_step(net, x):

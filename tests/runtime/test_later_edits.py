@@ -9,8 +9,10 @@ from torch import nn
 from torch.nn.utils import rnn
 
 import fxdp
-from fxdp.runtime import weight_store
+from fxdp.runtime.copies.refresh import Refresh
+from fxdp.runtime.weights.replica_weights import ReplicaWeights
 from fxdp.virtual import traffic
+from tests.support.costs import SPREAD_ALL, change_costs
 from tests.support.parity import assert_trains_like_one_device, model_of
 
 
@@ -73,8 +75,8 @@ def test_without_cuda_graphs(devices, request, name, call, is_lazy):
 def test_with_cuda_graphs(graph_devices, monkeypatch, name, call, is_compared):
     if name == "BatchNorm first" and graph_devices[0].type != "cuda":
         pytest.skip("a simulated capture records BatchNorm's formula, which saves other tensors")
-    monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 1 if is_compared else 2**20)
-    monkeypatch.setattr("fxdp.forms.islands.costs.has_launch_cost", lambda device: False)
+    change_costs(monkeypatch.setattr, compared_bytes=1 if is_compared else 2**20)
+    change_costs(monkeypatch.setattr, **SPREAD_ALL)
     options = {"call": call, "rows": (7,) * 4, "capture": "auto", "tolerance": 1e-3}
     assert fxdp.report(assert_trains_like_one_device(build(name), graph_devices, **options)).graph_replays > 0
 
@@ -117,7 +119,7 @@ def test_a_late_backward_leaves_the_static_memory_of_the_next_call_alone(graph_d
         second.square().sum().backward()
         return third
 
-    monkeypatch.setattr("fxdp.forms.islands.costs.has_launch_cost", lambda device: False)
+    change_costs(monkeypatch.setattr, **SPREAD_ALL)
     assert_trains_like_one_device(model_of(forward), graph_devices, call=call, rows=(7,) * 4, capture="auto")
 
 
@@ -149,3 +151,14 @@ def test_without_an_edit_nothing_is_sent_again_or_kept_after_backward(devices):
         assert memory() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("depth", [3, 9])
+def test_the_checks_in_backward_grow_linearly_with_the_batch_norm_layers(devices, monkeypatch, depth):
+    calls, run_once, refresh = [], Refresh.run_once, ReplicaWeights.refresh
+    monkeypatch.setattr(Refresh, "run_once", lambda *args: calls.append("hook") or run_once(*args))
+    monkeypatch.setattr(ReplicaWeights, "refresh", lambda *args: calls.append("weights") or refresh(*args))
+    model = nn.Sequential(*(layer for _ in range(depth) for layer in (nn.BatchNorm1d(4), nn.Linear(4, 4))))
+    fxdp.parallelize(model.to(devices[0]), devices)(torch.randn(9, 4)).sum().backward()
+    assert 0 < calls.count("hook") <= 2 * len(devices)
+    assert depth <= calls.count("weights") <= depth + 1

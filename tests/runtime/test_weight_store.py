@@ -1,6 +1,7 @@
 """Weights travel when they have changed, however they were changed, and not otherwise."""
 
 import copy
+import dataclasses
 import gc
 import weakref
 
@@ -10,9 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxdp
-from fxdp.runtime import weight_store
-from fxdp.runtime.fingerprint import Fingerprinter
+from fxdp import costs
+from fxdp.runtime.weights.fingerprint import Fingerprinter
+from fxdp.runtime.weights.replica_weights import ReplicaWeights
+from fxdp.runtime.weights.store import WeightStore
 from fxdp.virtual import traffic
+from tests.support.costs import change_costs, use_gpu_costs
 from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
 
 WIDTH = 128
@@ -176,9 +180,7 @@ def test_each_output_may_have_its_backward_after_a_swap(devices):
 
 
 def test_a_backward_reads_the_memory_that_its_forward_did(devices, monkeypatch):
-    monkeypatch.setattr(
-        weight_store.StageWeights, "_worth_comparing", lambda self, numbers: []
-    )  # as small weights on GPUs
+    use_gpu_costs(monkeypatch.setattr)  # under which small weights are not compared
 
     def call(net, model, x):
         first, _ = net(x), net(x)
@@ -270,7 +272,7 @@ def test_backward_checks_only_the_weights_that_it_reads(devices, simulated_graph
         output.sum().backward()
         seen.append(set().union(*compared))
 
-    monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 1)
+    change_costs(monkeypatch.setattr, compared_bytes=1, large_stage_bytes=1)
     compared, seen = count_fingerprints(monkeypatch), []
     assert_trains_like_one_device(model_of(forward, norm=lambda _: nn.LayerNorm(4)), devices, call=call, rows=(5,) * 4)
     assert [ranks for ranks in seen if ranks][-1] == ({1, 2} if block == "checkpointed" else {1})
@@ -297,7 +299,7 @@ def edit_and_call_again(net, model, x):
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d], ids=["one stage", "a region"])
 @pytest.mark.parametrize("call", [lambda net, model, x: in_autocast(net, x), edit_and_call_again])
 def test_a_weight_that_is_only_cast_travels_in_that_type(graph_devices, monkeypatch, norm, call):
-    monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 1)
+    change_costs(monkeypatch.setattr, compared_bytes=1, large_stage_bytes=1)
     members = {
         **dict.fromkeys("cd", lambda _: nn.Linear(4, 4)),
         "conv": lambda _: nn.Conv2d(4, 4, 1),
@@ -331,7 +333,7 @@ def test_no_replica_starts_with_old_indices(devices, simulated_graphs, monkeypat
     def inputs(rows):
         return (torch.full((rows,), 3 if next(calls) >= 6 else 1),)  # each step has one for each twin
 
-    monkeypatch.setattr(weight_store, "_SMALLEST_BUCKET_BYTES", 2**20)
+    change_costs(monkeypatch.setattr, smallest_bucket_bytes=2**20)
     members = {"table": lambda _: nn.Buffer(torch.arange(4)), "embed": lambda _: nn.Embedding(4, 4)}
     build, calls = model_of(lambda self, x: self.b(self.embed(self.table[x])), **members), iter(range(99))
     assert_trains_like_one_device(build, devices, inputs, rows=(5,) * 5, between=edit)
@@ -339,12 +341,11 @@ def test_no_replica_starts_with_old_indices(devices, simulated_graphs, monkeypat
 
 def test_on_gpus_a_bucket_that_keeps_changing_is_seldom_compared(devices, monkeypatch):
     compared = count_fingerprints(monkeypatch)
-    monkeypatch.setattr(weight_store, "_COMPARED_BYTES", 1024)
     masters, replicas = [torch.ones(1024, device=devices[0])], {1: torch.device("cpu")}
-    store = weight_store.WeightStore([devices[0], replicas[1]])
+    store = WeightStore([devices[0], replicas[1]], dataclasses.replace(costs.GPU, compared_bytes=1024))
 
     def is_sent():
-        weights = weight_store.StageWeights(masters, replicas, store)
+        weights = ReplicaWeights(masters, replicas, store)
         outdated = weights.outdated()
         weights.mark_sent(0)
         return bool(outdated)
@@ -388,7 +389,7 @@ def test_a_fingerprint_covers_a_tensor_to_its_ends_at_any_alignment(graph_device
 def test_edits_are_seen_on_gpus_and_on_changing_streams(graph_devices, monkeypatch, cuda_graphs):
     if graph_devices[0].type != "cuda":
         pytest.skip("needs a GPU")
-    monkeypatch.setattr(weight_store.StageWeights, "_worth_comparing", lambda self, numbers: numbers)
+    change_costs(monkeypatch.setattr, compared_bytes=0)
     model = Stack().to(graph_devices[0])
     twin, net = copy.deepcopy(model), fxdp.parallelize(model, graph_devices, cuda_graphs=cuda_graphs)
     optimizers = [torch.optim.AdamW(own.parameters(), 0.01, eps=0.1, fused=True) for own in (model, twin)]

@@ -3,15 +3,25 @@
 It lets the logic around the graphs be tested anywhere. Streams and the reuse of memory need the real thing.
 """
 
+import weakref
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fxdp import _torch
 from fxdp.devices import links
 from fxdp.devices.randomness import seeded
 from fxdp.generation import decoder
-from fxdp.runtime import weight_store
 from fxdp.runtime.cuda_graphs import cache, recording
+from tests.support.costs import change_costs
+
+_STORAGES = weakref.WeakValueDictionary()  # a virtual device's memory cannot be found by its address alone
+_real_storage_at = _torch.storage_at
+
+
+def storage_at(address, device, nbytes):
+    return _STORAGES[address] if device.type == "vdev" else _real_storage_at(address, device, nbytes)
 
 
 class Tape(TorchDispatchMode):
@@ -28,6 +38,9 @@ class Tape(TorchDispatchMode):
             if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
                 self.overwritten += [(t.data, t.clone()) for t in tree_leaves(value) if t is not None]
         result = op(*args, **kwargs)
+        for value in tree_leaves((args, result)):
+            if isinstance(value, torch.Tensor) and value.device.type == "vdev":
+                _STORAGES[value.untyped_storage().data_ptr()] = value.untyped_storage()
         # In inference mode ``reshape`` and ``to`` arrive whole, and may copy.
         is_view = op.is_view and all(torch._C._is_alias_of(part, args[0]) for part in tree_leaves(result))
         if not is_view and "empty" not in op.name():
@@ -131,7 +144,8 @@ def simulate_graphs(setattr=setattr):
     """CUDA graphs on any device, with one bucket per weight."""
     for module in (cache, recording, decoder):
         setattr(module, "ReplicaStream", SimulatedStream)
+    setattr(_torch, "storage_at", storage_at)
     setattr(recording, "JointStream", SimulatedJointStream)
     setattr(recording, "can_span", lambda devices: True)
     setattr(recording, "TransferStreams", SimulatedTransferStreams)
-    setattr(weight_store, "_SMALLEST_BUCKET_BYTES", 1)
+    change_costs(setattr, smallest_bucket_bytes=1)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from torch import fx
 
 from fxdp.forms.replica.launch import ThreadedReplica
+from fxdp.runtime.launch.stage import Broadcast, Replica
 from fxdp.runtime.ops.batchnorm import batch_norm_over_shards
-from fxdp.runtime.stage import Broadcast, Replica
 
 Kind = Literal["value", "transfer", "work"]
 

@@ -24,9 +24,8 @@ from fxdp.passes.normalize.lower_attributes import NAME as ATTRIBUTES
 from fxdp.passes.normalize.lower_bound_methods import NAME as BOUND_METHODS
 from fxdp.reporting import Report, Verdict
 from fxdp.reporting.rows import fold
+from fxdp.runtime.launch.stage import JointBlock, Replica
 from fxdp.runtime.modes import Checkpointed
-from fxdp.runtime.regions import JointBlock
-from fxdp.runtime.stage import Replica
 from fxdp.virtual import traffic
 
 _COPIES_TO_COMPARE = 6  # of the weights, per device: three models with their gradients

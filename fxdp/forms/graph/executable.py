@@ -30,16 +30,17 @@ from fxdp.passes.codegen.replay_key import plans_for_each_shape, replay_key
 from fxdp.passes.program import Program
 from fxdp.reporting import Row
 from fxdp.reporting.outcome import Outcome
+from fxdp.runtime.conditions import Conditions
+from fxdp.runtime.copies.record import current_run, run_recording_copies
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
-from fxdp.runtime.cuda_graphs.joint_launch import JointStep
 from fxdp.runtime.cuda_graphs.recording import GraphPlan
-from fxdp.runtime.data_edits import current_edits, run_following_edits
+from fxdp.runtime.cuda_graphs.replay import ReplayStep
+from fxdp.runtime.launch.rollback import Snapshot
+from fxdp.runtime.launch.step import Step
 from fxdp.runtime.lazy import tensor as lazy
 from fxdp.runtime.lazy.memory import Spreader
-from fxdp.runtime.rollback import Snapshot
 from fxdp.runtime.shards import Sharded, Split
-from fxdp.runtime.stage import Step
-from fxdp.runtime.weight_store import WeightStore
+from fxdp.runtime.weights.store import WeightStore
 
 _TOO_FEW_ROWS = "the batch has too few rows to give each shard's BatchNorm two"
 _NOTHING_PER_SAMPLE = "no operation treats the samples apart"
@@ -118,8 +119,8 @@ class Executable:
         self._numbers = sorted({positions[node] for own in keys for node in own.numbers})
         self._addresses = sorted({positions[node] for own in keys for node in own.addresses})
         self._has_obstacle = key.obstacle is not None
-        rehearses = options.compile or plans_for_each_shape(program)
-        self._plan = GraphPlan(key.stages if options.cuda_graphs else 0, bool(regions), rehearses)
+        warms_up_each_shape = options.compile or plans_for_each_shape(program)
+        self._plan = GraphPlan(key.stages if options.cuda_graphs else 0, bool(regions), warms_up_each_shape)
         if options.cuda_graphs and options.devices[0].type == "cuda":
             if regions:
                 found = f"{sum(stage in regions for stage in program.schedule.stages)} stages"
@@ -148,7 +149,7 @@ class Executable:
     def run(self, request: Request, args: Sequence[Any]) -> Any:
         if request.judge:
             request.judge(self._spread, self.workload)
-        split = request.split or self._split_for(request, args)
+        split = self._split_for(request, args, Conditions.now(self._options.devices))
         is_spread = self.has_parallel_work and len(split.devices) > 1
         sizes = tuple((symbol, args[position]) for symbol, position in self._symbols.items())
         request.work = lambda: self._work(sizes) if is_spread else Work(self._work(sizes).total)
@@ -168,18 +169,18 @@ class Executable:
         is_handled = self._program.has_handlers or self._program.has_side_effects
         if request.check and is_handled and snapshot and not snapshot.is_complete:
             raise Declined("it overwrites an argument, so it could not be undone if an operation raised")
-        if (edits := current_edits.get()) is not None:
+        if (island := current_run.get()) is not None:
             for written in (args[position] for position in self._written if args[position].is_leaf):
-                edits.touch(written)
+                island.record.touch(written)
         step = self._step(split, request, args)
-        if request.stores_arguments:
-            step.split = replace(step.split, lease=step.lease)
-        if isinstance(step, JointStep):
+        if isinstance(step, ReplayStep) and step.has_regions:
             module = emit_for(self._program, len(split.devices), self._regions)
         try:
             with request.graphs.running(step) if request.graphs else nullcontext():
                 run = functools.partial(module.forward, step, *inputs, state)
-                return run_following_edits(run, [*inputs, *state], split.devices)
+                return run_recording_copies(
+                    run, [*inputs, *state], split.devices, split.conditions, self._program.costs
+                )
         except Exception as error:
             if snapshot is None or not snapshot.is_complete or isinstance(error, (Warning, _torch.StopRecomputation)):
                 raise
@@ -190,19 +191,26 @@ class Executable:
         finally:
             split.origins.clear()  # what an error leaves there is in a cycle through autograd, which is never collected
 
-    def _split_for(self, request: Request, args: Sequence[Any]) -> Split:
-        """The split of this batch. An island takes that of a lazy argument, whose rows may have been merged or cut."""
-        split = self._split(args[self._batch_size])
-        for position, axis in self._lazy_batches if request.is_island and _torch.saved_tensor_hooks() is None else ():
+    def _split_for(self, request: Request, args: Sequence[Any], conditions: Conditions) -> Split:
+        """The split of this call, with what the call may use."""
+        split = request.split or self._split(args[self._batch_size])
+        if request.is_island and not conditions.has_saving_hooks:  # a checkpoint's second run may find no shards
+            split = self._split_of_lazy_argument(split, args)
+        spreader = request.spreader if conditions.allows_lazy_tensors and not request.split else None
+        store = request.weights if request.stores_arguments and conditions.allows_stored_weights else None
+        return replace(split, conditions=conditions, spreader=spreader, store=store, origins={})
+
+    def _split_of_lazy_argument(self, split: Split, args: Sequence[Any]) -> Split:
+        """The split that a lazy argument has already, if any. Its rows may have been merged or cut."""
+        for position, axis in self._lazy_batches:
             if lazy.split_axis(value := args[position]) == axis:
                 memory, per_row = lazy.memory_of(value), value.shape[axis] // split.rows
                 sizes = tuple(length // per_row for length in memory.lengths(value.stride(axis)))
                 is_usable = sum(sizes) == split.rows and min(sizes) >= self._least_rows
                 if is_usable and memory.devices == self._options.devices[: len(sizes)]:
                     # Fewer devices than usual are worth it only for cheap work.
-                    split = Split(memory.devices, sizes) if len(sizes) == len(split.sizes) or self._is_cheap else split
-                    break
-        return replace(split, spreader=request.spreader, origins={}) if request.spreader else split
+                    return Split(memory.devices, sizes) if len(sizes) == len(split.sizes) or self._is_cheap else split
+        return split
 
     def _snapshot(self, args: Sequence[Any]) -> Snapshot | None:
         """What it takes to make the call again as plain Python, where an error must stop it at the right line."""
@@ -213,7 +221,7 @@ class Executable:
     def _step(self, split: Split, request: Request, args: Sequence[Any]) -> Step:
         if self._plan.is_watched:
             self._regions = self._shorter_regions
-            self._plan = GraphPlan(self._plan.stages, bool(self._regions.numbers), self._plan.rehearses)
+            self._plan = GraphPlan(self._plan.stages, bool(self._regions.numbers), self._plan.warms_up_each_shape)
         if request.graphs is None or not (self._plan.stages or self._plan.has_regions or self._options.compile):
             return Step(split, request.weights)
         numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]

@@ -7,7 +7,7 @@ from typing import Any, Self
 from torch import nn
 
 from fxdp import _torch
-from fxdp.runtime.data_edits import DataEdits, current_edits
+from fxdp.runtime.copies.record import CopyRecord, ProgramRun, current_run
 
 _current: ContextVar[Any] = ContextVar("current_scope", default=None)
 
@@ -38,7 +38,7 @@ def stop_watching(handler_of: Callable) -> None:
 class Intercepting:
     """Within ``with``, each call of a module on this thread first asks `handler_of`."""
 
-    edits: DataEdits | None = None
+    edits: CopyRecord | None = None
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
@@ -87,8 +87,8 @@ class InIsland(OutsideScope):
     def __enter__(self) -> None:
         scope = _current.get(None)
         super().__enter__()
-        self._edits = current_edits.set(scope.edits if scope else None)
+        self._edits = current_run.set(ProgramRun(scope.edits) if scope and scope.edits else None)
 
     def __exit__(self, *error: Any) -> None:
-        current_edits.reset(self._edits)
+        current_run.reset(self._edits)
         super().__exit__(*error)

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxdp import _torch, tree
+from fxdp import tree
+from fxdp.costs import cost_model
 from fxdp.devices.naming import as_current
-from fxdp.devices.streams import are_default_streams
 from fxdp.forms.graph.batch_axes import island_call
 from fxdp.forms.graph.executable import Declined, Executable, Request
 from fxdp.forms.graph.planner import Planner
-from fxdp.forms.islands import costs
 from fxdp.forms.islands.interception import InIsland
 from fxdp.forms.islands.registry import FunctionCall
 from fxdp.options import Options
+from fxdp.runtime.conditions import Conditions
 from fxdp.runtime.lazy import tensor as lazy
 from fxdp.runtime.lazy.functions import ARITHMETIC, computes, operator_name
 
@@ -27,11 +27,12 @@ class LazyFunctions:
     def __init__(self, options: Options) -> None:
         exact = {"sync_batchnorm": True, "compile": False, "cuda_graphs": False, "shares": options.shares}
         self._options = replace(Options.plain(options.devices, 0), **exact)  # type: ignore[arg-type]
+        self.costs = cost_model(options.devices[0])
         self._planners: dict[Callable, Planner] = {}
 
     def __call__(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The result, or ``NotImplemented`` if nothing has run."""
-        if not computes(function, args, kwargs) or not _may_trace():
+        if not computes(function, args, kwargs) or not self._may_trace():
             return NotImplemented
         first = next(lazy.sharded_among((*args, *kwargs.values())))
         if not self._pays(function, first, tree.tensors((args, kwargs))):
@@ -55,19 +56,18 @@ class LazyFunctions:
         """Whether an island costs less than gathering ``first`` and scattering its gradient."""
         memory, rows = lazy.memory_of(first), first.shape[lazy.split_axis(first) or 0]
         whole = [tensor for tensor in operands if lazy.split_axis(tensor) is None]
-        if not costs.pays_to_keep(memory.nbytes, memory.devices[0]) or not are_default_streams(memory.devices):
+        if memory.nbytes < self.costs.lazy_function_bytes:
             return False
         needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in whole)
-        if operator_name(function) in ARITHMETIC and first.nbytes > lazy.PLAIN_BYTES and not needs_gradient:
+        if operator_name(function) in ARITHMETIC and first.nbytes > self.costs.plain_bytes and not needs_gradient:
             return False
         sent = (t.numel() * t.element_size() * (1 if rows in t.shape else len(memory.devices)) for t in whole)
         return sum(sent) <= 2 * memory.nbytes
 
-
-def _may_trace() -> bool:
-    """Whether an island may run now. Under saved-tensor hooks a checkpoint may repeat the call without the shards."""
-    is_observed = _torch.is_being_watched() or torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return not (is_observed or _torch.is_in_backward() or _torch.saved_tensor_hooks() is not None)
+    def _may_trace(self) -> bool:
+        """Whether an island may run now."""
+        conditions, is_traced = Conditions.now(self._options.devices), torch.compiler.is_compiling()
+        return conditions.allows_lazy_tensors and not (conditions.is_in_backward or is_traced or torch.jit.is_tracing())
 
 
 def _refuse_others(program: Executable, *_: Any) -> None:

@@ -11,18 +11,14 @@ from torch import nn
 from fxdp import _torch, tree
 from fxdp.capture.batchnorm import process_group_name
 from fxdp.forms.graph.planner import Plan, Planner
-from fxdp.forms.islands import costs
 from fxdp.options import Options
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.lazy.tensor import gathered
-from fxdp.runtime.weight_store import WeightStore
-
-GRAPHED_CALLS = 8  # of one module within a call. More are a loop, and each would need a memory pool of its own
+from fxdp.runtime.weights.store import WeightStore
 
 _TRACES_PER_LAYER = 3
 _MOST_ALLOWANCE = 256
-_SITES_PER_POOL = 8
 _REMEMBERED_SHAPES = 1024
 
 
@@ -83,7 +79,7 @@ class Registry:
     def __init__(
         self, options: Options, graphs: CudaGraphCache, weights: WeightStore, spreader: Spreader | None
     ) -> None:
-        self.weights, self.spreader = weights, spreader
+        self.weights, self.costs, self.spreader = weights, weights.costs, spreader
         self.options = replace(options, criterion=None, return_outputs=False, dim=0, in_dims={}, capture="auto")
         self.counted: dict[Hashable, int] = {}  # the multiply-adds of a function, by its arguments' shapes
         self._graphs, self._numbers = graphs, itertools.count()
@@ -140,7 +136,8 @@ class Registry:
     def pays_to_decode(self, module: nn.Module, tokens: int) -> bool:
         site = self.module_site(module)
         if site.fewest_tokens is None:
-            site.fewest_tokens = costs.fewest_decoded_tokens(module, self.options.devices)
+            sizes = [w.numel() for w in module.parameters() if not nn.parameter.is_lazy(w) and w.dim() > 1]
+            site.fewest_tokens = self.costs.fewest_decoded_tokens(sizes, len(self.options.devices))
         return tokens >= site.fewest_tokens
 
     def _is_split_norm(self, module: nn.Module) -> bool:
@@ -164,7 +161,7 @@ class Registry:
         A graph's pool holds its activations until backward. Without any, neighbours can share a pool.
         """
         table, key = (site.graphs, occurrence) if keeps_activations else (self._inference_graphs, site.number)
-        key = key if keeps_activations else key // _SITES_PER_POOL
+        key = key if keeps_activations else key // self.costs.islands_per_pool
         if key not in table:
             table[key] = self._graphs.sibling()
         return table[key]

@@ -14,19 +14,19 @@ from fxdp.forms.graph import recomputation
 from fxdp.forms.graph.batch_axes import island_call
 from fxdp.forms.graph.executable import Declined, Executable, Request, refuse_effects
 from fxdp.forms.graph.planner import Plan
-from fxdp.forms.islands import costs
 from fxdp.forms.islands.interception import InIsland
 from fxdp.forms.islands.one_device import OneDevice
 from fxdp.forms.islands.record import Record
-from fxdp.forms.islands.registry import GRAPHED_CALLS, FunctionCall, ModuleCall, Registry, Site
+from fxdp.forms.islands.registry import FunctionCall, ModuleCall, Registry, Site
+from fxdp.forms.islands.work import HEAVY_FUNCTIONS, multiply_adds
 from fxdp.passes.analysis.work import Work
-from fxdp.runtime.data_edits import DataEdits
+from fxdp.runtime.copies.record import CopyRecord
 from fxdp.runtime.ops import recurrent
 from fxdp.runtime.shards import Split
 
 _NOT_RUN: Any = object()
 _DATA_ACCESS = (Tensor.data.__get__, Tensor.data.__set__, Tensor.numpy, Tensor.__array__)  # type: ignore[attr-defined]
-_WATCHED = frozenset([*costs.HEAVY_FUNCTIONS, *_DATA_ACCESS])
+_WATCHED = frozenset([*HEAVY_FUNCTIONS, *_DATA_ACCESS])
 
 
 class TooSmall(Declined):
@@ -41,12 +41,13 @@ class Scope(OneDevice):
         root: A module that is known not to be captured, if any.
     """
 
-    edits: DataEdits
+    edits: CopyRecord
 
     def __init__(self, registry: Registry, model: nn.Module, root: Any = None) -> None:
         super().__init__(registry.options, model)
         self.record = Record()
-        self._registry, self._root, self.edits = registry, root, DataEdits(registry.options.devices, is_opened=True)
+        self._registry, self._root = registry, root
+        self.edits = CopyRecord(registry.options.devices, registry.costs, is_opened=True)
         self._redirects = self.device.type != "cpu"
         self._spreads = True
         self._occurrences: Counter[Site] = Counter()
@@ -57,8 +58,7 @@ class Scope(OneDevice):
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        with _torch.without_torch_function():
-            self.edits.finish(self._registry.weights.distrust)
+        self.edits.finish(self._registry.weights.invalidate)
 
     # --- Modules ---
 
@@ -127,23 +127,22 @@ class Scope(OneDevice):
         On GPUs a function is spread only once its work has been counted at these shapes, and found to pay.
         """
         registry, is_open = self._registry, self._spreads
-        key = (function, *_shapes(args)) if is_open and costs.has_launch_cost(self.device) else None
+        key = (function, *_shapes(args)) if is_open and not registry.costs.spreads_all_work else None
         if is_open:
             site = self._function_site(function, args, key)
             result = self._try_island(function, site, args, kwargs)[0]
             if result is not _NOT_RUN:
                 return result
         result = self.call(function, args, kwargs)
-        count = costs.multiply_adds(function, result, args)
+        count = multiply_adds(function, result, args)
         self.record.work += Work(count)
         if key is not None and key not in registry.counted:
             registry.remember_count(key, count)
         return result
 
     def _function_site(self, function: Callable, args: tuple, key: Hashable) -> Site | None:
-        if key is not None and not costs.pays(
-            self._registry.counted.get(key, 0), 0, self.device, self._is_half(args), False
-        ):
+        count = self._registry.counted.get(key, 0)
+        if key is not None and not self._registry.costs.island_pays(count, 0, self._is_half(args), False):
             return None
         weights = tuple(value.shape for value in args if isinstance(value, nn.Parameter))
         return self._registry.function_site((function, weights, *(arg for arg in args[:1] if isinstance(arg, str))))
@@ -180,7 +179,7 @@ class Scope(OneDevice):
         record, is_repeat = self.record, recorded is not recomputation.UNRECORDED
         occurrence, is_module = self._occurrences[site], isinstance(part, nn.Module)
         self._occurrences[site] += 1
-        is_graphed = is_module and occurrence < GRAPHED_CALLS
+        is_graphed = is_module and occurrence < self._registry.costs.graphed_runs_per_module
         shapes = is_graphed, *_shapes((*args, *kwargs.values()))
         if not is_repeat and (reason := site.small.get(shapes)):
             record.kept[id(part)] = part, reason
@@ -192,8 +191,8 @@ class Scope(OneDevice):
         call = island_call(args, kwargs, self.device, part if is_module else None)
         request = Request(_callee(part), call, is_island=True, site=site)
         request.weights, request.spreader = self._registry.weights, self._registry.spreader
-        request.stores_arguments = not is_module and any(part is function for function in costs.HEAVY_FUNCTIONS)
-        if is_graphed and _torch.saved_tensor_hooks() is None:
+        request.stores_arguments = not is_module and any(part is function for function in HEAVY_FUNCTIONS)
+        if is_graphed:
             request.graphs = self._registry.graphs_of(site, occurrence, torch.is_grad_enabled())
         if is_repeat:
             result, plan = site.planner.repeat(request, recorded), recorded
@@ -212,7 +211,7 @@ class Scope(OneDevice):
         return result, request, plan
 
     def _check(self, may_draw: bool, is_graphed: bool, is_half: bool, program: Executable, work: Work) -> None:
-        pays = costs.pays(work.spread, program.workload.operations, self.device, is_half, is_graphed)
+        pays = self._registry.costs.island_pays(work.spread, program.workload.operations, is_half, is_graphed)
         if not (pays or program.effects.depends_on_split):
             if work.total > work.spread and not work.spread:
                 raise Declined("its work mixes the rows of its arguments, or does not depend on them")
@@ -226,7 +225,7 @@ class Scope(OneDevice):
         if rows < 2 or args[0].device != self.device or (recurrent.draws(args) and not may_draw):
             return _NOT_RUN, None, None
         result = recurrent.spread_packed(function.__name__, Split.of(rows, options.devices, options.shares), *args)
-        count = costs.multiply_adds(function, result, args)
+        count = multiply_adds(function, result, args)
         self.record.islands[id(function)] = function, None
         self.record.work += Work(count, count)
         return result, None, Plan(False)

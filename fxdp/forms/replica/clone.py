@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fxdp import _torch
-from fxdp.devices.subclasses import dressed_like, stripped
+from fxdp.devices.subclasses import stripped, with_class_of
 from fxdp.forms.replica.watch import HolderWatch
 from fxdp.model import objects
 from fxdp.model.references import References
@@ -132,7 +132,7 @@ def shallow_copy(model: nn.Module, detach: bool) -> nn.Module:
     modules = {id(module): module for module in model.modules()}
     copies = {key: objects.shell(module) for key, module in modules.items()}
     for tensor in (*model.parameters(), *model.buffers()) if detach else ():
-        copies[id(tensor)] = dressed_like(tensor, stripped(tensor).detach())
+        copies[id(tensor)] = with_class_of(tensor, stripped(tensor).detach())
     for key, module in modules.items():
         vars(copies[key]).update(vars(module))
         for name in _torch.MODULE_TABLES:

@@ -19,9 +19,9 @@ from fxdp.forms.replica.sharing import share_plain_objects
 from fxdp.forms.replica.watch import HolderWatch
 from fxdp.model import objects
 from fxdp.model.references import References
-from fxdp.runtime.broadcast import broadcast
-from fxdp.runtime.buckets import is_plain
+from fxdp.runtime.copies.broadcast import broadcast
 from fxdp.runtime.shards import Split
+from fxdp.runtime.weights.buckets import is_plain
 
 
 class ModelCopies:

@@ -1,4 +1,7 @@
-"""Deciding, call by call, whether to replay, capture or do without CUDA graphs."""
+"""Deciding, call by call, whether to replay, capture or do without CUDA graphs.
+
+Each choice gives the same result. A call asks for its `Step`, and runs its program within `running`.
+"""
 
 import dataclasses
 import warnings
@@ -9,23 +12,16 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from fxdp import _torch
 from fxdp.errors import FxdpWarning
-from fxdp.runtime.cuda_graphs.joint_launch import JointStep
-from fxdp.runtime.cuda_graphs.launch import ReplayStep, describe_failure
 from fxdp.runtime.cuda_graphs.recording import GraphPlan, GraphPool, Recording
+from fxdp.runtime.cuda_graphs.replay import ReplayStep, describe_failure
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.segment import capturable
+from fxdp.runtime.launch.step import Step
 from fxdp.runtime.shards import Split
-from fxdp.runtime.stage import Step
-from fxdp.runtime.weight_store import WeightStore
+from fxdp.runtime.weights.store import WeightStore
 
-MOST_RECORDINGS = 256  # each holds memory in the driver too, which the cap cannot count
-MOST_LIVE_CALLS = 4  # whose backward is still to come. Each holds a memory pool
 _REMEMBERED_SHAPES = 1024
-_FEWEST_VARYING_SHAPES = 4
-_IDLE_CALLS = 256  # after which a further pool is freed, and a recording gives way to a shape that has no room
-_MOST_BLOCKED_CALLS = 16  # in a row; the pool is then left to the backward that holds it, and a new one made
 
 
 class CudaGraphCache:
@@ -37,13 +33,13 @@ class CudaGraphCache:
 
     def __init__(self, devices: Sequence[torch.device], most_bytes: int | None, weights: WeightStore) -> None:
         self._bytes = 0
-        self._devices, self._most_bytes, self._weights = devices, most_bytes, weights
+        self._devices, self._most_bytes, self._weights, self._costs = devices, most_bytes, weights, weights.costs
         self._pool: GraphPool | None = None
         self._recordings: dict[Hashable, Recording] = {}
         # For each program, how many of its shapes have been seen once, and how many twice.
         self._shapes = weakref.WeakKeyDictionary[GraphPlan, Counter[int]]()
         self._calls = self._blocked = self._last_overflow = self._past_replays = 0
-        self._most_recordings, self._has_warned = MOST_RECORDINGS, False
+        self._most_recordings, self._has_warned = self._costs.graphed_shapes, False
         self._family = weakref.WeakSet([self])
         self._next: CudaGraphCache | None = None  # serves a call while an earlier one holds this one's pool
         self._depth = 1
@@ -78,15 +74,14 @@ class CudaGraphCache:
         """
         recording, stages, has_regions = self._look_up(plan, key), plan.stages, plan.has_regions
         repeats = is_known or recording.calls > 1 or self._will_repeat(plan)
-        # Saved-tensor hooks must see each operator, and a checkpoint's second run must save what its first did.
-        plain = Step(split, self._weights, repeats=repeats and _torch.saved_tensor_hooks() is None)
-        is_wanted = (stages or has_regions) and plain.repeats and recording.pays_off
-        if not (is_wanted and self._can_replay()):
+        plain = Step(split, self._weights, repeats)
+        is_wanted = (stages or has_regions) and repeats and recording.pays_off(self._costs)
+        if not (is_wanted and split.conditions.allows_cuda_graphs and ReplicaStream.supports(self._devices[0])):
             return plain
         if not self._is_pool_free():
             self._last_overflow = self._calls
             return self._overflow().step(split, plan, key, lends, is_known=True) if self._may_overflow else plain
-        if self._next and self._calls - self._last_overflow > _IDLE_CALLS:
+        if self._next and self._calls - self._last_overflow > self._costs.idle_calls:
             self._next._release_with_overflow()
         if not recording.stages and not self._make_room():
             return plain
@@ -100,12 +95,12 @@ class CudaGraphCache:
                 return plain
         with capturable() if has_regions and not recording.stages else nullcontext():
             if has_regions and self._pool.joint_stream(len(split.devices)):
-                return JointStep(split, self._pool, recording, self._after_capture)
+                return ReplayStep(split, self._pool, recording, True, self._after_capture)
         if not stages:
             return plain
         if lends and recording.stages and len(self._pool.streams) == len(self._devices):
             split = dataclasses.replace(split, lends=True)
-        return ReplayStep(split, self._pool, recording, self._after_capture)
+        return ReplayStep(split, self._pool, recording, False, self._after_capture)
 
     @contextmanager
     def running(self, step: Step) -> Iterator[None]:
@@ -138,7 +133,7 @@ class CudaGraphCache:
 
     @property
     def _may_overflow(self) -> bool:
-        return self._depth < MOST_LIVE_CALLS
+        return self._depth < self._costs.pending_calls
 
     def _overflow(self) -> "CudaGraphCache":
         if self._next is None:
@@ -146,19 +141,13 @@ class CudaGraphCache:
             self._next._depth = self._depth + 1
         return self._next
 
-    def _can_replay(self) -> bool:
-        """Whether a replay is allowed now. Dispatch modes and anomaly mode must see each operator."""
-        observed = _torch.is_being_watched() or torch.is_anomaly_enabled()
-        # In a recomputation, a capture's own backward would also run the nodes that the outer one has ready.
-        return not observed and not _torch.is_in_backward() and ReplicaStream.supports(self._devices[0])
-
     def _will_repeat(self, plan: GraphPlan) -> bool:
         """Whether the program's shapes come from so small a set that a new one is likely to come again.
 
         Among n draws from a set of size N, about n² / 2N repeat.
         """
         seen, repeated = self._shapes[plan][1], self._shapes[plan][2]
-        return seen >= _FEWEST_VARYING_SHAPES and seen**2 <= 2 * MOST_RECORDINGS * repeated
+        return seen >= self._costs.varying_shapes and seen**2 <= 2 * self._costs.graphed_shapes * repeated
 
     def _look_up(self, plan: GraphPlan, key: Hashable) -> Recording:
         self._calls += 1
@@ -166,7 +155,7 @@ class CudaGraphCache:
         recording.calls += 1
         if recording.calls <= 2:
             self._shapes.setdefault(plan, Counter())[recording.calls] += 1
-        if not recording.is_rehearsed:
+        if not recording.is_warmed_up:
             recording.failure = None
         recording.last_call = self._calls
         if len(self._recordings) > _REMEMBERED_SHAPES:
@@ -176,25 +165,25 @@ class CudaGraphCache:
     def _is_pool_free(self) -> bool:
         """Whether no earlier forward is still waiting for its backward, which may never come."""
         self._blocked = self._blocked + 1 if self._pool and self._pool.pending_backwards else 0
-        if self._blocked > _MOST_BLOCKED_CALLS:
+        if self._blocked > self._costs.blocked_calls:
             self.release()
         return not self._blocked
 
     def _make_room(self) -> bool:
         """Whether another shape may be captured, after dropping what does not pay and, if need be, what is idle."""
         for recording in self._recordings.values():
-            recording.stages = recording.stages if recording.pays_off else []
+            recording.stages = recording.stages if recording.pays_off(self._costs) else []
         held = [recording for recording in self._recordings.values() if recording.stages]  # the oldest first
-        if len(held) >= self._most_recordings and self._calls - held[0].last_call > _IDLE_CALLS:
+        if len(held) >= self._most_recordings and self._calls - held[0].last_call > self._costs.idle_calls:
             held.pop(0).stages = []
         return len(held) < self._most_recordings
 
     def _after_capture(self, recording: Recording) -> None:
-        if recording.failure and not recording.is_rehearsed:
-            recording.plan.rehearses = True
+        if recording.failure and not recording.is_warmed_up:
+            recording.plan.warms_up_each_shape = True
             self.release()
             return
-        recording.is_rehearsed = True
+        recording.is_warmed_up = True
         if recording.failure is None and self._pool:
             self._bytes = self._pool.bytes_held(self._recordings.values())
             cap = self._most_bytes or min(stream.capacity() for stream in self._pool.streams.values()) // 2

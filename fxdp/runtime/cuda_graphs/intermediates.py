@@ -15,14 +15,13 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
-from fxdp.runtime.cuda_graphs.segment import differentiate
+from fxdp.runtime.history import differentiate
 from fxdp.runtime.lazy.tensor import plain
-from fxdp.runtime.modes import saved_values
 from fxdp.runtime.shards import Shards, Split
-from fxdp.runtime.unreached import spare_table
+from fxdp.runtime.unreached import skip_calls_with_none
 
 # Given an intermediate result's number and shards, it gives the shards that the region goes on with.
-Cut = Callable[[int, Shards], Shards]
+Intercept = Callable[[int, Shards], Shards]
 
 
 class Intermediate(NamedTuple):
@@ -72,25 +71,25 @@ class CutRun:
     grads: list[Tensor | None]
 
 
-def hand_over(launch: Any, outputs: list[Tensor], found: Sequence[Intermediate]) -> list[Tensor]:
-    """Gather each of ``found``, whose shards are positions in the ``outputs`` of a `JointLaunch`.
+def hand_over(replay: Any, split: Split, outputs: list[Tensor]) -> list[Tensor]:
+    """Gather the intermediate results among the ``outputs`` of a region's `Replay`, and return them.
 
     Each is put on the way to the next in the history, and the last on the way to the other outputs.
     """
     rest = {position for position, output in enumerate(outputs) if output.requires_grad}
-    node, wholes, given = outputs[min(rest)].grad_fn if rest else None, list[Tensor](), list[_Given | None]()
+    wholes, given = list[Tensor](), list[_Given | None]()
 
     def link(positions: Sequence[int]) -> Shards:
         values, earlier = [outputs[position] for position in positions], tuple(given)
         last = next(filter(None, reversed(earlier)), None)
         if not (last and values and values[0].requires_grad):
             return values
-        return _torch.apply_directly(_Link, (launch, node, positions, earlier), last.alias, *values)
+        return _torch.apply_directly(_Link, (replay, positions, earlier), last.alias, *values)
 
     with _torch.without_torch_function():
-        for positions, options in found:
+        for positions, options in replay.recorded.intermediates:
             rest.difference_update(positions)  # type: ignore[arg-type]
-            wholes.append(whole := launch.split.gather(link(positions), **options))  # type: ignore[arg-type]
+            wholes.append(whole := split.gather(link(positions), **options))  # type: ignore[arg-type]
             given.append(_Given(whole, options) if whole.requires_grad else None)
         for position, output in zip(sorted(rest), link(sorted(rest)), strict=True):
             outputs[position] = output
@@ -108,36 +107,38 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.place is None:  # the region's own node refuses a second backward
+        if ctx.place is None or not ctx.place[0].is_pending:  # the region's own node refuses a second backward
             return None, None, *grads
-        launch, node, positions, earlier = ctx.place
+        replay, positions, earlier = ctx.place
         ctx.place = ctx.place if _torch.backward_keeps_graph() else None  # or a kept loss would keep them alive
-        if (run := _cut_run(launch, node, earlier)) is None:
+        if (run := _cut_run(replay, earlier)) is None:
             return None, None, *grads
         for position, grad in zip(positions, grads, strict=True):
             run.grads[position] = grad
         cut = run.cuts[max(number for number, given in enumerate(earlier) if given)]
-        with node.streams.fenced():
+        with replay.streams.fenced():
             (found,) = differentiate(
                 run.outputs, run.grads, [cut], retain_graph=True, create_graph=torch.is_grad_enabled()
             )
         return None, found, *grads
 
 
-def _cut_run(launch: Any, node: Any, earlier: Sequence[_Given | None]) -> CutRun | None:
+def _cut_run(replay: Any, earlier: Sequence[_Given | None]) -> CutRun | None:
     """This backward's second run, if it needs one. The first link that it reaches decides for those before it."""
     number = _torch.backward_id()
-    if launch.checked_in != number and number not in launch.cut_runs:
-        launch.checked_in = number
+    if replay.checked_in != number and number not in replay.cut_runs:
+        replay.checked_in = number
         with _torch.without_torch_function():
             is_watched = any(given.is_watched for given in earlier if given)
         if is_watched or torch.is_grad_enabled() or _torch.backward_has_targets():
             cuts: dict[int, Tensor] = {}
-            with node.streams.fenced():
-                sources, outputs = launch.rerun_with(saved_values(node), partial(_cut, launch.split, earlier, cuts))
-            run = launch.cut_runs[number] = CutRun(sources, outputs, cuts, [None] * len(outputs))
+            recording = replay.step.recording
+            recording.plan.is_watched, recording.stages = True, []  # later calls end their regions at these results
+            with replay.streams.fenced():
+                sources, outputs = replay.rerun(intercept=partial(_cut, replay.launch.split, earlier, cuts))
+            run = replay.cut_runs[number] = CutRun(sources, outputs, cuts, [None] * len(outputs))
             _torch.after_backward(lambda: run)  # its only owner, so that an error frees it too
-    return launch.cut_runs.get(number)
+    return replay.cut_runs.get(number)
 
 
 def _cut(
@@ -146,7 +147,7 @@ def _cut(
     """Shards with the values of ``shards``, whose history leads to the user's tensor, as second derivatives need."""
     if number >= len(earlier) or (given := earlier[number]) is None:
         return shards
-    spare_table(given.hooks)  # a link may be all that leads to it
+    skip_calls_with_none(given.hooks)  # a link may be all that leads to it
     options = {name: value for name, value in given.options.items() if name != "lazy"}
     cuts[number] = plain(given.alias).clone()
     cuts[number].data.copy_(split.gather([shard.detach() for shard in shards], **options))

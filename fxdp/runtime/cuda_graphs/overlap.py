@@ -1,9 +1,12 @@
-"""What a CUDA graph holds so that transfers can run beside it: waits for weights, and signals for gradients."""
+"""What a CUDA graph holds so that transfers can run beside it: waits for weights, and signals for gradients.
+
+Forward waits for each bucket where it first reads one of its weights. Backward signals each bucket once it is complete.
+"""
 
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,27 +14,21 @@ from torch import Tensor
 
 from fxdp import _torch
 from fxdp.devices.naming import as_current
-from fxdp.runtime.cuda_graphs.static_weights import ReplicaBucket
+from fxdp.runtime.cuda_graphs.static_weights import StaticWeights
 from fxdp.runtime.history import nodes_behind
-
-_PENDING_BYTES = 16 * 2**20  # gradients are packed this many at a time, and their memory is then free again
 
 
 class ArrivingWeights(Sequence):
     """A replica's weights during a capture. Fetching the first of a bucket has it ``wait`` for that bucket's event.
 
-    Of a weight in ``casts`` it gives a copy, as autocast would. Backward reads that, whatever is sent meanwhile.
+    Of a weight that travels in a smaller type it gives a copy, as autocast would. Backward reads that copy.
     """
 
     def __init__(
-        self,
-        leaves: Sequence[Tensor],
-        values: Sequence[Tensor],
-        casts: Collection[int],
-        buckets: Sequence[ReplicaBucket],
-        wait: Callable[[Any], None],
+        self, leaves: Sequence[Tensor], weights: StaticWeights, replica: int, wait: Callable[[Any], None]
     ) -> None:
-        self._weights, self._uncopied = list(leaves), {position: values[position] for position in casts}
+        values, buckets = weights.on(replica), weights.by_replica[replica] if replica else ()
+        self._weights, self._uncopied = list(leaves), {position: values[position] for position in weights.casts}
         self._numbers = {position: number for number, part in enumerate(buckets) for position in part.bucket.members}
         self._awaited, self._wait = dict(enumerate(buckets)), wait
 
@@ -63,16 +60,16 @@ class GradientPacker:
     """Moves each weight's gradient into its bucket during backward, and signals each bucket that is complete.
 
     Args:
-        values: The weights that the leaves in ``weights`` stand for.
+        leaves: What stands for the replica's ``weights`` in the captured forward.
         reached: The ids of the leaves that get a gradient.
 
     Attributes:
         loose: On the first replica, which has no flat buffer, the gradients by weight.
     """
 
-    def __init__(
-        self, weights: Sequence[Tensor], values: Sequence[Tensor], buckets: Sequence[ReplicaBucket], reached: set[int]
-    ) -> None:
+    def __init__(self, leaves: Sequence[Tensor], weights: StaticWeights, replica: int, reached: set[int]) -> None:
+        values, buckets = weights.on(replica), weights.by_replica[replica]
+        self._most_pending = weights.costs.unpacked_gradient_bytes
         self.loose: dict[int, Tensor] = {}
         self._pending: list[tuple[Tensor, Tensor]] = []
         self._missing: dict[int, set[int]] = {}
@@ -83,13 +80,10 @@ class GradientPacker:
             self._missing[number] = set()
             slots: list[Any] = [] if part.gradients is None else part.bucket.views(part.gradients)
             for position, slot in itertools.zip_longest(part.bucket.members, slots):
-                if id(weights[position]) in reached:
+                if id(leaf := leaves[position]) in reached:
                     self._missing[number].add(position)
-                    weights[position].register_hook(
-                        functools.partial(
-                            self._take, number, position, slot, values[position].stride(), weights[position].detach()
-                        )
-                    )
+                    strides = values[position].stride()
+                    leaf.register_hook(functools.partial(self._take, number, position, slot, strides, leaf.detach()))
 
     def _take(
         self, number: int, position: int, slot: Tensor | None, strides: tuple, leaf: Tensor, grad: Tensor | None
@@ -102,7 +96,7 @@ class GradientPacker:
         self._missing[number].discard(position)
         if not self._missing[number]:
             self._complete(number)
-        elif sum(grad.nbytes for _, grad in self._pending) >= _PENDING_BYTES:
+        elif sum(grad.nbytes for _, grad in self._pending) >= self._most_pending:
             self._pack()
         return None if grad is None else leaf  # autograd would hold on to the original until the end
 

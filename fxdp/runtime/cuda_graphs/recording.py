@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxdp.costs import CostModel
 from fxdp.runtime.cuda_graphs.intermediates import Intermediate
 from fxdp.runtime.cuda_graphs.joint_stream import JointStream, can_span
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
-from fxdp.runtime.cuda_graphs.segment import Segment
+from fxdp.runtime.cuda_graphs.segment import Backward, Segment
 from fxdp.runtime.cuda_graphs.static_weights import StaticWeights
 from fxdp.runtime.cuda_graphs.transfer_streams import TransferStreams
-from fxdp.runtime.stage import Stage
-from fxdp.runtime.weight_store import WeightStore
-
-_TOLERATED_RECOMPUTES = 3
+from fxdp.runtime.launch.step import Stage
+from fxdp.runtime.weights.store import WeightStore
 
 
 @dataclass(eq=False)
@@ -28,15 +27,15 @@ class GraphPlan:
     Attributes:
         stages: How many stages, from the first, can each be captured.
         has_regions: Regions are captured in place of these, if a CUDA graph can span the devices.
-        rehearses: Each shape must run once on a stream before it is captured there, not only the first.
-        reached: As in `Recording`, for the shapes that are still to be captured.
+        warms_up_each_shape: Each shape must run once on a stream before it is captured there, not only the first.
+        backwards: As in `Recording`, for the shapes that are still to be captured.
         is_watched: The user has had access to the gradient of a result in the middle of a region.
     """
 
     stages: int
     has_regions: bool
-    rehearses: bool
-    reached: dict[tuple[int, int], list[bool]] = field(default_factory=dict)
+    warms_up_each_shape: bool
+    backwards: dict[Stage, Backward] = field(default_factory=dict)
     is_watched: bool = False
 
 
@@ -44,12 +43,12 @@ class GraphPool:
     """The streams and memory pools that all recordings share, so only one call at a time may use them.
 
     Attributes:
-        pending_backwards: The launches whose backward has yet to read the static memory.
-        rehearsed: For each program, on how many replicas' streams it has run.
+        pending_backwards: The replays whose static memory a backward may still read.
+        warmed_up: For each program, on how many replicas' streams it has run.
     """
 
-    def __init__(self, devices: Sequence[torch.device], weights: WeightStore) -> None:
-        self.weights = weights
+    def __init__(self, devices: Sequence[torch.device], store: WeightStore) -> None:
+        self.store = store
         self.streams = {
             index: ReplicaStream(device) for index, device in enumerate(devices) if ReplicaStream.supports(device)
         }
@@ -57,8 +56,8 @@ class GraphPool:
         self.transfer_streams = {index: by_device[stream.device] for index, stream in self.streams.items()}
         self._devices, self._joint_streams = devices, dict[int, JointStream | None]()
         self.pending_backwards: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.rehearsed = weakref.WeakKeyDictionary[GraphPlan, int]()
-        self._stores: weakref.WeakValueDictionary[tuple, StaticWeights] = weakref.WeakValueDictionary()
+        self.warmed_up = weakref.WeakKeyDictionary[GraphPlan, int]()
+        self._weights: weakref.WeakValueDictionary[tuple, StaticWeights] = weakref.WeakValueDictionary()
 
     def joint_stream(self, count: int) -> Any:
         """The stream that spans the first ``count`` replicas' devices; ``None`` if there can be none."""
@@ -69,14 +68,15 @@ class GraphPool:
             self._joint_streams[count] = JointStream([streams[device] for device in devices]) if is_possible else None
         return self._joint_streams[count]
 
-    def store(self, stage: Stage, masters: Sequence[Tensor], count: int, casts: tuple = ()) -> StaticWeights:
-        weights = ((w.data_ptr(), w.shape, w.stride(), w.dtype, w.requires_grad) for w in masters)
-        key = stage.index, count, casts, *weights
-        store = self._stores.get(key)
-        if store is None:
+    def weights(self, stage: Stage, masters: Sequence[Tensor], count: int) -> StaticWeights:
+        """The static weights of ``stage`` on the first ``count`` replicas, which all its shapes share."""
+        shared, outlines = len(stage.weights), ((w.data_ptr(), w.shape, w.stride(), w.dtype) for w in masters)
+        key = stage.index, count, shared, stage.casts, *outlines, *(master.requires_grad for master in masters)
+        if (weights := self._weights.get(key)) is None:
             used = {index: streams for index, streams in self.transfer_streams.items() if index < count}
-            store = self._stores[key] = StaticWeights(masters, used, self.weights, casts)
-        return store
+            weights = StaticWeights(masters[:shared], used, self.store, stage.casts, masters[shared:])
+            self._weights[key] = weights
+        return weights
 
     def drain(self) -> None:
         """Have the caller's streams wait for whatever still runs, before its memory is freed."""
@@ -94,7 +94,7 @@ class GraphPool:
             held[stream.device] += stream.pool_bytes()
         stages = [stage for recording in recordings for stage in recording.stages]
         holders: list[Any] = [
-            *(stage.store for stage in stages),
+            *(stage.weights for stage in stages),
             *(s for stage in stages for s in stage.segments.values()),
         ]
         for buffer in {id(buffer): buffer for holder in holders for buffer in holder.buffers()}.values():
@@ -104,17 +104,17 @@ class GraphPool:
 
 @dataclass
 class RecordedStage:
-    """The CUDA graphs of a stage by replica, or the one segment of a region.
+    """The CUDA graphs of one stage or region at one shape.
 
     Attributes:
-        local: For a region, the weights that only the first device reads.
+        segments: Those of each part, by its first replica.
         results: For a region, its flattened results with the class ``Tensor`` for each tensor, and their structure.
         intermediates: Those of them that the region also uses further, with positions in the outputs for shards.
     """
 
-    store: StaticWeights
+    stage: Stage
+    weights: StaticWeights
     segments: dict[int, Segment] = field(default_factory=dict)
-    local: StaticWeights | None = None
     results: Any = None
     intermediates: list[Intermediate] = field(default_factory=list)
 
@@ -124,10 +124,6 @@ class RecordedStage:
         outer = [flag and position not in inner for position, flag in enumerate(segment.differentiable)]
         return outer if any(outer) else segment.differentiable
 
-    def close(self) -> None:
-        for store in filter(None, (self.store, self.local)):
-            store.close()
-
 
 @dataclass
 class Recording:
@@ -135,26 +131,33 @@ class Recording:
 
     Attributes:
         stages: The CUDA graphs, once they are all captured.
-        reached: By a stage and its number of outputs, those that backward was seen to reach, if not the usual ones.
+        backwards: For each stage, the backward that was seen to follow it, if that was not the usual one.
         failure: Why the shape could not be captured.
-        is_rehearsed: False during a capture without a rehearsal, and after its failure, which is not final.
+        is_warmed_up: False during a capture without a warm-up, and after its failure, which is not final.
+        reruns: How many backwards have had to run their forward again.
     """
 
     plan: GraphPlan
     stages: list[RecordedStage] = field(default_factory=list)
-    reached: dict[tuple[int, int], list[bool]] = field(default_factory=dict)
+    backwards: dict[Stage, Backward] = field(default_factory=dict)
     failure: str | None = None
-    is_rehearsed: bool = True
+    is_warmed_up: bool = True
     calls: int = 0
     last_call: int = 0
-    recomputes: int = 0
+    reruns: int = 0
 
-    def expect(self, stage: int, reached: list[bool]) -> None:
-        """Have it captured again, with a backward from the ``reached`` outputs of this stage."""
-        self.reached[stage, len(reached)] = self.plan.reached[stage, len(reached)] = reached
+    def expect(self, stage: Stage, backward: Backward) -> None:
+        """Have the shape captured again, with this backward of ``stage``."""
+        self.backwards[stage] = self.plan.backwards[stage] = backward
         self.stages = []
 
-    @property
-    def pays_off(self) -> bool:
-        """Whether the shape is worth replaying. A recomputed backward costs more than the replay has saved."""
-        return self.failure is None and self.recomputes <= _TOLERATED_RECOMPUTES + self.calls // 8
+    def expected(self, stage: Stage) -> Backward | None:
+        """The backward to capture, or ``None`` for the usual one.
+
+        Compiled code allows no guess, so it is captured without a backward until a real one has been seen.
+        """
+        return self.backwards.get(stage) or self.plan.backwards.get(stage) or (Backward(()) if stage.compiled else None)
+
+    def pays_off(self, costs: CostModel) -> bool:
+        """Whether the shape is worth replaying. A rerun costs more than the replay has saved."""
+        return self.failure is None and self.reruns <= costs.tolerated_reruns + self.calls // 8

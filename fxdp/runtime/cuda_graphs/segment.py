@@ -1,9 +1,12 @@
-"""One replica's part of a stage, or all replicas' part of a region, as a forward and a backward CUDA graph."""
+"""One part of a launch as a forward and a backward CUDA graph, with their static tensors.
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+Capturing computes nothing and changes no buffer, so a call whose capture fails can go on without CUDA graphs.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -13,57 +16,27 @@ from fxdp import _torch
 from fxdp.devices.links import copy_into
 from fxdp.devices.naming import without_cached_casts
 from fxdp.errors import FxdpError
-from fxdp.runtime.buckets import is_plain
+from fxdp.runtime.copies.record import copy_parts
+from fxdp.runtime.cuda_graphs.activations import Activations, address
 from fxdp.runtime.cuda_graphs.overlap import ArrivingWeights, GradientPacker, copy_pairs, leaves_behind
-from fxdp.runtime.cuda_graphs.static_weights import ReplicaBucket, StaticWeights
-from fxdp.runtime.data_edits import follow_edits
+from fxdp.runtime.cuda_graphs.static_weights import StaticWeights
+from fxdp.runtime.history import Grads, differentiate, independent_outputs, is_differentiable
 from fxdp.runtime.kept_draws import keeping_draws
+from fxdp.runtime.launch.step import Body
 from fxdp.runtime.shards import Shards
-
-# Runs the stage on (each group's weights, owned buffers, inputs).
-Body = Callable[[Sequence[Shards], Shards, Sequence[Any]], Shards]
+from fxdp.runtime.weights.buckets import is_plain
 
 
-class WeightGroup(NamedTuple):
-    """One replica's weights from one store. ``awaited`` are the buckets in which they have yet to arrive.
+class Backward(NamedTuple):
+    """The backward that a CUDA graph is captured for.
 
-    ``casts`` has, by position, the type of each weight that the body is given a fresh copy of.
+    Attributes:
+        reached: For each output, whether it gets a gradient.
+        keeps_activations: Another backward may follow, so this one must not reuse the activations' memory.
     """
 
-    weights: Shards
-    trainable: Sequence[bool]
-    buckets: Sequence[ReplicaBucket]
-    awaited: Sequence[ReplicaBucket]
-    casts: Mapping[int, torch.dtype]
-
-    @classmethod
-    def of(cls, store: StaticWeights, replica: int, trainable: Sequence[bool]) -> "WeightGroup":
-        buckets = store.by_replica[replica]
-        return cls(store.weights(replica), trainable, buckets, buckets if replica else (), store.casts)
-
-    def leaves(self) -> list[Tensor]:
-        """What backward gives gradients to. A copy's has its type, and no memory."""
-        leaves = list(self.weights)
-        for position, dtype in self.casts.items():
-            leaves[position] = leaves[position].new_empty((), dtype=dtype).expand_as(leaves[position])
-        return list(map(_leaf, leaves, self.trainable))
-
-
-def is_differentiable(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
-def differentiate(outputs: Shards, grads: Sequence[Tensor | None], sources: Sequence[Any], **options: bool) -> list:
-    """For each source its gradient, or ``None``. Outputs whose entry in ``grads`` is ``None`` take no part."""
-    pairs = [(out, grad) for out, grad in zip(outputs, grads, strict=True) if grad is not None and out.requires_grad]
-    wanted = [source for source in sources if is_differentiable(source)]
-    if not pairs or not wanted:
-        return [None] * len(sources)
-    roots, seeds = zip(*pairs, strict=True)
-    # In this thread, since cuBLAS would make a second workspace for another.
-    with _torch.without_autocast(), torch.autograd.set_multithreading_enabled(False):
-        found = iter(torch.autograd.grad(roots, wanted, seeds, allow_unused=True, **options))
-    return [next(found) if is_differentiable(source) else None for source in sources]
+    reached: Sequence[bool]
+    keeps_activations: bool = False
 
 
 @contextmanager
@@ -75,112 +48,119 @@ def capturable() -> Iterator[None]:
 
 
 class Segment:
-    """A forward and a backward CUDA graph with their static tensors. Capturing computes nothing and changes no buffer.
+    """The CUDA graphs of one part, which runs on the given ``replicas``.
+
+    Args:
+        carried: The positions of the inputs that are an earlier segment's static outputs, and are read in place.
 
     Attributes:
         outputs: Static memory that `forward` fills.
         differentiable: For each output, whether it has a gradient.
-        saved: Positions of the weights that backward reads.
-        weight_grads: On the first replica, the static gradients by weight.
-        earlier_buffers: After `keep_buffers`, static copies of the buffers as forward found them.
+        read_weights: For each replica, the positions of the weights that backward reads.
+        weight_grads: The first replica's static gradients, by weight. The others' lie in their buckets.
+        earlier_buffers: Static copies of the owned buffers as forward found them, for a second run.
+        independent: The outputs that can still have a backward after the captured one.
     """
 
-    def __init__(self, stream: Any, inputs: Sequence[Any], carried: Sequence[bool], owned: Shards) -> None:
-        self.stream, self._owned = stream, owned
-        # A carried input is an earlier segment's static output, and is read in place.
-        self._copied = [i for i, value in enumerate(inputs) if isinstance(value, Tensor) and not carried[i]]
+    def __init__(
+        self,
+        stream: Any,
+        weights: StaticWeights,
+        replicas: Sequence[int],
+        inputs: Sequence[Any],
+        carried: Sequence[int],
+        owned: Shards,
+    ) -> None:
+        self.stream, self._weights, self._replicas, self._owned = stream, weights, replicas, owned
+        self._copied = [i for i, value in enumerate(inputs) if isinstance(value, Tensor) and i not in carried]
         self._inputs = [v.detach().clone() if i in self._copied else _leaf(v, False) for i, v in enumerate(inputs)]
         self._wanted = list(map(is_differentiable, inputs))
         self.outputs: list[Any] = []
         self.differentiable: list[bool] = []
-        self.saved: set[int] = set()
-        self._is_saved: list[bool] = []  # for each input, then each output
+        self.activations = Activations(weights.device.type)
+        self.weight_addresses = {replica: list(map(address, weights.on(replica))) for replica in replicas}
+        self.read_weights: dict[int, set[int]] = {}
         self.weight_grads: dict[int, Tensor] = {}
         self.earlier_buffers: list[Any] = []
+        self.independent: set[int] = set()
+        self._is_saved: list[bool] = []  # for each input, then each output
         self._forward: Any = None
         self._backward: Any = None
+        self._keeps_activations = False
         self._output_grads: list[Any] = []
         self._input_grads: list[Any] = []
-        self._history: tuple[list[list[Tensor]], list[Any], Shards] = [], [], ()  # weights, inputs and outputs
-        self._groups: Sequence[WeightGroup] = ()
+        self._history: tuple[dict[int, list[Tensor]], list[Any], Shards] = {}, [], ()  # weights, inputs and outputs
 
-    def capture_forward(self, body: Body, groups: Sequence[WeightGroup], rehearses: bool) -> None:
-        """Capture forward. If it ``rehearses``, forward and backward first run once, on copies of the buffers."""
+    # --- Capturing ---
 
-        def leaves() -> tuple[list[list[Tensor]], list[Any]]:
-            return [group.leaves() for group in groups], list(map(_leaf, self._inputs, self._wanted))
+    def _leaves(self) -> tuple[dict[int, list[Tensor]], list[Any]]:
+        """What stands for each replica's weights and for the inputs in one run, and gets their gradients."""
+        weights = {replica: self._weights.leaves(replica) for replica in self._replicas}
+        return weights, list(map(_leaf, self._inputs, self._wanted))
 
-        def run(weights: list[list[Tensor]], owned: Shards, inputs: list[Any], wait: Callable) -> Shards:
-            pairs = zip(weights, groups, strict=True)
-            arriving = [ArrivingWeights(own, group.weights, group.casts, group.awaited, wait) for own, group in pairs]
-            return body(arriving, owned, inputs)
+    def _arriving(self, leaves: Mapping[int, Shards], wait: Callable[[Any], None]) -> dict[int, Shards]:
+        return {replica: ArrivingWeights(own, self._weights, replica, wait) for replica, own in leaves.items()}
 
+    def warm_up(self, body: Body, expected: Backward | None) -> None:
+        """Run forward and backward once, on copies of the buffers. The backward is from all outputs, unless given."""
         with keeping_draws():
-            if rehearses:
-                self.stream.warm_up(lambda: self._rehearse(partial(run, wait=lambda _: None), *leaves()))
-            weights, inputs = leaves()
-            with nullcontext() if rehearses else _noting_saved() as storages:
-                self._forward, roots = self.stream.capture(
-                    lambda: run(weights, self._owned, inputs, self.stream.wait_for)
-                )
-            if storages is not None:
-                self._find_saved(storages, weights, [*inputs, *roots])
-        self._history, self._groups = (weights, inputs, roots), groups
+            self.stream.warm_up(partial(self._run_once, body, expected))
+
+    def _run_once(self, body: Body, expected: Backward | None) -> None:
+        (weights, inputs), saved = self._leaves(), Activations(self.activations.device_type)
+        with saved.recording():
+            outputs = body(self._arriving(weights, lambda _: None), [own.clone() for own in self._owned], inputs)
+        reached = [True] * len(outputs) if expected is None else expected.reached or [False] * len(outputs)
+        grads = [torch.zeros_like(output) if flag else None for output, flag in zip(outputs, reached, strict=True)]
+        found = differentiate(outputs, grads, [*chain(*weights.values()), *inputs])
+        if not all(grad is None or is_plain(grad) for grad in found):
+            raise FxdpError("a gradient is sparse")
+        given = {*chain(*self.weight_addresses.values()), *(address(x) for x in inputs if isinstance(x, Tensor))}
+        self.stream.expect({p.address: (p.device, p.nbytes) for p in saved.places if p.address not in given}.values())
+
+    def capture_forward(self, body: Body) -> None:
+        weights, inputs = self._leaves()
+
+        def work() -> Shards:
+            if torch.is_grad_enabled():
+                self.earlier_buffers = list(map(torch.empty_like, self._owned))
+                copy_pairs(zip(self.earlier_buffers, self._owned, strict=True))
+            return body(self._arriving(weights, self.stream.wait_for), self._owned, inputs)
+
+        with keeping_draws(), self.activations.recording():
+            self._forward, roots = self.stream.capture(work)
+        self._history, saved = (weights, inputs, roots), self.activations.addresses
         self.outputs = [root.detach() for root in roots]
         self.differentiable = [root.requires_grad for root in roots]
+        self._is_saved = [isinstance(value, Tensor) and address(value) in saved for value in (*inputs, *roots)]
+        self._find_read_weights(saved)
 
-    def keep_buffers(self, buffers: Shards) -> None:
-        """From within the body, copy the buffers that it goes on to update, for a backward that runs it again."""
-        if torch.is_grad_enabled():
-            self.earlier_buffers = list(map(torch.empty_like, buffers))
-            copy_pairs(zip(self.earlier_buffers, buffers, strict=True))
+    def _find_read_weights(self, read: set[int]) -> None:
+        for replica, addresses in self.weight_addresses.items():
+            self.read_weights[replica] = {position for position, own in enumerate(addresses) if own in read}
 
-    def _find_saved(self, storages: Collection[int], groups: list[list[Tensor]], others: Sequence[Any]) -> None:
-        def is_saved(value: Any) -> bool:
-            return isinstance(value, Tensor) and value.untyped_storage().data_ptr() in storages
-
-        self.saved = {position for position, weight in enumerate(chain.from_iterable(groups)) if is_saved(weight)}
-        self._is_saved = list(map(is_saved, others))
-
-    def _rehearse(self, body: Callable, groups: list[list[Tensor]], inputs: list[Any]) -> None:
-        with _noting_saved() as storages:
-            outputs = body(groups, [buffer.clone() for buffer in self._owned], inputs)
-        self._find_saved(storages, groups, [*inputs, *outputs])
-        weights = list(chain.from_iterable(groups))
-        grads = differentiate(outputs, [torch.zeros_like(output) for output in outputs], [*weights, *inputs])
-        if not all(grad is None or is_plain(grad) for grad in grads):
-            raise FxdpError("a gradient is sparse")
-        for given in (value for value in (*weights, *inputs) if isinstance(value, Tensor)):
-            storages.pop(given.untyped_storage().data_ptr(), None)
-        self.stream.expect(storages.values())
-
-    def capture_backward(self, reached: Sequence[bool]) -> None:
-        """Capture backward from the ``reached`` outputs. It reuses the activations' memory, so it runs only once."""
-        groups, inputs, roots = self._history
-        weights = list(chain.from_iterable(groups))
+    def capture_backward(self, expected: Backward) -> None:
+        (weights, inputs, roots), reached = self._history, expected.reached
+        self.independent = independent_outputs(roots, reached)
+        self._keeps_activations = expected.keeps_activations or bool(self.independent)
         leaves = leaves_behind([root for root, flag in zip(roots, reached, strict=True) if flag])
-        packers = [
-            GradientPacker(own, g.weights, g.buckets, leaves) for own, g in zip(groups, self._groups, strict=True)
-        ]
+        packers = {replica: GradientPacker(own, self._weights, replica, leaves) for replica, own in weights.items()}
 
         def work() -> tuple[list[Any], list[Any]]:
             grads = [torch.empty_like(root) if flag else None for root, flag in zip(roots, reached, strict=True)]
-            found = differentiate(roots, grads, [*weights, *inputs])
-            for packer in packers:
+            sources = [*inputs, *chain(*weights.values())]
+            found = differentiate(roots, grads, sources, retain_graph=self._keeps_activations)
+            for packer in packers.values():
                 packer.finish()
-            return grads, found[len(weights) :]
+            return grads, found[: len(inputs)]
 
         self._backward, (self._output_grads, self._input_grads) = self.stream.capture(work)
-        starts = accumulate(map(len, groups), initial=0)
-        self.weight_grads = {
-            start + position: grad
-            for start, packer in zip(starts, packers, strict=False)
-            for position, grad in packer.loose.items()
-        }
+        self.weight_grads = packers[0].loose if 0 in packers else {}
+        self._find_read_weights(self.activations.read)
 
     def lend_memory(self) -> None:
         """Once all is captured, let other recordings use the same memory of the pool. They never run meanwhile."""
-        self._history, self._groups = ([], [], ()), ()
+        self._history = {}, [], ()
         self.weight_grads = {position: self.stream.borrow(grad) for position, grad in self.weight_grads.items()}
         self._inputs = [value if i in self._copied else None for i, value in enumerate(self._inputs)]
         for tensors in (self.outputs, self.earlier_buffers, self._output_grads, self._input_grads):
@@ -190,9 +170,11 @@ class Segment:
         """The static inputs, which it holds outside the pool."""
         return [self._inputs[position] for position in self._copied]
 
-    def static_tensors(self, given: Sequence[Any] | None) -> list[tuple[Tensor, bool]]:
+    # --- Replaying ---
+
+    def static_tensors(self, given: Sequence[Any]) -> list[tuple[Tensor, bool]]:
         """Its inputs and outputs in static memory, each with whether backward reads it. Carried ones are ``given``."""
-        inputs = [self._inputs[i] if i in self._copied else given and given[i] for i in range(len(self._inputs))]
+        inputs = [self._inputs[position] if position in self._copied else own for position, own in enumerate(given)]
         pairs = zip([*inputs, *self.outputs], self._is_saved, strict=True)
         return [(value, is_saved) for value, is_saved in pairs if isinstance(value, Tensor)]
 
@@ -200,18 +182,17 @@ class Segment:
         """Replay forward. Returns the inputs for backward to keep, in which none is the caller's own memory."""
         kept = list(inputs)
         for position in self._copied:
-            value, static = inputs[position], self._inputs[position]
-            copy_into(static, value.detach() if value.requires_grad else value)
-            follow_edits(value, [static])
+            value = inputs[position]
+            (static,) = copy_parts(value, partial(_fill, self._inputs[position]))
             kept[position] = _with_history(static, value) if value.requires_grad else static
         self.stream.replay(self._forward, seed)
         return kept
 
-    def can_replay(self, grads: Sequence[Tensor | None]) -> bool:
-        arrived = [grad is not None for grad in grads]
-        return self._backward is not None and arrived == [grad is not None for grad in self._output_grads]
+    def can_replay(self, grads: Grads, must_keep_activations: bool) -> bool:
+        is_expected = [grad is None for grad in grads] == [grad is None for grad in self._output_grads]
+        return self._backward is not None and is_expected and self._keeps_activations >= must_keep_activations
 
-    def backward(self, grads: Sequence[Tensor | None]) -> None:
+    def backward(self, grads: Grads) -> None:
         for static, grad in zip(self._output_grads, grads, strict=True):
             if grad is not None:
                 static.copy_(grad)
@@ -223,17 +204,9 @@ class Segment:
         return [grad.clone() if grad is not None and i in self._copied else grad for i, grad in grads]
 
 
-@contextmanager
-def _noting_saved() -> Iterator[dict[int, tuple[torch.device, int]]]:
-    """Gives the device and the size of all memory that is saved for backward, by address."""
-    storages: dict[int, tuple[torch.device, int]] = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.device, tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        yield storages
+def _fill(static: Tensor, value: Tensor) -> list[Tensor]:
+    copy_into(static, value.detach() if value.requires_grad else value)
+    return [static]
 
 
 def _with_history(static: Tensor, value: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
-"""The replicas' weights and gradients at the fixed addresses that CUDA graphs need, and their transfers."""
+"""`ReplicaWeights` for CUDA graphs: at fixed addresses, and sent on side streams while the replicas compute.
+
+After `send` or `sum_gradients`, the caller must call `wait` before its own stream reads the result.
+"""
 
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +17,11 @@ from fxdp import _torch
 from fxdp.devices.collectives import can_use_nccl, nccl_broadcast, nccl_reduce
 from fxdp.devices.links import copy_into
 from fxdp.devices.naming import as_current
-from fxdp.runtime.buckets import Bucket
 from fxdp.runtime.cuda_graphs.transfer_streams import Event, TransferStreams
-from fxdp.runtime.weight_store import StageWeights, WeightStore
+from fxdp.runtime.profiling import profiled
+from fxdp.runtime.weights.buckets import Bucket, plan_buckets
+from fxdp.runtime.weights.replica_weights import Gradients, ReplicaWeights
+from fxdp.runtime.weights.store import WeightStore
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,18 @@ class ReplicaBucket:
         return self.bucket.allocate(self.transfers.device, for_gradients=True) if is_needed else None
 
 
-class StaticWeights:
-    """One stage's weights in the store, and buffers for their gradients, for the CUDA graphs of every input shape.
+class StaticWeights(ReplicaWeights):
+    """One stage's weights and the buffers for their gradients, which the CUDA graphs of every input shape share.
 
     Buckets travel along the chain of replicas: weights from the first in the order of their use, gradients from the
     last in the opposite order.
+
+    Args:
+        local: Further weights that only the first replica reads. They follow ``masters`` in all lists.
+
+    Attributes:
+        casts: By position, the type of each weight that travels in a smaller one.
+        by_replica: Each replica's buckets. Only the first has those of the local weights.
     """
 
     def __init__(
@@ -55,110 +67,119 @@ class StaticWeights:
         transfer_streams: Mapping[int, TransferStreams],
         store: WeightStore,
         casts: Sequence[torch.dtype | None] = (),
+        local: Sequence[Tensor] = (),
     ) -> None:
-        self._masters = [master.detach() for master in masters]
+        # These have the weights' flags, but neither their hooks nor their history.
+        self._aliases = [weight.detach().requires_grad_(weight.requires_grad) for weight in (*masters, *local)]
         others = {replica: transfers.device for replica, transfers in transfer_streams.items() if replica}
-        # With the masters' flags, but without their hooks and history.
-        aliases = [master.detach().requires_grad_(master.requires_grad) for master in masters]
-        self.stored = StageWeights(aliases, others, store, casts)
-        store.prefer(self.stored.copies)
-        self._buckets = self.stored.buckets
-        self._pieces = [None if bucket.cast else bucket.pieces(self._masters) for bucket in self._buckets]
-        self.casts = {position: bucket.cast for bucket in self._buckets if bucket.cast for position in bucket.members}
-        self._transfer_streams = list(dict.fromkeys(transfer_streams.values())) if masters else []
+        super().__init__(self._aliases[: len(masters)], others, store, casts)
+        store.keep_only(self.copies)
+        self.device, detached = transfer_streams[0].device, [master.detach() for master in masters]
+        self._pieces = [None if bucket.cast else bucket.pieces(detached) for bucket in self.buckets]
+        self.casts = {position: bucket.cast for bucket in self.buckets if bucket.cast for position in bucket.members}
+        self._transfer_streams = list(dict.fromkeys(transfer_streams.values()))
         self._staging: dict[int, Tensor] = {}
 
-        def place(number: int, transfers: TransferStreams, replica: int) -> ReplicaBucket:
-            bucket = self._buckets[number]
-            if replica == 0:
-                return ReplicaBucket(bucket, transfers, transfers.event(), transfers.event())
-            weights = self.stored.copies[number].flats[replica]
-            return ReplicaBucket(bucket, transfers, transfers.event(), transfers.event(), weights)
+        def place(bucket: Bucket, replica: int, flat: Tensor | None = None) -> ReplicaBucket:
+            transfers = transfer_streams[replica]
+            return ReplicaBucket(bucket, transfers, transfers.event(), transfers.event(), flat)
 
-        numbers = range(len(self._buckets))
-        self.by_replica = {i: [place(n, streams, i) for n in numbers] for i, streams in transfer_streams.items()}
+        local_buckets = plan_buckets(local, self.costs.smallest_bucket_bytes, first_position=len(masters))
+        self.by_replica = {0: [place(bucket, 0) for bucket in (*self.buckets, *local_buckets)]}
+        for replica in others:
+            pairs = zip(self.buckets, self.copies, strict=True)
+            self.by_replica[replica] = [place(bucket, replica, copies.flats[replica]) for bucket, copies in pairs]
 
-    def weights(self, replica: int) -> list[Tensor]:
-        if replica == 0:
-            return self._masters
-        views: dict[int, Tensor] = {}
-        for part in self.by_replica[replica]:
-            views.update(zip(part.bucket.members, part.bucket.views(part.weights), strict=True))
-        return [views[position] for position in range(len(views))]
+    def on(self, replica: int) -> list[Tensor]:
+        return self._views[replica]
 
     @functools.cached_property
-    def copies(self) -> list[list[Tensor]]:
-        """For each weight, the other replicas' copies."""
-        others = [self.weights(replica) for replica in self.by_replica if replica]
-        return [[own[position] for own in others] for position in range(len(self._masters))]
+    def _views(self) -> dict[int, list[Tensor]]:
+        others = {replica: ReplicaWeights.on(self, replica) for replica in self.by_replica if replica}
+        return {0: [alias.detach() for alias in self._aliases], **others}
+
+    @functools.cached_property
+    def copies_by_weight(self) -> list[tuple[Tensor, ...]]:
+        return list(zip(*(self.on(replica) for replica in self.by_replica if replica), strict=True))
+
+    def leaves(self, replica: int) -> list[Tensor]:
+        """New autograd leaves for a replica's weights. That of a cast weight has the smaller type and no memory."""
+        leaves = list(self.on(replica))
+        for position, dtype in self.casts.items():
+            leaves[position] = leaves[position].new_empty((), dtype=dtype).expand_as(leaves[position])
+        return [leaf.data.requires_grad_(own.requires_grad) for leaf, own in zip(leaves, self._aliases, strict=False)]
 
     def buffers(self) -> list[Tensor]:
-        """What it holds besides the store."""
+        """The memory that it holds besides the store's."""
         parts = itertools.chain.from_iterable(self.by_replica.values())
         return [part.gradients for part in parts if vars(part).get("gradients") is not None]
 
-    def _open(self, numbers: Sequence[int], for_gradients: bool) -> None:
-        """Let transfers start after the caller's work so far.
-
-        These buckets get fresh memory on the first device, for packing weights or for the sum of gradients. It belongs
-        to the caller's stream, and is held until `close` has made that wait.
-        """
-        if self._staging:  # an error came between the two
-            self.close()
-        self._staging = {n: self._buckets[n].allocate(self._buckets[n].device, for_gradients) for n in numbers}
-        for transfers in self._transfer_streams:
-            transfers.open()
-
-    def close(self) -> None:
-        for transfers in self._transfer_streams if self._staging else ():
-            transfers.close()
-        self._staging = {}
+    def _chain(self, number: int) -> list[ReplicaBucket]:
+        return [buckets[number] for buckets in self.by_replica.values() if number < len(buckets)]
 
     def pack(self, number: int, into: Tensor | None = None) -> Tensor:
-        """`StageWeights.pack`, in a single call where no type changes."""
+        """Pack a bucket, in a single call if no type changes."""
         if (pieces := self._pieces[number]) is None:
-            return self.stored.pack(number, into)
+            return super().pack(number, into)
         with _torch.without_autocast():
             return torch.cat(pieces, out=into)
 
-    def send_weights(self, outdated: Sequence[int]) -> None:
-        """Copy these buckets to the other replicas. The events of the rest have long been recorded."""
-        if not outdated:
+    def send(self, numbers: Sequence[int]) -> None:
+        """Start copying these buckets to the other replicas. The events of the rest have long been recorded."""
+        if not numbers:
             return
-        with self._on_side_streams("fxdp::send_weights", outdated):
+        with profiled("send_weights"), self._on_side_streams(numbers):
             for number, packed in self._staging.items():
-                chain = [buckets[number] for buckets in self.by_replica.values()]
+                chain = self._chain(number)
                 flats = [packed, *(part.weights for part in chain[1:])]
                 chain[0].transfers.receiving()
                 self.pack(number, packed)
                 (_broadcast_with_nccl if can_use_nccl(flats) else _pass_along)(chain, flats)
-                self.stored.mark_sent(number)
+                self.mark_sent(number)
 
-    def sum_gradients(self, replicas: Sequence[int], first: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        """Add the gradients as the backward replays deliver them. ``first`` has the first replica's, by weight."""
-        totals: dict[int, Tensor] = {}
-        if not (trainable := [number for number, bucket in enumerate(self._buckets) if bucket.trainable]):
+    def sum_gradients(self, grads: Gradients) -> dict[int, Tensor]:
+        """Start adding the gradients as the backward replays deliver them. The other replicas' lie in their buckets."""
+        totals, shared = dict[int, Tensor](), len(self.buckets)
+        trainable = [number for number, part in enumerate(self.by_replica[0]) if part.bucket.trainable]
+        if not trainable:
             return totals
-        with self._on_side_streams("fxdp::sum_gradients", trainable, for_gradients=True):
-            for number in reversed(trainable):
-                bucket, chain = self._buckets[number], [self.by_replica[replica][number] for replica in replicas]
-                flats = [self._staging[number], *(part.gradients for part in chain[1:])]
-                views = {i: view for i, view in zip(bucket.members, bucket.views(flats[0]), strict=True) if i in first}
+        room = max((self.buckets[number].length for number in trainable if number < shared), default=0)
+        with profiled("sum_gradients"), self._on_side_streams(trainable, for_gradients=True):
+            # A local bucket is complete only late in backward, and would hold up the others.
+            for number in sorted(trainable, key=lambda number: (number >= shared, -number)):
+                chain = self._chain(number)
+                bucket, flats = chain[0].bucket, [self._staging[number], *(part.gradients for part in chain[1:])]
+                views = {
+                    i: view for i, view in zip(bucket.members, bucket.views(flats[0]), strict=True) if i in grads[0]
+                }
                 if views:
                     chain[0].transfers.receiving(chain[0].computed)
-                    _torch.copy_all(list(views.values()), [first[position] for position in views])
+                    _torch.copy_all(list(views.values()), [grads[0][position] for position in views])
                     if can_use_nccl(flats):
                         _reduce_with_nccl(chain, flats)
                     else:
-                        _add_along(chain, flats, room=max(self._buckets[other].length for other in trainable))
+                        _add_along(chain, flats, room)
                     totals |= views
         return totals
 
+    def wait(self) -> None:
+        """Have the caller's streams wait for the transfers that have been started."""
+        for transfers in self._transfer_streams if self._staging else ():
+            transfers.close()
+        self._staging = {}
+
     @contextmanager
-    def _on_side_streams(self, label: str, numbers: Sequence[int], for_gradients: bool = False) -> Iterator[None]:
-        annotation = torch.profiler.record_function(label) if _torch.is_profiling() else nullcontext()
-        self._open(numbers, for_gradients)
-        with annotation, as_current(self._transfer_streams[0].device):
+    def _on_side_streams(self, numbers: Sequence[int], for_gradients: bool = False) -> Iterator[None]:
+        """Run the block's transfers after the caller's work so far.
+
+        These buckets get fresh memory on the first device, for packing weights or for the sum of gradients. It belongs
+        to the caller's stream, and is held until `wait` has made that stream wait.
+        """
+        self.wait()  # an error may have come between an earlier transfer and its wait
+        self._staging = {n: self.by_replica[0][n].bucket.allocate(self.device, for_gradients) for n in numbers}
+        for transfers in self._transfer_streams:
+            transfers.open()
+        with as_current(self.device):
             try:
                 yield
             finally:

@@ -10,29 +10,21 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.devices.links import send
 from fxdp.devices.streams import are_default_streams
-from fxdp.runtime.buckets import is_plain
 from fxdp.runtime.lazy import tensor as lazy
 from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.lazy.operators import Operand
-from fxdp.runtime.unreached import spare_hooks
+from fxdp.runtime.unreached import skip_hooks
+from fxdp.runtime.weights.buckets import is_plain
 
 Placement = Sequence[tuple[torch.device, int]]  # each shard's device and length
 
 
 def may_stay(shards: Sequence[Tensor], dim: int) -> bool:
-    """Whether a lazy tensor could hold ``shards``, here and now."""
-    first, devices = shards[0], [shard.device for shard in shards]
-    if len(shards) < 2 or not is_plain(first):
-        return False
-    # A checkpoint runs its block again, and other hooks or a mode would take the tensor for a plain one.
-    if _torch.saved_tensor_hooks() is not None or _torch.is_being_watched():
+    """Whether a lazy tensor could hold ``shards``."""
+    if len(shards) < 2 or not is_plain(shards[0]):
         return False
     has_entries = sum(shard.shape[dim] for shard in shards) > 1 and any(shard.numel() for shard in shards)
-    return has_entries and len({device.type for device in devices}) == 1 and are_default_streams(devices)
-
-
-def is_large(shards: Sequence[Tensor]) -> bool:
-    return sum(shard.nbytes for shard in shards) > lazy.PLAIN_BYTES
+    return has_entries and len({shard.device.type for shard in shards}) == 1
 
 
 def gather_with(make: Callable[[], Tensor], shards: Sequence[Tensor], dim: int) -> Tensor:
@@ -52,7 +44,7 @@ def scatter_as(value: Tensor, found: Operand, spreader: Spreader) -> Sequence[Te
 
 def scatter_lazily(value: Any, dim: int, placement: Placement) -> Sequence[Tensor] | None:
     """The shards of ``value``, if it is a lazy tensor that lies as ``placement`` asks."""
-    found = lazy.shards_of(value) if lazy.split_axis(value) == dim and not _torch.is_being_watched() else None
+    found = lazy.shards_of(value) if lazy.split_axis(value) == dim else None
     if found is None or found.placement != list(placement):
         return None
     return scatter_as(value, found, lazy.memory_of(value).spreader)
@@ -69,7 +61,7 @@ class _LazyGather(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * (2 + len(ctx.placement))
-        shards = scatter_lazily(grad, ctx.dim, ctx.placement)
+        shards = None if _torch.is_being_watched() else scatter_lazily(grad, ctx.dim, ctx.placement)
         if shards is None:
             devices, lengths = zip(*ctx.placement, strict=True)
             shards = list(map(send, _dense(lazy.plain(grad)).split(lengths, ctx.dim), devices))
@@ -88,7 +80,7 @@ class _LazyScatter(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
         known = next((grad for grad in grads if grad is not None), None)
         if known is None:
-            spare_hooks(ctx.value())
+            skip_hooks(ctx.value())
             return None, None, None
         shards = [
             torch.zeros(shape, dtype=known.dtype, device=device) if grad is None else _dense(grad)

@@ -3,23 +3,30 @@
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.costs import CostModel
 from fxdp.devices.links import copy_into
 from fxdp.devices.streams import Completion, default_streams, is_capturing
 from fxdp.errors import FxdpError
-
-# Runs a torch function on the shards of its lazy operands, or returns ``NotImplemented``.
-Spreader = Callable[[Callable, tuple, dict[str, Any]], Any]
 
 _IN_CAPTURE = (
     "This tensor is a result of fxdp that still lies in shards on several devices, and a CUDA graph cannot gather it. "
     "Call x.data_ptr() on it before the capture, or pass output_device= to fxdp.parallelize."
 )
+
+
+class Spreader(Protocol):
+    """Serves the torch functions of one net's lazy results."""
+
+    costs: CostModel
+
+    def __call__(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Run ``function`` on the shards of its lazy operands, or return ``NotImplemented``."""
 
 
 class Geometry(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxdp import _torch
 from fxdp.devices.links import send
-from fxdp.runtime.buckets import is_plain
+from fxdp.runtime.weights.buckets import is_plain
 
 aten = torch.ops.aten
 

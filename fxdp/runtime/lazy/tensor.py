@@ -17,8 +17,6 @@ from fxdp.runtime.lazy.functions import may_call_operators
 from fxdp.runtime.lazy.memory import Geometry, ShardedMemory, Spreader, memory_order
 from fxdp.runtime.lazy.operators import Operand, run_on_shards, runs_on_shards
 
-PLAIN_BYTES = 4 * 2**20  # a result up to this size is gathered at once
-
 _NO_DATA = (
     "This tensor is a result of fxdp that still lies in shards on several devices, so compiled code cannot read its "
     "memory. Call x.data_ptr() on it first, which gathers it, or pass output_device= to fxdp.parallelize, which makes "
@@ -240,7 +238,8 @@ def _without_gathering(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return None
     whole = lazy_tensor(result.shards, result.axis, None, first._fxdp_memory.spreader)
     # A small gradient stays in shards, as it is on its way to a large tensor's.
-    return whole if whole.nbytes > PLAIN_BYTES or _torch.is_in_backward() else _torch.plain_alias(gathered(whole))
+    is_large = whole.nbytes > first._fxdp_memory.spreader.costs.plain_bytes
+    return whole if is_large or _torch.is_in_backward() else _torch.plain_alias(gathered(whole))
 
 
 def _operand(tensor: LazyTensor) -> Any:

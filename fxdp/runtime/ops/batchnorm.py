@@ -97,7 +97,7 @@ def batch_norm_over_shards(
     running = None if running_mean is None else (running_mean, running_var, momentum)
     layer = _Layer(split, eps, None if group is None else _torch.process_group(group))
     shards = [x.contiguous(memory_format=_memory_format(x)) for x in shards]
-    if _torch.is_being_watched() and group is None:  # forward-mode AD must see ordinary operators
+    if split.conditions.is_watched and group is None:  # forward-mode AD must see ordinary operators
         return layer.forward(Formula, shards, weight, bias, running)[0]
     return _OverShards.apply(layer, running, weight, bias, *shards)
 

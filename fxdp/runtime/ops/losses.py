@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_PIECE_BYTES = 64 * 2**20
-_MOST_PIECES = 8
+from fxdp.costs import cost_model
 
 
 def cross_entropy_in_pieces(input: Tensor, target: Tensor, **options: Any) -> Tensor:
@@ -16,7 +15,8 @@ def cross_entropy_in_pieces(input: Tensor, target: Tensor, **options: Any) -> Te
         # Transposed logits: torch's kernel for an inner class axis gives each softmax only a few threads.
         rows = input.movedim(1, -1).flatten(0, -2)
         return cross_entropy_in_pieces(rows, target.flatten(), **options).view(target.shape)
-    count = min(-(-input.nbytes // _PIECE_BYTES), _MOST_PIECES)
+    costs = cost_model(input.device)
+    count = min(-(-input.nbytes // costs.loss_piece_bytes), costs.loss_pieces)
     if count < 2 or input.dim() != 2 or target.shape[:1] != input.shape[:1]:
         return F.cross_entropy(input, target, **options)
     pieces = zip(input.chunk(count), target.chunk(count), strict=True)

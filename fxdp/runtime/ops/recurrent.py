@@ -9,12 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxdp import _torch
-from fxdp.devices.links import send
 from fxdp.devices.naming import CPU, Autocast, as_current
 from fxdp.devices.randomness import draw_seeds, seeded
 from fxdp.runtime.blame import as_replica
-from fxdp.runtime.broadcast import broadcast
-from fxdp.runtime.data_edits import follow_edits, follow_results
+from fxdp.runtime.copies.refresh import call_on_copies
 from fxdp.runtime.shards import Split
 
 _LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -98,11 +96,10 @@ def spread_packed(
     is_present = torch.arange(split.rows, device=CPU) < batch_sizes[:, None]  # by step and sequence
     owners_of_data = owners.expand_as(is_present)[is_present]
     orders = [own.argsort(stable=True).to(home) for own in (owners_of_data, owners)]
-    parts = data.index_select(0, orders[0]).split(owners_of_data.bincount().tolist())
-    states = [part.index_select(1, orders[1]).split(split.sizes, 1) for part in _listed(state)]
-    copies = [list(weights), *broadcast(weights, dict(enumerate(split.devices[1:], 1)))]
-    for weight, *own in zip(*copies, strict=True):
-        follow_edits(weight, own)
+    lengths = owners_of_data.bincount().tolist()
+    parts = split.scatter_by(data, lambda x: x.index_select(0, orders[0]).split(lengths))
+    states = [split.scatter_by(h, lambda h: h.index_select(1, orders[1]).split(split.sizes, 1)) for h in _listed(state)]
+    copies = split.replicate_weights(weights)
     seeds = draw_seeds(home, len(split.devices)) if rate else [None] * len(split.devices)
     autocast, results = Autocast.current(home), []
     for index, device in enumerate(split.devices):
@@ -113,12 +110,11 @@ def spread_packed(
             "both": bidirectional,
             "batch_sizes": sizes[sizes > 0],
         }
-        x, initial = send(parts[index], device), [send(own[index], device) for own in states]
+        x, initial = parts[index], [own[index] for own in states]
         with as_replica((index, device)), as_current(device), autocast.on(device), seeded(device, seeds[index]):
             results.append(
                 _stack(functools.partial(_one_layer, kind, **options), x, initial, copies[index], depth, rate)
             )
-    follow_results(part for own in results for part in own)
     output, *finals = zip(*results, strict=True)
     joined = [split.gather(shards, 1).index_select(1, orders[1].argsort()) for shards in finals]
     return split.gather(output).index_select(0, orders[0].argsort()), *joined
@@ -150,30 +146,15 @@ def _one_layer(
     both: bool,
     batch_sizes: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    is_copied = x.is_cuda and torch.backends.cudnn.is_acceptable(x) and _torch.has_cudnn_packing()
-    used = _torch.packed_for_cudnn(kind, weights, has_bias, both) if is_copied else weights
-    common = states if kind == "lstm" else states[0], used, has_bias, 1, 0.0, training, both
-    results = getattr(torch, kind)(*((x, *common, False) if batch_sizes is None else (x, batch_sizes, *common)))
-    is_read_again = is_copied and results[0].requires_grad and not torch.is_autocast_enabled("cuda")
-    if not is_read_again or _torch.is_being_watched():
-        return results
-    return _CopyingAgain.apply([copy.data for copy in used], [weight.data for weight in weights], *results)
+    def layer(weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        common = states if kind == "lstm" else states[0], weights, has_bias, 1, 0.0, training, both
+        return getattr(torch, kind)(*((x, *common, False) if batch_sizes is None else (x, batch_sizes, *common)))
 
-
-class _CopyingAgain(torch.autograd.Function):
-    """Refills cuDNN's copies of the weights before its backward, since one device's sees an edit through ``.data``."""
-
-    @staticmethod
-    def forward(ctx: Any, copies: list[Tensor], weights: list[Tensor], *results: Tensor) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(*copies, *weights)
-        ctx.set_materialize_grads(False)
-        return tuple(result.detach() for result in results)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = [tensor.data for tensor in ctx.saved_tensors]
-        _torch.copy_all(saved[: len(saved) // 2], saved[len(saved) // 2 :])
-        return None, None, *grads
+    if not (x.is_cuda and torch.backends.cudnn.is_acceptable(x) and _torch.has_cudnn_packing()):
+        return layer(weights)
+    pack = functools.partial(_torch.packed_for_cudnn, kind, has_bias=has_bias, bidirectional=both)
+    # Under autocast one device also works on copies, so its backward sees no later edit to the weights.
+    return layer(pack(weights)) if torch.is_autocast_enabled("cuda") else tuple(call_on_copies(layer, weights, pack))
 
 
 def _stand_in(

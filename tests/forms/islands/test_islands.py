@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxdp
 from fxdp import virtual
-from fxdp.forms.islands import costs
+from tests.support.costs import SPREAD_ALL, change_costs, use_gpu_costs
 from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, labelled, layers, model_of
 
 pytestmark = pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
@@ -145,7 +145,7 @@ def test_plain_python_between_islands(devices, name):
 
 @pytest.fixture
 def everything_pays(monkeypatch):
-    monkeypatch.setattr(costs, "has_launch_cost", lambda device: False)
+    change_costs(monkeypatch.setattr, **SPREAD_ALL)
 
 
 @pytest.mark.parametrize("name", ["a weight that is restored after its use", "a result that is edited after its use"])
@@ -461,8 +461,8 @@ def test_a_model_that_keeps_changing_is_not_traced_without_end(devices, forward)
 
 
 def test_on_gpus_a_small_cell_in_a_loop_stays_on_one_device(devices, monkeypatch):
-    monkeypatch.setattr(costs, "has_launch_cost", lambda device: True)
-    monkeypatch.setattr(costs, "_MULTIPLY_ADDS", 1000)
+    use_gpu_costs(monkeypatch.setattr)
+    change_costs(monkeypatch.setattr, island_multiply_adds=1000)
 
     def forward(self, x):
         for _ in range(20):

@@ -32,4 +32,4 @@ def test_a_region_holds_its_blocks_and_knows_the_state_that_they_read():
     root, names = joined(joint_block=Block(3, is_reentrant=False), region=0, draws=True)
     assert names == ["region_0", "getitem", "cos"]
     assert calls(root.region_0.body.graph.nodes) == ["checkpointed_3", "getitem"]
-    assert root.region_0.local == (0,) and root.region_0.stage.draws
+    assert root.region_0.stage.local == (0,) and root.region_0.stage.draws

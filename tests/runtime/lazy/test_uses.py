@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import fxdp
 from fxdp.runtime.lazy.tensor import split_axis
 from fxdp.virtual import traffic
+from tests.support.costs import change_costs
 from tests.support.parity import assert_same, gradients, saved_and_loaded
 
 pytestmark = pytest.mark.usefixtures("all_lazy")
@@ -253,7 +254,7 @@ def test_one_hot_checks_its_classes():
 def test_each_use_on_gpus(graph_devices, monkeypatch, uses):
     if graph_devices[0].type != "cuda":
         pytest.skip("needs a GPU")
-    monkeypatch.setattr(fxdp.forms.islands.costs, "_KEPT_BYTES", 0)
+    change_costs(monkeypatch.setattr, lazy_function_bytes=0)
     for use in uses.values():
         two_nets(graph_devices, use)
     for use in AFTER_THE_LOSS.values():

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-BUCKET_BYTES = 64 * 2**20
 _ALIGNMENT = 256  # bytes; cuBLAS and cuDNN pick slower kernels for unaligned operands
 
 
@@ -57,11 +56,12 @@ class Bucket:
 
 def plan_buckets(
     tensors: Sequence[Tensor],
-    limit: int = BUCKET_BYTES,
+    limit: int,
     vectors_apart: bool = False,
     casts: Sequence[torch.dtype | None] = (),
+    first_position: int = 0,
 ) -> list[Bucket]:
-    """Buckets for the plain ones among ``tensors``, in their order."""
+    """Buckets of about ``limit`` bytes for the plain ones among ``tensors``, in their order."""
     buckets: list[Bucket] = []
     filling: dict[tuple, Bucket] = {}
     for index, tensor in enumerate(tensors):
@@ -71,5 +71,5 @@ def plan_buckets(
             if kind not in filling or filling[kind].nbytes >= limit:
                 filling[kind] = Bucket(tensor, cast)
                 buckets.append(filling[kind])
-            filling[kind].add(index, tensor)
+            filling[kind].add(first_position + index, tensor)
     return buckets

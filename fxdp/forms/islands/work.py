@@ -1,50 +1,12 @@
-"""Counting the work of plain code, and deciding by that count what is worth spreading. A clock would not repeat."""
+"""Counting the multiply-adds of the heavy functions that plain Python calls, from their shapes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-
-# An island costs the host about 0.6 ms a call. A mid-range GPU does this many multiply-adds in that time,
-_MULTIPLY_ADDS = 2**32
-_HALF_PRECISION_GAIN = 8
-# and the host launches this many operators, which a CUDA graph then saves.
-_OPERATIONS = 60
-# Without CUDA graphs each replica's launches cost the host again.
-_UNGRAPHED_PENALTY = 8
-# PCIe takes about four times as long to gather this many bytes and scatter their gradient.
-_KEPT_BYTES = 32 * 2**20
-
-
-def pays(multiply_adds: int, operations: int, home: torch.device, is_half: bool, is_graphed: bool) -> bool:
-    """Whether an island gains more than its call costs. Devices that are not GPUs serve tests, and spread all work."""
-    if not has_launch_cost(home) or not multiply_adds:
-        return multiply_adds > 0
-    least = _MULTIPLY_ADDS * (_HALF_PRECISION_GAIN if is_half else 1) * (1 if is_graphed else _UNGRAPHED_PENALTY)
-    return multiply_adds >= least or (is_graphed and operations >= _OPERATIONS)
-
-
-def pays_to_keep(size: int, home: torch.device) -> bool:
-    """Whether an island is worth its cost if all that it saves is the gathering of ``size`` bytes."""
-    return size >= _KEPT_BYTES or not has_launch_cost(home)
-
-
-def fewest_decoded_tokens(model: nn.Module, devices: Sequence[torch.device]) -> int:
-    """How many tokens a step with a cache must have for spreading to pay. No CUDA graph replays such a step.
-
-    For each weight matrix, each device's launches cost the host about half an island's call.
-    """
-    if not has_launch_cost(devices[0]):
-        return 0
-    sizes = [weight.numel() for weight in model.parameters() if not nn.parameter.is_lazy(weight) and weight.dim() > 1]
-    return _MULTIPLY_ADDS * _HALF_PRECISION_GAIN // 2 * len(devices) * len(sizes) // max(sum(sizes), 1)
-
-
-def has_launch_cost(device: torch.device) -> bool:
-    return device.type not in ("cpu", "vdev")
+from torch import Tensor
 
 
 def _product(left: int) -> Callable:

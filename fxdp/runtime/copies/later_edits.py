@@ -1,0 +1,99 @@
+"""Finding the edits through ``.data`` that a script makes to a call's inputs and results before its backward.
+
+Only a tensor's contents show such an edit. A large tensor is compared by its fingerprint, and a small one is simply
+copied again.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxdp import _torch
+from fxdp.costs import CostModel
+from fxdp.devices.links import copy_into
+from fxdp.runtime.lazy.tensor import memory_of, plain, split_axis
+from fxdp.runtime.weights.fingerprint import Fingerprinter
+
+# Gives the parts of a tensor that its copies were made from.
+Cut = Callable[[Tensor], Sequence[Tensor]]
+
+
+def overwrite(target: Tensor, value: Tensor) -> None:
+    """Copy ``value`` into ``target`` without autograd seeing it. The target may be an expanded view."""
+    once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+    copy_into(target.data[once], value[once])
+
+
+class Copy(NamedTuple):
+    """A copy of one part of a tensor.
+
+    Attributes:
+        if_saved: Gives its memory for as long as backward may read that.
+        further: The copies that were made of it in turn.
+    """
+
+    if_saved: Callable[[], Tensor | None]
+    further: list["CopyTree"]
+
+
+class CopyTree(NamedTuple):
+    """The copies of the parts of one tensor, and the copies of those."""
+
+    cut: Cut
+    parts: list[Copy]
+
+    @property
+    def are_saved(self) -> bool:
+        return any(part.if_saved() is not None or any(own.are_saved for own in part.further) for part in self.parts)
+
+    def refill(self, source: Tensor) -> None:
+        for value, (if_saved, further) in zip(self.cut(source), self.parts, strict=True):
+            if (target := if_saved()) is not None and (target.shape, target.dtype) == (value.shape, value.dtype):
+                overwrite(target, value)
+            for copies in further:
+                copies.refill(value)
+
+
+class Original:
+    """A tensor of the user's, of which backward reads copies."""
+
+    def __init__(self, tensor: Tensor, version: int, copies: CopyTree, costs: CostModel) -> None:
+        self._tensor, self._known_version, self._copies = tensor.detach(), version, copies
+        self._contents = _Contents(costs.compared_bytes)
+        if split_axis(tensor) is None:
+            self._contents.watch(plain(self._tensor))
+        else:  # nobody can edit it while it lies in shards
+            memory_of(tensor).on_gather.append(self._contents.watch)  # type: ignore[arg-type]
+
+    def pass_on(self) -> None:
+        """Refill the copies if the tensor may have been edited.
+
+        An edit that autograd has seen is not passed on, since one device's backward refuses it.
+        """
+        may_differ = split_axis(self._tensor) is None and _torch.versions([self._tensor]) == [self._known_version]
+        with torch.no_grad():
+            if may_differ and self._copies.are_saved and self._contents.have_changed():
+                self._copies.refill(plain(self._tensor))
+
+
+class _Contents:
+    """Tells whether some memory has changed. Below ``compared_bytes`` it always says so, as copying is then faster."""
+
+    def __init__(self, compared_bytes: int) -> None:
+        self._compared_bytes = compared_bytes
+        self._take: Callable[[], Tensor] | None = None
+        self._fingerprint: Any = None
+
+    def watch(self, memory: Tensor) -> None:
+        if memory.numel() and memory.nbytes >= self._compared_bytes:
+            self._take = functools.partial(Fingerprinter(), [memory])
+            self._fingerprint = self._take()
+
+    def have_changed(self) -> bool:
+        if self._take is None:
+            return True
+        earlier, self._fingerprint = self._fingerprint, self._take()
+        return not torch.equal(earlier, self._fingerprint)

@@ -1,0 +1,109 @@
+"""One call of compiled code as an autograd node, which serves every backward that the uncompiled code would.
+
+The compiled backward runs only if exactly the outputs that it was compiled for get a gradient, and no second derivative
+is asked for. For any other backward, the uncompiled code runs again with the same random numbers.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp import _torch
+from fxdp.devices.naming import Autocast
+from fxdp.devices.randomness import generator_of
+from fxdp.devices.streams import is_capturing
+from fxdp.errors import FxdpError
+from fxdp.runtime.history import SECOND_BACKWARD, Grads, differentiate
+from fxdp.runtime.unreached import skip_hooks_of_leaves
+
+_LARGEST_ROUNDING = 0.05  # the relative difference between compiled and uncompiled results in half precision
+
+
+class CompiledCall:
+    """One call of a stage's compiled code.
+
+    Args:
+        compiled: Takes only the tensors among the arguments.
+        on_rerun: Is shown the gradients of a backward that the compiled code cannot serve.
+    """
+
+    def __init__(
+        self, compiled: Callable, uncompiled: Callable, device: torch.device, on_rerun: Callable[[Grads], None]
+    ) -> None:
+        self._compiled, self._uncompiled, self._device, self._on_rerun = compiled, uncompiled, device, on_rerun
+        self._autocast, self._generator = Autocast.current(device), generator_of(device)
+        self._random_state: Any = None if is_capturing([device]) else self._generator.get_state()
+        self._is_freed = False
+
+    def __call__(self, weights: Sequence[Tensor], others: Sequence[Any], differentiable: Sequence[bool]) -> tuple:
+        """The outputs, of which those that are ``differentiable`` in the uncompiled code have a history."""
+        self._weights, self._others, self.differentiable = weights, others, differentiable
+        tensors = [*weights, *(value for value in others if isinstance(value, Tensor))]
+        self._leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+        self.outputs = self._compiled(*self._leaves)
+        self._versions = _torch.versions(self.outputs)
+        return _Compiled.apply(self, *tensors)
+
+    def backward(self, grads: Grads) -> Grads:
+        arrived, expected = [grad is not None for grad in grads], [output.requires_grad for output in self.outputs]
+        if not any(arrived):
+            return [None] * len(self._leaves)
+        if arrived == expected and not (self._is_freed or torch.is_grad_enabled()):
+            self._is_freed = not _torch.backward_keeps_graph()
+            with _torch.without_donated_buffers():
+                return differentiate(self.outputs, grads, self._leaves, retain_graph=not self._is_freed)
+        if self._random_state is None:  # the error ends the capture, and the call goes on without CUDA graphs
+            raise FxdpError("the backward reaches other outputs than it was compiled for")
+        self._on_rerun(grads)
+        sources, outputs = self._rerun()
+        return differentiate(outputs, grads, sources, create_graph=torch.is_grad_enabled())
+
+    def _rerun(self) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """Run the uncompiled code. Returns what stands for each tensor argument in that run, and its outputs."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(self._autocast.on(self._device))
+            stack.callback(self._generator.set_state, self._generator.get_state())
+            self._generator.set_state(self._random_state)
+            weights = [weight.view_as(weight) if weight.requires_grad else weight for weight in self._weights]
+            others = [value.clone() if isinstance(value, Tensor) else value for value in self._others]
+            outputs = self._uncompiled(weights, *others)
+        is_unwritten = map(operator.eq, _torch.versions(self.outputs), self._versions)
+        if any(flag and _differ(*pair) for flag, *pair in zip(is_unwritten, self.outputs, outputs, strict=True)):
+            raise FxdpError(
+                "This backward needs other gradients than compile=True has compiled, so fxdp ran the forward again, "
+                "but got other results. Call backward before you change the model's weights, or pass compile=False."
+            )
+        return [*weights, *(value for value in others if isinstance(value, Tensor))], outputs
+
+
+def _differ(compiled: Tensor, uncompiled: Tensor) -> bool:
+    if not compiled.is_floating_point():
+        return False
+    first, second = (value.detach().float().nan_to_num(0, 0, 0) for value in (compiled, uncompiled))
+    return bool((first - second).norm() > _LARGEST_ROUNDING * second.norm() + 1e-4)
+
+
+class _Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: CompiledCall, *sources: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, ctx.unreached = call, {position for position, flag in enumerate(call.differentiable) if flag}
+        ctx.set_materialize_grads(False)
+        outputs = tuple(output.detach() for output in call.outputs)
+        ctx.mark_non_differentiable(*(own for own, flag in zip(outputs, call.differentiable, strict=True) if not flag))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.call is None:
+            raise RuntimeError(SECOND_BACKWARD)
+        found = ctx.call.backward(grads)
+        if not _torch.backward_keeps_graph():
+            ctx.unreached -= {position for position, grad in enumerate(grads) if grad is not None}
+            ctx.call = ctx.call if ctx.unreached else None  # the other outputs may have a backward of their own
+        skip_hooks_of_leaves(ctx, found)
+        return None, *found
