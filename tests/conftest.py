@@ -6,6 +6,8 @@ from fxdp import in_place
 from tests.support.costs import change_costs
 from tests.support.simulated_graphs import simulate_graphs
 
+pytest_plugins = ["tests.support.foreign_memory"]
+
 torch.set_num_threads(1)
 
 
