@@ -1,16 +1,12 @@
 """Choosing between NCCL and plain copies for a list of GPUs."""
 
 import itertools
-import json
 import os
-import subprocess
 import sys
-import tempfile
 import warnings
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +14,7 @@ from fxdp import _torch
 from fxdp.concurrency.locks import ForkSafeLock
 from fxdp.devices import nccl_trial
 from fxdp.devices.links import is_sound
+from fxdp.devices.trial import Trial
 from fxdp.errors import FxdpError, FxdpWarning
 
 SWITCH = "FXDP_NCCL"
@@ -25,7 +22,6 @@ TRIAL = [sys.executable, "-P", nccl_trial.__file__]  # -P keeps that file's neig
 
 _SMALLEST_BYTES = 2**20  # below this the calls take longer than the transfer, so a trial would gain nothing
 _CLEARLY_FASTER = 0.8  # close times must not flip the choice, and with it the order of sums, from run to run
-_SECONDS_TO_DIE = 2
 
 
 class Choice(NamedTuple):
@@ -34,7 +30,7 @@ class Choice(NamedTuple):
 
 
 _choices: dict[tuple, Choice] = {}
-_trials: dict[tuple[torch.device, ...], "_Trial"] = {}  # started ahead of their use
+_trials: dict[tuple[torch.device, ...], Trial] = {}  # started ahead of their use
 _declared: set[tuple[torch.device, ...]] = set()
 _CHOOSING = ForkSafeLock()
 
@@ -72,7 +68,7 @@ def prepare(devices: tuple[torch.device, ...], size: int) -> None:
     if (os.environ.get(SWITCH) or "auto") == "auto" and not _without_trial("auto", size):
         with _CHOOSING.current, suppress(OSError, RuntimeError):  # `choose` meets the error again, and reports it
             if (devices, "auto") not in _choices and devices not in _trials:
-                _trials[devices] = _Trial(devices)
+                _trials[devices] = Trial(TRIAL, devices)
 
 
 def _without_trial(setting: str, size: int) -> Choice | None:
@@ -94,7 +90,8 @@ def _decide(devices: tuple[torch.device, ...], is_forced: bool) -> Choice:
     if is_forced:
         return Choice(True, f"{SWITCH}=1")
     try:
-        nccl, copies = (_trials.pop(devices, None) or _Trial(devices)).seconds()
+        trial = _trials.pop(devices, None) or Trial(TRIAL, devices)
+        nccl, copies = trial.result(nccl_trial.PREFIX, nccl_trial.LONGEST_SECONDS)
     except (OSError, RuntimeError) as error:
         warnings.warn(
             f"NCCL does not work here ({error}), so fxdp uses plain copies. Set {SWITCH}=0 to skip this test. "
@@ -105,40 +102,3 @@ def _decide(devices: tuple[torch.device, ...], is_forced: bool) -> Choice:
         return Choice(False, f"its test failed: {error}")
     measured = f"NCCL took {nccl * 1e3:.1f} ms in a test, and copies {copies * 1e3:.1f} ms"
     return Choice(copies >= _CLEARLY_FASTER * nccl, measured)
-
-
-class _Trial:
-    """The trial's process, which ends with this object at the latest."""
-
-    def __init__(self, devices: tuple[torch.device, ...]) -> None:
-        if not sys.executable or getattr(sys, "frozen", False):
-            raise RuntimeError("this program has no Python interpreter to test it in")
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path for path in sys.path if path)}
-        log = self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._child = subprocess.Popen(
-            [*TRIAL, *map(str, devices)], stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
-        )
-        self._end = weakref.finalize(self, _end, self._child, log)
-
-    def seconds(self) -> list[float]:
-        """The seconds that NCCL and copies take."""
-        try:
-            self._child.wait(nccl_trial.LONGEST_SECONDS)
-            self._log.seek(0)
-            lines = self._log.read().decode(errors="replace").strip().splitlines()
-        except subprocess.TimeoutExpired:
-            raise RuntimeError(f"a test sum did not end within {nccl_trial.LONGEST_SECONDS} s") from None
-        finally:
-            self._end()
-        for line in lines:
-            if line.startswith(nccl_trial.PREFIX):
-                return json.loads(line.removeprefix(nccl_trial.PREFIX))
-        errors = [line for line in lines if "Error" in line]
-        raise RuntimeError(errors[-1] if errors else f"the test ended with status {self._child.returncode}")
-
-
-def _end(child: subprocess.Popen, log: IO) -> None:
-    child.kill()
-    with suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver is left behind
-        child.wait(_SECONDS_TO_DIE)
-    log.close()

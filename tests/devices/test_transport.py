@@ -1,6 +1,7 @@
 """NCCL is used where it works and is not slower than copies, and its test cannot hang the program."""
 
 import os
+import subprocess
 import sys
 
 import pytest
@@ -58,8 +59,8 @@ def test_copies_are_used_where_nccl_fails(devices, trial, script, words):
 
 
 def test_a_trial_that_hangs_is_ended(devices, trial, monkeypatch):
-    started, start = [], transport.subprocess.Popen
-    monkeypatch.setattr(transport.subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[0])
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[0])
     monkeypatch.setattr(nccl_trial, "LONGEST_SECONDS", 0.2)
     trial("import time; time.sleep(600)")
     with pytest.warns(fxdp.FxdpWarning, match="did not end within"):
@@ -69,9 +70,9 @@ def test_a_trial_that_hangs_is_ended(devices, trial, monkeypatch):
 
 
 def test_the_trial_runs_beside_the_first_trace(devices, trial, monkeypatch):
-    events, start, trace = [], transport.subprocess.Popen, GraphForm._compile
+    events, start, trace = [], subprocess.Popen, GraphForm._compile
     trial(reporting(5, 1))
-    monkeypatch.setattr(transport.subprocess, "Popen", lambda *a, **k: events.append("trial") or start(*a, **k))
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: events.append("trial") or start(*a, **k))
     monkeypatch.setattr(GraphForm, "_compile", lambda *args: events.append("trace") or trace(*args))
     monkeypatch.setattr(collectives, "DEVICE_TYPE", "vdev")
     assert_trains_like_one_device(lambda device: nn.Linear(4, 2**17).to(device), devices, tolerance=1e-3)
@@ -141,10 +142,10 @@ def test_short_batches_start_no_further_trial_or_communicator(
 ):
     if torch.cuda.is_available():
         pytest.skip("needs virtual devices")
-    trials, start = [], transport.subprocess.Popen
+    trials, start = [], subprocess.Popen
     trial(reporting(1, 5))
     monkeypatch.setattr(transport, "_SMALLEST_BYTES", 0)
-    monkeypatch.setattr(transport.subprocess, "Popen", lambda *a, **k: trials.append(a[0][3:]) or start(*a, **k))
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: trials.append(a[0][3:]) or start(*a, **k))
     with fxdp.virtual_devices(4) as four:
         assert_trains_like_one_device(model_of(layers), four, rows=(3, 16, 16, 3, 3, 2, 2), spread=False, **options)
     assert trials == [list(map(str, four))]

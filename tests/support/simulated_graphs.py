@@ -4,6 +4,7 @@ It lets the logic around the graphs be tested anywhere. Streams and the reuse of
 """
 
 import weakref
+from contextlib import contextmanager
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxdp import _torch
 from fxdp.devices import links
-from fxdp.devices.randomness import seeded
+from fxdp.devices.randomness import generator_of, seeded
 from fxdp.generation import decoder
 from fxdp.runtime.cuda_graphs import cache, recording
 from tests.support.costs import change_costs
@@ -135,6 +136,25 @@ class SimulatedJointStream(SimulatedStream):
 
     def __init__(self, streams):
         self.device, self.lead = streams[0].device, streams[0]
+        self.is_capturing = False
+
+    def capture(self, work):
+        def checked_work():
+            state, self.is_capturing = generator_of(self.device).get_state(), True
+            try:
+                result = work()
+            finally:
+                self.is_capturing = False
+            if not torch.equal(state, generator_of(self.device).get_state()):
+                raise RuntimeError("a CUDA graph across devices draws random numbers outside `drawing`")
+            return result
+
+        return super().capture(checked_work)
+
+    @contextmanager
+    def drawing(self, device):
+        with seeded(device, 0 if self.is_capturing else None):  # so that only other draws move the generator
+            yield
 
     def replay(self, tape, seeds=None):
         self.lead.replay(tape, seeds and [*seeds.values()][-1])

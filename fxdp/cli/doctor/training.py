@@ -17,7 +17,7 @@ from fxdp.checking.precision import without_tf32
 from fxdp.checking.steps import StepResult, by_largest_entry, errors, train_step
 from fxdp.cli.running import DeviceChoice
 from fxdp.errors import FxdpWarning
-from fxdp.runtime.cuda_graphs.joint_stream import can_span, spanning_fault
+from fxdp.runtime.cuda_graphs.spanning_trial import can_span, spanning_fault
 
 _STEPS = 5  # the second captures CUDA graphs
 _TOLERANCE = 2e-3  # rounding gives a hundredth of this, and a stale or missing shard a hundred times more

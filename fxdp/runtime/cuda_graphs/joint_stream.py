@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -10,10 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fxdp import _torch
 from fxdp.devices import links
 from fxdp.devices.naming import CPU, as_current
-from fxdp.errors import FxdpWarning
+from fxdp.devices.randomness import seeded
+from fxdp.errors import FxdpError
+from fxdp.runtime.cuda_graphs.joint_capture import JointCapture
 from fxdp.runtime.cuda_graphs.replica_stream import Piece, ReplicaStream, without_collection
 from fxdp.runtime.cuda_graphs.workspace import pin_workspace
 
@@ -21,13 +21,17 @@ Result = TypeVar("Result")
 
 
 class JointStream:
-    """The streams of distinct devices as one. The first launches the CUDA graph; the others join it by events."""
+    """The streams of distinct devices as one. The first launches the CUDA graph; the others join it by events.
+
+    Captured work must copy between devices with `send`, and draw random numbers only inside `drawing`.
+    """
 
     def __init__(self, streams: Sequence[ReplicaStream]) -> None:
         self._streams, (self._lead, *self._others) = streams, streams
-        self._pinned: list[Tensor] | None = None  # during a capture
-        self._is_running = False
-        self._seeders: dict[ReplicaStream, Any] = {}
+        self._capture: JointCapture | None = None
+        self._is_running = self._is_warming_up = False
+        for first, second in itertools.combinations(streams, 2):
+            has_direct_link(first.device, second.device)  # this tests the link, which cannot be done in a capture
 
     borrow = staticmethod(ReplicaStream.borrow)
 
@@ -43,7 +47,14 @@ class JointStream:
             for stream in self._streams:
                 with as_current(stream.device):
                     pin_workspace()
-            work()
+            offsets = [stream.generator.get_offset() for stream in self._others]
+            try:
+                self._is_warming_up = True
+                work()
+            finally:
+                self._is_warming_up = False
+            if offsets != [stream.generator.get_offset() for stream in self._others]:
+                raise FxdpError("it draws random numbers where tracing saw none, as a custom backward can")
         torch.cuda.empty_cache()
 
     def expect(self, activations: Iterable[tuple[torch.device, int]]) -> None:
@@ -51,55 +62,60 @@ class JointStream:
         for stream in self._streams:
             stream.expect(activations)
 
-    def capture(self, work: Callable[[], Result]) -> tuple[Any, Result]:
-        graph, lead, pinned = torch.cuda.CUDAGraph(), self._lead, list[Tensor]()
-        with self._entered(), without_collection(), ExitStack() as pools:
-            for stream in self._others:  # torch gives a capture the generator and the pool of one device only
-                with as_current(stream.device):
-                    graph.register_generator_state(stream.generator)
-                pools.enter_context(_torch.allocating_to_pool(stream.device, stream.pool_id))
+    def capture(self, work: Callable[[], Result]) -> tuple[JointCapture, Result]:
+        capture = JointCapture(self._streams)
+        with self._entered(), without_collection():
             try:
-                self._pinned = pinned
-                graph.capture_begin(lead.pool_id, capture_error_mode="relaxed")  # in which memory may be pinned
-                for stream in self._others:
-                    stream.handle.wait_stream(lead.handle)
+                self._capture = capture
+                capture.span()
                 for stream in self._streams:
                     stream.start_pool()
                 result = work()
             finally:
-                self._pinned = None
-                if torch.cuda.is_current_stream_capturing():
-                    self._end_capture(graph)
-        return ([Piece(graph)], pinned), result
+                self._capture = None
+                capture.close()
+        return capture, result
+
+    @contextmanager
+    def drawing(self, device: torch.device) -> Iterator[None]:
+        """Let the work inside draw random numbers on ``device``. That work must not call `send`."""
+        if self._capture:
+            self._capture.separate()
+        # In a warm-up these draws leave the generator as it was, so that any other draw shows.
+        with seeded(device, 0 if self._is_warming_up else None):
+            yield
 
     @staticmethod
     def wait_for(event: torch.cuda.Event) -> None:
         event.wait()
 
-    def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
-        try:
-            for stream in self._others:
-                torch.zeros(1, device=stream.device)  # a stream cannot join through an event of an empty capture
-                self._lead.handle.wait_stream(stream.handle)
-        finally:
-            self._lead.end_capture(graph)
-
-    def replay(self, captured: Any, seeds: Mapping[torch.device, int] | None = None) -> None:
+    def replay(self, captured: JointCapture, seeds: Mapping[torch.device, int] | None = None) -> None:
+        (first,), *later = captured.phases
+        if seeds:  # each replay advances its generator, so the phases draw what ordinary operators would
+            for stream in self._streams:
+                stream.generator.manual_seed(seeds[stream.device])
         for stream in self._others:
-            if seeds:
-                self._seed(stream, seeds[stream.device])
             stream.caller_mark().wait(self._lead.handle)
         self._is_running = True
-        self._lead.replay(captured[0], seeds[self._lead.device] if seeds else None)
+        self._lead.replay([Piece(first)])
+        with ExitStack() as stack:
+            for stream in self._streams if later else ():
+                stack.enter_context(stream.launching())
+            for graphs in later:
+                self._replay_phase(graphs)
 
-    def _seed(self, stream: ReplicaStream, seed: int) -> None:
-        """Write a device's seed ahead of a replay, which writes it on that device's stream and does not wait."""
-        if stream not in self._seeders:
-            self._seeders[stream] = stream.capture(lambda: torch.rand(1, device=stream.device))[0]
-        stream.replay(self._seeders[stream], seed)
-        stream.replays -= 1
-        stream.join()
-        stream.generator.manual_seed(seed)
+    def _replay_phase(self, graphs: Sequence[torch.cuda.CUDAGraph]) -> None:
+        """Launch a phase's CUDA graphs between the earlier and the later work of the first stream."""
+        others = self._others[: len(graphs) - 1]
+        start = self._lead.mark()
+        for stream in others:
+            start.wait(stream.handle)
+        try:
+            for graph in graphs:
+                graph.replay()
+        finally:
+            for stream in others:
+                stream.mark().wait(self._lead.handle)
 
     def join(self) -> None:
         finished = self._lead.join()
@@ -109,13 +125,15 @@ class JointStream:
 
     def send(self, value: Tensor, device: torch.device, **options: Any) -> Tensor:
         """`links.send`, by a way that a CUDA graph can hold."""
-        if self._pinned is None or value.device == device or has_direct_link(value.device, device):
-            return links.send(value, device, **options)
-        return _ThroughHost.apply(value, device, self).to(options.get("dtype") or value.dtype)
+        if self._capture and value.device != device:
+            self._capture.span()
+            if not has_direct_link(value.device, device):
+                return _ThroughHost.apply(value, device, self).to(options.get("dtype") or value.dtype)
+        return links.send(value, device, **options)
 
     def through_host(self, value: Tensor, device: torch.device) -> Tensor:
-        assert self._pinned is not None
-        self._pinned.append(buffer := torch.empty_like(value, device=CPU, pin_memory=True))
+        assert self._capture is not None
+        self._capture.pinned.append(buffer := torch.empty_like(value, device=CPU, pin_memory=True))
         buffer.copy_(value, non_blocking=True)
         torch.cuda.current_stream(device).wait_stream(torch.cuda.current_stream(value.device))
         return buffer.to(device, non_blocking=True)
@@ -145,50 +163,3 @@ class _ThroughHost(torch.autograd.Function):
 def has_direct_link(first: torch.device, second: torch.device) -> bool:
     directions = (first, second), (second, first)
     return all(torch.cuda.can_device_access_peer(*pair) and links.is_sound(*pair) for pair in directions)
-
-
-def spanning_fault(devices: Sequence[torch.device]) -> str | None:
-    """What fails in a small CUDA graph across ``devices``, or ``None``. The user's generators are untouched."""
-    for pair in itertools.combinations(devices, 2):
-        has_direct_link(*pair)  # which tests the link, as cannot be done in a capture
-    try:
-        with torch.no_grad(), _torch.without_autocast():
-            return _try_spanning(devices)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        return str(error).partition("\n")[0]
-
-
-def _try_spanning(devices: Sequence[torch.device]) -> str | None:
-    stream = JointStream([ReplicaStream(device) for device in devices])
-    inputs = [torch.zeros(256, device=device) for device in devices]
-
-    def exchange() -> tuple[list[Tensor], list[Tensor]]:
-        total = torch.stack([stream.send(2 * part, devices[0]) for part in inputs]).sum(0)
-        return [stream.send(total, device) + 1 for device in devices], [torch.rand_like(part) for part in inputs]
-
-    graph, (sums, noise) = stream.capture(exchange)
-    draws = set()
-    for step in (1, 2):
-        for index, part in enumerate(inputs):
-            part.fill_(step + index)
-        stream.replay(graph, {device: step * len(devices) + index for index, device in enumerate(devices)})
-        stream.join()
-        if any(set(part.tolist()) != {1 + 2 * sum(range(step, step + len(devices)))} for part in sums):
-            return "a test sum came out wrong"
-        draws |= {tuple(part.tolist()) for part in noise}
-    return None if len(draws) == 2 * len(devices) else "random numbers repeat"
-
-
-@functools.cache
-def can_span(devices: tuple[torch.device, ...]) -> bool:
-    """Whether one CUDA graph can span these distinct GPUs. It is tested once, with a warning if not."""
-    if len(devices) > 1 and (fault := spanning_fault(devices)):
-        message = (
-            f"A CUDA graph cannot span these GPUs ({fault}), so fxdp launches the work between two exchanges by "
-            "itself: the same result, more slowly. `fxdp doctor` tests the machine."
-        )
-        warnings.warn(message, FxdpWarning, stacklevel=2)
-        return False
-    return True

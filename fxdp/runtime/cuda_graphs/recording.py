@@ -11,9 +11,10 @@ from torch import Tensor
 
 from fxdp.costs import CostModel
 from fxdp.runtime.cuda_graphs.intermediates import Intermediate
-from fxdp.runtime.cuda_graphs.joint_stream import JointStream, can_span
+from fxdp.runtime.cuda_graphs.joint_stream import JointStream
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.segment import Backward, Segment
+from fxdp.runtime.cuda_graphs.spanning_trial import can_span
 from fxdp.runtime.cuda_graphs.static_weights import StaticWeights
 from fxdp.runtime.cuda_graphs.transfer_streams import TransferStreams
 from fxdp.runtime.launch.step import Stage

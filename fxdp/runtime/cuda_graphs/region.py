@@ -6,15 +6,18 @@ A region is launched as a stage with a single part. Within that part, its stages
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from fxdp import _torch
 from fxdp.devices import links
 from fxdp.runtime.copies.record import own_copy
 from fxdp.runtime.cuda_graphs.intermediates import Intercept, Intermediate, hand_over
+from fxdp.runtime.cuda_graphs.joint_stream import JointStream
 from fxdp.runtime.cuda_graphs.recording import RecordedStage
 from fxdp.runtime.launch.step import Launch, Stage, Step
 from fxdp.runtime.lazy.tensor import plain
@@ -63,16 +66,20 @@ class Region(ProgramPart):
         weights: Mapping[int, Shards],
         owned: Shards,
         leaves: Sequence[Any],
-        send: Callable = links.send,
+        stream: JointStream | None = None,
         intercept: Intercept | None = None,
     ) -> Shards:
-        """Run the body. Returns the tensors among its results, and notes in ``recorded`` how they were arranged."""
+        """Run the body. Returns the tensors among its results, and notes in ``recorded`` how they were arranged.
+
+        ``stream`` is the one that captures this run, if any does.
+        """
         stage, state = self.stage, list[Any]([None] * state_size)
         local = [weights[0][len(stage.weights) + number] for number in range(len(stage.local))]
         for position, tensor in zip((*stage.local, *stage.owned), (*local, *owned), strict=True):
             state[position] = tensor
+        send = stream.send if stream else links.send
         split = dataclasses.replace(split.without_lazy_results(), send=send)  # a CUDA graph cannot put off a gather
-        step = _StepInRegion(split, stage.weights, weights, intercept)
+        step = _StepInRegion(split, stage.weights, weights, intercept, stream)
         results = self.body.forward(step, split, state, *_torch.tree_unflatten(list(leaves), layout))
         values, layout = _torch.tree_flatten(results)
         recorded.results = [Tensor if isinstance(value, Tensor) else value for value in values], layout
@@ -86,14 +93,22 @@ class _StepInRegion(Step):
     """The step of a region's own stages, which find their weights in place and their generators seeded."""
 
     def __init__(
-        self, split: Split, positions: Sequence[int], weights: Mapping[int, Shards], intercept: Intercept | None
+        self,
+        split: Split,
+        positions: Sequence[int],
+        weights: Mapping[int, Shards],
+        intercept: Intercept | None,
+        stream: JointStream | None,
     ) -> None:
         super().__init__(split, None, repeats=True)
         self._numbers, self._weights = {position: number for number, position in enumerate(positions)}, weights
-        self._intercept, self._handed_over = intercept, itertools.count()
+        self._intercept, self._handed_over, self._stream = intercept, itertools.count(), stream
 
     def seeds(self, stage: Stage) -> Sequence[None]:
         return [None] * len(self.split.devices)
+
+    def drawing(self, device: torch.device, seed: int | None) -> AbstractContextManager:
+        return self._stream.drawing(device) if self._stream else nullcontext()
 
     def send_weights(self, stage: Stage, weights: Shards, replicas: Sequence[int]) -> dict[int, Shards]:
         numbers = [self._numbers[position] for position in stage.weights]

@@ -139,7 +139,7 @@ class Replay:
         if any(replicas):
             weights.wait()  # the warm-up reads the weights, and waits for no event
         stream: Any = step.pool.joint_stream(len(replicas)) if self.stage.is_region else step.streams[index]
-        body = functools.partial(body, send=stream.send) if self.stage.is_region else body
+        body = functools.partial(body, stream=stream) if self.stage.is_region else body
         carried = [position for position, flag in enumerate(self.stage.carried) if flag]
         segment = Segment(stream, weights, replicas, inputs, carried, launch.buffers(index))
         if step.recording.is_warmed_up:

@@ -143,22 +143,32 @@ class ReplicaStream:
         if seed is not None:
             self.generator.manual_seed(seed)
         self._start()
+        with self.launching():
+            for graph, event in pieces:
+                if event:
+                    event.wait(self.handle)
+                graph.replay()
+        self.replays += 1
+
+    @contextmanager
+    def launching(self) -> Iterator[None]:
+        """Make this stream current for replays. ``torch.cuda.stream`` would take longer than a launch."""
         with as_current(self.device):
-            torch.cuda.set_stream(self.handle)  # the context manager takes longer than the launch
+            torch.cuda.set_stream(self.handle)
             try:
-                for graph, event in pieces:
-                    if event:
-                        event.wait(self.handle)
-                    graph.replay()
+                yield
             finally:
                 torch.cuda.set_stream(self._caller)
-        self.replays += 1
+
+    def mark(self) -> torch.cuda.Event:
+        """An event after all that this stream has been given so far."""
+        self._mark.record(self.handle)
+        return self._mark
 
     def join(self) -> torch.cuda.Event:
         """Have the caller's stream wait for this one. Returns the event that it waits for."""
-        self._mark.record(self.handle)
-        self.follow(self._mark)
-        return self._mark
+        self.follow(event := self.mark())
+        return event
 
     def follow(self, event: torch.cuda.Event) -> None:
         event.wait(self._caller)

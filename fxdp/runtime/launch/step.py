@@ -4,7 +4,7 @@ A `Step` says how stages get their weights and seeds, and whether they are repla
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -82,6 +82,10 @@ class Step:
         devices = self.split.devices
         return draw_seeds(devices[0], len(devices)) if stage.draws else [None] * len(devices)
 
+    def drawing(self, device: torch.device, seed: int | None) -> AbstractContextManager:
+        """The context in which a replica's code draws random numbers on ``device``."""
+        return seeded(device, seed)
+
     def send_weights(self, stage: Stage, weights: Shards, replicas: Sequence[int]) -> dict[int, Shards]:
         """The stage's ``weights`` for each of ``replicas``. A weight that two stages read travels only once."""
         others = {index: self.split.devices[index] for index in replicas if index}
@@ -144,7 +148,7 @@ class Launch:
         with ExitStack() as stack:
             stack.enter_context(as_current(self.split.devices[index]))
             for replica in self.replicas_of(index) if self.stage.draws else ():
-                stack.enter_context(seeded(self.split.devices[replica], self.seeds[replica]))
+                stack.enter_context(self._step.drawing(self.split.devices[replica], self.seeds[replica]))
             return body(weights, owned, inputs)
 
     def join(self, *results: Shards) -> list[Shards]:
