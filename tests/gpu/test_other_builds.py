@@ -9,8 +9,8 @@ from torch import nn
 
 import fxdp
 from fxdp import _torch
-from fxdp.runtime import fingerprint
 from fxdp.runtime.ops.grouped import grouped_product
+from fxdp.runtime.weights import fingerprint
 from tests.support.cards import TWO
 from tests.support.parity import assert_same, assert_trains_like_one_device, model_of
 
