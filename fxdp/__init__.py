@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fxdp.compat.parallel import DataParallel, data_parallel
     from fxdp.compat.replicas import parallel_apply, replicate
     from fxdp.compat.scattering import scatter
+    from fxdp.declared.registry import per_sample
     from fxdp.integrations.transformers import parallel_trainer
     from fxdp.lowering import lower
     from fxdp.module import ParallelModule
@@ -39,6 +40,7 @@ __all__ = [
     "parallel_trainer",
     "parallelize",
     "parallelize_",
+    "per_sample",
     "release",
     "replicate",
     "report",
@@ -63,6 +65,7 @@ _HOMES = {
     "parallel_trainer": "fxdp.integrations.transformers",
     "parallelize": "fxdp.api",
     "parallelize_": "fxdp.api",
+    "per_sample": "fxdp.declared.registry",
     "release": "fxdp.api",
     "replicate": "fxdp.compat.replicas",
     "report": "fxdp.api",

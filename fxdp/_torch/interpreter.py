@@ -225,8 +225,8 @@ class TracedCall(TracePoint):
             result = self.trace()
         return result, all(_are_same(effects.load_attr(*key, deleted_ok=True), old) for key, old in before.items())
 
-    def trace_instead(self, function: Callable, *args: Variable) -> Variable:
-        return self.constant(function).call_function(self._tx, list(args), {})
+    def trace_instead(self, function: Callable, /, *args: Variable, **kwargs: Variable) -> Variable:
+        return self.constant(function).call_function(self._tx, list(args), kwargs)
 
     def trace_call_of(self, function: Variable) -> Variable:
         """Trace a call of ``function`` with this call's arguments."""

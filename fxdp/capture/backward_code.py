@@ -25,7 +25,7 @@ def late_reading(call: TracedCall) -> str | None:
     if not all(map(_is_immutable, (*call.args, *call.kwargs.values()))):
         return f"{owner.__name__} gets an object that may change before its backward"
     for name in ("forward", "setup_context", "backward"):
-        for path, value in _state_read_by(inspect.unwrap(getattr(owner, name)), set()):
+        for path, value in state_read_by(inspect.unwrap(getattr(owner, name)), set()):
             if name == "backward" or not isinstance(value, ATOMS):  # forward may keep it in ctx
                 return f"{owner.__name__}.{name} reads {path}, which may change between forward and backward"
     return None
@@ -38,7 +38,7 @@ def _is_immutable(value: Variable) -> bool:
     return _torch.example_of(value) is not None or isinstance(_torch.constant_value(value), (*ATOMS, torch.device))
 
 
-def _state_read_by(function: Any, seen: set[Any]) -> Iterator[tuple[str, Any]]:
+def state_read_by(function: Any, seen: set[Any]) -> Iterator[tuple[str, Any]]:
     """The globals, closure variables and class attributes that are data, in ``function`` and what it names."""
     if not isinstance(function, FunctionType) or function in seen or not is_users(function.__code__.co_filename):
         return
@@ -51,7 +51,7 @@ def _state_read_by(function: Any, seen: set[Any]) -> Iterator[tuple[str, Any]]:
         while rest and isinstance(value, (type, ModuleType)) and not _is_library(value):
             path, value = f"{path}.{rest[0]}", getattr(value, rest.pop(0), None)
         if inspect.isroutine(value):
-            yield from _state_read_by(getattr(value, "__func__", value), seen)
+            yield from state_read_by(getattr(value, "__func__", value), seen)
         elif not (isinstance(value, (type, ModuleType)) and _is_library(value)):
             yield path, value
 

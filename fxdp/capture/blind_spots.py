@@ -16,6 +16,7 @@ from torch import nn
 
 from fxdp import _torch
 from fxdp._torch import TracedCall
+from fxdp.declared import registry
 from fxdp.errors import CaptureError
 from fxdp.passes.program import is_users
 
@@ -84,6 +85,7 @@ class ExtraGuards:
 
     def __init__(self) -> None:
         self._namespaces: dict[Any, dict[str, Any]] = {}  # by their class or function
+        self._revision = registry.revision()
         self._live: list[Iterable[Any]] = []
         self._seen: list[Any] = []
         self._orders: dict[int, tuple[weakref.ref, list[int], list[int]]] = {}
@@ -106,6 +108,8 @@ class ExtraGuards:
         self._environment |= {name: _environment(name) for name in names}
 
     def hold(self) -> bool:
+        if self._revision != registry.revision():  # of the per_sample declarations
+            return False
         live = list(chain.from_iterable(self._live))
         if len(live) != len(self._seen) or not all(map(operator.is_, live, self._seen)):
             if any(_is_patched(vars(owner), before) for owner, before in self._namespaces.items()):

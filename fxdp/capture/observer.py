@@ -19,6 +19,7 @@ from fxdp.capture.blind_spots import environment_read_by, takes_nested_path
 from fxdp.capture.branches import known_outcome
 from fxdp.capture.caches import CachedCalls, NeedsCache, is_cached
 from fxdp.capture.copies import copy_ahead, is_of_a_copy
+from fxdp.capture.declared import trace_declared
 from fxdp.capture.mixed_devices import mixes_devices
 from fxdp.capture.prepared import Preparations
 from fxdp.errors import CaptureError
@@ -157,6 +158,8 @@ class TraceObserver:
             return _torch.tuple_of(self._message_values)
         if self._checks_devices and mixes_devices(call):
             self.refuse(f"{call.name} gets tensors on different devices")
+        if (result := self._declared(call)) is not None:
+            return result
         if messages.is_message(call):
             return self._defer(call)
         self.environment.update(environment_read_by(call))
@@ -190,6 +193,14 @@ class TraceObserver:
         elif call.name == "apply" and (reason := backward_code.late_reading(call)):
             self.refuse(reason)
         return rewrite_batch_norm(call)
+
+    def _declared(self, call: TracedCall) -> Variable | None:
+        batch = None if self._batch_size is None else self._batch_size.node.expr
+        try:
+            return trace_declared(call, batch, self._checks_devices)
+        except CaptureError as obstacle:
+            self.refusal = self.refusal or obstacle
+            raise
 
     def _defer(self, call: TracedCall) -> Variable:
         if reason := messages.obstacle(call):

@@ -17,6 +17,7 @@ from fxdp.capture import entry
 from fxdp.capture.batchnorm import process_group_name
 from fxdp.capture.blind_spots import ExtraGuards, refuse_mistakes
 from fxdp.capture.caches import Lookup
+from fxdp.capture.declared import Interrupted
 from fxdp.capture.failures import SwitchedOff, explain
 from fxdp.capture.messages import Message
 from fxdp.capture.observer import Needs, TraceObserver, current_observer
@@ -108,6 +109,8 @@ class Tracer:
             if self._has_run:
                 raise
             self.undo_draws()
+            if isinstance(observer.refusal, Interrupted):
+                raise Interrupted(observer.refusal.action) from None
             raise explain(error, observer) from error
         finally:
             self._arguments = {}
@@ -116,7 +119,7 @@ class Tracer:
             current_observer.reset(token)
             if observer.has_started:
                 _torch.stop_observing()
-                self.attempts += 1
+                self.attempts += not isinstance(observer.refusal, Interrupted)
         if observer.has_started:  # a trace without a tensor operation reaches no backend
             self._messages[self.latest] = observer.messages
             self._guards.add_environment(observer.environment)

@@ -9,6 +9,8 @@ from fxdp import tree
 from fxdp.checking.layers import FaultyLayer, batch_norms
 from fxdp.checking.result import Advice, Comparison
 from fxdp.checking.trial import Run, Trial
+from fxdp.declared.registry import declarations
+from fxdp.reporting import Row
 
 _SYNCHRONISE = Advice("sync_batchnorm", True, "BatchNorm uses each shard's own statistics")
 _UNSHARD = Advice("capture", "auto", "an operation across samples sees only one shard in the replica form")
@@ -45,8 +47,18 @@ def _for_graph_form(trial: Trial, actual: Run, call: int) -> Iterator[Advice]:
         yield Advice("compile", False, "the first call agrees, and Inductor compiles the later ones")
     if call > 1 and actual.replays[call - 1]:
         yield Advice("cuda_graphs", False, "the first call agrees, and later ones replay CUDA graphs")
+    assert actual.report is not None
+    declared = {own.name for own in declarations() if not own.replacement}
+    if names := sorted(declared & {name for row in actual.report.rows for name in _names_in(row)}):
+        why = f"The per_sample declaration of {' or '.join(names)} may be false: see whether that code mixes samples"
+        yield Advice("", None, why)
     why = "This form should be exact, so the fault may be in fxdp or in the machine. Run `fxdp doctor`"
     yield Advice("", None, why)
+
+
+def _names_in(row: Row) -> tuple[str, str]:
+    """The name of the declared code that ``row`` is about, if any: in a graph, or as an island."""
+    return row.found.partition(" is declared")[0].rpartition(" x ")[2], row.location
 
 
 def _for_joining(trial: Trial, actual: Run, expected: Run, outputs: list[Comparison]) -> Iterator[Advice]:

@@ -5,6 +5,7 @@ from collections import Counter
 import torch
 from torch import fx, nn
 
+from fxdp.declared.call import DeclaredCall
 from fxdp.passes.analysis import Analysis
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.program import Program, location, operator_name
@@ -20,13 +21,16 @@ def analyse_batch(program: Program) -> list[Row]:
     rows = []
     outputs = program.graph.output_node().all_input_nodes
     for node, placement in analysis.placements.items():
-        name, place = operator_name(node), location(node)
+        name = node.target.declaration.name if isinstance(node.target, DeclaredCall) else operator_name(node)
+        place = location(node)
         if (argument := program.arguments.get(node)) and argument.axis is not None:
             rows.append(Row(NAME, argument.name, f"input with the batch on axis {argument.axis}", "scattered"))
         elif argument:
             rows.append(Row(NAME, argument.name, "input without a batch axis", "goes whole to every replica"))
         elif placement.mixes:
             rows.append(Row(NAME, place, f"{name} may mix samples", "runs once, on the gathered batch"))
+        elif isinstance(node.target, DeclaredCall) and placement.where is Where.SPREAD:
+            rows.append(Row(NAME, place, f"{name} is declared per sample", "runs as it is on each shard"))
         elif placement.where is Where.REDUCED:
             rows.append(Row(NAME, place, f"{name} over the batch", "a partial result per device, then combined"))
         elif node in analysis.shard_statistics:
@@ -51,4 +55,8 @@ def _is_held_in_place(program: Program, node: fx.Node) -> bool:
         return False
     if not tensor.is_contiguous() and torch.empty_like(tensor, device="meta").stride() != tensor.stride():
         return False  # a view with gaps or repeats
+    # A declaration of fxdp's own takes tensors that belong to a weight, such as the scales of a quantized one.
+    targets = (user.target for user in node.users)
+    if tensor in program.references and any(isinstance(own, DeclaredCall) and own.declaration.fake for own in targets):
+        return True
     return isinstance(tensor, nn.Parameter) or program.references.is_registered(tensor)

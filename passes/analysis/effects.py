@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import fx, nn
 
+from fxdp.passes.analysis.facts import DeclaredOp
 from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program
 
@@ -43,10 +44,12 @@ def find_effects(program: Program) -> Effects:
     )
     # Its message gives the number of the matrix, which must be that in the whole batch.
     names_row = any(op.name == "_linalg_check_errors" for trace in traces.values() for op in trace.ops)
+    # Declared code may return other shapes than its probe did, and the call is then made again as plain Python.
+    is_probed = any(isinstance(op, DeclaredOp) and not op.call.behaviour.fake for t in traces.values() for op in t.ops)
     return Effects(
         written,
         any(trace.draws for trace in traces.values()),
         program.has_side_effects or writes_late,
-        may_raise and bool(written or program.has_side_effects or program.has_handlers or names_row),
+        is_probed or (may_raise and bool(written or program.has_side_effects or program.has_handlers or names_row)),
         bool(program.analysis.shard_statistics) or any(Meta(node).across_processes for node in traces),
     )

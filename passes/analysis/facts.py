@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fxdp import _torch
+from fxdp.declared.call import DeclaredCall
 from fxdp.runtime.kept_draws import draws
 
 Size = Any  # an int or a sympy expression
@@ -134,6 +135,37 @@ class Op:
         if "::" in self.name and self.results and any(value.requires_grad for _, value in self.operands):
             return 1, *shape(self.results[0])
         return ()
+
+
+@dataclass(eq=False)
+class DeclaredOp(Op):
+    """A call of code that is declared per sample. Its ``args`` are the operands by position, and ``op`` means nothing.
+
+    Attributes:
+        counted: Its `factors` as in the traced call, and as symbols.
+    """
+
+    call: DeclaredCall
+    counted: tuple[tuple[Size, ...], tuple[Size, ...]]
+
+    @functools.cached_property
+    def name(self) -> str:
+        return f"per_sample::{self.call.declaration.name}"
+
+    @functools.cached_property
+    def written(self) -> list[Value]:
+        return [self.args[str(position)] for position in self.call.behaviour.written]
+
+    @property
+    def draws(self) -> bool:
+        return self.call.behaviour.draws
+
+    @property
+    def needs_host(self) -> bool:
+        return not self.call.declaration.is_replayable
+
+    def factors(self, is_symbolic: bool) -> tuple[Size, ...]:
+        return self.counted[is_symbolic]
 
 
 @dataclass(eq=False)

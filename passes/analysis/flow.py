@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxdp import _torch
-from fxdp.passes.analysis.facts import Batch, Layout, Op, Trace, Value, quotient
+from fxdp.passes.analysis.facts import Batch, DeclaredOp, Layout, Op, Trace, Value, quotient
 from fxdp.passes.analysis.rules import MOVES, RESIZING, OpCall, row_index, rule_for
 
 _KEEPS_VALUES = {*MOVES.split(), "view", "_unsafe_view", "expand", "repeat", "slice", "squeeze"}
@@ -73,6 +73,8 @@ class _Flow:
 
     def step(self, op: Op) -> bool:
         """Record the states of the results. Returns false if the node cannot run per shard whatever follows."""
+        if isinstance(op, DeclaredOp):
+            return self._step_declared(op)
         before = [self.state(value) for value in op.written]
         states = self._results(op)
         self._states.update((value.key, state) for value, state in zip(op.results, states, strict=True))
@@ -82,6 +84,22 @@ class _Flow:
             return True
         # A write reaches every alias, so it must leave the target the kind of value that it was.
         return all(_same_place(state, states[0], op) for state in before)
+
+    def _step_declared(self, op: DeclaredOp) -> bool:
+        """Declared code runs per shard if exactly its declared operands are split, along the declared axes."""
+        outers = set()
+        for operand, axis in zip(op.args.values(), op.call.axes, strict=True):
+            state = self.state(operand) if isinstance(operand, Value) else None
+            if axis is not None and isinstance(state, Layout) and state.dim == axis:
+                outers.add(state.outer)
+            elif axis is not None or state is not None or self.batch.affects(operand):
+                return False
+        if len(outers) != 1:
+            return False
+        (outer,) = outers
+        for value, result in zip(op.results, op.call.new_results, strict=True):
+            self._states[value.key] = Layout(result.axis, outer)
+        return True
 
     def _results(self, op: Op) -> list[State]:
         states = [self.state(value) for _, value in op.operands]

@@ -1,14 +1,15 @@
 """Recording the ATen operators that a call runs on fake tensors."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxdp import _torch
-from fxdp.passes.analysis.facts import Op, Value, operator_family, values_in
+from fxdp.declared.call import DeclaredCall
+from fxdp.passes.analysis.facts import DeclaredOp, Op, Value, operator_family, values_in
 from fxdp.passes.analysis.rules import RESIZING, rule_for
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -76,6 +77,14 @@ class Recorder(_torch.TorchDispatchMode):
             item.device,
             item.requires_grad,
         )
+
+    def record_declared(self, call: DeclaredCall, operands: Sequence[Any]) -> tuple[Tensor, ...]:
+        """Record a call of declared code as one operator, and return its fake results."""
+        described, count = {str(position): self.describe(own) for position, own in enumerate(operands)}, len(self.ops)
+        results, factors = call.fake_results(operands), call.factors(operands)
+        counted = tuple(map(_example, factors)), tuple(self.describe(factors))
+        self.ops[count:] = [DeclaredOp(torch.ops.aten.clone.default, described, self.describe(results), call, counted)]
+        return results
 
     def take(self) -> list[Op]:
         ops, self.ops = self.ops, []

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxdp import _torch
+from fxdp.declared.call import recording
 from fxdp.devices.naming import without_cached_casts
 from fxdp.errors import CaptureError
 from fxdp.passes.analysis.facts import Trace, Value, symbols_in, values_in
@@ -65,6 +66,7 @@ class FakeRun:
             torch.inference_mode(False),  # in which composite operators would not be taken apart
             torch.set_grad_enabled(grad),
             without_cached_casts(),  # or a weight's copy would seem to come from nowhere
+            recording(self._recorder.record_declared),
         ):
             for node in placeholders:
                 self._visit_placeholder(node)
@@ -136,6 +138,7 @@ class FakeRun:
         describe = self._recorder.describe
         if node.target is apply_function:
             self._fakes[node] = call(*args, **kwargs)
+            self._recorder.take()  # any declared calls in it are about to be recorded again
             return self._look_inside_function(args, Trace(describe(self._fakes[node]), inputs), call.mode)
         with self._recorder:
             fake = call(*args, **kwargs)

@@ -132,6 +132,8 @@ PAGES_WITH_CODE = [page for page in DOCS if blocks(page, "python") and page.name
 def test_python_blocks_run(page, devices, released):
     names = {"torch": torch, "nn": nn, "fxdp": fxdp}
     for block in blocks(page, "python"):
+        if "import triton" in block:  # which needs a source file, and is run with the tests of per_sample
+            continue
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error", fxdp.FxdpWarning)

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxdp import _torch, tree
+from fxdp import _torch, libraries, tree
 from fxdp.arguments.call import PACKED, Call
 from fxdp.arguments.moving import MovedArguments, remote_tensors
+from fxdp.capture.declared import Interrupted
 from fxdp.capture.failures import CHANGE_THE_CODE, SwitchedOff, Uncaptured
 from fxdp.concurrency.interrupts import deferred_interrupt
 from fxdp.concurrency.locks import ONE_GRAPH_AT_A_TIME
+from fxdp.declared import registry
 from fxdp.devices.redirect import Redirect
 from fxdp.forms.graph.batch_axes import BatchSearch, OpenAxes, PoorSplit, other_guesses
 from fxdp.forms.graph.executable import CompiledOnly, Declined, GraphForm, OperatorFailed, Request
@@ -85,6 +87,7 @@ class Planner:
         self._traces_by_kind: Counter[Hashable] = Counter()
         self._errors: Counter[Hashable] = Counter()
         self._calls = self._attempts = 0
+        self._revision = registry.revision()
         _torch.pin_fake_cuda()
 
     @functools.cached_property
@@ -99,6 +102,7 @@ class Planner:
         """Run ``request`` in the graph form. If the plan that comes back has a ``failure``, nothing has run."""
         with ONE_GRAPH_AT_A_TIME.current:
             self._calls += 1
+            self._follow_declarations()
             kind = _kind(request)
             plan = self._hooked_failure(request, kind) or self._plans.get(kind)
             is_for_cpu = self._options.moved_from_cpu  # under a redirect, no trace could show that it needs them moved
@@ -121,6 +125,12 @@ class Planner:
         if (plan := self._plans.get(kind := _kind(request))) and plan.failure:
             del self._plans[kind]
         self._hooked.pop((kind, request.site), None)
+
+    def _follow_declarations(self) -> None:
+        """Forget what has failed, if code has been declared per sample since."""
+        libraries.load()
+        if self._revision != registry.revision():
+            self._revision, self._plans, self._hooked, self._spreads = registry.revision(), {}, {}, {}
 
     def _remember(self, request: Request, kind: Hashable, plan: Plan) -> None:
         """Keep ``plan`` for later calls.
@@ -201,6 +211,15 @@ class Planner:
         return result, replace(plan, trace=self._form.tracer.latest)
 
     def _attempt(self, request: Request, plan: Plan, may_trace: bool) -> Any:
+        """Call the graph form, and probe declared code whenever a trace has to wait for that."""
+        while True:
+            try:
+                return self._call_form(request, plan, may_trace)
+            except Interrupted as interrupted:
+                action = interrupted.action
+            action()
+
+    def _call_form(self, request: Request, plan: Plan, may_trace: bool) -> Any:
         options, call, form = self._options, request.call, self._form
         remote = self._remote_paths(request)
         traced = replace(call, open_axes=plan.open_axes, checks_devices=bool(remote) and not plan.moves_arguments)

@@ -7,6 +7,8 @@ from typing import Any, Self
 from torch import nn
 
 from fxdp import _torch
+from fxdp.declared.interception import DeclaredCalls
+from fxdp.declared.registry import Declaration
 from fxdp.runtime.copies.record import CopyRecord, ProgramRun, current_run
 
 _current: ContextVar[Any] = ContextVar("current_scope", default=None)
@@ -19,6 +21,12 @@ def _handler_of(module: nn.Module) -> Callable | None:
     return None if scope is None else scope.handler_of(module)
 
 
+def _call_declared(declaration: Declaration, plain: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    handler = getattr(_current.get(), "call_declared", None)
+    return handler(declaration, plain, args, kwargs) if handler else plain(*args, **kwargs)
+
+
+DECLARED_CALLS = DeclaredCalls(_call_declared)
 _MODULE_CALLS = _torch.ModuleCalls(_handler_of)
 _NO_CALL = object()  # within a call of fxdp the scope is set, if only to None
 _watchers: set[Callable] = set()

@@ -9,12 +9,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fxdp import _torch, tree
+from fxdp import _torch, libraries, tree
+from fxdp.declared.registry import Declaration, declaration_of
 from fxdp.forms.graph import recomputation
 from fxdp.forms.graph.batch_axes import island_call
 from fxdp.forms.graph.executable import Declined, Executable, Request, refuse_effects
 from fxdp.forms.graph.planner import Plan
-from fxdp.forms.islands.interception import InIsland
+from fxdp.forms.islands.declared import site_key, with_declared_axes
+from fxdp.forms.islands.interception import DECLARED_CALLS, InIsland
 from fxdp.forms.islands.one_device import OneDevice
 from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import FunctionCall, ModuleCall, Registry, Site
@@ -51,13 +53,17 @@ class Scope(OneDevice):
         self._redirects = self.device.type != "cpu"
         self._spreads = True
         self._occurrences: Counter[Site] = Counter()
+        self._running: list[Declaration] = []  # the declared code that the current line stands in
 
     def __enter__(self) -> Self:
         self._backward = _torch.backward_id()
+        libraries.load()
+        DECLARED_CALLS.add(self)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
+        DECLARED_CALLS.discard(self)
         self.edits.finish(self._registry.weights.invalidate)
 
     # --- Modules ---
@@ -109,6 +115,9 @@ class Scope(OneDevice):
             return func(*args, **(kwargs or {}))
         if _torch.backward_id() != self._backward:  # on torch 2.10 a backward that starts here keeps this mode
             return func(*args, **(kwargs or {}))
+        if declaration := declaration_of(func):
+            plain = lambda *args, **kwargs: self.call(func, args, kwargs)  # noqa: E731
+            return self.call_declared(declaration, plain, args, kwargs or {})
         if func not in _WATCHED:
             return (
                 super().__torch_function__(func, types, args, kwargs)
@@ -146,6 +155,20 @@ class Scope(OneDevice):
             return None
         weights = tuple(value.shape for value in args if isinstance(value, nn.Parameter))
         return self._registry.function_site((function, weights, *(arg for arg in args[:1] if isinstance(arg, str))))
+
+    def call_declared(self, declaration: Declaration, plain: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Run code that is declared per sample, as an island if it can be one. ``plain`` runs it as usual."""
+        if not self._spreads or declaration in self._running:
+            return plain(*args, **kwargs)
+        self._running.append(declaration)
+        try:
+            if declaration.replacement:
+                result = declaration.replacement(*args, **kwargs)
+                return plain(*args, **kwargs) if result is NotImplemented else result
+            site = self._registry.function_site(site_key(declaration, args, kwargs))
+            return self._call(declaration.run, site, plain, args, kwargs)
+        finally:
+            self._running.pop()
 
     # --- Both ---
 
@@ -189,9 +212,11 @@ class Scope(OneDevice):
             return self._run_packed(part, args, may_draw or is_repeat)
         assert site.planner is not None
         call = island_call(args, kwargs, self.device, part if is_module else None)
+        if declaration := declaration_of(part):
+            call = with_declared_axes(call, declaration)
         request = Request(_callee(part), call, is_island=True, site=site)
         request.weights, request.spreader = self._registry.weights, self._registry.spreader
-        request.stores_arguments = not is_module and any(part is function for function in HEAVY_FUNCTIONS)
+        request.stores_arguments = declaration is not None or any(part is function for function in HEAVY_FUNCTIONS)
         if is_graphed:
             request.graphs = self._registry.graphs_of(site, occurrence, torch.is_grad_enabled())
         if is_repeat:

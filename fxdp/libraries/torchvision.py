@@ -1,0 +1,22 @@
+"""torchvision: deformable convolution."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdp.declared.registry import declare
+
+
+def _multiply_adds(input: Tensor, weight: Tensor, offset: Tensor, *_: Any) -> int:
+    return offset.shape[0] * math.prod(offset.shape[2:]) * weight.numel()
+
+
+if hasattr(torch.ops.torchvision, "deform_conv2d"):  # torchvision can be built without its operators
+    declare(
+        torch.ops.torchvision.deform_conv2d,
+        {"input": 0, "offset": 0, "mask": 0},
+        multiply_adds=_multiply_adds,
+        is_replayable=True,
+    )
