@@ -5,11 +5,10 @@ from typing import Any
 import torch
 
 from fxdp._torch.graph import OpOverload
-from fxdp._torch.names import declare, declare_attributes, find
+from fxdp._torch.names import declare, find
 
 OpOverloadPacket: Any = find("torch._ops.OpOverloadPacket")
 declare("torch._dynamo.guards.GuardBuilder.ID_MATCH torch._dynamo.guards.install_guard")
-declare_attributes("torch.library.CustomOpDef", "_opoverload")
 
 
 def operator_overloads(value: Any) -> list[Any] | None:
