@@ -5,16 +5,17 @@ from typing import Any
 import torch
 
 from fxdp._torch.graph import OpOverload
-from fxdp._torch.names import declare, find
+from fxdp._torch.names import declare, declare_attributes, find
 
 OpOverloadPacket: Any = find("torch._ops.OpOverloadPacket")
 declare("torch._dynamo.guards.GuardBuilder.ID_MATCH torch._dynamo.guards.install_guard")
+declare_attributes("torch.library.CustomOpDef", "_name _namespace")
 
 
 def operator_overloads(value: Any) -> list[Any] | None:
     """The overloads that ``value`` stands for, or ``None`` if it is no operator."""
     if isinstance(value, torch.library.CustomOpDef):
-        return [value._opoverload]
+        return [getattr(getattr(torch.ops, value._namespace), value._name).default]
     if isinstance(value, OpOverloadPacket):
         return [getattr(value, name) for name in value.overloads()]
     return [value] if isinstance(value, OpOverload) else None
