@@ -57,6 +57,7 @@ _SETTINGS = {
     "skip_fwd_side_effects_in_bwd_under_checkpoint": False,  # one device repeats them in backward
     "allow_unspec_int_on_nn_module": True,  # a counter must not cost a trace per call
     "allow_rnn": True,
+    "run_gc_after_compile": False,  # too early: what is still in use then would age, and outlive fxdp's collection
     "recompile_limit": 128,  # twice as many traces as a `Tracer` keeps
 }
 declare(" ".join(f"torch._dynamo.config.{name}" for name in _SETTINGS))

@@ -22,6 +22,7 @@ from fxdp.capture.copies import copy_ahead, is_of_a_copy
 from fxdp.capture.declared import trace_declared
 from fxdp.capture.mixed_devices import mixes_devices
 from fxdp.capture.prepared import Preparations
+from fxdp.capture.garbage import TRACE_GARBAGE
 from fxdp.errors import CaptureError
 from fxdp.passes.program import is_users
 from fxdp.passes.rewrite.criterion import CRITERION_FRAME
@@ -89,6 +90,7 @@ class TraceObserver:
     def start(self) -> str:
         """Begin to observe a trace. Dynamo may start over, so this resets all findings."""
         self.draws = _torch.start_protecting_generators()
+        TRACE_GARBAGE.note_trace()
         if self.name is None:
             self.refusal = CaptureError("it keeps needing new traces, as a value or a list that it reads changes")
             raise self.refusal

@@ -19,6 +19,7 @@ from fxdp.capture.blind_spots import ExtraGuards, refuse_mistakes
 from fxdp.capture.caches import Lookup
 from fxdp.capture.declared import Interrupted
 from fxdp.capture.failures import SwitchedOff, explain
+from fxdp.capture.garbage import TRACE_GARBAGE
 from fxdp.capture.messages import Message
 from fxdp.capture.observer import Needs, TraceObserver, current_observer
 from fxdp.capture.prepared import Preparations, Prepared
@@ -153,6 +154,7 @@ class Tracer:
         for lookup in variant.lookups:
             lookup.require_current(self._arguments, self._namespace)
         self._has_run = True
+        TRACE_GARBAGE.resume_unless_traced()
         with _torch.without_torch_function():
             return variant.run(*inputs)
 

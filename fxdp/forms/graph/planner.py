@@ -15,6 +15,7 @@ from fxdp.arguments.call import PACKED, Call
 from fxdp.arguments.moving import MovedArguments, remote_tensors
 from fxdp.capture.declared import Interrupted
 from fxdp.capture.failures import CHANGE_THE_CODE, SwitchedOff, Uncaptured
+from fxdp.capture.garbage import TRACE_GARBAGE, without_frames
 from fxdp.concurrency.interrupts import deferred_interrupt
 from fxdp.concurrency.locks import ONE_GRAPH_AT_A_TIME
 from fxdp.declared import registry
@@ -113,11 +114,12 @@ class Planner:
                 return None, replace(plan, failure="this batch size needs a graph of its own", runs_once=True)
             if len(self._plans) + len(self._hooked) >= _MOST_PLANS:
                 self._plans, self._hooked = {}, {}
-            return self._search(request, kind, plan)
+            with TRACE_GARBAGE:
+                return self._search(request, kind, plan)
 
     def repeat(self, request: Request, plan: Plan) -> Any:
         """Run ``request`` by the very trace of an earlier call."""
-        with ONE_GRAPH_AT_A_TIME.current:
+        with ONE_GRAPH_AT_A_TIME.current, TRACE_GARBAGE:
             return self._attempt(request, plan, may_trace=True)
 
     def forget(self, request: Request) -> None:
@@ -201,7 +203,7 @@ class Planner:
             self._errors[kind] += 1
             undone = replace(plan, failure=str(failed))
             plan = undone if self._errors[kind] >= _MOST_HANDLED_ERRORS and self._falls_back else plan
-            return None, replace(undone, runs_once=True, error=failed.__cause__)
+            return None, replace(undone, runs_once=True, error=without_frames(failed.__cause__))
         finally:
             if search.accepted is not None:
                 self._plans[kind], self._spreads[kind] = plan, search.accepted
