@@ -2,12 +2,16 @@
 
 import io
 import logging
+import re
 import sys
 import threading
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch import nn
 
+import fxdp
 from fxdp import progress
 from fxdp.progress import Activity
 
@@ -100,3 +104,33 @@ def test_a_notebook_gets_one_output_that_is_emptied(monkeypatch):
         assert outputs[0]["text/plain"].startswith("fxdp: tracing Net (")
     wait_for_drawing_to_end()
     assert outputs == [{"text/plain": ""}]
+
+
+class Opened(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def encode(self, x):
+        return self.layer(x if x.sum() > 0 else -x)
+
+
+def test_each_trace_is_logged_and_a_call_that_needs_none_is_not(devices, caplog):
+    net, x = fxdp.parallelize(Opened(), devices), torch.randn(7, 4).to(devices[0])
+    with caplog.at_level(logging.INFO, "fxdp"):
+        net.run("encode", x), net.run("encode", x)
+    messages = [re.sub(r"[\d.]+ s\b", "1 s", record.getMessage()) for record in caplog.records if record.name == "fxdp"]
+    assert messages == [
+        "started tracing Opened.encode",
+        f"gave up tracing Opened.encode after 1 s: {fxdp.report(net).reason}",
+        "started tracing Linear",
+        "finished tracing Linear in 1 s",
+    ]
+
+
+def test_the_line_is_gone_before_the_model_prints(devices, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    model, seen = nn.Linear(4, 4), []
+    model.register_forward_hook(lambda *_: print(seen.append(terminal.visible())))
+    fxdp.parallelize(model, devices)(torch.randn(7, 4).to(devices[0]))
+    assert seen == [""] and "fxdp: tracing Linear" in terminal.getvalue() and terminal.visible() == ""

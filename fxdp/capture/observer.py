@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
@@ -22,7 +23,6 @@ from fxdp.capture.copies import copy_ahead, is_of_a_copy
 from fxdp.capture.declared import trace_declared
 from fxdp.capture.mixed_devices import mixes_devices
 from fxdp.capture.prepared import Preparations
-from fxdp.capture.garbage import TRACE_GARBAGE
 from fxdp.errors import CaptureError
 from fxdp.passes.program import is_users
 from fxdp.passes.rewrite.criterion import CRITERION_FRAME
@@ -68,6 +68,7 @@ class TraceObserver:
         checks_devices: End the trace at an operator whose operands lie on different devices.
 
     Attributes:
+        on_start: Called whenever Dynamo begins to trace, or starts over.
         has_started: Whether Dynamo began to trace.
         refusal: Why fxdp ended the trace.
         failed_call: The name of the innermost call in the user's code that an error left.
@@ -83,6 +84,7 @@ class TraceObserver:
     def __init__(self, name: str | None, needs: Needs, preparations: Preparations, checks_devices: bool) -> None:
         self._preparations, self._checks_devices = preparations, checks_devices
         self.name, self._needs = name, needs
+        self.on_start: Callable[[], None] = lambda: None
         self.has_started = False
         self.refusal: CaptureError | None = None
         self.failed_call, self.calls_native_code, self.is_in_model = "", False, False
@@ -90,7 +92,7 @@ class TraceObserver:
     def start(self) -> str:
         """Begin to observe a trace. Dynamo may start over, so this resets all findings."""
         self.draws = _torch.start_protecting_generators()
-        TRACE_GARBAGE.note_trace()
+        self.on_start()
         if self.name is None:
             self.refusal = CaptureError("it keeps needing new traces, as a value or a list that it reads changes")
             raise self.refusal

@@ -1,5 +1,6 @@
 """Dynamo, set up so that its guards can be trusted and nothing of the user's own ``torch.compile`` is touched."""
 
+import functools
 import itertools
 import random
 import types
@@ -24,6 +25,8 @@ from fxdp.capture.messages import Message
 from fxdp.capture.observer import Needs, TraceObserver, current_observer
 from fxdp.capture.prepared import Preparations, Prepared
 from fxdp.devices.redirect import Redirect
+from fxdp.model.naming import display_name
+from fxdp.progress import Activity
 from fxdp.runtime.lazy.tensor import LazyTensor
 
 # Turns a captured graph and its example inputs into the function that runs in its place.
@@ -67,6 +70,7 @@ class Tracer:
         self._messages: dict[str, list[Message]] = {}  # by trace
         self._preparations, self._guards = Preparations(), ExtraGuards()
         self._has_run = False
+        self._activity: Activity | None = None
         self._arguments: dict[str, Any] = {}  # of the call in progress
         self._draws: list[_torch.Draw] = []
         # Dynamo keeps its cache, its limit and its memory of which sizes vary per code object.
@@ -96,6 +100,7 @@ class Tracer:
         target = None if criterion is None else call.target
         name = f"trace_{self.attempts}" if self.may_trace else None
         observer = TraceObserver(name, self._needs, self._preparations, call.checks_devices)
+        observer.on_start = functools.partial(self._note_start, model)
         given = batch, hooks, skipped, Prepared(), model, call.args, call.kwargs, criterion, target, keep
         self._arguments = dict(zip(self._code.co_varnames, given, strict=False))
         self._preparations.fill(self._arguments, self._namespace)
@@ -111,9 +116,11 @@ class Tracer:
                 raise
             self.undo_draws()
             if isinstance(observer.refusal, Interrupted):
+                self._note_end("it will start over")
                 raise Interrupted(observer.refusal.action) from None
-            raise explain(error, observer) from error
+            raise self._note_failure(explain(error, observer)) from error
         finally:
+            self._note_end()
             self._arguments = {}
             restore()
             _torch.stop_protecting_generators()
@@ -127,6 +134,21 @@ class Tracer:
         for message, arguments in zip(self._messages.get(self.latest, ()), values, strict=False):
             message.emit(*arguments)
         return result
+
+    def _note_start(self, model: Any) -> None:
+        TRACE_GARBAGE.note_trace()
+        if self._activity is None:
+            self._activity = Activity(f"tracing {display_name(model)}")
+            self._activity.start()
+
+    def _note_end(self, failure: str | None = None) -> None:
+        if self._activity is not None:
+            activity, self._activity = self._activity, None
+            activity.stop(failure)
+
+    def _note_failure(self, failure: Exception) -> Exception:
+        self._note_end(str(failure))
+        return failure
 
     def undo_draws(self) -> None:
         """Take back the latest call's draws from Python's ``random``, so that the call can be made again."""
@@ -154,6 +176,7 @@ class Tracer:
         for lookup in variant.lookups:
             lookup.require_current(self._arguments, self._namespace)
         self._has_run = True
+        self._note_end()
         TRACE_GARBAGE.resume_unless_traced()
         with _torch.without_torch_function():
             return variant.run(*inputs)
