@@ -37,6 +37,7 @@ from fxdp.model.method import Method, follow, require_method
 from fxdp.options import Options
 from fxdp.passes.analysis.work import LITTLE_SPREAD
 from fxdp.reporting import Report, Row
+from fxdp.reporting.advice import NO_CALL
 from fxdp.reporting.outcome import Outcome, Warnings
 from fxdp.resources import Resources
 from fxdp.runtime.blame import add_note
@@ -101,12 +102,25 @@ class Dispatcher:
             outcome = replace(outcome, rows=lambda: [row, *rows()])
         self._resources.outcome = outcome
 
+    def _count(self, outcome: Outcome) -> None:
+        self._resources.count_call(outcome.form, outcome.reason)
+
+    def count_call_elsewhere(self, device: torch.device) -> None:
+        """Count a call that bypasses the dispatcher, because the model has been moved to ``device``."""
+        self._resources.count_call("single", f"the model is on {device}")
+
+    def renewed(self) -> "Dispatcher":
+        """A dispatcher for the same run that has no programs yet, and holds nothing on any device."""
+        other = Dispatcher(self.model, self.options)
+        other._resources.call_log = self._resources.call_log
+        return other
+
     def _unused_replica_form(self, reason: str) -> Outcome:
         return self._replica_form.outcome(reason, len(self.options.devices), self.options.criterion is not None)
 
     @property
     def _latest(self) -> Outcome:
-        return self._resources.outcome or self._unused_replica_form("no batch has been split yet")
+        return self._resources.outcome or self._unused_replica_form(NO_CALL)
 
     @property
     def program(self) -> fx.GraphModule:
@@ -143,6 +157,7 @@ class Dispatcher:
                 if self._method and isinstance(error, FxdpError):
                     error.add_note(self._where_options_go)
                 raise
+            self._count(self._latest)
         if self.options.output_device == self._home:
             return result
         return tree.map_leaves(self._to_output_device, result)
@@ -163,14 +178,17 @@ class Dispatcher:
                 reason = str(error)
             if request and reason is None:
                 self._show(request.outcome or self._latest)
+                self._count(self._latest)
                 return outputs
             self._show(self._replica_form.outcome(str(reason), len(shards), False))
             try:
-                return self._replica_form.run_shards(split, shards)
+                outputs = self._replica_form.run_shards(split, shards)
             except Exception:
                 if request:
                     self._planner.forget(request)  # the fault may lie in this batch alone
                 raise
+            self._count(self._latest)
+            return outputs
 
     def _to_output_device(self, leaf: Any) -> Any:
         is_movable = isinstance(leaf, (Tensor, nn.utils.rnn.PackedSequence))
@@ -359,8 +377,11 @@ class Dispatcher:
                 result = (scope.handler_of(part) or part)(*args, **kwargs)
             if (branches := self._branches) is not None:
                 branches.append(scope.record)
-            elif scope.record.islands or self._resources.outcome is None:
-                self._show(self._islands_outcome(scope.record, "another method called a part of the model"))
+                return result
+            outcome = self._islands_outcome(scope.record, "another method called a part of the model")
+            if scope.record.islands or self._resources.outcome is None:
+                self._show(outcome)
+            self._count(outcome)
         return result
 
     def has_work(self, part: nn.Module, kwargs: dict[str, Any]) -> bool:
@@ -370,6 +391,7 @@ class Dispatcher:
         if not is_short_step(part, kwargs, self._islands):
             return True
         self._show(self._islands_outcome(Record(), SHORT_STEPS))
+        self._count(self._latest)
         return False
 
     def _islands_outcome(self, record: Record, reason: str) -> Outcome:

@@ -91,6 +91,8 @@ class InPlace(_torch.Attachment):
                     f"The model has moved to {device} and runs there alone, as its first device is {home}. Move it "
                     f"back, or call fxdp.parallelize_ again with {device} first.",
                 )
+        if module is self.net.module:
+            self.net._dispatcher.count_call_elsewhere(device)
         return False
 
 

@@ -59,11 +59,13 @@ class ParallelModule(fx.GraphModule):
         return self._dispatcher.call(args, kwargs)
 
     def _stays_on_the_cpu(self, args: tuple, kwargs: dict[str, Any]) -> bool:
-        """Whether the model has been moved to the CPU, and the batch is there too."""
+        """Whether the model has been moved to the CPU, and the batch is there too. Such a call is counted."""
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self._stays_on_the_cpu)(args, kwargs)
         is_there = other_device(self.module, self._dispatcher.options.devices[0]) == CPU
-        return is_there and all(tensor.is_cpu for tensor in tree.tensors((args, kwargs)))
+        if stays := is_there and all(tensor.is_cpu for tensor in tree.tensors((args, kwargs))):
+            self._dispatcher.count_call_elsewhere(CPU)
+        return stays
 
     def _call_on_the_cpu(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         options = self._dispatcher.options
@@ -76,7 +78,7 @@ class ParallelModule(fx.GraphModule):
 
     def _free_devices(self) -> None:
         """Drop the programs, with the copies of the weights and the CUDA graphs that they hold."""
-        vars(self)["_dispatcher"] = Dispatcher(self.module, self._dispatcher.options)
+        vars(self)["_dispatcher"] = self._dispatcher.renewed()
 
     def run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call another method of the model in parallel, as in ``net.run("encode", x)``.

@@ -53,7 +53,7 @@ class Activity:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
-        self.stop(kind and kind.__name__)
+        self.stop(None if kind is None else kind.__name__)
 
 
 class _Line(Protocol):

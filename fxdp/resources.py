@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -13,7 +14,9 @@ from fxdp.devices import transport
 from fxdp.errors import FxdpError
 from fxdp.forms.replica.launch import Replicas
 from fxdp.generation.decoder import Decoder
-from fxdp.reporting import Report
+from fxdp.reporting import Form, Report
+from fxdp.reporting.advice import advise
+from fxdp.reporting.calls import CallLog, Calls
 from fxdp.reporting.outcome import Outcome
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.weights.store import WeightStore
@@ -26,6 +29,7 @@ class Resources:
 
     Attributes:
         outcome: The program that served the latest call of any method.
+        call_log: The forms of all calls so far.
     """
 
     def __init__(
@@ -39,6 +43,7 @@ class Resources:
         self.decoder = Decoder(devices[0], max_graph_bytes)
         self._lock = ForkSafeLock()
         self.outcome: Outcome | None = None
+        self.call_log = CallLog()
         self._names = tuple(map(str, devices))
 
     @property
@@ -51,7 +56,15 @@ class Resources:
             )
         return self._lock.current
 
+    def count_call(self, form: Form, reason: str) -> None:
+        """Count a call that has returned. A checkpoint that repeats one in backward makes no new call."""
+        if not _torch.is_in_backward():
+            self.call_log.add(form, reason)
+
     def report(self, outcome: Outcome, traces: int) -> Report:
         with self.lock:
             counts = traces, self.graphs.replays + self.decoder.replays, self.graphs.bytes
-            return Report(tuple(outcome.rows()), outcome.form, outcome.reason, self._names, outcome.spread, *counts)
+            spread = None if outcome.uncounted else outcome.spread  # a figure would hide the uncounted work
+            report = Report(tuple(outcome.rows()), outcome.form, outcome.reason, self._names, spread, *counts)
+            report = replace(report, calls=Calls(self.call_log.calls), uncounted=outcome.uncounted)
+            return replace(report, advice=advise(report, self.call_log.usual_obstacle))

@@ -14,6 +14,7 @@ from fxdp.costs import CostModel, cost_model
 from fxdp.model.references import References
 from fxdp.passes.meta import Meta, inherit
 from fxdp.reporting import Row
+from fxdp.reporting.paths import short_path
 from fxdp.runtime.launch.inductor import CompiledBody
 
 if TYPE_CHECKING:
@@ -122,7 +123,7 @@ def is_users(path: str) -> bool:
 def user_line(stack_trace: str) -> str | None:
     """The innermost line of a formatted stack that lies outside torch and fxdp, as ``file:line``."""
     lines = [(path, line) for path, line, _ in _FRAME.findall(stack_trace) if is_users(path)]
-    return f"{os.path.basename(lines[-1][0])}:{lines[-1][1]}" if lines else None
+    return f"{short_path(lines[-1][0])}:{lines[-1][1]}" if lines else None
 
 
 def location(node: fx.Node) -> str:

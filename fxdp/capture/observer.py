@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -26,6 +25,7 @@ from fxdp.capture.prepared import Preparations
 from fxdp.errors import CaptureError
 from fxdp.passes.program import is_users
 from fxdp.passes.rewrite.criterion import CRITERION_FRAME
+from fxdp.reporting.paths import short_path
 from fxdp.runtime.modes import as_leaf
 from fxdp.runtime.ops import recurrent
 
@@ -117,7 +117,7 @@ class TraceObserver:
             self.refusal = FixedBatchSize(int(rows), self._line)
             raise self.refusal
         if is_users(filename):
-            self._line = f"{os.path.basename(filename)}:{line}"
+            self._line = f"{short_path(filename)}:{line}"
             self.has_handlers |= has_handler
             self._stores += opname in _STORES
             if self._reentrant_depth and opname.startswith("LOAD_") and argument in _GRADIENT_STATE:

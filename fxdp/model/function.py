@@ -78,7 +78,7 @@ def reached_modules(function: Callable, arguments: Mapping[str, Any]) -> dict[st
             continue
         seen[id(value)] = value
         if is_a(value, nn.Module):
-            found[name if name not in found else f"{name} ({len(found) + 1})"] = value
+            found[name if name not in found else f"{name} ({len(found) + 1})"] = cast(nn.Module, value)
         elif depth < _DEEPEST:
             if is_a(value, types.FunctionType):
                 attributes.update(_names(value.__code__)[1])

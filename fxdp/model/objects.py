@@ -13,7 +13,7 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +56,8 @@ def is_opaque(value: Any) -> bool:
         return not is_a(value.__self__, (Tensor, *CONTAINERS))
     if is_a(value, weakref.ref):
         return not is_a(value(), nn.Module)
-    return not is_a(value, types.CellType) and not _is_plain_class(type(value))
+    kind: type = type(value)
+    return kind is not types.CellType and not _is_plain_class(kind)
 
 
 def size_of(container: Any) -> int:
@@ -117,7 +118,9 @@ def slots(kind: Any) -> tuple[str, ...]:
 
 
 def is_holder(value: Any) -> bool:
-    return is_a(value, (*CONTAINERS, types.CellType)) or (not is_composite(value) and bool(slots(type(value))))
+    return is_a(value, (*CONTAINERS, types.CellType)) or (
+        not is_composite(value) and bool(slots(cast(type, type(value))))
+    )
 
 
 def is_composite(value: Any) -> bool:
@@ -136,7 +139,7 @@ def entries(holder: Any) -> dict[Any, Any]:
         return dict(_base(holder).items(holder))
     if is_a(holder, CONTAINERS):
         return dict(enumerate(_base(holder).__iter__(holder)))
-    names = ("cell_contents",) if is_a(holder, types.CellType) else slots(type(holder))
+    names = ("cell_contents",) if is_a(holder, types.CellType) else slots(cast(type, type(holder)))
     found = {}
     for name in names:
         try:

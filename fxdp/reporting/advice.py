@@ -52,8 +52,8 @@ def advise(report: "Report", usual_obstacle: str | None) -> str:
     if report.uncounted:
         return f"if {report.uncounted[0]} treats samples apart, declare that with fxdp.per_sample"
     if usual_obstacle and report.form != "single":
-        change = _look_up(_FOR_ONE_DEVICE, usual_obstacle) or "remove the cause"
-        return f"{change}. Most calls ran on one device: {usual_obstacle}"
+        usual_change = _look_up(_FOR_ONE_DEVICE, usual_obstacle) or "remove the cause"
+        return f"{usual_change}. Most calls ran on one device: {usual_obstacle}"
     if report.form == "single" and 2 * report.calls["single"] < sum(report.calls.values()):
         return "nothing for this call, as most calls were spread"
     if report.form == "replica":

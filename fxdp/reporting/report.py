@@ -138,7 +138,7 @@ class Report:
         program = where.get(self.form, f"{self.form} form on {', '.join(self.devices)}: ") + self.reason
         lines = [
             ("Spread", self._spread_in_words()),
-            ("Calls", self._calls_in_words() if self.model is None else ""),  # the command's calls are not the user's
+            ("Calls", self._calls_in_words()),
             ("Program", "" if self.reason == NO_CALL else program),
             ("To change", self.advice),
         ]

@@ -7,6 +7,7 @@ from torch import fx, nn
 
 from fxdp.declared.call import DeclaredCall
 from fxdp.passes.analysis import Analysis
+from fxdp.passes.analysis.bottleneck import find_bottleneck
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.program import Program, location, operator_name
 from fxdp.reporting import Row
@@ -39,6 +40,10 @@ def analyse_batch(program: Program) -> list[Row]:
         if node in analysis.gathered and node in outputs:
             done = "gathered, and scattered again where needed, so that gradients pass through it"
             rows.append(Row(NAME, place, f"{name} is kept or returned, and used further", done))
+    if bottleneck := find_bottleneck(analysis):
+        node, share = bottleneck
+        done = f"keeps {share:.0%} of the multiply-adds on the first device"
+        rows.append(Row(NAME, location(node), f"{operator_name(node)} is not split by sample", done))
     counts = Counter(analysis.where(node) for node, trace in analysis.traces.items() if trace.ops)
     found = (
         f"{counts[Where.SPREAD]} per-sample, {counts[Where.SHARED]} shared and {counts[Where.ONCE]} other operations"

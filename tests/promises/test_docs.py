@@ -89,6 +89,7 @@ def test_the_readmes_script_uses_every_device(count, tmp_path, monkeypatch, caps
         exec(blocks(README, "python")[0], names := {})
         output = capsys.readouterr().out
         assert set(virtual.products) == set(range(count)) and str(fxdp.report(names["net"])) in output
+    assert count == 1 or blocks(README, "text")[0] in output
     assert_trained_and_saved(output, tmp_path)
 
 

@@ -47,11 +47,12 @@ def test_virtual_devices_run_the_graph_as_it_is(devices, compiled):
     assert not compiled
 
 
-def test_one_compilation_serves_a_devices_replicas(compiling_devices, compiled):
+def test_one_compilation_serves_a_devices_replicas(compiling_devices, compiled, caplog):
+    caplog.set_level("INFO", "fxdp")
     build = model_of(lambda self, x: self.norm(self.a(x).tanh()).tanh(), norm=lambda _: nn.BatchNorm1d(4))
     assert_trains_like_one_device(build, compiling_devices, rows=(12, 12, 12, 9, 12), compile=True, tolerance=1e-3)
     assert len(compiled) == 2 * len(set(compiling_devices))  # the stages before and after the BatchNorm
-    assert all(compiled)
+    assert all(compiled) and caplog.text.count("finished compiling kernels") == len(compiled)
 
 
 def two_heads(self, x):

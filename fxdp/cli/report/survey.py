@@ -23,6 +23,7 @@ from fxdp.model.references import References
 from fxdp.passes.normalize.lower_attributes import NAME as ATTRIBUTES
 from fxdp.passes.normalize.lower_bound_methods import NAME as BOUND_METHODS
 from fxdp.reporting import Report, Verdict
+from fxdp.reporting.calls import Calls
 from fxdp.reporting.rows import fold
 from fxdp.runtime.launch.stage import JointBlock, Replica
 from fxdp.runtime.modes import Checkpointed
@@ -61,6 +62,7 @@ def survey(target: Target, devices: Sequence[torch.device], options: argparse.Na
         # Only these rows come from looking at the model; the others depend on the form.
         rows = tuple(row for row in report.rows if row.pass_name in (ATTRIBUTES, BOUND_METHODS))
         report = replace(report, rows=rows, form=None, reason="none was made" if target.has_inputs else _NO_INPUTS)
+    report = replace(report, calls=Calls(), advice=report.advice if report.form and not error else "")
     return Survey(replace(report, model=target.label, inputs=target.inputs_note, stock=stock, fxdp=ours), net, error)
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from fxdp import _torch, tree
 from fxdp.capture.batchnorm import process_group_name
 from fxdp.forms.graph.planner import Plan, Planner
+from fxdp.model.naming import display_name
 from fxdp.options import Options
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.lazy.memory import Spreader
@@ -42,6 +43,10 @@ class FunctionCall(nn.Module):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.held[0](*args, **kwargs)
+
+
+display_name.register(ModuleCall, lambda call: display_name(call.inner))
+display_name.register(FunctionCall, lambda call: display_name(call.held[0]))
 
 
 @dataclass(eq=False)

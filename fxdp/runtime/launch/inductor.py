@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from fxdp import _torch
 from fxdp.costs import cost_model
 from fxdp.errors import FxdpWarning
+from fxdp.progress import Activity
 from fxdp.runtime.history import Grads, is_differentiable
 from fxdp.runtime.launch.compiled_call import CompiledCall
 
@@ -78,7 +79,8 @@ class CompiledBody:
 
     def _compile(self, key: tuple, module: fx.GraphModule, tensors: list[Tensor]) -> None:
         try:
-            self._compiled[key] = _torch.inductor_compile(module, tensors)
+            with Activity(f"compiling kernels for {self.device} with Inductor"):
+                self._compiled[key] = _torch.inductor_compile(module, tensors)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # such as no C++ compiler, no Triton, or bf16 on a GPU that lacks it
