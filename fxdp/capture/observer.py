@@ -199,9 +199,10 @@ class TraceObserver:
         return rewrite_batch_norm(call)
 
     def _declared(self, call: TracedCall) -> Variable | None:
-        batch = None if self._batch_size is None else self._batch_size.node.expr
+        if self._batch_size is None:  # this graph will not be split
+            return None
         try:
-            return trace_declared(call, batch, self._checks_devices)
+            return trace_declared(call, self._batch_size.node.expr, self._checks_devices)
         except CaptureError as obstacle:
             self.refusal = self.refusal or obstacle
             raise

@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 
 # For each module here, the module of the library that it waits for.
-_WAITING: dict[str, str] = {"torchvision": "torchvision.ops"}
+_WAITING: dict[str, str] = {"bitsandbytes": "bitsandbytes.nn", "torchvision": "torchvision.ops"}
 
 
 def load() -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import fx, nn
 
 from fxdp.declared.call import DeclaredCall
+from fxdp.devices.subclasses import has_own_class
 from fxdp.passes.analysis import Analysis
 from fxdp.passes.analysis.bottleneck import find_bottleneck
 from fxdp.passes.analysis.placement import Where
@@ -56,7 +57,8 @@ def _is_held_in_place(program: Program, node: fx.Node) -> bool:
     tensor, analysis = program.examples[node], program.analysis
     if analysis.traces[node].result.storage in analysis.written:
         return True
-    if not is_plain(tensor) or tensor.device.type != program.devices[0].type:
+    is_quantized = has_own_class(tensor) and not tensor.requires_grad  # the trace has inlined what its class does
+    if not (is_plain(tensor) or is_quantized) or tensor.device.type != program.devices[0].type:
         return False
     if not tensor.is_contiguous() and torch.empty_like(tensor, device="meta").stride() != tensor.stride():
         return False  # a view with gaps or repeats
