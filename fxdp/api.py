@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from torch import nn
 
-from fxdp import in_place
+from fxdp import _torch, in_place
 from fxdp.compat.parallel import DataParallel
 from fxdp.devices.naming import DeviceLike, resolve_device, resolve_devices
 from fxdp.errors import FxdpError
@@ -164,7 +164,8 @@ def parallelize_(model: _Model, devices: Sequence[DeviceLike] | None = None, **o
     """Spread the calls of ``model`` itself over ``devices``, and those of its parts from its other methods.
 
     The model keeps its class, signature, ``state_dict`` and methods, and its copies and pickles are plain models.
-    It moves to the first device. While it is anywhere else, it runs there alone.
+    It moves to the first device. While it is anywhere else, it runs there alone. A ``torch.compile`` around
+    it, whether added before or afterwards, means ``compile=True``.
 
     Args:
         options: Those of `parallelize`, but for ``criterion``.
@@ -176,7 +177,7 @@ def parallelize_(model: _Model, devices: Sequence[DeviceLike] | None = None, **o
         FxdpError: An option is wrong. The model is left as it was.
     """
     require_module(model, "parallelize_")
-    if unwrap(model)[0] is not model:
+    if unwrap(model)[1] is not None:
         raise FxdpError(f"parallelize_ was given a {type(model).__name__}. Pass the model inside it, and call that.")
     if options.get("criterion") is not None:
         raise FxdpError(
@@ -194,7 +195,7 @@ def release(model: _Model) -> _Model:
             f"release needs a model that was given to fxdp.parallelize_, not a {type(model).__name__}. "
             "What fxdp.parallelize returned frees its devices when it is deleted."
         )
-    in_place.remove(model)
+    in_place.remove(_inside_compile(model))
     return model
 
 
@@ -208,8 +209,12 @@ def as_call_of_net(subject: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[A
 
 
 def _net_of(subject: Any) -> Any:
-    net = in_place.net_of(subject) if isinstance(subject, nn.Module) else None
+    net = in_place.net_of(_inside_compile(subject)) if isinstance(subject, nn.Module) else None
     return subject if net is None else net
+
+
+def _inside_compile(model: nn.Module) -> nn.Module:
+    return model if (original := _torch.compiled_original(model)) is None else _inside_compile(original)
 
 
 def require_module(model: Any, function: str) -> None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fxdp import in_place
+from fxdp.model.exporting import is_exporting
 from fxdp.model.function import Function, leads_to_modules, named_arguments, reached_modules
 from fxdp.module import ParallelModule
 from fxdp.reporting import Report, Row
@@ -39,6 +40,8 @@ class ParallelFunction:
                 pass
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_exporting():
+            return self._model.forward(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile must not trace fxdp
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         with self.net._dispatcher._resources.lock, self.reaching(args, kwargs):

@@ -18,6 +18,7 @@ from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.forms.graph import recomputation
 from fxdp.forms.islands.interception import OutsideScope, stop_watching, watch_calls
+from fxdp.model.exporting import is_exporting
 from fxdp.model.location import other_device
 from fxdp.module import ParallelModule
 from fxdp.reporting.outcome import Warnings
@@ -56,9 +57,11 @@ class InPlace(_torch.Attachment):
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Runs in place of the ``__call__`` of the model or of one of its parts."""
-        dispatcher, is_model = self.net._dispatcher, module is self.net.module
         if not self._spreads(module, (*args, *kwargs.values())):
             return _call_plainly(module, args, kwargs)
+        if _torch.is_compiled(self.compiled):  # after ``model.compile()``
+            self.net._start_compiling()
+        dispatcher, is_model = self.net._dispatcher, module is self.net.module
         # Within a method such as ``generate`` the model is one part among others, and is spread only if that pays.
         is_whole = is_model and (dispatcher.options.capture != "auto" or not _is_called_by_own_method(module))
         if _torch.is_in_backward():  # a checkpoint runs its block again, which must go as it went in forward
@@ -74,9 +77,28 @@ class InPlace(_torch.Attachment):
             return dispatcher.call_part(module, args, kwargs)
         return _call_plainly(module, args, kwargs)
 
+    def handler_of_compiled(self, wrapper: nn.Module, original: nn.Module) -> Callable | None:
+        """What runs in place of a ``torch.compile`` around ``original``, if that would keep the model on one device.
+
+        Dynamo follows a module's ``forward`` without calling the module, so fxdp would never see the call.
+        """
+        devices, model = self.net._dispatcher.options.devices, self.net.module
+        holds_model = any(module is model for module in original.modules())
+        if len(devices) < 2 or not (holds_model or self.has_part(original)) or other_device(model, devices[0]):
+            return None
+        if (handler := _torch.call_past_compile(wrapper)) is None:
+            self._warnings.once(
+                "compiled",
+                f"The compiled {type(original).__name__} runs on one device, because its forward has been replaced, "
+                "as accelerator.prepare does. Call torch.compile after that, or pass compile=True to "
+                "fxdp.parallelize_ instead.",
+            )
+        elif holds_model and _torch.is_compiled(wrapper):
+            self.net._start_compiling()
+        return handler
+
     def _spreads(self, module: nn.Module, arguments: tuple) -> bool:
-        is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing() or _torch.is_transforming()
-        if is_traced or any(isinstance(argument, fx.Proxy) for argument in arguments):
+        if is_exporting() or _torch.is_transforming() or any(isinstance(argument, fx.Proxy) for argument in arguments):
             return False
         home = self.net._dispatcher.options.devices[0]
         if (device := other_device(module, home)) is None:
@@ -146,6 +168,9 @@ class _Models:
             self.keep([])
         elif (own := _own(module)) is not None:
             return functools.partial(own.call, module)
+        elif (original := _torch.compiled_original(module)) is not None:
+            if handlers := [handler for own in living if (handler := own.handler_of_compiled(module, original))]:
+                return handlers[0]
         elif _torch.is_stock_replica(module) and _torch.Attachment.of(module) in living:
             raise FxdpError(
                 f"nn.DataParallel is replicating a {type(module).__name__} that fxdp.parallelize_ spreads already. "

@@ -1,11 +1,12 @@
 """The module that `parallelize` returns."""
 
 import copy
+import dataclasses
 import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import MethodType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import fx, nn
@@ -14,6 +15,7 @@ from fxdp import _torch, tree
 from fxdp.devices.naming import CPU, accelerators, as_current
 from fxdp.dispatch import Dispatcher
 from fxdp.errors import FxdpError
+from fxdp.model.exporting import cannot_export, is_called_from, is_exporting
 from fxdp.model.location import other_device
 from fxdp.model.method import follow
 from fxdp.model.wrappers import without_wrapper_prefix
@@ -27,7 +29,7 @@ _MODEL_STATE = ("training", *_torch.MODULE_TABLES)
 # The model may override these, so its own are called.
 _MODEL_METHODS = """
     add_module apply buffers children eval get_buffer get_extra_state get_parameter named_buffers
-    named_children named_modules named_parameters parameters register_buffer register_load_state_dict_post_hook
+    named_children named_parameters parameters register_buffer register_load_state_dict_post_hook
     register_load_state_dict_pre_hook register_module register_parameter register_state_dict_post_hook
     register_state_dict_pre_hook requires_grad_ set_extra_state set_submodule share_memory state_dict train zero_grad
 """
@@ -54,8 +56,8 @@ class ParallelModule(fx.GraphModule):
         vars(self).update(own, module=model, meta={}, _dispatcher=Dispatcher(model, options))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._stays_on_the_cpu(args, kwargs):
-            return self._call_on_the_cpu(args, kwargs)
+        if is_exporting() or self._stays_on_the_cpu(args, kwargs):
+            return self._call_plainly(args, kwargs)
         return self._dispatcher.call(args, kwargs)
 
     def _stays_on_the_cpu(self, args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -67,7 +69,7 @@ class ParallelModule(fx.GraphModule):
             self._dispatcher.count_call_elsewhere(CPU)
         return stays
 
-    def _call_on_the_cpu(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _call_plainly(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         options = self._dispatcher.options
         if options.criterion is None or options.target_key not in kwargs:
             return self.module(*args, **kwargs)
@@ -80,12 +82,20 @@ class ParallelModule(fx.GraphModule):
         """Drop the programs, with the copies of the weights and the CUDA graphs that they hold."""
         vars(self)["_dispatcher"] = self._dispatcher.renewed()
 
+    def _start_compiling(self) -> None:
+        """Go on as with ``compile=True``, unless the replica form has been asked for, which is never compiled."""
+        options = self._dispatcher.options
+        if not options.compile and options.capture != "eager":
+            vars(self)["_dispatcher"] = Dispatcher(self.module, dataclasses.replace(options, compile=True))
+
     def run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call another method of the model in parallel, as in ``net.run("encode", x)``.
 
         ``method`` may be a dotted path to a submodule or to one of its methods. Its options are those under its name
         in ``parallelize(methods=...)``.
         """
+        if is_exporting():
+            return follow(self.module, method)(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile must not trace fxdp
             return torch.compiler.disable(self.run)(method, *args, **kwargs)
         dispatcher = self._dispatcher.of_method(method)
@@ -95,6 +105,8 @@ class ParallelModule(fx.GraphModule):
 
     @property  # type: ignore[misc]
     def graph(self) -> fx.Graph:
+        if is_called_from("torch.onnx."):  # with ``dynamo=False`` it would take this for a graph of TorchScript
+            raise AttributeError("graph")
         return self._dispatcher.program.graph
 
     @property
@@ -149,6 +161,16 @@ class ParallelModule(fx.GraphModule):
                 "transformers' Trainer added it, give the plain model to fxdp.parallel_trainer(Trainer)."
             )
         return self.module.modules(*args, **kwargs)
+
+    def named_modules(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The model's. ``torch.export`` begins with these, and would go on to run ``graph`` in place of ``forward``."""
+        if is_called_from("torch.export."):
+            raise cannot_export("torch.export, which the ONNX exporter also uses,")
+        return self.module.named_modules(*args, **kwargs)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        """TorchScript could be given the model here, but would then take the net out of any module that holds it."""
+        raise cannot_export("torch.jit.script")
 
     def get_submodule(self, target: str) -> nn.Module:
         try:

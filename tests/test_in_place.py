@@ -275,9 +275,8 @@ def test_a_net_around_it_gives_the_result(devices, capture):
         lambda model, x: torchscript.trace(model, x, check_trace=False),
         lambda model, x: fx.symbolic_trace(model),
         lambda model, x: torch.export.export(model, (x,)).module(),
-        lambda model, x: torch.compile(model, backend="eager"),
     ],
-    ids=["script", "trace", "fx", "export", "compile"],
+    ids=["script", "trace", "fx", "export"],
 )
 def test_tracers_see_the_plain_model(export):
     model, twin = Model().eval(), Model().eval()

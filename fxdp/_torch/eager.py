@@ -110,6 +110,28 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
     return getattr(module, COMPILED_MODULE) if isinstance(module, wrapper) else None
 
 
+def call_past_compile(module: nn.Module) -> Callable | None:
+    """For a wrapper from ``torch.compile``, its call without the compilation, hooks included.
+
+    It is ``None`` for another module, and for a wrapper whose ``forward`` has been replaced, as accelerate does.
+    """
+    if (original := compiled_original(module)) is None:
+        return None
+    source = getattr(getattr(module.forward, "__code__", None), "co_filename", None)
+    if source != sys.modules["torch._dynamo.eval_frame"].__file__:
+        return None
+    if not call_hooks(module):
+        return original.__call__
+    twin = object.__new__(type(module))  # other threads must go on seeing the wrapper as it is
+    vars(twin).update(vars(module), forward=original)
+    return twin._call_impl
+
+
+def is_compiled(value: Any) -> bool:
+    """Whether ``torch.compile`` made this module or function. ``torch.compiler.disable`` makes similar wrappers."""
+    return "get_compiler_config" in getattr(value, "__dict__", ())
+
+
 def uncompiled(function: Any) -> Callable:
     """For a module after ``module.compile()``, its call as it was before, hooks included."""
     is_plain = isinstance(function, nn.Module) and type(function).__call__ is nn.Module.__call__

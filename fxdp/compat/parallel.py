@@ -15,6 +15,7 @@ from fxdp.devices.naming import DeviceLike, WrongDevice, accelerators, require_o
 from fxdp.dispatch import Dispatcher
 from fxdp.errors import FxdpError
 from fxdp.forms.replica.launch import scripted_weights
+from fxdp.model.exporting import is_exporting
 from fxdp.options import Options
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -45,7 +46,7 @@ class DataParallel(nn.DataParallel[Module]):
         super().__init__(module, device_ids, output_device, dim)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if not self.device_ids:
+        if not self.device_ids or is_exporting():
             return self.module(*inputs, **kwargs)
         if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile must not trace fxdp
             return torch.compiler.disable(DataParallel.forward)(self, *inputs, **kwargs)

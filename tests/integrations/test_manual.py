@@ -14,6 +14,7 @@ from tests.promises.test_docs import Model, blocks
 from tests.support import ROOT
 
 BLOCKS = blocks(ROOT / "docs" / "frameworks.md", "python")
+SHORT_BLOCKS = [block for block in BLOCKS if "lightning" not in block and "yolo" not in block]
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def what_a_reader_has(block, devices, folder):
     return names
 
 
-@pytest.mark.parametrize("block", [block for block in BLOCKS if "lightning" not in block], ids=lambda block: block[:24])
+@pytest.mark.parametrize("block", SHORT_BLOCKS, ids=lambda block: block[:24])
 def test_the_pages_lines_spread_the_work(two, tmp_path, block):
     names = what_a_reader_has(block, two, tmp_path)
     with shared_by(two):

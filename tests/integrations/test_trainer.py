@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fxdp
+from fxdp import _torch, in_place
 from tests.integrations.support import (
     arguments,
     assert_needs_no_fxdp,
@@ -67,6 +68,21 @@ def test_bert_token_classification_saves_and_resumes(visible, tmp_path):
     with shared_by(visible, resumed.model):
         resumed.train(str(tmp_path / "ours/checkpoint-2"))
     assert_same_updates(weights(resumed.model), weights(plain.model), weights(bert()))
+
+
+def test_torch_compile_is_spread(visible, tmp_path, monkeypatch):
+    """Inductor is left out here, and has tests of its own."""
+    monkeypatch.setattr(_torch, "inductor_compile", lambda module, *_: module)
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "NO")  # transformers may set it, and it is to be put back
+    data = token_rows(12, 5)
+    plain = Trainer(bert(), arguments(TrainingArguments, tmp_path / "plain", 6, True), train_dataset=data)
+    plain.train()  # first, as all trainers share accelerate's settings
+    args = arguments(TrainingArguments, tmp_path / "ours", 3, torch_compile=True)
+    ours = fxdp.parallel_trainer(Trainer, visible)(model := bert(), args, train_dataset=data)
+    with shared_by(visible, model):
+        ours.train()
+    assert_same_updates(weights(model), weights(plain.model), weights(bert()))
+    assert in_place.net_of(model)._dispatcher.options.compile
 
 
 def test_t5_with_generation(visible, tmp_path):

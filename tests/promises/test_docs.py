@@ -122,7 +122,7 @@ def test_the_table_of_ways_to_call_says_which_copies_are_spread(way, devices, re
         made = make(parallel)
         virtual.products.clear()
         torch.testing.assert_close(made(x).cpu(), expected.cpu())
-        assert set(virtual.products) == ({0} if way == "parallelize_" else {0, 1}), name
+        assert set(virtual.products) == ({0} if way == "parallelize_" and name != "compile" else {0, 1}), name
 
 
 # The page on frameworks is run with their tests.

@@ -53,7 +53,7 @@ class OneDevice(Intercepting, EagerRedirect):
         # Scripted and compiled code would raise for an argument that has yet to be brought over.
         if isinstance(module, torch.jit.ScriptModule):
             return functools.partial(self._call_script, module)
-        return None if _torch.call_hooks(module) else _torch.compiled_original(module)
+        return _torch.call_past_compile(module)
 
     def _call_script(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         has_weights_here = any(tensor.device == self.device for tensor in _tensors_of(module))

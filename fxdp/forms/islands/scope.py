@@ -72,8 +72,7 @@ class Scope(OneDevice):
         return super().handler_of(module) or (functools.partial(self.call_module, module) if self._spreads else None)
 
     def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        original = _torch.compiled_original(module)
-        if original is not None and not _torch.call_hooks(module):
+        if (original := _torch.call_past_compile(module)) is not None:
             return original(*args, **kwargs)
         plain = functools.partial(_torch.call_without_dispatch, module)
         if module is self._root or not self._spreads:
