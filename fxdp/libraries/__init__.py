@@ -7,7 +7,11 @@ import sys
 from importlib import import_module
 
 # For each module here, the module of the library that it waits for.
-_WAITING: dict[str, str] = {"bitsandbytes": "bitsandbytes.nn", "torchvision": "torchvision.ops"}
+_WAITING: dict[str, str] = {
+    "bitsandbytes": "bitsandbytes.nn",
+    "torchvision": "torchvision.ops",
+    "trl": "trl.kernels.chunked_logprob",
+}
 
 
 def load() -> None:
