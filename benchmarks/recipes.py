@@ -1,7 +1,7 @@
 """Training scripts as people write them: a model, a batch, a loss and an optimizer. Weights and data are random."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,8 @@ import torch.nn.functional as F
 import torchvision
 import transformers as hf
 from torch import Tensor, nn
+
+from benchmarks.trl_script import sft_step
 
 Batch = dict[str, Any]
 
@@ -53,6 +55,7 @@ class Recipe:
         batch: Makes a batch of so many rows.
         optimizer: ``None`` for inference.
         varies: Whether each batch has another length.
+        trainer: Makes the step from the model, a batch and the devices, if a framework's trainer runs the script.
     """
 
     build: Callable[[], nn.Module]
@@ -62,6 +65,7 @@ class Recipe:
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = ADAMW
     accumulation: int = 1
     varies: bool = False
+    trainer: Callable[[nn.Module, Batch, Sequence[torch.device]], Callable[[], None]] | None = None
 
 
 class WordModel(nn.Module):
@@ -128,6 +132,12 @@ def recipes(is_tiny: bool = False) -> dict[str, Recipe]:
     def llama() -> Any:
         return hf.LlamaForCausalLM(decoder(hf.LlamaConfig, 16, 1024, 4096))
 
+    def qwen() -> Any:
+        """The layers of Qwen2.5-0.5B, but half as many, so that the head is more than two fifths of the work."""
+        config = decoder(hf.Qwen2Config, 12, 896, 4864, num_key_value_heads=2, tie_word_embeddings=True)
+        config.vocab_size, config.head_dim = size(150_000, 10_000), size(64, 2)
+        return hf.Qwen2ForCausalLM(config)
+
     def mixtral() -> Any:
         experts = {"experts_implementation": "eager"} if is_tiny else {}  # the default needs a GPU's kernels
         return hf.MixtralForCausalLM(decoder(hf.MixtralConfig, 6, 512, 1024, output_router_logits=True, **experts))
@@ -178,6 +188,7 @@ def recipes(is_tiny: bool = False) -> dict[str, Recipe]:
         "gpt2_accumulated": Recipe(partial(gpt2, use_cache=False), 2, text, accumulation=4),
         "llama": Recipe(llama, 2, text),
         "llama_lora": Recipe(lambda: with_lora(llama()), 2, text),
+        "trl_sft": Recipe(qwen, size(8, 2), partial(padded, length=size(512, 8)), trainer=sft_step),
         "t5": Recipe(t5, size(16, 2), lambda rows: padded(rows, size(128, 8)) | {"labels": tokens(rows, size(32, 6))}),
         "whisper": Recipe(
             whisper,

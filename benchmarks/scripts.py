@@ -21,12 +21,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any
 
+import huggingface_hub.constants
 import torch
 from torch import nn
 
@@ -91,16 +93,20 @@ def warm_up(recipe: Recipe, row: str, count: int, machine: Machine) -> tuple[Cal
     before = list(map(torch.cuda.memory_reserved, gpus))
     with machine.first if gpus else nullcontext():  # a large model is slow to initialize on the CPU
         net = recipe.build().to(machine.first)
-    if row == "fxdp":
-        net = fxdp.parallelize(net, machine.devices)
-    elif row == "stock":
-        net = nn.DataParallel(net, [device.index for device in machine.devices])
     random.seed(0)
-    step = make_step(recipe, net, recipe.rows * (1 if row == "shard" else count), machine)
+    rows, start = recipe.rows * (1 if row == "shard" else count), time.perf_counter()
+    if recipe.trainer:
+        torch.manual_seed(0)  # the work depends on the lengths of the texts
+        step = recipe.trainer(net, recipe.batch(rows), machine.devices if row == "fxdp" else [machine.first])
+    else:
+        if row == "fxdp":
+            net = fxdp.parallelize(net, machine.devices)
+        elif row == "stock":
+            net = nn.DataParallel(net, [device.index for device in machine.devices])
+        step = make_step(recipe, net, rows, machine)
     steps = VARYING_WARM_UP_STEPS if recipe.varies and gpus else WARM_UP_STEPS
-    found: dict[str, Any] = {
-        "warm_up_s": total_ms(step, steps if row == "fxdp" else BASELINE_WARM_UP_STEPS, machine) / 1e3
-    }
+    total_ms(step, steps if row == "fxdp" else BASELINE_WARM_UP_STEPS, machine)
+    found: dict[str, Any] = {"warm_up_s": time.perf_counter() - start}
     if gpus:
         found["peak_gb"] = (
             max(torch.cuda.max_memory_reserved(gpu) - held for gpu, held in zip(gpus, before, strict=True)) / 1e9
@@ -136,8 +142,10 @@ def measure(recipe: Recipe, rows: Sequence[str], count: int, machine: Machine, l
 def work(options: argparse.Namespace) -> None:
     """Measure one recipe in this process, and print the rows."""
     warnings.simplefilter("ignore")
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports each trainer
     recipe = recipes(is_tiny=options.cpu)[options.recipes[0]]
-    rows = [row for row in options.rows if row != "stock" or recipe.optimizer]  # stock has no generate
+    has_stock = recipe.optimizer and not recipe.trainer  # stock has no generate, and TRL refuses it
+    rows = [row for row in options.rows if row != "stock" or has_stock]
     with open_machine(options.devices, cpu=options.cpu) as machine, options.lock.open("w") as lock:
         found = measure(recipe, rows, options.devices, machine, lock)
         print(json.dumps({"hardware": machine.hardware()[0], "rows": found}), flush=True)
