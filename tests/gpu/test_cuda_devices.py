@@ -1,5 +1,6 @@
 """What shows only with real streams and allocators: on two cards where there are two."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 import torch
 
+import fxdp
 from fxdp.devices.links import copy_into, send
 from tests.support import ROOT
 from tests.support.cards import CARDS
@@ -58,6 +60,16 @@ def run_cleanly(wrap, **environment):
 )
 def test_training_gives_no_warning(wrap):
     assert (run_cleanly(wrap) > 0) == ("eager" not in wrap)
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::fxdp.FxdpWarning")
+def test_batchnorm_on_an_input_with_a_gradient_gives_no_warning(request):
+    request.addfinalizer(functools.partial(torch.set_warn_always, torch.is_warn_always_enabled()))
+    torch.set_warn_always(True)
+    net = fxdp.parallelize(torch.nn.BatchNorm1d(8).cuda(), CARDS)
+    for _ in range(3):
+        net(torch.randn(12, 8, device="cuda", requires_grad=True)).sin().sum().backward()
+    assert fxdp.report(net).graph_replays == 2 * 2
 
 
 @pytest.mark.skipif("SPLIT_CARD" in os.environ, reason="the split card has one memory pool for all its devices")

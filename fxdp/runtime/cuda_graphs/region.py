@@ -19,6 +19,7 @@ from fxdp.runtime.copies.record import own_copy
 from fxdp.runtime.cuda_graphs.intermediates import Intercept, Intermediate, hand_over
 from fxdp.runtime.cuda_graphs.joint_stream import JointStream
 from fxdp.runtime.cuda_graphs.recording import RecordedStage
+from fxdp.runtime.history import is_differentiable
 from fxdp.runtime.launch.step import Launch, Stage, Step
 from fxdp.runtime.lazy.tensor import plain
 from fxdp.runtime.modes import ProgramPart
@@ -80,7 +81,9 @@ class Region(ProgramPart):
         send = stream.send if stream else links.send
         split = dataclasses.replace(split.without_lazy_results(), send=send)  # a CUDA graph cannot put off a gather
         step = _StepInRegion(split, stage.weights, weights, intercept, stream)
-        results = self.body.forward(step, split, state, *_torch.tree_unflatten(list(leaves), layout))
+        # torch warns if a leaf gets its gradient straight from a node on another device, such as BatchNorm's.
+        aliases = [torch.ops.aten.alias.default(leaf) if is_differentiable(leaf) else leaf for leaf in leaves]
+        results = self.body.forward(step, split, state, *_torch.tree_unflatten(aliases, layout))
         values, layout = _torch.tree_flatten(results)
         recorded.results = [Tensor if isinstance(value, Tensor) else value for value in values], layout
         count = itertools.count()
