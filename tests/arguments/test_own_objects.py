@@ -208,3 +208,22 @@ def test_a_model_that_moves_its_batch_replays_its_graphs(devices, simulated_grap
         torch.autograd.backward([result.square().sum() for result in results])
         assert_same((results[0], gradients(model)), (results[1], gradients(twin)))
     assert fxdp.report(net).graph_replays > 0
+
+
+@pytest.mark.parametrize("moves", [True, False], ids=["moves its batch", "does not"])
+def test_on_gpus_a_replayed_model_writes_to_the_cpu_and_names_the_second_device(graph_devices, moves):
+    home, second = graph_devices
+
+    def forward(self, x, counts):
+        counts.add_(1)
+        return layers(self, x.to(home) if self.moves else x).to(second)
+
+    model, twin = pair(forward, graph_devices, moves=lambda _: True)
+    model.moves, net = moves, fxdp.parallelize(model, graph_devices)
+    counts = torch.zeros(2), torch.zeros(2)
+    for _ in range(4):
+        x = torch.randn(6, 4)
+        results = net(x, counts[0]), twin(x, counts[1])
+        torch.autograd.backward([result.square().sum() for result in results])
+        assert_same((results[0], gradients(model), counts[0]), (results[1], gradients(twin), counts[1]), 1e-3)
+    assert fxdp.report(net).form == "graph" and fxdp.report(net).graph_replays > 0
