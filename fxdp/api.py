@@ -14,6 +14,7 @@ from fxdp import _torch, in_place
 from fxdp.compat.parallel import DataParallel
 from fxdp.devices.naming import DeviceLike, resolve_device, resolve_devices
 from fxdp.errors import FxdpError
+from fxdp.forms.pipeline.choice import as_pipeline, bring_together, refuse_offloading
 from fxdp.function import ParallelFunction
 from fxdp.model.function import Function
 from fxdp.model.references import References
@@ -70,13 +71,16 @@ def parallelize(
     max_graph_bytes: int | None = None,
     pad_value: Any = None,
     methods: Mapping[str, Mapping[str, Any]] | None = None,
+    pipeline: bool | Literal["auto"] = "auto",
+    microbatches: int | None = None,
 ) -> ParallelModule | ParallelFunction:
     """Spread each batch over ``devices``, with the result that ``model`` gives on one.
 
     Args:
-        model: Any module. It moves to the first device and keeps its own parameters. A ``torch.compile`` or
-            ``nn.DataParallel`` around it is taken off; the latter's devices and ``dim`` are then the defaults.
-            Or a function of a batch, which may use several models; ``@parallelize(devices=...)`` decorates one.
+        model: Any module. It keeps its own parameters, and moves to the first device unless it is pipelined. A
+            ``torch.compile`` or ``nn.DataParallel`` around it is taken off; the latter's devices and ``dim`` are then
+            the defaults. Or a function of a batch, which may use several models; ``@parallelize(devices=...)``
+            decorates one.
         devices: Indices, names or devices; repeats and mixed types are allowed. By default every accelerator,
             else the CPU.
         criterion: Called as ``criterion(output, target)``, on each device as far as the loss allows.
@@ -103,6 +107,9 @@ def parallelize(
             a number, or a prefix tree of the output.
         methods: For `ParallelModule.run`, by method: its own ``in_dims``, ``out_dims``, ``pad_value``, ``dim`` and
             ``capture``.
+        pipeline: Keep each layer on one device, and pass the shards through all devices. ``"auto"`` does that for a
+            model that lies on several of the devices, or does not fit the first. ``True`` has fxdp place any model.
+        microbatches: How many shards a pipeline cuts the batch into. By default fxdp chooses, by the counted work.
 
     Raises:
         FxdpError: An option is wrong. The model is left as it was.
@@ -139,6 +146,8 @@ def parallelize(
         max_graph_bytes=max_graph_bytes,
         pad_value=pad_value,
         methods={} if methods is None else methods,
+        pipeline=pipeline,
+        microbatches=microbatches,
     )
     options.check(model)
     if not isinstance(example_inputs, (tuple, Mapping, type(None))):
@@ -148,9 +157,10 @@ def parallelize(
         )
     if resolved[0].type != "cpu" and _thinks_it_is_on_the_cpu(model):
         options = dataclasses.replace(options, moved_from_cpu=True)
-    for module in (model, criterion):
+    options = as_pipeline([] if is_function else [model], options) or options
+    for module in (None if options.is_pipeline else model, criterion):
         if isinstance(module, nn.Module):
-            module.to(resolved[0])
+            module.to(options.devices[0])
     net = ParallelModule(model, options)
     function = ParallelFunction(net) if is_function else None
     if example_inputs is not None:
@@ -189,13 +199,20 @@ def parallelize_(model: _Model, devices: Sequence[DeviceLike] | None = None, **o
 
 
 def release(model: _Model) -> _Model:
-    """Undo `parallelize_`, and free the other devices. ``model`` stays where it is; a plain one is left alone."""
+    """Undo `parallelize_`, and free the other devices. A plain model is left alone.
+
+    The model stays where it is, unless fxdp has placed its layers. Then it moves to the first device, or to the CPU if
+    it does not fit there.
+    """
     if not isinstance(model, nn.Module) or isinstance(model, ParallelModule):
         raise FxdpError(
             f"release needs a model that was given to fxdp.parallelize_, not a {type(model).__name__}. "
             "What fxdp.parallelize returned frees its devices when it is deleted."
         )
+    net = _net_of(model)
     in_place.remove(_inside_compile(model))
+    if isinstance(net, ParallelModule) and net._dispatcher.options.layout == "placed":
+        bring_together(net.module, net._dispatcher.options.devices[0])
     return model
 
 
@@ -229,6 +246,7 @@ def require_module(model: Any, function: str) -> None:
         )
     if isinstance(model, ParallelModule):
         raise FxdpError(f"{function} was given a module that is parallel already. Pass its .module instead.")
+    refuse_offloading(model)
     if any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers())):
         raise FxdpError(
             f"{function} was given a model on the meta device, which has no values. Load its weights first."

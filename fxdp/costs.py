@@ -69,6 +69,9 @@ class CostModel:
     # The most shapes that Inductor compiles for one stage, as each takes up to minutes.
     compiled_shapes: int = 8
 
+    # A pipeline cuts the batch into at most this many shards for each device. More would gain less than a fifth.
+    shards_per_device: int = 4
+
     # Fetching an expert's matrix takes about as long as multiplying this many rows with it.
     rows_per_expert: int = 64
     # A cross entropy is taken over this many bytes of logits at a time, but in no more pieces than given here.
@@ -91,6 +94,10 @@ class CostModel:
         if is_graphed:
             return multiply_adds > 0 and (multiply_adds >= least or operations >= self.island_operations)
         return multiply_adds > 0 and multiply_adds >= least * self.ungraphed_penalty
+
+    def launch_multiply_adds(self, is_half: bool) -> int:
+        """How many multiply-adds a device does while the host launches one operator."""
+        return self.island_multiply_adds * (self.half_precision_gain if is_half else 1) // self.island_operations
 
     def fewest_decoded_tokens(self, matrices: Sequence[int], devices: int) -> int:
         """How many tokens a decoding step must have for spreading to pay, given the sizes of the weight matrices.

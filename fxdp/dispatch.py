@@ -30,6 +30,7 @@ from fxdp.forms.islands.plain_calls import PlainCalls
 from fxdp.forms.islands.record import Record, namer
 from fxdp.forms.islands.registry import Registry
 from fxdp.forms.islands.scope import Scope
+from fxdp.forms.pipeline.choice import memory_warning
 from fxdp.forms.replica.form import ReplicaForm
 from fxdp.generation.arguments import generation_config
 from fxdp.generation.policy import SHORT_STEPS, GenerationPolicy, is_short_step
@@ -54,6 +55,8 @@ class Dispatcher:
         like_stock: It serves a `DataParallel`, whose replicas each see one shard and whose calls go to `call_shards`.
     """
 
+    form_class = GraphForm
+
     def __init__(
         self,
         model: nn.Module,
@@ -70,7 +73,7 @@ class Dispatcher:
         self._generation = GenerationPolicy(model, method, options, self._resources.decoder, self._warnings)
         in_dims, target_key = self._generation.in_dims, None if options.criterion is None else options.target_key
         self._roles = Roles(self._callee, options.dim, in_dims, target_key, is_strict=options.capture == "eager")
-        self._planner = Planner(options, ShardForm if like_stock else GraphForm)
+        self._planner = Planner(options, ShardForm if like_stock else self.form_class)
         self._spreader = LazyFunctions(options) if options.lazy_results else None
         self._islands = Registry(options, self._resources.graphs, self._resources.weights, self._spreader)
         self._replica_form = ReplicaForm(self._resources.replicas, options, self._warnings, method)
@@ -78,7 +81,7 @@ class Dispatcher:
         moves_all = generation_config(model, method) is not None or isinstance(model, torch.jit.ScriptModule)
         self._plain_calls = PlainCalls(self._home, moves_all=moves_all or self._home.type == "cpu")
         self._branches: list[Record] | None = None  # while plain code runs, other threads' calls of the model's parts
-        self._may_be_lazy = True
+        self._may_be_lazy, self._checks_memory = True, not method
         self._methods: dict[str, Dispatcher] = {}
         self._has_devices = False
 
@@ -88,7 +91,7 @@ class Dispatcher:
             return self
         with self._resources.lock:
             if path not in self._methods:
-                self._methods[path] = Dispatcher(self.model, self.options.of_method(path), path, self._resources)
+                self._methods[path] = type(self)(self.model, self.options.of_method(path), path, self._resources)
             return self._methods[path]
 
     @property
@@ -111,7 +114,7 @@ class Dispatcher:
 
     def renewed(self) -> "Dispatcher":
         """A dispatcher for the same run that has no programs yet, and holds nothing on any device."""
-        other = Dispatcher(self.model, self.options)
+        other = type(self)(self.model, self.options)
         other._resources.call_log = self._resources.call_log
         return other
 
@@ -205,6 +208,10 @@ class Dispatcher:
             return self._generation.run(call, self, self._islands)
         if self._resources.outcome is None and call.rows >= len(self.options.devices):
             collectives.expect(self.model.parameters(), tuple(self.options.devices))
+        if self._checks_memory and torch.is_grad_enabled():
+            self._checks_memory = False
+            if message := memory_warning(self.model, self.options):
+                self._warnings.once("memory", message)
         request = Request(self._callee, call, self._resources.graphs, self._resources.weights)
         result, plan = self._try_graph(request)
         self._islands.learn_from(plan, (call.values, result))

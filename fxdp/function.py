@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fxdp import in_place
+from fxdp.forms.pipeline.choice import as_pipeline
 from fxdp.model.exporting import is_exporting
 from fxdp.model.function import Function, leads_to_modules, named_arguments, reached_modules
 from fxdp.module import ParallelModule
@@ -71,7 +72,14 @@ class ParallelFunction:
 
     def _place(self, modules: list[nn.Module]) -> None:
         """New modules move to the first device, unless the user has placed some of the modules there and not others."""
-        if new := self._note(modules):
+        if not (new := self._note(modules)):
+            return
+        options = self.net._dispatcher.options
+        if not options.is_pipeline and (pipelined := as_pipeline(modules, options)):
+            self.net._use(pipelined)
+        elif options.layout == "placed":
+            as_pipeline(new, replace(options, pipeline=True))
+        else:
             is_placed = any(self._known[id(module)][1] and self._is_home(module) for module in modules)
             for module in () if is_placed else new:
                 if _is_movable(module):

@@ -100,8 +100,9 @@ class InPlace(_torch.Attachment):
     def _spreads(self, module: nn.Module, arguments: tuple) -> bool:
         if is_exporting() or _torch.is_transforming() or any(isinstance(argument, fx.Proxy) for argument in arguments):
             return False
-        home = self.net._dispatcher.options.devices[0]
-        if (device := other_device(module, home)) is None:
+        options = self.net._dispatcher.options
+        home = options.devices[0]
+        if (device := other_device(module, home)) is None or (options.is_pipeline and device in options.devices):
             self._is_away = False
             return True
         if not self._is_away and other_device(self.net.module, home):

@@ -20,6 +20,7 @@ from fxdp.model.location import other_device
 from fxdp.model.method import follow
 from fxdp.model.wrappers import without_wrapper_prefix
 from fxdp.options import Options
+from fxdp.pipeline_dispatch import dispatcher_for
 
 PICKLE_VERSION = 1
 
@@ -53,7 +54,7 @@ class ParallelModule(fx.GraphModule):
 
     def __init__(self, model: nn.Module, options: Options) -> None:
         own = {name: value for name, value in vars(nn.Module()).items() if not _is_model_state(name)}
-        vars(self).update(own, module=model, meta={}, _dispatcher=Dispatcher(model, options))
+        vars(self).update(own, module=model, meta={}, _dispatcher=dispatcher_for(model, options))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_exporting() or self._stays_on_the_cpu(args, kwargs):
@@ -86,7 +87,11 @@ class ParallelModule(fx.GraphModule):
         """Go on as with ``compile=True``, unless the replica form has been asked for, which is never compiled."""
         options = self._dispatcher.options
         if not options.compile and options.capture != "eager":
-            vars(self)["_dispatcher"] = Dispatcher(self.module, dataclasses.replace(options, compile=True))
+            self._use(dataclasses.replace(options, compile=True))
+
+    def _use(self, options: Options) -> None:
+        """Go on with other options."""
+        vars(self)["_dispatcher"] = dispatcher_for(self.module, options)
 
     def run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call another method of the model in parallel, as in ``net.run("encode", x)``.

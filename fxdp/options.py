@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -26,6 +26,8 @@ class Options:
         moved_from_cpu: The model stores the CPU as its device, but has been moved.
         is_sync_stated: ``sync_batchnorm`` was passed, and is not just the default.
         is_output_stated: ``output_device`` was passed.
+        layout: Where the weights lie: on the first device for ``"replicas"``, or else on several, as they were
+            ``"given"`` to fxdp or as it has ``"placed"`` them.
     """
 
     devices: tuple[torch.device, ...]
@@ -47,6 +49,18 @@ class Options:
     methods: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     is_sync_stated: bool = True
     is_output_stated: bool = False
+    pipeline: bool | Literal["auto"] = False
+    microbatches: int | None = None
+    layout: Literal["replicas", "given", "placed"] = "replicas"
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.layout != "replicas"
+
+    @property
+    def moves_operands(self) -> bool:
+        """Whether the layers lie on several devices, and the model's own code may not know."""
+        return self.layout == "placed" or (self.layout == "given" and self.pipeline is True)
 
     @property
     def lazy_results(self) -> bool:
@@ -108,6 +122,7 @@ class Options:
             raise FxdpError('compile=True compiles the graph form, which capture="eager" rules out. Drop one of them.')
         if self.max_graph_bytes is not None and (type(self.max_graph_bytes) is not int or self.max_graph_bytes < 1):
             raise FxdpError(f"max_graph_bytes is {self.max_graph_bytes!r}. Give a number of bytes, such as 8 * 2**30.")
+        self._check_pipeline()
         self._check_criterion()
         self._check_shares()
         self._check_in_dims(model)
@@ -115,6 +130,14 @@ class Options:
         if not all(leaf is None or isinstance(leaf, (int, float)) for _, leaf in tree.leaves(self.pad_value)):
             raise FxdpError(f"pad_value is {self.pad_value!r}. Give a number, or a dict or tuple of one per output.")
         self._check_methods(model)
+
+    def _check_pipeline(self) -> None:
+        if not (isinstance(self.pipeline, bool) or (isinstance(self.pipeline, str) and self.pipeline == "auto")):
+            raise FxdpError(f'pipeline is {self.pipeline!r}. Choose "auto", True or False.')
+        if self.microbatches is not None and (type(self.microbatches) is not int or self.microbatches < 1):
+            raise FxdpError(f"microbatches is {self.microbatches!r}. Give a number of shards, such as 8, or None.")
+        if self.microbatches is not None and self.pipeline is False:
+            raise FxdpError("microbatches counts a pipeline's shards, but pipeline is False. Drop one of them.")
 
     def _check_methods(self, model: nn.Module) -> None:
         methods = self.methods

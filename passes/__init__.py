@@ -7,6 +7,7 @@ before `analyse_batch`: earlier passes read Dynamo's ``example_value``, which a 
 from fxdp.passes.analysis.batch_analysis import analyse_batch
 from fxdp.passes.codegen.emit import emit
 from fxdp.passes.codegen.hidden_copies import keep_hidden_copies
+from fxdp.passes.codegen.parts import build_parts, cut_into_parts
 from fxdp.passes.codegen.pin_devices import pin_devices
 from fxdp.passes.codegen.stages import schedule_stages
 from fxdp.passes.normalize.dead_numbers import drop_dead_numbers
@@ -42,6 +43,13 @@ PIPELINE: list[Pass] = [
 # For `fxdp.DataParallel`, where a loss or a statistic is each shard's own.
 PER_SHARD: list[Pass] = [
     run for run in PIPELINE if run not in (split_criterion, sync_batchnorm, split_grouped_products)
+]
+
+# For a model whose layers lie on several devices. Its program is emitted once the number of shards is known.
+AS_PIPELINE: list[Pass] = [
+    *(run for run in PIPELINE if run not in (sync_batchnorm, split_grouped_products, pin_devices, emit)),
+    cut_into_parts,
+    build_parts,
 ]
 
 

@@ -45,6 +45,7 @@ class Program:
         arguments: Placeholders of the caller's tensors.
         batch: The sympy symbol of the batch size.
         per_shard: The graph is that of one shard, and each replica runs all of it, as under ``nn.DataParallel``.
+        is_pipeline: Each node stays on the device of its weights, and the shards pass through all devices.
         lazy_results: Large results stay in shards until they are read.
         has_side_effects: The traced code changes Python objects or emits messages, all after the graph has run.
         has_handlers: The traced code has a ``try`` or a ``with``, which a failing operator would not reach.
@@ -63,6 +64,7 @@ class Program:
     sync_batchnorm: bool = False
     inductor: bool = False
     per_shard: bool = False
+    is_pipeline: bool = False
     lazy_results: bool = False
     has_side_effects: bool = False
     has_handlers: bool = False
@@ -80,6 +82,11 @@ class Program:
     @property
     def costs(self) -> CostModel:
         return cost_model(self.devices[0])
+
+    @property
+    def weight_devices(self) -> tuple[torch.device, ...]:
+        """Where the model's own weights lie."""
+        return self.devices if self.is_pipeline else self.devices[:1]
 
     def has_batch_axis(self, node: Any) -> bool:
         """Whether an axis of ``node`` depends on the batch size, or on the data, as a selection's does."""

@@ -57,7 +57,7 @@ def released():
     """Releases the models that a test leaves parallel in place, so that they do not wait for a collection."""
     yield
     for own in in_place._MODELS.living():
-        fxdp.release(own.net.module)
+        in_place.remove(own.net.module)
 
 
 @pytest.fixture

@@ -50,6 +50,7 @@ for _owner, _names in {
         call_function f_code f_globals instruction_pointer instructions lineno output parent pop popn push stack step
         symbolic_locals
     """,
+    "variables.higher_order_ops.CheckpointHigherOrderVariable": "_call_function",
     "variables.builder.GraphArg": "source",
     "variables.builder.VariableBuilder": "_wrap install_guards source",
 }.items():
@@ -174,6 +175,8 @@ class TracedCall(TracePoint):
 
     def trace(self) -> Variable:
         """Let Dynamo trace it as usual."""
+        if self.is_checkpoint:  # Dynamo would hand it to a TorchFunctionMode, which is then off within the block
+            return self.callee._call_function(self._tx, list(self.args), dict(self.kwargs))
         self._original(self._tx, *self._given)
         return self._tx.pop()
 

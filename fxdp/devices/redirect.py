@@ -49,9 +49,12 @@ class Redirect(TorchFunctionMode):
         return self.call(func, args, kwargs)
 
     def call(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
-        if _spans_devices(args, kwargs) and not any(func is other for other in _CROSSES_DEVICES):
+        if _spans_devices(args, kwargs) and not self.crosses_devices(func):
             args, kwargs = self.bring_together(func, args, kwargs)
         return func(*args, **kwargs)
+
+    def crosses_devices(self, func: Callable) -> bool:
+        return any(func is other for other in _CROSSES_DEVICES)
 
     def _rename(self, value: Any) -> Any:
         if not isinstance(value, (str, torch.device)) and type(value) is not int:
@@ -61,14 +64,18 @@ class Redirect(TorchFunctionMode):
             return self.device if self.moved_from_cpu else value
         return value if kind == "meta" else self.meaning_of(value)
 
-    def meaning_of(self, accelerator: int | str | torch.device) -> torch.device:
+    def meaning_of(self, accelerator: int | str | torch.device) -> Any:
         """The device that the code gets where it names ``accelerator``."""
         return self.device
 
+    def meeting_device(self, func: Callable, operands: list[Tensor]) -> torch.device:
+        """Where ``func`` runs if its operands lie on different devices, and it writes to none of them."""
+        return self.device
+
     def bring_together(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """The operands on the device of the tensor that ``func`` writes to, or else on ``device``."""
+        """The operands on the device of the tensor that ``func`` writes to, or else on the `meeting_device`."""
         written = list(_operands(args[:1] if any(func is writer for writer in _WRITES_FIRST) else [kwargs.get("out")]))
-        device = written[0].device if written else self.device
+        device = written[0].device if written else self.meeting_device(func, list(_operands([*args, *kwargs.values()])))
         moved = self._moved(list(args), device)
         if any(func is layer for layer in _RECURRENT) and isinstance(args[1], Tensor) and args[1].dim() == 1:
             moved[1] = args[1]  # the batch sizes of a packed sequence, which must stay on the CPU
@@ -115,3 +122,8 @@ def _operands(values: Any) -> Iterator[Tensor]:
 def _spans_devices(args: Any, kwargs: dict[str, Any]) -> bool:
     devices = [tensor.device for tensor in _operands([*args, *kwargs.values()])]
     return any(device != devices[0] for device in devices)
+
+
+def spans_accelerators(values: Any) -> bool:
+    """Whether the tensors among ``values``, and in their lists, lie on several devices other than the CPU."""
+    return len({tensor.device for tensor in _operands(values) if not (tensor.is_cpu or tensor.is_meta)}) > 1

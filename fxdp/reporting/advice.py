@@ -17,7 +17,9 @@ _KEPT_SHARE = re.compile(r"keeps (\d+)% ")
 
 # By a pattern in the reason why work ran on one device.
 _FOR_ONE_DEVICE = {
-    "has a single row|too few rows": _LARGER_BATCH,
+    "has a single row|too few rows|launches of several shards": _LARGER_BATCH,
+    "may have asked for their gradients": "return no hidden states and no cache, as under use_cache=False",
+    "without an operation on the whole batch between": "pass pipeline=False, if the model fits one device",
     "too little work to pay for spreading": f"{_LARGER_BATCH}, as the layers have too little work to pay for spreading",
     "decoding steps have too little work": "nothing, as one device decodes a batch of this size faster",
     "no argument holds a batch": "pass the batch as a tensor, or say in in_dims where it is",

@@ -9,10 +9,11 @@ from fxdp.reporting import markup, terminal
 from fxdp.reporting.advice import NO_CALL, WELL_SPREAD
 from fxdp.reporting.calls import Calls
 from fxdp.reporting.rows import HEADERS, Row, condense
+from fxdp.reporting.sizes import in_words
 
 JSON_VERSION = 1
 
-Form = Literal["graph", "islands", "replica", "single"]
+Form = Literal["graph", "islands", "pipeline", "replica", "single"]
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Report:
 
     Attributes:
         rows: The transformations, in the order of the passes.
-        form: ``"graph"``, ``"islands"``, ``"replica"``, or ``"single"`` for a call that ran on one device. On the
-            command line it is ``None`` if the model was not run.
+        form: ``"graph"``, ``"islands"``, ``"pipeline"``, ``"replica"``, or ``"single"`` for a call that ran on one
+            device at a time. On the command line it is ``None`` if the model was not run.
         reason: Why that form was chosen.
         devices: One name per replica.
         spread: The share of multiply-adds that runs per device; ``None`` in the replica form, and if some work
@@ -53,6 +54,7 @@ class Report:
         calls: How many calls of the whole run took each form.
         uncounted: The operators that ran on the first device, and whose work fxdp cannot count.
         advice: The one thing to change, in words.
+        is_pipeline: The model's layers lie on several devices, whatever form the latest call took.
     """
 
     rows: tuple[Row, ...]
@@ -71,6 +73,7 @@ class Report:
     calls: Calls = field(default_factory=Calls, hash=False)
     uncounted: tuple[str, ...] = ()
     advice: str = ""
+    is_pipeline: bool = False
 
     def __str__(self) -> str:
         width, rows = terminal.terminal_width(), condense(self.rows)
@@ -126,15 +129,15 @@ class Report:
         verdicts = {"Under nn.DataParallel": self.stock, "Under fxdp": self.fxdp}
         lines = [(label, verdict.detail) for label, verdict in verdicts.items() if verdict]
         if self.fxdp and self.fxdp.bytes_per_step is not None:
-            moved = f"{_size(self.fxdp.bytes_per_step)} between devices per step"
+            moved = f"{in_words(self.fxdp.bytes_per_step)} between devices per step"
             if self.stock and self.stock.bytes_per_step is not None:
-                moved += f" (nn.DataParallel: {_size(self.stock.bytes_per_step)})"
+                moved += f" (nn.DataParallel: {in_words(self.stock.bytes_per_step)})"
             lines.append(("Moved", moved))
         return lines
 
     def _summary(self) -> list[tuple[str, str]]:
         """Whether the work is spread, how much of it, and what to change."""
-        where = {None: "", "single": f"on {self.devices[0]} alone: "}
+        where = {None: "", "single": "one device at a time: " if self.is_pipeline else f"on {self.devices[0]} alone: "}
         program = where.get(self.form, f"{self.form} form on {', '.join(self.devices)}: ") + self.reason
         lines = [
             ("Spread", self._spread_in_words()),
@@ -169,10 +172,3 @@ class Report:
 
 def _known(kind: Any, document: dict[str, Any]) -> dict[str, Any]:
     return {own.name: document[own.name] for own in fields(kind) if own.name in document}
-
-
-def _size(count: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} bytes"

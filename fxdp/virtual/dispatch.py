@@ -34,8 +34,8 @@ def run_on_host(op: _torch.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 
         if device.type == NAME:
             counters.count_products(signature.name, host_args, result, device.index)
-            if is_copy and any(source.type == NAME and source != device for source in aliases.devices):
-                counters.traffic[device.index] += host_args[0].nbytes
+            for source in (other for other in aliases.devices if is_copy and other.type == NAME and other != device):
+                counters.count_copy(host_args[0].nbytes, source.index, device.index)
         aliases.follow_resizes()
         return aliases.wrap(result, device)
 

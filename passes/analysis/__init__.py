@@ -27,6 +27,7 @@ class Analysis:
     symbols: dict[Any, fx.Node]
     placements: dict[fx.Node, Placement]
     gathered: set[fx.Node]
+    intermediates: set[fx.Node]
     owned: set[fx.Node]
     written: set[int]
     shard_statistics: set[fx.Node]
@@ -41,7 +42,8 @@ class Analysis:
         placer.run()
         placer.check_blocks()
         gathered = {node for node in placer.gathered if placer.placements[node].where is Where.SPREAD}
-        found = placer.placements, gathered, placer.owned, placer.written, placer.shard_statistics
+        intermediates = set(filter(placer.is_split, placer.intermediates))
+        found = placer.placements, gathered, intermediates, placer.owned, placer.written, placer.shard_statistics
         return cls(batch, fake_run.traces, fake_run.symbols, *found)
 
     def where(self, node: fx.Node) -> Where:

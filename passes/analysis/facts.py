@@ -206,6 +206,12 @@ class Trace:
         return sum(op.multiply_adds for op in self.ops)
 
     @functools.cached_property
+    def is_transfer(self) -> bool:
+        """Whether it only copies a tensor to another device."""
+        is_copy = [op.name for op in self.ops] == ["_to_copy"] and isinstance(self.result, Value)
+        return is_copy and self.ops[0].args["self"].device != self.result.device
+
+    @functools.cached_property
     def draws(self) -> bool:
         return any(op.draws for op in self.ops)
 

@@ -57,6 +57,7 @@ class Placer:
 
     Attributes:
         gathered: Spread nodes whose result is gathered at once, and is from then on a value of the first device.
+        intermediates: In a pipeline, results that the user gets while the later work goes on with their shards.
         owned: Buffers that only the first replica touches.
         written: Storages that change in place.
         shard_statistics: BatchNorm nodes that use each shard's own statistics.
@@ -65,7 +66,6 @@ class Placer:
     def __init__(self, program: Program, traces: dict[fx.Node, Trace], batch: Batch) -> None:
         self._program, self._traces, self._batch = program, traces, batch
         self._nodes = list(program.graph.nodes)
-        self._home = program.devices[0]
         self.written: set[int] = set().union(*(trace.written for trace in traces.values()))
         self._sharers: dict[int, list[fx.Node]] = defaultdict(list)  # nodes that return or write each storage
         for node in self._nodes:
@@ -75,6 +75,8 @@ class Placer:
         self.placements: dict[fx.Node, Placement] = {}
         self.owned = self._find_owned()
         self.gathered = {node for node in program.graph.output_node().all_input_nodes if self._escapes(node)}
+        self.intermediates = {node for node in self.gathered if self._may_stay_split(node)}
+        self.gathered -= self.intermediates
         self.shard_statistics: set[fx.Node] = set()
         self._forced: set[fx.Node] = set()
         self._rules: dict[tuple, ShardRule | None] = {}
@@ -94,8 +96,8 @@ class Placer:
         return self.placements[node].where is Where.SPREAD and node not in self.gathered
 
     def is_on_host(self, value: Value) -> bool:
-        """Whether ``value`` lies off the first device: on the CPU, or on an accelerator that the code has named."""
-        return value.device != self._home
+        """Whether ``value`` lies off the model's devices: on the CPU, or on an accelerator that the code has named."""
+        return value.device not in self._program.weight_devices
 
     # --- One node ---
 
@@ -154,7 +156,7 @@ class Placer:
             and node not in self.gathered
             and not Meta(node).collective
             and bool(trace.results)
-            and not (trace.draws or trace.multiply_adds or any(op.needs_host for op in trace.ops))
+            and not (trace.draws or trace.multiply_adds or trace.is_transfer or any(op.needs_host for op in trace.ops))
             and not any(value.storage in self.written or self.is_on_host(value) for value in values)
             and all(n.op == "placeholder" or self.placements[n].where is Where.SHARED for n in node.all_input_nodes)
         )
@@ -204,7 +206,7 @@ class Placer:
             return None
         norm = training_arguments(node.target, node.args, node.kwargs)
         if norm and list(given) == [norm["input"]] and given[norm["input"]].dim != 1:
-            if self._batch.is_selection(trace.result):
+            if self._batch.is_selection(trace.result) or self._program.is_pipeline:
                 return None
             if Meta(node).collective:
                 return Placement(Where.SPREAD, (given[norm["input"]],), given, is_collective=True)
@@ -289,6 +291,9 @@ class Placer:
             and (self._traces[user].written or any(result.requires_grad for result in self._traces[user].results))
             for user in node.users
         )
+
+    def _may_stay_split(self, node: fx.Node) -> bool:
+        return self._program.is_pipeline and self._traces[node].result.storage not in self.written
 
     def _keep_aliases(self) -> None:
         """Make a result that shares memory with an input or another result on the first device, where it can."""

@@ -46,7 +46,7 @@ def emit_for(program: Program, count: int, regions: Regions | None = None) -> fx
     """
     key = count, regions
     if key not in program.emitted:
-        program.emitted[key] = _Emitter(program, count).emit(regions or Regions())
+        program.emitted[key] = Emitter(program, count).emit(regions or Regions())
     return program.emitted[key]
 
 
@@ -56,7 +56,11 @@ def program_inputs(program: Program) -> list[fx.Node]:
     return [node for node in program.examples if node not in program.state and (node.users or node in symbols)]
 
 
-class _Emitter:
+class Emitter:
+    """Writes a program for ``count`` shards."""
+
+    class_name = "DataParallelProgram"
+
     def __init__(self, program: Program, count: int) -> None:
         self._program, self._analysis, self._count = program, program.analysis, count
         self._graph, self._root = fx.Graph(), nn.Module()
@@ -94,7 +98,7 @@ class _Emitter:
                     self._whole_value(node)
         apply_modes(self._graph, {})
         join_rounds(self._root, self._graph, [self._step, self._split, self._state], self._written_state())
-        return fx.GraphModule(self._root, self._graph, "DataParallelProgram")
+        return fx.GraphModule(self._root, self._graph, self.class_name)
 
     def _written_state(self) -> set[int]:
         traces, written = self._analysis.traces, self._analysis.written

@@ -43,6 +43,11 @@ def pin_devices(program: Program) -> list[Row]:
     return [*rows, Row(NAME, "model and criterion" if has_criterion else "model", "per-sample work", copies)]
 
 
+def finish_body(root: nn.Module, graph: fx.Graph, home: torch.device, is_first: bool) -> fx.GraphModule:
+    """A stage's graph as a module that runs on the devices on which it was traced."""
+    return _pin(root, graph, home, home, is_first)
+
+
 def _pin(root: nn.Module, graph: fx.Graph, home: torch.device, device: torch.device, is_first: bool) -> fx.GraphModule:
     pinned = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}

@@ -122,7 +122,7 @@ def schedule_stages(program: Program) -> list[Row]:
     rounds = [StagePlan(nodes) if level % 2 else nodes for level, nodes in sorted(levels.items())]
     program.schedule = Schedule(rounds, versions)
     for stage in program.schedule.stages:
-        stage.results = _results(program, stage)
+        stage.results = results_of(program, stage)
     return []
 
 
@@ -131,7 +131,8 @@ def _is_unused_constant(node: fx.Node, trace: Trace) -> bool:
     return bool(trace.results) and not (node.users or trace.inputs or has_effect)
 
 
-def _results(program: Program, stage: StagePlan) -> list[fx.Node]:
+def results_of(program: Program, stage: StagePlan) -> list[fx.Node]:
+    """The nodes of ``stage`` whose values are used after it."""
     analysis, inside = program.analysis, set(stage.nodes)
     return [
         node

@@ -31,7 +31,7 @@ from fxdp.passes.program import Program
 from fxdp.reporting import Row
 from fxdp.reporting.outcome import Outcome
 from fxdp.runtime.conditions import Conditions
-from fxdp.runtime.copies.record import current_run, run_recording_copies
+from fxdp.runtime.copies.record import CopyRecord, current_run, run_recording_copies
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.cuda_graphs.recording import GraphPlan
 from fxdp.runtime.cuda_graphs.replay import ReplayStep
@@ -107,7 +107,7 @@ class Executable:
         self._state = [positions[node] for node in program.state]
         self._symbols = {symbol: positions[node] for symbol, node in program.analysis.symbols.items()}
         self._batch_size = self._symbols.get(program.batch, -1)
-        _, *placeholders, _ = emit_for(program, len(options.devices)).graph.find_nodes(op="placeholder")
+        _, *placeholders, _ = self._emitted(len(options.devices)).graph.find_nodes(op="placeholder")
         self._only_scattered = [all(user.target == "scatter" for user in node.users) for node in placeholders]
         key = replay_key(program)
         self._regions = self._shorter_regions = Regions()
@@ -151,15 +151,12 @@ class Executable:
             request.judge(self._spread, self.workload)
         split = self._split_for(request, args, Conditions.now(self._options.devices))
         is_spread = self.has_parallel_work and len(split.devices) > 1
-        sizes = tuple((symbol, args[position]) for symbol, position in self._symbols.items())
+        sizes = self._sizes(args)
         request.work = lambda: self._work(sizes) if is_spread else Work(self._work(sizes).total)
         if request.check:
             request.check(self, request.work())
-        module = emit_for(self._program, len(split.devices))
-        request.outcome = Outcome("graph", "captured as one graph", module, lambda: self._rows, self._spread)
-        if not is_spread and len(self._options.devices) > 1 and not request.sharded:
-            reason = _TOO_FEW_ROWS if self.has_parallel_work else _NOTHING_PER_SAMPLE
-            request.outcome = replace(request.outcome, form="single", reason=reason, spread=0.0)
+        module = self._emitted(len(split.devices))
+        request.outcome = self._outcome(request, module, split)
         if request.compile_only:
             raise CompiledOnly
         for position in self._lazy_state:
@@ -178,9 +175,7 @@ class Executable:
         try:
             with request.graphs.running(step) if request.graphs else nullcontext():
                 run = functools.partial(module.forward, step, *inputs, state)
-                return run_recording_copies(
-                    run, [*inputs, *state], split.devices, split.conditions, self._program.costs
-                )
+                return run_recording_copies(run, [*inputs, *state], self._new_record(split), split.conditions)
         except Exception as error:
             if snapshot is None or not snapshot.is_complete or isinstance(error, (Warning, _torch.StopRecomputation)):
                 raise
@@ -190,6 +185,25 @@ class Executable:
             raise OperatorFailed(f"an operation raised {type(error).__name__} in the graph") from error
         finally:
             split.origins.clear()  # what an error leaves there is in a cycle through autograd, which is never collected
+
+    def _new_record(self, split: Split) -> CopyRecord:
+        program = self._program
+        devices = program.devices if program.is_pipeline else split.devices
+        return CopyRecord(devices, program.costs, is_opened=False, is_pipeline=program.is_pipeline)
+
+    def _emitted(self, count: int) -> fx.GraphModule:
+        return emit_for(self._program, count)
+
+    def _sizes(self, args: Sequence[Any]) -> tuple:
+        return tuple((symbol, args[position]) for symbol, position in self._symbols.items())
+
+    def _outcome(self, request: Request, module: fx.GraphModule, split: Split) -> Outcome:
+        outcome = Outcome("graph", "captured as one graph", module, lambda: self._rows, self._spread)
+        is_spread = self.has_parallel_work and len(split.devices) > 1
+        if is_spread or len(self._options.devices) < 2 or request.sharded:
+            return outcome
+        reason = _TOO_FEW_ROWS if self.has_parallel_work else _NOTHING_PER_SAMPLE
+        return replace(outcome, form="single", reason=reason, spread=0.0)
 
     def _split_for(self, request: Request, args: Sequence[Any], conditions: Conditions) -> Split:
         """The split of this call, with what the call may use."""
@@ -280,10 +294,17 @@ class GraphForm:
         if program.batch is None:
             raise FixedBatchSize(request.call.rows, None)
         program.sync_batchnorm, program.lazy_results = options.sync_batchnorm, request.spreader is not None
+        return functools.partial(GraphForm._run, self._proxy, self._executable(program))
+
+    def _executable(self, program: Program) -> Executable:
+        options = self._options
         # Inductor has no kernels for virtual devices.
         program.inductor = options.compile and all(device.type != "vdev" for device in options.devices)
-        executable = Executable(program, run_passes(program, PIPELINE), options)
-        return functools.partial(GraphForm._run, self._proxy, executable)
+        return Executable(program, run_passes(program, PIPELINE), options)
+
+    def redirect(self) -> Redirect:
+        """The mode under which code is traced that does not keep its operands on one device."""
+        return Redirect(self._options.devices[0], self._options.moved_from_cpu)
 
     def _run(self, executable: Executable, *args: Any) -> Any:
         assert self._request is not None

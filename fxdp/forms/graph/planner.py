@@ -19,7 +19,6 @@ from fxdp.capture.garbage import TRACE_GARBAGE, without_frames
 from fxdp.concurrency.interrupts import deferred_interrupt
 from fxdp.concurrency.locks import ONE_GRAPH_AT_A_TIME
 from fxdp.declared import registry
-from fxdp.devices.redirect import Redirect
 from fxdp.forms.graph.batch_axes import BatchSearch, OpenAxes, PoorSplit, other_guesses
 from fxdp.forms.graph.executable import CompiledOnly, Declined, GraphForm, OperatorFailed, Request
 from fxdp.options import Options
@@ -107,7 +106,7 @@ class Planner:
             kind = _kind(request)
             plan = self._hooked_failure(request, kind) or self._plans.get(kind)
             is_for_cpu = self._options.moved_from_cpu  # under a redirect, no trace could show that it needs them moved
-            plan = plan or Plan(is_for_cpu, is_for_cpu, failure=_obstacle(request.call))
+            plan = plan or Plan(is_for_cpu or self._options.moves_operands, is_for_cpu, failure=_obstacle(request.call))
             if plan.failure:
                 return None, plan
             if (kind, request.call.rows) in self._odd_rows:
@@ -227,7 +226,7 @@ class Planner:
         traced = replace(call, open_axes=plan.open_axes, checks_devices=bool(remote) and not plan.moves_arguments)
         moved = MovedArguments(traced, options.devices[0], remote if plan.moves_arguments else (), uses_blanks=True)
         request.criterion = options.criterion if call.target_key and not plan.criterion_failure else None
-        request.redirect = Redirect(options.devices[0], options.moved_from_cpu) if plan.redirects else None
+        request.redirect = form.redirect() if plan.redirects else None
         form.tracer.may_trace, form.tracer.preferred = may_trace, plan.trace
         try:
             with deferred_interrupt(), moved:

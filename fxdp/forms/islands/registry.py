@@ -190,3 +190,10 @@ def _kind_of(module: nn.Module) -> tuple:
     A trace holds a process group by its name, which no guard watches.
     """
     return type(module), id(module.process_group) if isinstance(module, nn.SyncBatchNorm) else None
+
+
+def callee_of(part: Any) -> nn.Module:
+    """The module that is traced for an intercepted module or function."""
+    if not isinstance(part, nn.Module):
+        return FunctionCall(part)
+    return part if type(part).__call__ is nn.Module.__call__ else ModuleCall(part)

@@ -19,7 +19,7 @@ from fxdp.forms.islands.declared import site_key, with_declared_axes
 from fxdp.forms.islands.interception import DECLARED_CALLS, InIsland
 from fxdp.forms.islands.one_device import OneDevice
 from fxdp.forms.islands.record import Record
-from fxdp.forms.islands.registry import FunctionCall, ModuleCall, Registry, Site
+from fxdp.forms.islands.registry import Registry, Site, callee_of
 from fxdp.forms.islands.work import HEAVY_FUNCTIONS, multiply_adds
 from fxdp.passes.analysis.work import Work
 from fxdp.runtime.copies.record import CopyRecord
@@ -213,7 +213,7 @@ class Scope(OneDevice):
         call = island_call(args, kwargs, self.device, part if is_module else None)
         if declaration := declaration_of(part):
             call = with_declared_axes(call, declaration)
-        request = Request(_callee(part), call, is_island=True, site=site)
+        request = Request(callee_of(part), call, is_island=True, site=site)
         request.weights, request.spreader = self._registry.weights, self._registry.spreader
         request.stores_arguments = declaration is not None or any(part is function for function in HEAVY_FUNCTIONS)
         if is_graphed:
@@ -261,12 +261,6 @@ class Scope(OneDevice):
         kind = self.device.type
         is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         return is_autocast or any(isinstance(arg, Tensor) and arg.element_size() == 2 for arg in args[:1])
-
-
-def _callee(part: Any) -> nn.Module:
-    if not isinstance(part, nn.Module):
-        return FunctionCall(part)
-    return part if type(part).__call__ is nn.Module.__call__ else ModuleCall(part)
 
 
 def _shapes(values: Any) -> Iterator[Hashable]:

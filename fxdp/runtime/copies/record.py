@@ -121,7 +121,10 @@ class CopyRecord:
         later_edits: Passes on, in backward, the edits that the script makes after the call has returned.
     """
 
-    def __init__(self, devices: Sequence[torch.device], costs: CostModel, is_opened: bool) -> None:
+    def __init__(
+        self, devices: Sequence[torch.device], costs: CostModel, is_opened: bool, is_pipeline: bool = False
+    ) -> None:
+        self._homes = devices if is_pipeline else devices[:1]
         self.is_opened, self.later_edits, self.devices, self._costs = is_opened, Refresh(), devices, costs
         self._entries: dict[int, _Entry] = {}
         self._numbers = itertools.count()
@@ -182,7 +185,7 @@ class CopyRecord:
             if saved and reachable is not None:
                 memory = {_memory_id(value) for value in reachable if isinstance(value, Tensor)}
                 saved = [entry for entry in saved if _memory_id(entry[0]) in memory]
-            at_home = (entry for entry in saved if entry[0].device == self.devices[0])
+            at_home = (entry for entry in saved if entry[0].device in self._homes)  # one device copies the others too
             self.later_edits.tasks += [Original(*entry, self._costs).pass_on for entry in at_home]
 
     def _refill_touched(self, before_write: Callable[[Tensor], None]) -> None:
@@ -259,22 +262,15 @@ def recording_into(run: ProgramRun | None) -> Iterator[None]:
 
 
 def run_recording_copies(
-    run: Callable[[], Any],
-    given: Sequence[Any],
-    devices: Sequence[torch.device],
-    conditions: Conditions,
-    costs: CostModel,
+    run: Callable[[], Any], given: Sequence[Any], record: CopyRecord, conditions: Conditions
 ) -> Any:
-    """Run a program, and follow later edits to the ``given`` tensors and to its results.
+    """Run a program, and follow later edits to the ``given`` tensors and to its results in ``record``.
 
     An island has a `ProgramRun` already, as the call that it is part of keeps the record.
     """
     if current_run.get() is not None or conditions.is_watched:
         return run()
-    token = current_run.set(ProgramRun(record := CopyRecord(devices, costs, is_opened=False)))
-    try:
+    with recording_into(ProgramRun(record)):
         results = run()
-    finally:
-        current_run.reset(token)
     record.finish(lambda _: None, reachable=[*given, *results])
     return results

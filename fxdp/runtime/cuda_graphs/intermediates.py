@@ -5,7 +5,6 @@ still lie on the way to the later ones. If backward finds that the user may see 
 region again with a cut at each of them, and passes their gradients on one by one.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.runtime.given_results import GivenResult
 from fxdp.runtime.history import differentiate
 from fxdp.runtime.lazy.tensor import plain
 from fxdp.runtime.shards import Shards, Split
@@ -29,30 +29,6 @@ class Intermediate(NamedTuple):
 
     shards: Shards
     options: dict[str, Any]
-
-
-class _Given:
-    """An intermediate result as the user got it. It does not hold that tensor, to which a later one may be added.
-
-    Attributes:
-        alias: Leads to the node that made it, whatever is done to it in place.
-    """
-
-    def __init__(self, whole: Tensor, options: dict[str, Any]) -> None:
-        self.alias, self.options = _torch.UNSAFE_VIEW(whole, whole.shape), options
-        self._whole, self._node = weakref.ref(whole), whole.grad_fn
-        with whole.register_hook(lambda _: None) as handle:  # later hooks join its table
-            self.hooks = handle.hooks_dict_ref()
-
-    @property
-    def is_watched(self) -> bool:
-        is_retained = (whole := self._whole()) is not None and whole.retains_grad
-        return bool(is_retained or self.hooks or _has_hooks(self._node))
-
-
-def _has_hooks(node: Any) -> bool:
-    with node.register_prehook(lambda _: None) as before, node.register_hook(lambda *_: None) as after:
-        return len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2
 
 
 @dataclass(eq=False)
@@ -77,7 +53,7 @@ def hand_over(replay: Any, split: Split, outputs: list[Tensor]) -> list[Tensor]:
     Each is put on the way to the next in the history, and the last on the way to the other outputs.
     """
     rest = {position for position, output in enumerate(outputs) if output.requires_grad}
-    wholes, given = list[Tensor](), list[_Given | None]()
+    wholes, given = list[Tensor](), list[GivenResult | None]()
 
     def link(positions: Sequence[int]) -> Shards:
         values, earlier = [outputs[position] for position in positions], tuple(given)
@@ -90,7 +66,7 @@ def hand_over(replay: Any, split: Split, outputs: list[Tensor]) -> list[Tensor]:
         for positions, options in replay.recorded.intermediates:
             rest.difference_update(positions)  # type: ignore[arg-type]
             wholes.append(whole := split.gather(link(positions), **options))  # type: ignore[arg-type]
-            given.append(_Given(whole, options) if whole.requires_grad else None)
+            given.append(GivenResult(whole, options) if whole.requires_grad else None)
         for position, output in zip(sorted(rest), link(sorted(rest)), strict=True):
             outputs[position] = output
     return wholes
@@ -123,7 +99,7 @@ class _Link(torch.autograd.Function):
         return None, found, *grads
 
 
-def _cut_run(replay: Any, earlier: Sequence[_Given | None]) -> CutRun | None:
+def _cut_run(replay: Any, earlier: Sequence[GivenResult | None]) -> CutRun | None:
     """This backward's second run, if it needs one. The first link that it reaches decides for those before it."""
     number = _torch.backward_id()
     if replay.checked_in != number and number not in replay.cut_runs:
@@ -142,7 +118,7 @@ def _cut_run(replay: Any, earlier: Sequence[_Given | None]) -> CutRun | None:
 
 
 def _cut(
-    split: Split, earlier: Sequence[_Given | None], cuts: dict[int, Tensor], number: int, shards: Shards
+    split: Split, earlier: Sequence[GivenResult | None], cuts: dict[int, Tensor], number: int, shards: Shards
 ) -> Shards:
     """Shards with the values of ``shards``, whose history leads to the user's tensor, as second derivatives need."""
     if number >= len(earlier) or (given := earlier[number]) is None:

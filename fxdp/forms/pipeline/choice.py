@@ -1,0 +1,86 @@
+"""Choosing between replicas and a pipeline, and putting the model where that form needs it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from fxdp.devices.naming import CPU
+from fxdp.errors import FxdpError
+from fxdp.forms.pipeline.placement import (
+    TRAINING_COPIES,
+    accelerators_of,
+    bytes_needed,
+    place,
+    plan_placement,
+    room_on,
+    tensors_of,
+)
+from fxdp.options import Options
+from fxdp.reporting.sizes import in_words
+
+
+def as_pipeline(models: Sequence[nn.Module], options: Options) -> Options | None:
+    """The options for pipelining ``models``, which are placed if need be. ``None`` if they are to be replicated."""
+    devices = [device for device in dict.fromkeys(options.devices) if device.type != "cpu"]
+    if options.pipeline is False or len(devices) < 2 or not models:
+        return None
+    if any(len({*accelerators_of(model)} & {*devices}) > 1 for model in models):
+        _check(options, "its layers lie on several devices")
+        used = tuple(dict.fromkeys(device for model in models for device in accelerators_of(model)))
+        output_device = options.output_device if options.is_output_stated else used[0]
+        return replace(options, layout="given", devices=used, shares=[1] * len(used), output_device=output_device)
+    if options.pipeline == "auto" and all(_fits(model, devices[0]) for model in models):
+        return None
+    _check(options, "pipeline=True" if options.pipeline is True else f"its weights do not fit {devices[0]}")
+    shares = [sum(s for own, s in zip(options.devices, options.shares, strict=True) if own == d) for d in devices]
+    for model in models:
+        place(plan_placement(model, devices, shares))
+    return replace(options, layout="placed", devices=tuple(devices), shares=shares)
+
+
+def _check(options: Options, reason: str) -> None:
+    if options.capture == "eager" or any(own.get("capture") == "eager" for own in options.methods.values()):
+        raise FxdpError(
+            f'capture="eager" gives each device a replica, but this model is to be pipelined ({reason}). Drop that '
+            "option, or pass pipeline=False."
+        )
+
+
+def _fits(model: nn.Module, device: torch.device, copies: int = 1) -> bool:
+    return bytes_needed(list(tensors_of(model)), copies) <= room_on(device, model)
+
+
+def refuse_offloading(model: nn.Module) -> None:
+    """Raise for a ``device_map`` that keeps some layers on the CPU or on disk, and fetches them for each call."""
+    for module in model.modules():
+        places = vars(module).get("hf_device_map") or {}
+        away = [name for name, place in places.items() if str(place) in ("cpu", "disk")]
+        if away and (len(away) < len(places) or "disk" in places.values()):
+            tensors = list(tensors_of(module))
+            offloaded = bytes_needed([tensor for tensor in tensors if tensor.is_cpu or tensor.is_meta])
+            raise FxdpError(
+                f"The model's device_map keeps {in_words(offloaded)} of its {in_words(bytes_needed(tensors))} on the "
+                f"CPU or on disk, beginning with {away[0] or 'all of it'}. fxdp needs every layer on a GPU. Give the "
+                "map more GPUs or a higher max_memory, or load the model in a smaller type."
+            )
+
+
+def memory_warning(model: nn.Module, options: Options) -> str | None:
+    """What to say if replicas of ``model`` will probably run out of memory once the optimizer has its state."""
+    home, copies = options.devices[0], TRAINING_COPIES[0]
+    if options.pipeline != "auto" or len(set(options.devices)) < 2 or _fits(model, home, copies):
+        return None
+    return (
+        f"The weights, their gradients and an optimizer such as Adam need "
+        f"{in_words(bytes_needed(list(tensors_of(model)), copies))} on {home}, which has room for "
+        f"{in_words(room_on(home, model))}. If training runs out of memory, pass pipeline=True to divide them among "
+        "the devices."
+    )
+
+
+def bring_together(model: nn.Module, home: torch.device) -> None:
+    """Undo a placement, so that the model runs without fxdp: on ``home`` if it fits there, and else on the CPU."""
+    device = home if _fits(model, home) else CPU
+    model._apply(lambda tensor: tensor.to(device))  # transformers refuses ``to`` for some quantized models

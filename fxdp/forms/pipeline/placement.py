@@ -1,0 +1,152 @@
+"""Finding where a model's layers lie, and placing them on several devices.
+
+Placing does not run the model. It takes the layers in the order in which they were registered, and a layer's work to
+be its number of weights.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from fxdp.devices.memory import free_bytes
+from fxdp.errors import FxdpError
+from fxdp.reporting import Row
+from fxdp.reporting.sizes import in_words
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+_WORK_OF_A_TABLE = 0.01  # against a matrix of its size; it only breaks ties
+_LARGEST_LAYER = 1.2  # of one device's share of the work; a larger module is placed child by child
+# Room for this many copies of each trained weight: with its gradient and Adam's state, with its gradient, or alone.
+TRAINING_COPIES = (4, 2, 1)
+
+
+def tensors_of(module: nn.Module, recurse: bool = True) -> Iterator[Tensor]:
+    return chain(module.parameters(recurse), module.buffers(recurse))
+
+
+def accelerators_of(module: nn.Module) -> list[torch.device]:
+    """The accelerators that hold the weights of ``module``, in the order of its layers."""
+    return list(dict.fromkeys(w.device for w in module.parameters() if w.device.type not in ("cpu", "meta")))
+
+
+def bytes_needed(tensors: Sequence[Tensor], copies: int = 1) -> int:
+    return sum(_entries(t) * t.element_size() * (copies if t.requires_grad else 1) for t in tensors if _entries(t))
+
+
+def _entries(tensor: Tensor) -> int:
+    if nn.parameter.is_lazy(tensor):
+        return 0
+    return tensor.numel() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values().numel()
+
+
+def room_on(device: torch.device, model: nn.Module) -> float:
+    """The bytes that the model could have on ``device``, those that it has there already included."""
+    return free_bytes(device) + bytes_needed([tensor for tensor in tensors_of(model) if tensor.device == device])
+
+
+@dataclass(eq=False)
+class _Layer:
+    """Modules that go to one device, each with whether its children go with it. Those after the first share weights."""
+
+    modules: list[tuple[nn.Module, bool]]
+    work: float
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list({id(tensor): tensor for own in self.modules for tensor in tensors_of(*own)}.values())
+
+
+def plan_placement(
+    model: nn.Module, devices: Sequence[torch.device], shares: Sequence[float]
+) -> list[tuple[_Layer, torch.device]]:
+    """Cut the layers into one run for each device, with work in proportion to ``shares`` as far as memory allows."""
+    layers = _tie(_layers(model, _LARGEST_LAYER * _work(model) * max(shares) / sum(shares), is_root=True))
+    room = [room_on(device, model) for device in devices]
+    for copies in TRAINING_COPIES:
+        sizes = [bytes_needed(layer.tensors, copies) for layer in layers]
+        if (ends := _balanced_cuts([layer.work for layer in layers], sizes, shares, room)) is not None:
+            runs = (layers[start:end] for start, end in itertools.pairwise([0, *ends]))
+            return [(layer, device) for run, device in zip(runs, devices, strict=True) for layer in run]
+    free = ", ".join(f"{in_words(own)} on {device}" for own, device in zip(room, devices, strict=True))
+    raise FxdpError(
+        f"The model's weights take {in_words(sum(sizes))}, and {in_words(max(sizes))} of them must lie on one device. "
+        f"They do not fit into the free memory, which is {free}. Add devices, or load the model in a smaller type."
+    )
+
+
+def place(plan: Sequence[tuple[_Layer, torch.device]]) -> None:
+    """Move one layer at a time, so that no device ever holds more than it held or will hold."""
+    for layer, device in plan:
+        for module, recurse in layer.modules:
+            module._apply(lambda tensor, device=device: tensor.to(device), recurse)
+
+
+def _work(module: nn.Module, recurse: bool = True) -> float:
+    own = sum(map(_entries, module.parameters(False))) * (_WORK_OF_A_TABLE if isinstance(module, _TABLES) else 1)
+    return own + sum(map(_work, module.children() if recurse else ()))
+
+
+def _layers(module: nn.Module, most_work: float, is_root: bool = False) -> Iterator[_Layer]:
+    is_cut = is_root or isinstance(module, _CONTAINERS) or _work(module) > most_work
+    yield _Layer([(module, not is_cut)], _work(module, not is_cut))
+    for child in module.children() if is_cut else ():
+        yield from _layers(child, most_work)
+
+
+def _tie(layers: Iterator[_Layer]) -> list[_Layer]:
+    """Merge the layers that share a tensor into the first of them, and drop those that hold none."""
+    found: list[_Layer] = []
+    owners: dict[int, _Layer] = {}
+    for layer in layers:
+        tied = {owners.get(id(tensor)) for tensor in layer.tensors}
+        first, *others = *(own for own in found if own in tied), layer
+        for other in others:
+            first.modules, first.work = first.modules + other.modules, first.work + other.work
+        found = [own for own in (*found, layer) if own not in others]
+        owners |= {id(tensor): first for tensor in first.tensors}
+    return [layer for layer in found if layer.tensors]
+
+
+def _balanced_cuts(
+    work: Sequence[float], sizes: Sequence[int], shares: Sequence[float], room: Sequence[float]
+) -> list[int] | None:
+    """Where each device's run of layers ends, or ``None`` if they cannot fit. It minimizes the squares of the loads."""
+    done, held = ([0, *itertools.accumulate(values)] for values in (work, sizes))
+    best: dict[int, tuple[float, list[int]]] = {0: (0, [])}  # by the number of layers placed so far
+    for share, free in zip(shares, room, strict=True):
+        earlier, best = best, {}
+        for start, (cost, ends) in earlier.items():
+            for end in (end for end in range(start, len(done)) if held[end] - held[start] <= free):
+                total = cost + (done[end] - done[start]) ** 2 / share
+                if total <= best.get(end, (math.inf,))[0]:  # in a tie, the earlier devices get more
+                    best[end] = total, [*ends, end]
+    return best[len(work)][1] if len(work) in best else None
+
+
+def placement_rows(model: nn.Module) -> list[Row]:
+    """For each device, the outermost modules that lie on it alone, and their bytes."""
+    names, held = dict[torch.device, list[str]](), Counter[torch.device]()
+    for tensor in tensors_of(model):
+        held[tensor.device] += bytes_needed([tensor])
+
+    def walk(module: nn.Module, path: str) -> None:
+        if len(devices := {tensor.device for tensor in tensors_of(module)}) == 1:
+            names.setdefault(devices.pop(), []).append(path or "the whole model")
+        for name, child in module.named_children() if len(devices) > 1 else ():
+            walk(child, f"{path}.{name}".lstrip("."))
+
+    walk(model, "")
+    return [Row("placement", str(d), _listed(names.get(d, [])), f"holds {in_words(n)}") for d, n in held.items()]
+
+
+def _listed(names: Sequence[str]) -> str:
+    """The names, with each run of a list's items given by its ends."""
+    runs = [list(run) for _, run in itertools.groupby(names, lambda name: name.rstrip("0123456789"))]
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(run) for run in runs)

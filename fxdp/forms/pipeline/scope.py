@@ -1,0 +1,115 @@
+"""Running a pipeline's uncaptured code as plain Python, in which each submodule that spans devices is pipelined."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fxdp import _torch
+from fxdp.devices.randomness import generator_of
+from fxdp.devices.redirect import EagerRedirect, spans_accelerators
+from fxdp.forms.graph import recomputation
+from fxdp.forms.islands.interception import Intercepting
+from fxdp.forms.pipeline.meeting import MeetAtWeights
+from fxdp.forms.pipeline.placement import tensors_of
+from fxdp.options import Options
+
+
+class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
+    """Within ``with``, the model runs as it would without fxdp, one device at a time.
+
+    Args:
+        moves_operands: Bring together the operands that lie on different devices. A model that was placed by hand or
+            by a ``device_map`` does that itself.
+        islands: Gives what to call in place of a module, if it is to be pipelined.
+    """
+
+    def __init__(
+        self, options: Options, moves_operands: bool, islands: Callable[[nn.Module], Callable | None] | None = None
+    ) -> None:
+        MeetAtWeights.__init__(self, options.devices)
+        self._options, self._moves_operands, self._islands = options, moves_operands, islands
+        self._functions = weakref.WeakSet[Any]()  # the reentrant checkpoints that will be resumed
+
+    def __enter__(self) -> Self:
+        self._outer_hooks = len(_torch.saving_hooks())
+        if self._moves_operands:
+            EagerRedirect.__enter__(self)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        _torch.remove_mode(self)
+
+    def handler_of(self, module: nn.Module) -> Callable | None:
+        if self._islands and (handler := self._islands(module)):
+            return handler
+        if self._moves_operands and next(module.children(), None) is None:
+            weight = next(tensors_of(module), None)
+            return None if weight is None else functools.partial(self._call_layer, module, weight)
+        may_be_checkpointed = module.training and (_torch.saved_tensor_hooks() or not torch.is_grad_enabled())
+        return functools.partial(self._call_in_block, module) if may_be_checkpointed else None
+
+    def _call_in_block(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._resume_in_backward(args)
+        return _torch.call_without_dispatch(module, *args, **kwargs)
+
+    def _call_layer(self, layer: nn.Module, weight: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """Bring a layer its inputs beforehand, since a compiled kernel within it would not ask for them."""
+        moved = [self._brought(value, weight) for value in args]
+        copies = [(given, copy) for given, copy in zip(args, moved, strict=True) if copy is not given]
+        if copies:
+            self._resume_in_backward(args)
+        result = _torch.call_without_dispatch(layer, *moved, **kwargs)
+        for given, copy in copies:
+            if _torch.versions([copy]) != [0]:  # the layer has written to its input
+                given.copy_(copy)
+        return result
+
+    def _brought(self, value: Any, weight: Tensor) -> Any:
+        if not (isinstance(value, Tensor) and spans_accelerators([value, weight])):
+            return value
+        has_grad = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(has_grad):  # or the copy would have no version
+            return self.move(value, weight.device)
+
+    def call(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
+        # Not every kernel refuses an operand on another GPU, so this does not wait for an error.
+        if spans_accelerators([*args, *kwargs.values()]) and not self.crosses_devices(func):
+            args, kwargs = self.bring_together(func, args, kwargs)
+        return super().call(func, args, kwargs)
+
+    def bring_together(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        self._resume_in_backward(args)
+        return super().bring_together(func, args, kwargs)
+
+    def _resume_in_backward(self, inputs: Sequence[Any]) -> None:
+        """Have a checkpointed block around this call run again as it runs now.
+
+        A checkpoint rewinds only the generators of its inputs' devices, so those of the other devices are noted here.
+        """
+        if not (_torch.saved_tensor_hooks() or (nodes := _torch.enclosing_functions())):
+            return
+        own = {value.device for value in inputs if isinstance(value, Tensor) and not isinstance(value, nn.Parameter)}
+        generators = {generator_of(device) for device in self.devices if device not in own} - {torch.default_generator}
+        states = [(generator, generator.get_state()) for generator in generators]
+        resumed = functools.partial(_resumed, self._options, self._moves_operands, states)
+        if _torch.saved_tensor_hooks():
+            recomputation.resume_in_backward(resumed, self._outer_hooks, replaces=False)
+        elif nodes[0] is not None and nodes[0] not in self._functions:
+            self._functions.add(nodes[0])
+            recomputation.resume_in_functions(resumed)
+
+
+@contextmanager
+def _resumed(options: Options, moves_operands: bool, states: list[tuple[torch.Generator, Tensor]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for generator, state in states:
+            stack.callback(generator.set_state, generator.get_state())
+            generator.set_state(state)
+        with PlainPipeline(options, moves_operands):
+            yield

@@ -1,0 +1,162 @@
+"""Serving the calls of a model whose layers lie on several devices.
+
+A call is pipelined as a whole if it can be captured. Otherwise it runs as plain Python, in which each submodule that
+spans devices is pipelined if it can be.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxdp import _torch, tree
+from fxdp.arguments.call import Call
+from fxdp.arguments.moving import remote_tensors
+from fxdp.costs import cost_model
+from fxdp.devices.links import send, send_all
+from fxdp.devices.naming import as_current
+from fxdp.dispatch import Dispatcher
+from fxdp.forms.graph.batch_axes import island_call
+from fxdp.forms.graph.executable import Request, refuse_effects
+from fxdp.forms.graph.planner import Planner
+from fxdp.forms.islands.interception import OutsideScope
+from fxdp.forms.islands.record import Record
+from fxdp.forms.islands.registry import callee_of
+from fxdp.forms.pipeline.form import PipelineForm
+from fxdp.forms.pipeline.placement import accelerators_of, placement_rows
+from fxdp.forms.pipeline.scope import PlainPipeline
+from fxdp.generation.arguments import is_cache
+from fxdp.model.method import follow
+from fxdp.options import Options
+from fxdp.reporting import Report, Row
+from fxdp.reporting.outcome import Outcome
+from fxdp.runtime.conditions import Conditions
+from fxdp.runtime.copies.record import CopyRecord, join_parts, run_recording_copies
+
+_DECODING = "decoding steps have too little work to be cut into shards"
+_CHECKPOINTED = "it is called within a checkpoint or under saved-tensor hooks"
+
+
+def dispatcher_for(model: nn.Module, options: Options) -> Dispatcher:
+    return (PipelineDispatcher if options.is_pipeline else Dispatcher)(model, options)
+
+
+class PipelineDispatcher(Dispatcher):
+    form_class = PipelineForm
+
+    @functools.cached_property
+    def _planners(self) -> weakref.WeakKeyDictionary[nn.Module, Planner]:
+        """One for each submodule that spans devices."""
+        parts = (part for part in self.model.modules() if len(accelerators_of(part)) > 1)
+        options = replace(self.options, criterion=None, return_outputs=False, capture="auto", dim=0, in_dims={})
+        return weakref.WeakKeyDictionary({part: Planner(options, PipelineForm) for part in parts})
+
+    def report(self) -> Report:
+        found = super().report()
+        traces = found.traces + sum(planner.traces for planner in vars(self).get("_planners", {}).values())
+        return replace(found, rows=(*placement_rows(self.model), *found.rows), traces=traces, is_pipeline=True)
+
+    def _dispatch(self, call: Call) -> Any:
+        if reason := self._why_single(call) or self._why_plain(call.values.values()):
+            return self._run_plain_model(call, reason, pipelines_parts=False)
+        request = Request(self._callee, call)
+        result, plan = self._try_graph(request)
+        if plan.failure:
+            return self._run_plain_model(call, plan.failure, not (plan.runs_once or plan.is_off))
+        if call.target_key and plan.criterion_failure:
+            with PlainPipeline(self.options, moves_operands=True):
+                result = self._result(self._criterion(result, call), result)
+        self._conclude(request.outcome or self._islands_outcome(Record(), "the code runs no tensor operation"))
+        return self._for_the_user(result, call.values.values())
+
+    def _why_plain(self, arguments: Any) -> str | None:
+        """Why no part of this call may be pipelined."""
+        if self._generation.is_loop or (not torch.is_grad_enabled() and any(map(is_cache, arguments))):
+            return _DECODING
+        # A block's second run must draw the numbers and save the tensors of its first.
+        is_repeated = _torch.saved_tensor_hooks() is not None or _torch.is_in_backward() or _torch.enclosing_functions()
+        return _CHECKPOINTED if is_repeated else None
+
+    def _criterion(self, output: Any, call: Call) -> Any:
+        assert self.options.criterion is not None
+        return self.options.criterion(output, send_all(call.target, self._home))
+
+    def _run_plain_model(self, call: Call, reason: str, pipelines_parts: bool) -> Any:
+        outcomes: list[Outcome] = []
+        root = follow(self.model, self._method)
+        is_on_the_cpu = any(tensor.is_cpu for _, tensor in remote_tensors(call, self._home))
+        moves_operands = self.options.moves_operands or is_on_the_cpu or bool(call.target_key)
+        islands = functools.partial(self._island, outcomes, root) if pipelines_parts else None
+        with PlainPipeline(self.options, moves_operands, islands):
+            result = _torch.uncompiled(self._callee)(*call.args, **call.kwargs)
+            result = self._result(self._criterion(result, call), result) if call.target_key else result
+        self._conclude(self._outcome_of(outcomes, reason))
+        return self._for_the_user(result, call.values.values())
+
+    def _conclude(self, outcome: Outcome) -> None:
+        self._show(outcome)
+
+    def _outcome_of(self, islands: list[Outcome], reason: str) -> Outcome:
+        """Describe a call that ran as plain Python, apart from these ``islands``."""
+        if (first := next((own for own in islands if own.form == "pipeline"), None)) is None:
+            return self._islands_outcome(Record(), reason)
+        row = Row("pipeline", "model", reason, "runs as plain Python, and its submodules are pipelined")
+        return replace(first, reason=reason, rows=lambda: [row, *(own for part in islands for own in part.rows())])
+
+    def _for_the_user(self, result: Any, arguments: Any) -> Any:
+        """The results of a model that fxdp has placed go to the first device, where the script expects them."""
+        if self.options.layout != "placed" and not self.options.is_output_stated:
+            return result
+        # A cache stays with its layers, and the caller's own objects stay as they are.
+        kept = tuple(map(id, (*arguments, *filter(is_cache, (tree.children(result) or {}).values()))))
+        away: dict[int, Tensor] = {}
+
+        def note(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter) and leaf.device in devices[1:]:
+                away[id(leaf)] = leaf.view_as(leaf)  # or the hook that follows edits would count as the user's
+            return leaf
+
+        def bring() -> list[Tensor]:
+            return [join_parts([own], lambda one: send(one[0], self._home), lambda x: [x]) for own in away.values()]
+
+        devices = self.options.devices
+        tree.map_leaves(note, result, kept)
+        record = CopyRecord(devices, cost_model(self._home), is_opened=False)
+        copies = dict(zip(away, run_recording_copies(bring, (), record, Conditions.now(devices)), strict=True))
+        return tree.map_leaves(lambda leaf: copies.get(id(leaf), leaf), result, kept)
+
+    # --- Submodules ---
+
+    def _island(self, outcomes: list[Outcome], root: Any, part: nn.Module) -> Callable | None:
+        is_candidate = part is not root and part in self._planners
+        return functools.partial(self._call_island, outcomes, part) if is_candidate else None
+
+    def _call_island(self, outcomes: list[Outcome], part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with OutsideScope():
+            call = island_call(args, kwargs, self._home, part)
+            if call.rows > 1 and not self._why_plain(call.values.values()):
+                request = Request(callee_of(part), call, is_island=True, check=refuse_effects)
+                result, plan = self._planners[part].run(request)
+                if not plan.failure:
+                    outcomes += filter(None, [request.outcome])
+                    return result
+        return _torch.call_without_dispatch(part, *args, **kwargs)
+
+    def has_work(self, part: nn.Module, kwargs: dict[str, Any]) -> bool:
+        return self.options.moves_operands or part is self.model or part in self._planners
+
+    def call_part(self, part: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        outcomes: list[Outcome] = []
+        islands = functools.partial(self._island, outcomes, None)
+        with as_current(self._home), PlainPipeline(self.options, self.options.moves_operands, islands) as scope:
+            result = (scope.handler_of(part) or functools.partial(_torch.call_without_dispatch, part))(*args, **kwargs)
+        reason = self._why_plain(kwargs.values()) or "another method called a part of the model"
+        outcome = self._outcome_of(outcomes, reason)
+        if outcomes or self._resources.outcome is None:
+            self._show(outcome)
+        self._count(outcome)
+        return self._for_the_user(result, (*args, *kwargs.values()))

@@ -1,0 +1,120 @@
+"""Cut each stage of a pipeline into *parts*: runs of nodes that keep one device busy, and the transfers before each.
+
+Part ``p`` of shard ``s`` is launched at tick ``p + s``, so the devices work on different shards at the same time. A
+copy between two GPUs makes each of them wait for the other, so all transfers of a tick are launched before its work.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from fxdp.devices.links import send
+from fxdp.passes.analysis.facts import Trace
+from fxdp.passes.analysis.tracing import is_projection
+from fxdp.passes.codegen.pin_devices import finish_body
+from fxdp.passes.codegen.stage_body import StageBody
+from fxdp.passes.codegen.stages import StagePlan, results_of
+from fxdp.passes.meta import Meta
+from fxdp.passes.program import Program
+from fxdp.reporting import Row
+
+
+@dataclass(eq=False)
+class PartPlan(StagePlan):
+    """The nodes of one part.
+
+    Attributes:
+        stage: The number of the stage that it was cut from.
+        tick: When the first shard reaches it.
+        device: Where it does its work, or where the part after a transfer does.
+    """
+
+    stage: int = 0
+    tick: int = 0
+    device: torch.device | None = None
+    is_transfer: bool = False
+
+
+def parts_of(program: Program) -> list[PartPlan]:
+    return [part for part in program.schedule.stages if isinstance(part, PartPlan)]
+
+
+def cut_into_parts(program: Program) -> list[Row]:
+    """Replace each stage of the schedule by its parts."""
+    for node, trace in program.analysis.traces.items():
+        if trace.is_transfer and len(trace.inputs) == 1 and trace.ops[0].args.get("memory_format") is None:
+            # fxdp's own copy avoids the pairs of GPUs between which direct copies are broken.
+            node.op, node.target, node.args = "call_function", send, (*trace.inputs, trace.result.device)
+            node.kwargs = {"dtype": trace.result.dtype}
+    rounds = program.schedule.rounds
+    cut = [_Cutter(program, n).cut(own) if isinstance(own, StagePlan) else [own] for n, own in enumerate(rounds)]
+    rounds[:] = [own for parts in cut for own in parts]
+    for part in program.schedule.stages:
+        part.results = results_of(program, part)
+    return []
+
+
+def build_parts(program: Program) -> list[Row]:
+    """Give each part two bodies: the first shard's, which also updates the buffers, and that of the others."""
+    for plan in parts_of(program):
+        graph = StageBody(program, plan).graph
+        if plan.is_transfer:
+            _merge_repeats(graph)
+        first = finish_body(program.module, graph, program.devices[0], is_first=True)
+        others = finish_body(program.module, graph, program.devices[0], is_first=False) if plan.owned else first
+        program.bodies.append([(first, None), (others, None)])
+    return []
+
+
+def _merge_repeats(graph: fx.Graph) -> None:
+    """Send a tensor once, although each layer asks for it, as for an attention mask."""
+    seen: dict[tuple, fx.Node] = {}
+    for node in graph.find_nodes(op="call_function", target=send):
+        if (earlier := seen.setdefault((node.args, *node.kwargs.values(), Meta(node).mode), node)) is not node:
+            node.replace_all_uses_with(earlier)
+            graph.erase_node(node)
+
+
+class _Cutter:
+    """Goes through one stage in order, and begins a part wherever the work moves on to another device."""
+
+    def __init__(self, program: Program, stage: int) -> None:
+        self._traces, self._written, self._stage = program.analysis.traces, program.analysis.written, stage
+        self._tick = 0
+        self._parts: dict[tuple[int, bool], list[fx.Node]] = defaultdict(list)  # by tick, and whether it is the work
+        self._places: dict[fx.Node, tuple[int, bool]] = {}
+        self._devices: dict[int, torch.device] = {}
+        self._after_work: set[fx.Node] = set()  # the nodes of this tick that must wait for its multiply-adds
+
+    def cut(self, stage: StagePlan) -> list[PartPlan]:
+        for node in stage.nodes:
+            self._places[node] = self._place(node, self._traces[node])
+            self._parts[self._places[node]].append(node)
+        return [
+            PartPlan(nodes, stage=self._stage, tick=tick, device=self._devices.get(tick), is_transfer=not is_work)
+            for (tick, is_work), nodes in sorted(self._parts.items())
+        ]
+
+    def _place(self, node: fx.Node, trace: Trace) -> tuple[int, bool]:
+        if is_projection(node, self._traces):
+            return self._places[node.all_input_nodes[0]]
+        is_work = bool(trace.multiply_adds and trace.results)
+        is_elsewhere = any(value.device != self._devices.get(self._tick, value.device) for value in trace.results)
+        follows_work = not self._after_work.isdisjoint(node.all_input_nodes)
+        if (trace.is_transfer and follows_work) or (is_work and is_elsewhere):
+            self._tick, self._after_work, follows_work = self._tick + 1, set(), False
+        if is_work:
+            self._devices[self._tick] = trace.results[0].device
+        if is_work or follows_work:
+            self._after_work.add(node)
+        # Cheap work on another device, such as shifting the labels, leads up to a transfer.
+        if is_work or not ((trace.is_transfer or is_elsewhere) and self._can_go_first(node, trace)):
+            return self._tick, True
+        Meta(node).block = None  # or a checkpoint would repeat the transfer in the middle of the part's backward
+        return self._tick, False
+
+    def _can_go_first(self, node: fx.Node, trace: Trace) -> bool:
+        is_ready = all(self._places.get(source) != (self._tick, True) for source in node.all_input_nodes)
+        return is_ready and self._written.isdisjoint({*trace.read, *(value.storage for value in trace.results)})
