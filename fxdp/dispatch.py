@@ -42,6 +42,7 @@ from fxdp.reporting.advice import NO_CALL
 from fxdp.reporting.outcome import Outcome, Warnings
 from fxdp.resources import Resources
 from fxdp.runtime.blame import add_note
+from fxdp.runtime.cuda_graphs.spanning_trial import expect_regions
 from fxdp.runtime.shards import Split
 
 _ASKED_FOR = 'capture="eager"'
@@ -208,6 +209,8 @@ class Dispatcher:
             return self._generation.run(call, self, self._islands)
         if self._resources.outcome is None and call.rows >= len(self.options.devices):
             collectives.expect(self.model.parameters(), tuple(self.options.devices))
+            if self.options.cuda_graphs and self.options.sync_batchnorm:
+                expect_regions(self.model, self.options.devices)
         if self._checks_memory and torch.is_grad_enabled():
             self._checks_memory = False
             if message := memory_warning(self.model, self.options):

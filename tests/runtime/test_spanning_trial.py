@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import fxdp
+from fxdp.forms.graph.executable import GraphForm
 from fxdp.runtime.cuda_graphs import spanning_trial
 from fxdp.runtime.cuda_graphs.spanning_trial import can_span
+from tests.support.simulated_graphs import SimulatedStream
 
 CARDS = tuple(torch.device("cuda", index) for index in range(3))
 READY = f"print({spanning_trial._READY!r}, flush=True); "
@@ -56,6 +58,16 @@ def test_where_no_second_process_gets_the_gpus_this_one_is_used(trial, monkeypat
     trial(script)
     monkeypatch.setattr(spanning_trial, "spanning_fault", tested.append)
     assert can_span(CARDS) and tested == [CARDS]
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_the_trial_runs_beside_the_first_trace_of_batchnorm_in_training(devices, monkeypatch, is_training):
+    events, trace = [], GraphForm._compile
+    monkeypatch.setattr(spanning_trial, "ReplicaStream", SimulatedStream)
+    monkeypatch.setattr(spanning_trial, "Trial", lambda *args: events.append("trial"))
+    monkeypatch.setattr(GraphForm, "_compile", lambda *args: events.append("trace") or trace(*args))
+    fxdp.parallelize(torch.nn.BatchNorm1d(4).to(devices[0]).train(is_training), devices)(torch.randn(9, 4))
+    assert events == ["trial"] * is_training + ["trace"]
 
 
 @pytest.mark.gpu
