@@ -63,7 +63,9 @@ def advise(report: "Report", usual_obstacle: str | None) -> str:
         return 'remove capture="eager", unless your Python must run once per shard' if is_asked_for else "nothing"
     if report.form == "single" and (change := _look_up(_FOR_ONE_DEVICE, report.reason)):
         return change
-    if report.form == "single" or (report.spread or 0) < WELL_SPREAD:
+    if report.spread is None:  # only a call finds the islands of a model that was traced in advance
+        return ""
+    if report.form == "single" or report.spread < WELL_SPREAD:
         return _for_unspread_work(report)
     if report.form == "islands" and not re.search(_CANNOT_BE_ONE_GRAPH, report.reason):
         return f"nothing is needed, but one graph would be faster. For that, {_for_capture(report.reason)}"

@@ -160,8 +160,10 @@ class Report:
         if self.uncounted:
             names = ", ".join(self.uncounted)
             return f"an unknown share, as the work of {names} runs on the first device and cannot be counted"
-        if self.spread is None:
+        if self.form == "replica":
             return "yes, each replica runs the whole model on its shard"
+        if self.spread is None:
+            return "not known before the first call"
         answer = "yes" if self.spread >= WELL_SPREAD else "partly" if self.spread else "no"
         return f"{answer}, {self.spread:.0%} of the multiply-adds"
 
