@@ -24,7 +24,7 @@ ENCODER_CHECK = "_nested_tensor_from_mask_left_aligned"  # nn.TransformerEncoder
 declare(
     """
     torch._C._functorch.is_legacy_batchedtensor torch._C._functorch.is_functorch_wrapped_tensor
-    torch.Tensor._make_subclass torch.Tensor._make_wrapper_subclass
+    torch._C._storage_Use_Count torch.Tensor._make_subclass torch.Tensor._make_wrapper_subclass
     torch._C._set_storage_data_ptr_access_error_msg torch._C._dispatch_has_kernel_for_dispatch_key
     torch.ops.aten._has_compatible_shallow_copy_type.default._op_dk
     torch._dynamo.guards.GuardBuilder.CONSTANT_MATCH torch._dynamo.guards.install_guard torch._dynamo.source.AttrSource
@@ -57,6 +57,12 @@ def _unreadable(subclass: type[Tensor], shape: tuple, strides: Any, dtype: Any, 
     empty = plain_alias(wrapper)
     torch._C._set_storage_data_ptr_access_error_msg(empty.untyped_storage()._cdata, complaint)  # type: ignore[attr-defined]
     return empty
+
+
+def alias_count(tensor: Tensor) -> int:
+    """How many other tensors share this one's storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 2  # the tensor itself, and ``storage``
 
 
 def with_class(subclass: type[Tensor], tensor: Tensor) -> Any:

@@ -36,11 +36,13 @@ class Uncaptured(CaptureError):
         follows_data: Whether the code depends on a tensor's values, wherever the batch lies.
         calls_native_code: Whether the code calls a compiled function that may take a tensor's address.
         in_model: Whether the cause is known to lie outside the criterion.
+        subclasses: The tensor subclasses in the trace, whose ``__torch_function__`` may be the cause.
     """
 
     fix = CHANGE_THE_CODE
     mixes_devices = sets_up = ties_batch_size = follows_data = calls_native_code = False
     in_model = True
+    subclasses: frozenset[type] = frozenset()
 
 
 class Incompatible(Uncaptured):
@@ -87,6 +89,8 @@ def explain(error: Exception, observer: TraceObserver) -> Uncaptured:
     failure.follows_data = str(failure).startswith(FOLLOWS_DATA)
     failure.calls_native_code = observer.calls_native_code
     failure.in_model = observer.is_in_model or not observer.has_started
+    if observer.has_started and not (failure.mixes_devices or failure.ties_batch_size):
+        failure.subclasses = frozenset(observer.subclasses.seen)
     return failure
 
 

@@ -22,6 +22,7 @@ from fxdp.capture.copies import copy_ahead, is_of_a_copy
 from fxdp.capture.declared import trace_declared
 from fxdp.capture.mixed_devices import mixes_devices
 from fxdp.capture.prepared import Preparations
+from fxdp.capture.subclasses import HiddenSubclasses
 from fxdp.errors import CaptureError
 from fxdp.passes.program import is_users
 from fxdp.passes.rewrite.criterion import CRITERION_FRAME
@@ -66,6 +67,7 @@ class TraceObserver:
         name: The name of that trace; ``None`` if no further trace is allowed.
         preparations: The values to compute before each call, to which the trace adds its own.
         checks_devices: End the trace at an operator whose operands lie on different devices.
+        hidden: The tensor subclasses that Dynamo is to take for plain tensors.
 
     Attributes:
         on_start: Called whenever Dynamo begins to trace, or starts over.
@@ -79,10 +81,13 @@ class TraceObserver:
         draws: Its calls of Python's ``random``, which Dynamo makes before each run of the graph.
         messages: The log records and warnings, which are emitted once the graph has run.
         caches: Its calls of functions that have a cache.
+        subclasses: The tensor subclasses that it has met.
     """
 
-    def __init__(self, name: str | None, needs: Needs, preparations: Preparations, checks_devices: bool) -> None:
-        self._preparations, self._checks_devices = preparations, checks_devices
+    def __init__(
+        self, name: str | None, needs: Needs, preparations: Preparations, checks_devices: bool, hidden: frozenset[type]
+    ) -> None:
+        self._preparations, self._checks_devices, self._hidden = preparations, checks_devices, hidden
         self.name, self._needs = name, needs
         self.on_start: Callable[[], None] = lambda: None
         self.has_started = False
@@ -99,7 +104,7 @@ class TraceObserver:
         self.has_started, self.is_in_model, self.has_handlers = True, True, False
         self.environment: set[str | None] = set()
         self.messages: list[messages.Message] = []
-        self.caches = CachedCalls(self._preparations)
+        self.caches, self.subclasses = CachedCalls(self._preparations), HiddenSubclasses(self._hidden)
         self._message_values: list[Variable] = []
         self._message_states: list[list] = []
         self._batch_size: Any = None
@@ -127,9 +132,11 @@ class TraceObserver:
         return known_outcome(condition, self.draws)
 
     def on_value(self, value: Any, wrap: Wrapper) -> Variable:
-        return wrap.as_usual()
+        return self.subclasses.stand_in(value, wrap)
 
     def on_attribute(self, point: TracePoint, owner: Variable, name: str) -> Variable:
+        if self.subclasses.is_revealed_by_attribute(owner, name):
+            self.refuse(f"the code reads {name} from a tensor subclass that cannot be traced")
         return owner
 
     def on_call(self, call: TracedCall) -> Variable:
@@ -162,6 +169,8 @@ class TraceObserver:
             return _torch.tuple_of(self._message_values)
         if self._checks_devices and mixes_devices(call):
             self.refuse(f"{call.name} gets tensors on different devices")
+        if self.subclasses.is_revealed_by(call):
+            self.refuse(f"{call.name} gets a tensor subclass that cannot be traced")
         if (result := self._declared(call)) is not None:
             return result
         if messages.is_message(call):
@@ -179,6 +188,8 @@ class TraceObserver:
             return call.constant(_is_lazy_parameter(call))
         elif function is getattr and call.is_in(Distribution.__init__) and call.args[0].python_type() is type:
             return call.constant(None)  # which goes to the isinstance above
+        elif function is torch.jit.isinstance and _torch.python_object(call.args[-1]) is Tensor:
+            return call.trace_instead(isinstance, *call.args)
         elif function is _torch.IS_ALL_TRUE:
             self.has_handlers = True  # so that plain Python raises the real error
             call.add_node(_torch.DEVICE_ASSERTION, call.trace(), call.constant("an argument is not valid"))

@@ -19,11 +19,12 @@ from fxdp.capture.batchnorm import process_group_name
 from fxdp.capture.blind_spots import ExtraGuards, refuse_mistakes
 from fxdp.capture.caches import Lookup
 from fxdp.capture.declared import Interrupted
-from fxdp.capture.failures import SwitchedOff, explain
+from fxdp.capture.failures import SwitchedOff, Uncaptured, explain
 from fxdp.capture.garbage import TRACE_GARBAGE
 from fxdp.capture.messages import Message
 from fxdp.capture.observer import Needs, TraceObserver, current_observer
 from fxdp.capture.prepared import Preparations, Prepared
+from fxdp.capture.subclass_replay import SubclassReplay, with_metadata
 from fxdp.devices.redirect import Redirect
 from fxdp.model.naming import display_name
 from fxdp.progress import Activity
@@ -42,11 +43,13 @@ class _Variant(NamedTuple):
     Attributes:
         draws: The calls of Python's ``random`` that Dynamo makes just before it runs the graph.
         lookups: The entries of caches that the graph has computed anew.
+        replay: Finds the results' classes, if the trace has taken a tensor subclass for a plain tensor.
     """
 
     run: Callable
     draws: list[_torch.Draw]
     lookups: list[Lookup]
+    replay: SubclassReplay | None
 
 
 class Tracer:
@@ -69,6 +72,7 @@ class Tracer:
         self._variants: list[_Variant] = []
         self._messages: dict[str, list[Message]] = {}  # by trace
         self._preparations, self._guards = Preparations(), ExtraGuards()
+        self._hidden: frozenset[type] = frozenset()
         self._has_run = False
         self._activity: Activity | None = None
         self._arguments: dict[str, Any] = {}  # of the call in progress
@@ -85,6 +89,23 @@ class Tracer:
         weakref.finalize(self, _torch.forget_compiled, self._code).atexit = False
 
     def __call__(self, model: Any, call: Call, criterion: Any, keep: bool, redirect: Redirect | None) -> Any:
+        """Call the model. If a trace with a tensor subclass fails, trace once more with that subclass hidden."""
+        hidden = self._hidden
+        try:
+            return self._call(model, call, criterion, keep, redirect)
+        except Uncaptured as failure:
+            # The metadata is found for the whole batch, so the trace of one shard cannot use it.
+            if failure.subclasses <= hidden or not self._needs.symbolic_batch:
+                raise
+            self._hidden |= failure.subclasses
+        try:
+            return self._call(model, call, criterion, keep, redirect)
+        except Uncaptured as failure:
+            if failure.subclasses:  # so they were not the cause
+                self._hidden = hidden
+            raise
+
+    def _call(self, model: Any, call: Call, criterion: Any, keep: bool, redirect: Redirect | None) -> Any:
         if not _torch.stance_is_safe():
             raise SwitchedOff
         if len(self._messages) >= _MOST_VARIANTS or not self._guards.hold():
@@ -99,7 +120,7 @@ class Tracer:
         batch = axes[:1] if call.open_axes else axes
         target = None if criterion is None else call.target
         name = f"trace_{self.attempts}" if self.may_trace else None
-        observer = TraceObserver(name, self._needs, self._preparations, call.checks_devices)
+        observer = TraceObserver(name, self._needs, self._preparations, call.checks_devices, self._hidden)
         observer.on_start = functools.partial(self._note_start, model)
         given = batch, hooks, skipped, Prepared(), model, call.args, call.kwargs, criterion, target, keep
         self._arguments = dict(zip(self._code.co_varnames, given, strict=False))
@@ -159,10 +180,11 @@ class Tracer:
         observer = current_observer.get()
         refuse_mistakes(bool(observer.messages))
         _torch.modernize_graph(module)
+        replay = SubclassReplay(module, self._hidden) if observer.subclasses.inputs else None
         # Dynamo has inlined every override, and the hooks of a checkpoint around the net must not see fake tensors.
         with _torch.without_torch_function(), _hiding_saved_tensors():
             run = self._backend(module, inputs)
-        self._variants.append(_Variant(run, observer.draws, list(observer.caches.lookups.values())))
+        self._variants.append(_Variant(run, observer.draws, list(observer.caches.lookups.values()), replay))
         self._guards.add_trace()
         self._guards.add_environment(observer.environment)
         self._messages[str(observer.name)] = observer.messages
@@ -175,11 +197,13 @@ class Tracer:
         self._draws = variant.draws
         for lookup in variant.lookups:
             lookup.require_current(self._arguments, self._namespace)
+        examples = variant.replay(inputs) if variant.replay else None
         self._has_run = True
         self._note_end()
         TRACE_GARBAGE.resume_unless_traced()
         with _torch.without_torch_function():
-            return variant.run(*inputs)
+            results = variant.run(*inputs)
+        return results if examples is None else with_metadata(results, examples)
 
 
 def _hiding_saved_tensors() -> AbstractContextManager:
