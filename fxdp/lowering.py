@@ -16,6 +16,7 @@ from fxdp.arguments.stand_in import stand_in
 from fxdp.capture.failures import Uncaptured
 from fxdp.capture.inputs import program_for
 from fxdp.capture.observer import Needs
+from fxdp.capture.scripts import is_script_module
 from fxdp.capture.tracer import Tracer
 from fxdp.devices.naming import CPU
 from fxdp.devices.redirect import Redirect
@@ -42,6 +43,8 @@ def lower(model: nn.Module, /, *args: Any, **kwargs: Any) -> fx.GraphModule:
         CaptureError: The model cannot be traced, or changes Python objects, which a graph would drop.
     """
     require_module(model, "lower")
+    if path := next((name or "the model" for name, part in model.named_modules() if is_script_module(part)), None):
+        raise CaptureError(f"fxdp.lower cannot lower {path}, which is TorchScript. Pass the module that it came from.")
     roles = Roles(model, 0, {}, None)
     call = roles.read(args, kwargs)
     if call.rows == 1:  # a trace of one row would hold for no other number

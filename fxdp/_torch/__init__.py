@@ -19,5 +19,6 @@ from fxdp._torch.names import *
 from fxdp._torch.older_graphs import *
 from fxdp._torch.operators import *
 from fxdp._torch.subclass import *
+from fxdp._torch.torchscript import *
 from fxdp._torch.variables import *
 from fxdp._torch.virtual import *

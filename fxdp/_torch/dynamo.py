@@ -71,7 +71,7 @@ def pin_fake_cuda() -> None:
 
 
 def dynamo_settings() -> Callable[[], Callable[[], None]]:
-    """A function that applies fxdp's settings to this thread alone and returns their undoing."""
+    """A function that applies fxdp's settings and returns their undoing. On torch 2.11 all threads share settings."""
     from torch._dynamo import config
 
     return config._make_closure_patcher(**_SETTINGS)

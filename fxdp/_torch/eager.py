@@ -135,4 +135,6 @@ def is_compiled(value: Any) -> bool:
 def uncompiled(function: Any) -> Callable:
     """For a module after ``module.compile()``, its call as it was before, hooks included."""
     is_plain = isinstance(function, nn.Module) and type(function).__call__ is nn.Module.__call__
+    if isinstance(function, torch.jit.ScriptModule):  # its call must stay visible, as no mode sees its operators
+        return function
     return function._call_impl if is_plain and function._compiled_call_impl is not None else function

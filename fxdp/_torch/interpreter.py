@@ -84,7 +84,7 @@ class TracePoint:
         """The expression by which guards find an existing object, and a function of a `root_scope` that does so."""
         return None if variable.source is None else _finder(variable.source)
 
-    def finder_of_symbol(self, size: torch.SymInt, symbol: Any) -> Callable | None:
+    def finder_of_symbol(self, size: Any, symbol: Any) -> Callable | None:
         """A function of a `root_scope` that gives the value of one of the symbols in ``size``."""
         sources = size.node.shape_env.var_to_sources.get(symbol)
         return _finder(sources[0])[1] if sources else None
@@ -191,7 +191,11 @@ class TracedCall(TracePoint):
         stored = {id(value) for stores in effects.store_attr_mutations.values() for value in stores.values()}
 
         def watched(method: Callable) -> Callable:
-            return lambda item, *args, **kwargs: (changed.append(item), method(item, *args, **kwargs))[1]
+            def note(item: Variable, *args: Any, **kwargs: Any) -> Any:
+                changed.append(item)
+                return method(item, *args, **kwargs)
+
+            return note
 
         with (
             _shadowed(effects, "store_attr", watched(effects.store_attr)),

@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 
 from fxdp import _torch
 from fxdp._torch import TracedCall, TracePoint, Variable, Wrapper
-from fxdp.capture import backward_code, messages
+from fxdp.capture import backward_code, messages, scripts
 from fxdp.capture.batchnorm import rewrite_batch_norm
 from fxdp.capture.blind_spots import environment_read_by, takes_nested_path
 from fxdp.capture.branches import known_outcome
@@ -132,11 +132,13 @@ class TraceObserver:
         return known_outcome(condition, self.draws)
 
     def on_value(self, value: Any, wrap: Wrapper) -> Variable:
-        return self.subclasses.stand_in(value, wrap)
+        return wrap.as_plain_object() if scripts.is_script_module(value) else self.subclasses.stand_in(value, wrap)
 
     def on_attribute(self, point: TracePoint, owner: Variable, name: str) -> Variable:
         if self.subclasses.is_revealed_by_attribute(owner, name):
             self.refuse(f"the code reads {name} from a tensor subclass that cannot be traced")
+        if scripts.is_script_module(_torch.peek(owner)):
+            return scripts.owner_of_attribute(point, owner, name, self._preparations) or owner
         return owner
 
     def on_call(self, call: TracedCall) -> Variable:
@@ -171,6 +173,8 @@ class TraceObserver:
             self.refuse(f"{call.name} gets tensors on different devices")
         if self.subclasses.is_revealed_by(call):
             self.refuse(f"{call.name} gets a tensor subclass that cannot be traced")
+        if scripts.is_script(function):
+            return scripts.call_script(call, self._preparations)
         if (result := self._declared(call)) is not None:
             return result
         if messages.is_message(call):
@@ -199,6 +203,8 @@ class TraceObserver:
         elif call.name == "get_fastpath_enabled" and (encoder := call.caller(nn.TransformerEncoder.forward)):
             if takes_nested_path(encoder, _torch.example_of(call.local("src_key_padding_mask"))):
                 self.refuse("in inference an nn.TransformerEncoder zeroes its padding, which it does not in a trace")
+        elif function is _torch.untranslated:
+            self.refuse(f"TorchScript code uses {_torch.constant_value(call.args[0])}, which cannot be traced")
         elif call.is_checkpoint:
             return self._checkpoint(call)
         elif is_cached(function):

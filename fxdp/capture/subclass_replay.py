@@ -1,7 +1,7 @@
 """Giving a graph's results the class and the metadata that a tensor subclass would give them.
 
-Before each run, the graph's calls are made once on tensors that have the whole batch's shape but no data. The subclass's
-real ``__torch_function__`` sees those calls, and no kernel runs. It must compute its results by the same
+Before each run, the graph's calls are made once on tensors that have the whole batch's shape but no data. The
+subclass's real ``__torch_function__`` sees those calls, and no kernel runs. It must compute its results by the same
 operators as plain tensors do, and keep none of the tensors. Otherwise the graph is refused.
 """
 
@@ -38,7 +38,7 @@ class _Layout(NamedTuple):
 class Metadata(NamedTuple):
     """What an instance of a subclass has beyond a plain tensor."""
 
-    kind: type[Tensor]
+    kind: Any
     attributes: dict[str, Any]
 
 
@@ -228,10 +228,8 @@ def with_metadata(results: Sequence[Any], found: Sequence[Metadata | None]) -> l
 
 
 def _with(metadata: Metadata, tensor: Tensor) -> Tensor:
-    if type(tensor) is lazy.LazyTensor:
-        lazy.gathered(tensor)
     with _torch.without_torch_function():
-        result = Tensor.as_subclass(tensor, metadata.kind)
+        result = tensor.as_subclass(metadata.kind)  # which gathers a lazy tensor
     vars(result).update(metadata.attributes)
     return result
 
@@ -248,7 +246,7 @@ def _signature(value: Any) -> Any:
 
 
 def _call(node: fx.Node, value_of: Callable[[fx.Node], Any], autocasts: ExitStack) -> Any:
-    """Make the call of ``node``. Each change to autocast is entered on ``autocasts``, so that an error undoes it too."""
+    """Make the call of ``node``. A change to autocast is entered on ``autocasts``, so that an error undoes it."""
     if node.target in _MODE_SWITCHES:
         return None
     if node.target is _torch.EXIT_AUTOCAST:

@@ -19,7 +19,7 @@ _LEFT_FACTOR = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1}
 def count_products(operator: str, args: Sequence[Any], result: Any, index: int) -> None:
     if operator in _LEFT_FACTOR:
         depth = args[_LEFT_FACTOR[operator]].shape[-1]
-    elif operator == "aten::convolution":
+    elif operator in ("aten::convolution", "aten::_convolution"):
         depth = args[1].shape[1:].numel()
     else:
         return

@@ -85,7 +85,7 @@ def test_draws_are_not_undone_past_those_of_another_thread():
 def test_inductor_does_not_rewind_another_thread(monkeypatch):
     drawn = []
 
-    def compile_graph(module, examples):
+    def compile_graph(*args):
         with torch._dynamo.utils.preserve_rng_state():  # as AOTAutograd does
             in_another_thread(lambda: drawn.append(draw()))
 

@@ -84,9 +84,9 @@ def test_each_result_has_what_the_subclass_gives_it(devices):
     assert fxdp.report(trains(build, devices, call=call, rows=(7, 8, 9), **options)).form == "graph"
 
 
-def test_plain_and_tagged_batches_take_turns(devices):
+def test_plain_and_tagged_batches_take_turns_with_large_results(devices, all_lazy):
     def either(net, model, x):
-        return described(net(tagged(x) if len(x) % 2 else x))
+        return described(net(tagged(x))) if len(x) % 2 else net(x)
 
     assert_trains_like_one_device(model_of(layers), devices, call=either, rows=(6, 7, 8, 9))
 

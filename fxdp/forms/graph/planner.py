@@ -273,7 +273,8 @@ def _kind(request: Request) -> tuple:
     Calls of one kind are expected to fail alike, and to have their batch in the same place.
     """
     slots = tuple((path, type(value), _outline(value)) for path, value, _ in request.call.slots)
-    return type(request.model), request.model.training, torch.is_grad_enabled(), slots
+    is_training = getattr(request.model, "training", False)  # a frozen TorchScript module has no mode
+    return type(request.model), is_training, torch.is_grad_enabled(), slots
 
 
 def _hooks_in(model: Any) -> list[tuple[weakref.ref, int]]:
