@@ -20,6 +20,7 @@ from fxdp.capture.branches import known_outcome
 from fxdp.capture.caches import CachedCalls, NeedsCache, is_cached
 from fxdp.capture.copies import copy_ahead, is_of_a_copy
 from fxdp.capture.declared import trace_declared
+from fxdp.capture.device_hooks import trace_moving_hook
 from fxdp.capture.mixed_devices import mixes_devices
 from fxdp.capture.prepared import Preparations
 from fxdp.capture.subclasses import HiddenSubclasses
@@ -213,6 +214,8 @@ class TraceObserver:
             return self._requires_grad(call)
         elif call.name == "apply" and (reason := backward_code.late_reading(call)):
             self.refuse(reason)
+        elif (moved := trace_moving_hook(call)) is not None:
+            return moved
         return rewrite_batch_norm(call)
 
     def _declared(self, call: TracedCall) -> Variable | None:
