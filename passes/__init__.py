@@ -19,6 +19,7 @@ from fxdp.passes.program import Pass, Program
 from fxdp.passes.rewrite.assertions import find_assertions, raise_on_the_host
 from fxdp.passes.rewrite.attention import choose_attention
 from fxdp.passes.rewrite.criterion import split_criterion
+from fxdp.passes.rewrite.flex_attention import declare_flex_attention
 from fxdp.passes.rewrite.grouped_products import split_grouped_products
 from fxdp.passes.rewrite.large_losses import cut_large_losses
 from fxdp.passes.rewrite.sync_batchnorm import sync_batchnorm
@@ -26,6 +27,7 @@ from fxdp.reporting import Row
 
 LOWERING: list[Pass] = [lower_attributes, lower_bound_methods, open_blocks, drop_dead_numbers, record_modes]
 PIPELINE: list[Pass] = [
+    declare_flex_attention,
     *LOWERING,
     find_assertions,
     choose_attention,
@@ -42,7 +44,9 @@ PIPELINE: list[Pass] = [
 ]
 # For `fxdp.DataParallel`, where a loss or a statistic is each shard's own.
 PER_SHARD: list[Pass] = [
-    run for run in PIPELINE if run not in (split_criterion, sync_batchnorm, split_grouped_products)
+    run
+    for run in PIPELINE
+    if run not in (declare_flex_attention, split_criterion, sync_batchnorm, split_grouped_products)
 ]
 
 # For a model whose layers lie on several devices. Its program is emitted once the number of shards is known.

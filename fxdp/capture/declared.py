@@ -61,7 +61,7 @@ def trace_declared(call: TracedCall, batch: Any, checks_devices: bool) -> Variab
         is_forward = bool(args) and registry.is_declared_forward(callee)  # else the argument is left unguarded
         first = _torch.python_object(args[0]) if is_forward else None
         declaration = registry.declaration_of(callee, type(first))
-    if declaration is None:
+    if declaration is None or declaration.is_traced:
         return None
     if declaration.replacement:
         result = call.trace_instead(declaration.replacement, *args, **call.kwargs)

@@ -48,7 +48,7 @@ def _for_graph_form(trial: Trial, actual: Run, call: int) -> Iterator[Advice]:
     if call > 1 and actual.replays[call - 1]:
         yield Advice("cuda_graphs", False, "the first call agrees, and later ones replay CUDA graphs")
     assert actual.report is not None
-    declared = {own.name for own in declarations() if not own.replacement}
+    declared = {own.name for own in declarations() if not (own.replacement or own.is_traced)}
     if names := sorted(declared & {name for row in actual.report.rows for name in _names_in(row)}):
         why = f"The per_sample declaration of {' or '.join(names)} may be false: see whether that code mixes samples"
         yield Advice("", None, why)

@@ -5,6 +5,7 @@ Operators need none of this, since a torch function mode sees them.
 """
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Hashable
 from types import CodeType, FunctionType
@@ -18,7 +19,8 @@ from fxdp.declared.registry import Declaration
 # Given a declaration, the arguments and the function that makes the call as usual, it returns the result.
 Handler = Callable[[Declaration, Callable, tuple, dict[str, Any]], Any]
 
-_HOOK = "_fxdp_hook"
+HOOKS: dict[int, Callable] = {}
+_originals: dict[CodeType | None, FunctionType] = {}  # by the code that has taken their place
 
 
 class DeclaredCalls:
@@ -28,7 +30,7 @@ class DeclaredCalls:
         self._handler, self._lock = handler, threading.Lock()
         self._users: set[Hashable] = set()
         self._undo: list[Callable[[], None]] = []
-        self._hook_for = functools.cache(self._make_hook)  # the same objects each time, so that guards hold
+        self._exchange_for = functools.cache(self._make_exchange)  # the same objects each time, so that guards hold
 
     def add(self, user: Hashable) -> None:
         with self._lock:
@@ -47,7 +49,7 @@ class DeclaredCalls:
             target, function = declaration.target, declaration.function
             if isinstance(target, type) and issubclass(target, torch.autograd.Function):
                 self._replace_apply(target, declaration)
-            elif isinstance(function, FunctionType) and _HOOK not in (function.__kwdefaults__ or ()):
+            elif isinstance(function, FunctionType) and function.__code__ not in _originals:
                 self._replace_code(function)
 
     def _replace_apply(self, target: Any, declaration: Declaration) -> None:
@@ -62,18 +64,14 @@ class DeclaredCalls:
         target.apply = classmethod(apply)
 
     def _replace_code(self, function: FunctionType) -> None:
-        code, defaults = function.__code__, function.__kwdefaults__
+        code = function.__code__
+        original, forwarding = self._exchange_for(function, code)
+        original.__defaults__, original.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        self._undo.append(lambda: setattr(function, "__code__", code))
+        function.__code__ = forwarding
 
-        def undo() -> None:
-            function.__code__, function.__kwdefaults__ = code, defaults
-
-        original, hook = self._hook_for(function, code)
-        original.__defaults__, original.__kwdefaults__ = function.__defaults__, defaults
-        self._undo.append(undo)
-        function.__kwdefaults__ = {**(defaults or {}), _HOOK: hook}
-        function.__code__ = _forwarding_code(code.co_name, code.co_freevars)
-
-    def _make_hook(self, function: FunctionType, code: CodeType) -> tuple[FunctionType, Callable]:
+    def _make_exchange(self, function: FunctionType, code: CodeType) -> tuple[FunctionType, CodeType]:
+        """A function that keeps ``code``, and the code that takes its place in ``function``."""
         original = FunctionType(code, function.__globals__, function.__name__, None, function.__closure__)
 
         def hook(*args: Any, **kwargs: Any) -> Any:
@@ -82,26 +80,37 @@ class DeclaredCalls:
             declaration = registry.declaration_of(function, type(args[0]) if args else None)
             return self._handler(declaration, original, args, kwargs) if declaration else original(*args, **kwargs)
 
-        vars(hook)["original"] = original
-        return original, hook
+        HOOKS[number := len(HOOKS)] = hook
+        _originals[forwarding := _forwarding_code(code, number)] = original
+        return original, forwarding
 
 
 def original_of(function: Any) -> Any:
     """A function with the code that ``function`` has outside any opened model."""
-    hook = (getattr(function, "__kwdefaults__", None) or {}).get(_HOOK)
-    return function if hook is None else hook.original
+    return _originals.get(getattr(function, "__code__", None), function)
 
 
-@functools.cache
-def _forwarding_code(name: str, free: tuple[str, ...]) -> CodeType:
-    """Code that passes its arguments to the hook. A function takes only code with as many free variables as its own."""
-    cells = [f"cell_{index}" for index in range(len(free))]
+def _forwarding_code(code: CodeType, number: int) -> CodeType:
+    """Code that passes its arguments to the hook with this number.
+
+    It has the parameters of ``code``, since callers and Dynamo inspect them. It imports the hook, since it runs with
+    the function's own globals. A function also takes only code with as many free variables as its own.
+    """
+    arguments = inspect.getargs(code)
+    positional, named = arguments.args[: code.co_argcount], arguments.args[code.co_argcount :]
+    rest = [f"*{arguments.varargs}"] * bool(arguments.varargs)
+    keywords = [f"**{arguments.varkw}"] * bool(arguments.varkw)
+    only = code.co_posonlyargcount
+    parameters = [*positional[:only], *["/"] * bool(only), *positional[only:], *(rest or ["*"] * bool(named)), *named]
+    passed = [*positional, *rest, *(f"{name}={name}" for name in named)]
+    cells = [f"fxdp_cell_{index}" for index in range(len(code.co_freevars))]
     source = (
         f"def outer({', '.join(cells)}):\n"
-        f"    def forward(*args, {_HOOK}, **kwargs):\n"
+        f"    def forward({', '.join(parameters + keywords)}):\n"
         f"        {'nonlocal ' + ', '.join(cells) if cells else 'pass'}\n"
-        f"        return {_HOOK}(*args, **kwargs)\n"
+        f"        from {__name__} import HOOKS as fxdp_hooks\n"
+        f"        return fxdp_hooks[{number}]({', '.join(passed + keywords)})\n"
         "    return forward"
     )
     exec(compile(source, __file__, "exec"), namespace := dict[str, Any]())
-    return namespace["outer"](*cells).__code__.replace(co_name=name)
+    return namespace["outer"](*cells).__code__.replace(co_name=code.co_name)

@@ -34,6 +34,7 @@ class Declaration:
         fake: Gives the results for fake tensors, from the same arguments, so that no probe is needed.
         multiply_adds: Counts the work from the same arguments, of which it may read the shapes alone.
         is_replayable: Whether a CUDA graph can hold it, since it never waits for the device or reads the host.
+        is_traced: A trace looks into it as usual, so the declaration only makes it an island of an opened model.
         probes: What each probe has found, by the kind of call.
         is_irregular: Whether a result has had another shape than a probe at other sizes led fxdp to expect.
     """
@@ -48,6 +49,7 @@ class Declaration:
     fake: Callable | None = None
     multiply_adds: Callable | None = None
     is_replayable: bool = False
+    is_traced: bool = False
     probes: dict[Any, Any] = field(default_factory=dict)
     is_irregular: bool = False
 

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import inspect
 import weakref
 
 import pytest
@@ -141,6 +142,18 @@ def test_other_axes_and_several_results(devices):
         return self.b(pair.rows), pair.columns, nothing, more["twice"].sum(1)
 
     train(forward, devices)
+
+
+def test_a_declared_function_keeps_its_signature_in_an_opened_model(devices):
+    def mixed(x, /, weight, *more, scale=2, **others):
+        return opaque_product(x, weight) * scale * more[0] * others["gain"]
+
+    def forward(self, x):
+        assert opening(x) is x and inspect.signature(mixed) == signature
+        return mixed(x, self.a.weight, 3, gain=5)
+
+    signature = inspect.signature(fxdp.per_sample(mixed, {"x": 0}))
+    train(forward, devices, "islands")
 
 
 def test_a_kernel_that_fills_an_argument(devices):
