@@ -1,7 +1,7 @@
 """Train for many steps, with changing shapes and switches between training and evaluation, and watch what grows.
 
 It fails if memory, threads or traces still grow in the last quarter, or if deleting the net does not free them.
-Two replicas run on the GPUs where there are any, else on the CPU.
+Two replicas run on the GPUs where there are any, else on the CPU. A pipeline needs two GPUs.
 """
 
 import argparse
@@ -61,7 +61,8 @@ def usage(net: nn.Module | None) -> Usage:
 def soak(devices: Sequence[torch.device], capture: str, steps: int) -> dict[str, Usage]:
     torch.manual_seed(0)
     generator, model = random.Random(0), Tagger()
-    net = fxdp.parallelize(model, devices, criterion=nn.CrossEntropyLoss(), capture=capture)  # type: ignore[arg-type]
+    options = {"pipeline": True, "microbatches": 3} if capture == "pipeline" else {"capture": capture}
+    net = fxdp.parallelize(model, devices, criterion=nn.CrossEntropyLoss(), **options)
     optimizer, samples = torch.optim.Adam(model.parameters(), 1e-3), {}
     for step in range(1, steps + 1):
         net.train(step % EVALUATION_EVERY >= EVALUATION_STEPS)
@@ -100,7 +101,7 @@ def after_deletion() -> Usage:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--steps", type=int, default=10_000, help="default: 10000")
-    parser.add_argument("--capture", nargs="+", choices=["graph", "eager"], default=["graph", "eager"])
+    parser.add_argument("--capture", nargs="+", choices=["graph", "eager", "pipeline"], default=["graph", "eager"])
     options = parser.parse_args(argv)
     if options.steps < 8:
         parser.error("--steps must be at least 8")

@@ -71,9 +71,11 @@ class CostModel:
 
     # A pipeline cuts the batch into at most this many shards for each device. More would gain less than a fifth.
     shards_per_device: int = 4
+    # A CUDA graph starts an operator this many times faster than the host launches it.
+    replay_gain: int = 5
 
-    # Fetching an expert's matrix takes about as long as multiplying this many rows with it.
-    rows_per_expert: int = 64
+    # Fetching a weight matrix takes about as long as multiplying this many rows with it.
+    rows_per_matrix: int = 64
     # A cross entropy is taken over this many bytes of logits at a time, but in no more pieces than given here.
     loss_piece_bytes: int = 64 * _MIB
     loss_pieces: int = 8
@@ -110,7 +112,7 @@ class CostModel:
 
 GPU = CostModel()
 # Replicas on the CPU and on virtual devices serve to test small models, so everything is spread there.
-CPU = replace(GPU, island_multiply_adds=0, lazy_function_bytes=0, rows_per_expert=0)
+CPU = replace(GPU, island_multiply_adds=0, lazy_function_bytes=0, rows_per_matrix=0)
 BY_DEVICE_TYPE = {"cpu": CPU, "vdev": replace(CPU, compared_bytes=0, compared_calls=CPU.comparison_period)}
 
 

@@ -63,7 +63,7 @@ class PipelineDispatcher(Dispatcher):
     def _dispatch(self, call: Call) -> Any:
         if reason := self._why_single(call) or self._why_plain(call.values.values()):
             return self._run_plain_model(call, reason, pipelines_parts=False)
-        request = Request(self._callee, call)
+        request = Request(self._callee, call, self._resources.graphs)
         result, plan = self._try_graph(request)
         if plan.failure:
             return self._run_plain_model(call, plan.failure, not (plan.runs_once or plan.is_off))
@@ -139,7 +139,7 @@ class PipelineDispatcher(Dispatcher):
         with OutsideScope():
             call = island_call(args, kwargs, self._home, part)
             if call.rows > 1 and not self._why_plain(call.values.values()):
-                request = Request(callee_of(part), call, is_island=True, check=refuse_effects)
+                request = Request(callee_of(part), call, self._resources.graphs, is_island=True, check=refuse_effects)
                 result, plan = self._planners[part].run(request)
                 if not plan.failure:
                     outcomes += filter(None, [request.outcome])

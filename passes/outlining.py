@@ -9,15 +9,22 @@ from torch import fx, nn
 Wrap = Callable[[fx.GraphModule, list[fx.Node]], nn.Module]
 
 
-def outline(root: nn.Module, name: str, nodes: Sequence[fx.Node], leading: Sequence[fx.Node], wrap: Wrap) -> fx.Node:
+def outline(
+    root: nn.Module,
+    name: str,
+    nodes: Sequence[fx.Node],
+    leading: Sequence[fx.Node],
+    wrap: Wrap,
+    outputs: list[fx.Node] | None = None,
+) -> fx.Node:
     """Replace ``nodes`` by one call, which stands in the place of the last and takes ``leading`` first.
 
-    No other node between them may depend on them.
+    No other node between them may depend on them. By default its ``outputs`` are the nodes that others use.
     """
     graph, inside = nodes[0].graph, set(nodes)
     sources = (source for node in nodes for source in node.all_input_nodes if source not in inside)
     inputs = list(dict.fromkeys([*leading, *sources]))
-    outputs = [node for node in nodes if not inside.issuperset(node.users)]
+    outputs = [node for node in nodes if not inside.issuperset(node.users)] if outputs is None else outputs
     body = fx.Graph()
     copies = {source: body.placeholder(source.name) for source in inputs}
     for node in nodes:

@@ -59,7 +59,7 @@ def program_inputs(program: Program) -> list[fx.Node]:
 class Emitter:
     """Writes a program for ``count`` shards."""
 
-    class_name = "DataParallelProgram"
+    class_name, split_name = "DataParallelProgram", "split"
 
     def __init__(self, program: Program, count: int) -> None:
         self._program, self._analysis, self._count = program, program.analysis, count
@@ -68,7 +68,7 @@ class Emitter:
         inputs = program_inputs(program)
         self._whole: dict[Any, fx.Node] = {n: add_placeholder(self._graph, variable_name(program, n)) for n in inputs}
         self._state = add_placeholder(self._graph, "state")
-        self._split = self._call(getattr, self._step, "split", name="split")
+        self._split = self._call(getattr, self._step, self.split_name, name="split")
         self._positions = {node: position for position, node in enumerate(program.state)}
         self._shards: dict[fx.Node, fx.Node] = {}
         self._fed: dict[Feed, list[fx.Node]] = {}

@@ -5,12 +5,12 @@ copy between two GPUs makes each of them wait for the other, so all transfers of
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
-from fxdp.devices.links import send
 from fxdp.passes.analysis.facts import Trace
 from fxdp.passes.analysis.tracing import is_projection
 from fxdp.passes.codegen.pin_devices import finish_body
@@ -19,6 +19,7 @@ from fxdp.passes.codegen.stages import StagePlan, results_of
 from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program
 from fxdp.reporting import Row
+from fxdp.runtime.pipeline.part import transfer
 
 
 @dataclass(eq=False)
@@ -41,13 +42,18 @@ def parts_of(program: Program) -> list[PartPlan]:
     return [part for part in program.schedule.stages if isinstance(part, PartPlan)]
 
 
+def results_of_stage(parts: Sequence[PartPlan]) -> list[fx.Node]:
+    """The nodes of one stage's parts whose values are used after it."""
+    inside = {node for part in parts for node in part.nodes}
+    return [node for part in parts for node in part.results if not inside.issuperset(node.users)]
+
+
 def cut_into_parts(program: Program) -> list[Row]:
     """Replace each stage of the schedule by its parts."""
     for node, trace in program.analysis.traces.items():
         if trace.is_transfer and len(trace.inputs) == 1 and trace.ops[0].args.get("memory_format") is None:
-            # fxdp's own copy avoids the pairs of GPUs between which direct copies are broken.
-            node.op, node.target, node.args = "call_function", send, (*trace.inputs, trace.result.device)
-            node.kwargs = {"dtype": trace.result.dtype}
+            node.op, node.target = "call_function", transfer
+            node.args, node.kwargs = (*trace.inputs, trace.result.device, trace.result.dtype), {}
     rounds = program.schedule.rounds
     cut = [_Cutter(program, n).cut(own) if isinstance(own, StagePlan) else [own] for n, own in enumerate(rounds)]
     rounds[:] = [own for parts in cut for own in parts]
@@ -71,8 +77,8 @@ def build_parts(program: Program) -> list[Row]:
 def _merge_repeats(graph: fx.Graph) -> None:
     """Send a tensor once, although each layer asks for it, as for an attention mask."""
     seen: dict[tuple, fx.Node] = {}
-    for node in graph.find_nodes(op="call_function", target=send):
-        if (earlier := seen.setdefault((node.args, *node.kwargs.values(), Meta(node).mode), node)) is not node:
+    for node in graph.find_nodes(op="call_function", target=transfer):
+        if (earlier := seen.setdefault((node.args, Meta(node).mode), node)) is not node:
             node.replace_all_uses_with(earlier)
             graph.erase_node(node)
 

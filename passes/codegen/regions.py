@@ -43,7 +43,7 @@ def find_regions(program: Program, ends_at_results: bool = False) -> Regions:
     )
     if not is_worthwhile or any(Meta(node).across_processes for node in program.graph.nodes):
         return regions
-    memory = _Memory(program)
+    memory = SharedMemory(program)
     gathered = program.analysis.gathered
     inner = set() if ends_at_results else set(filter(memory.is_only_read, gathered))
     ends = {node for node in gathered - inner if not memory.is_private(node)}
@@ -60,7 +60,9 @@ def find_regions(program: Program, ends_at_results: bool = False) -> Regions:
     return regions
 
 
-def _capturable_runs(program: Program, memory: "_Memory", given: list[Unit], ends: set[fx.Node]) -> list[list[Unit]]:
+def _capturable_runs(
+    program: Program, memory: "SharedMemory", given: list[Unit], ends: set[fx.Node]
+) -> list[list[Unit]]:
     """Cut the units into runs, at what needs the host and after the nodes in ``ends``."""
     runs: list[list[Unit]] = [[]]
     for _, group in itertools.groupby(given, lambda u: Meta(nodes_of(u)[0]).joint_block or id(u)):
@@ -74,7 +76,7 @@ def _capturable_runs(program: Program, memory: "_Memory", given: list[Unit], end
     return list(filter(None, (_trimmed(program, memory, run) for run in runs)))
 
 
-def _trimmed(program: Program, memory: "_Memory", run: list[Unit]) -> list[Unit]:
+def _trimmed(program: Program, memory: "SharedMemory", run: list[Unit]) -> list[Unit]:
     """``run`` without the first device's work before and after all parallel work, which needs no CUDA graph."""
 
     def is_parallel(unit: Unit) -> bool:
@@ -87,7 +89,7 @@ def _trimmed(program: Program, memory: "_Memory", run: list[Unit]) -> list[Unit]
     return trimmed if memory.can_be_copied(trimmed) else run  # the rest may make a tensor that it writes to
 
 
-class _Memory:
+class SharedMemory:
     """Tells whether a region would part two aliases, as it copies its inputs and its results."""
 
     def __init__(self, program: Program) -> None:

@@ -43,5 +43,5 @@ def _pays(program: Program, x: Any, matrices: Any) -> bool:
         return False
     sizes = [node.meta["example_value"].shape[0] for node in (x, matrices)]
     hints: list[Any] = [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
-    least = program.costs.rows_per_expert * len(program.devices)
+    least = program.costs.rows_per_matrix * len(program.devices)
     return None not in hints and hints[0] >= least * hints[1]

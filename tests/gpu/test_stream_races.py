@@ -94,7 +94,7 @@ def compare(make_net, late, stream, once_warm, norm=nn.Identity):
     with torch.cuda.stream(stream):
         actual = train(net, batches, late, once_warm)
     torch.cuda.synchronize()
-    assert_same(actual, expected, tolerance=1e-3)
+    assert_same([[output, *(grad.cuda(0) for grad in grads)] for output, *grads in actual], expected, tolerance=1e-3)
     return net
 
 
@@ -118,6 +118,18 @@ def test_a_late_stream_changes_nothing_between_exchanges(monkeypatch, cuda_graph
         make_net, late, torch.cuda.Stream() if side else None, lambda: hold_up(monkeypatch, late), nn.BatchNorm1d
     )
     assert fxdp.report(net).graph_replays == 2 * (STEPS - 1) * cuda_graphs
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="a pipeline needs two devices")
+@pytest.mark.parametrize("side", [False, True], ids=["default stream", "side stream"])
+@pytest.mark.parametrize("late", LATE[:3])
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_a_late_stream_changes_nothing_in_a_pipeline(monkeypatch, cuda_graphs, late, side):
+    def make_net(model):
+        return fxdp.parallelize(model, CARDS, pipeline=True, microbatches=4, cuda_graphs=cuda_graphs)
+
+    net = compare(make_net, late, torch.cuda.Stream() if side else None, lambda: hold_up(monkeypatch, late))
+    assert (fxdp.report(net).form, fxdp.report(net).graph_replays > 0) == ("pipeline", cuda_graphs)
 
 
 @pytest.mark.parametrize("late", LATE)

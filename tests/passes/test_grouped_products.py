@@ -16,7 +16,7 @@ ENDS = {"even": [8, 16, 24], "empty groups": [0, 24, 24], "ragged": [1, 10, 24],
 
 @pytest.fixture(autouse=True)
 def few_rows_pay(monkeypatch):
-    change_costs(monkeypatch.setattr, rows_per_expert=0)
+    change_costs(monkeypatch.setattr, rows_per_matrix=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

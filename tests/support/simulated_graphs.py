@@ -164,7 +164,8 @@ def simulate_graphs(setattr=setattr):
     """CUDA graphs on any device, with one bucket per weight."""
     for module in (cache, recording, decoder):
         setattr(module, "ReplicaStream", SimulatedStream)
-    setattr(_torch, "storage_at", storage_at)
+    for module in (_torch, _torch.cuda_graphs):
+        setattr(module, "storage_at", storage_at)
     setattr(recording, "JointStream", SimulatedJointStream)
     setattr(recording, "can_span", lambda devices: True)
     setattr(recording, "TransferStreams", SimulatedTransferStreams)

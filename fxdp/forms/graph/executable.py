@@ -26,7 +26,7 @@ from fxdp.passes.analysis.effects import find_effects
 from fxdp.passes.analysis.work import Work, Workload
 from fxdp.passes.codegen.emit import emit_for, program_inputs
 from fxdp.passes.codegen.regions import Regions, find_regions
-from fxdp.passes.codegen.replay_key import plans_for_each_shape, replay_key
+from fxdp.passes.codegen.replay_key import ReplayKey, plans_for_each_shape, replay_key
 from fxdp.passes.program import Program
 from fxdp.reporting import Row
 from fxdp.reporting.outcome import Outcome
@@ -109,25 +109,9 @@ class Executable:
         self._batch_size = self._symbols.get(program.batch, -1)
         _, *placeholders, _ = self._emitted(len(options.devices)).graph.find_nodes(op="placeholder")
         self._only_scattered = [all(user.target == "scatter" for user in node.users) for node in placeholders]
-        key = replay_key(program)
-        self._regions = self._shorter_regions = Regions()
-        if options.cuda_graphs:
-            self._regions = self._shorter_regions = find_regions(program)
-        if self._regions.intermediates:
-            self._shorter_regions = find_regions(program, ends_at_results=True)
-        keys, regions = (key, self._regions.key, self._shorter_regions.key), self._regions.numbers
-        self._numbers = sorted({positions[node] for own in keys for node in own.numbers})
-        self._addresses = sorted({positions[node] for own in keys for node in own.addresses})
-        self._has_obstacle = key.obstacle is not None
-        warms_up_each_shape = options.compile or plans_for_each_shape(program)
-        self._plan = GraphPlan(key.stages if options.cuda_graphs else 0, bool(regions), warms_up_each_shape)
-        if options.cuda_graphs and options.devices[0].type == "cuda":
-            if regions:
-                found = f"{sum(stage in regions for stage in program.schedule.stages)} stages"
-                done = f"launched as {len(set(regions.values()))} CUDA graph(s) across the devices"
-                rows.append(Row("emit", "model", found, done))
-            elif key.obstacle:
-                rows.append(Row("emit", *key.obstacle, "no CUDA graphs from its stage on"))
+        keys = self._plan_cuda_graphs(program, rows)
+        self._numbers = sorted({positions[node] for key in keys for node in key.numbers})
+        self._addresses = sorted({positions[node] for key in keys for node in key.addresses})
         self.has_parallel_work = bool(program.schedule.stages) or any(
             map(program.analysis.is_collective, program.graph.nodes)
         )
@@ -145,6 +129,28 @@ class Executable:
         self._lazy_state = [positions[n] for n in lazy_inputs if n in program.state or n in self.effects.written]
         program.examples = dict.fromkeys(program.examples)  # the traced batch must not stay alive
         del program.references
+
+    def _plan_cuda_graphs(self, program: Program, rows: list[Row]) -> list[ReplayKey]:
+        """Find what CUDA graphs can hold, and add the rows for that. Returns what they would bake in."""
+        options = self._options
+        key = replay_key(program)
+        self._regions = self._shorter_regions = Regions()
+        if options.cuda_graphs:
+            self._regions = self._shorter_regions = find_regions(program)
+        if self._regions.intermediates:
+            self._shorter_regions = find_regions(program, ends_at_results=True)
+        regions = self._regions.numbers
+        self._has_obstacle = key.obstacle is not None
+        warms_up_each_shape = options.compile or plans_for_each_shape(program)
+        self._plan = GraphPlan(key.stages if options.cuda_graphs else 0, bool(regions), warms_up_each_shape)
+        if options.cuda_graphs and options.devices[0].type == "cuda":
+            if regions:
+                found = f"{sum(stage in regions for stage in program.schedule.stages)} stages"
+                done = f"launched as {len(set(regions.values()))} CUDA graph(s) across the devices"
+                rows.append(Row("emit", "model", found, done))
+            elif key.obstacle:
+                rows.append(Row("emit", *key.obstacle, "no CUDA graphs from its stage on"))
+        return [key, self._regions.key, self._shorter_regions.key]
 
     def run(self, request: Request, args: Sequence[Any]) -> Any:
         if request.judge:
@@ -171,7 +177,7 @@ class Executable:
                 island.record.touch(written)
         step = self._step(split, request, args)
         if isinstance(step, ReplayStep) and step.has_regions:
-            module = emit_for(self._program, len(split.devices), self._regions)
+            module = self._with_regions(request, step)
         try:
             with request.graphs.running(step) if request.graphs else nullcontext():
                 run = functools.partial(module.forward, step, *inputs, state)
@@ -193,6 +199,9 @@ class Executable:
 
     def _emitted(self, count: int) -> fx.GraphModule:
         return emit_for(self._program, count)
+
+    def _with_regions(self, request: Request, step: Step) -> fx.GraphModule:
+        return emit_for(self._program, len(step.split.devices), self._regions)
 
     def _sizes(self, args: Sequence[Any]) -> tuple:
         return tuple((symbol, args[position]) for symbol, position in self._symbols.items())
@@ -238,11 +247,13 @@ class Executable:
             self._plan = GraphPlan(self._plan.stages, bool(self._regions.numbers), self._plan.warms_up_each_shape)
         if request.graphs is None or not (self._plan.stages or self._plan.has_regions or self._options.compile):
             return Step(split, request.weights)
-        numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
-        addresses = [args[i].data_ptr() for i in self._addresses]
-        key = split.sizes, *numbers, *addresses
         lends = not (self._has_obstacle or request.is_island)
-        return request.graphs.step(split, self._plan, key, lends)
+        return request.graphs.step(split, self._plan, self._key(split, args), lends)
+
+    def _key(self, split: Split, args: Sequence[Any]) -> tuple:
+        """All that a CUDA graph of this call bakes in."""
+        numbers = [args[i].item() if isinstance(args[i], Tensor) else args[i] for i in self._numbers]
+        return split.sizes, *numbers, *(args[i].data_ptr() for i in self._addresses)
 
     def _inputs_of(self, request: Request, args: Sequence[Any]) -> list[Any]:
         inputs: list[Any] = [request.sharded.get(id(args[i]), args[i]) for i in self._inputs]

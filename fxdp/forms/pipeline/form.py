@@ -1,27 +1,36 @@
 """Compiling and running a captured call as a pipeline, on the graph form's trace and analysis."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, fx
+import torch
+from torch import Tensor, fx, nn
 
 from fxdp.devices.links import copy_into
+from fxdp.devices.memory import free_bytes, transient_bytes
 from fxdp.devices.randomness import separate_generators
 from fxdp.devices.redirect import Redirect
 from fxdp.forms.graph.executable import Executable, GraphForm, Request
 from fxdp.forms.pipeline.meeting import MeetAtWeights
+from fxdp.forms.pipeline.placement import bytes_needed
 from fxdp.forms.pipeline.shards import Balance
 from fxdp.options import Options
 from fxdp.passes import AS_PIPELINE, run_passes
 from fxdp.passes.codegen.emit_pipeline import pipeline_for
+from fxdp.passes.codegen.parts import parts_of, results_of_stage
+from fxdp.passes.codegen.pipeline_regions import find_pipeline_regions
+from fxdp.passes.codegen.replay_key import ReplayKey, plans_for_each_shape
 from fxdp.passes.program import Program
 from fxdp.reporting import Row
 from fxdp.reporting.outcome import Outcome
 from fxdp.runtime.conditions import Conditions
+from fxdp.runtime.cuda_graphs.recording import GraphPlan
+from fxdp.runtime.cuda_graphs.replay import ReplayStep
 from fxdp.runtime.launch.step import Step
-from fxdp.runtime.pipeline.intermediates import HandOver
+from fxdp.runtime.pipeline.stage import Findings
 from fxdp.runtime.shards import Split
 
 NAME = "pipeline"
@@ -44,23 +53,42 @@ class PipelineExecutable(Executable):
     """A compiled pipeline. Its shards are views of the batch, and its results are joined where they were made."""
 
     def __init__(self, program: Program, rows: list[Row], options: Options) -> None:
-        self._balance, self._hand_overs = Balance(program), dict[int, list[HandOver]]()
-        super().__init__(program, rows, replace(options, cuda_graphs=False))
+        self._balance, self._findings = Balance(program), {part.stage: Findings() for part in parts_of(program)}
+        self._has_room: bool | None = None
+        self._trained = Counter[torch.device]()
+        for weight in (own for own in program.examples.values() if isinstance(own, nn.Parameter) and own.requires_grad):
+            self._trained[weight.device] += bytes_needed([weight]) * torch.is_grad_enabled()
+        if options.compile:
+            rows.append(Row(NAME, "compile=True", "a pipeline", "its parts are not compiled"))
+        super().__init__(program, rows, options)
+
+    def _plan_cuda_graphs(self, program: Program, rows: list[Row]) -> list[ReplayKey]:
+        stages, key = find_pipeline_regions(program) if self._options.cuda_graphs else ([], ReplayKey())
+        self._awaited = []  # the stages whose backward must be seen before they are captured
+        for region, stage in enumerate(stages):
+            self._findings[stage].region = region
+            results = results_of_stage([part for part in parts_of(program) if part.stage == stage])
+            if any(program.analysis.traces[node].results[0].requires_grad for node in results):
+                self._awaited.append(self._findings[stage])
+        self._plan = GraphPlan(0, bool(stages), plans_for_each_shape(program))
+        if key.obstacle and program.devices[0].type == "cuda":
+            rows.append(Row(NAME, *key.obstacle, "no CUDA graph for its stage"))
+        return [key]
 
     def _emitted(self, count: int) -> fx.GraphModule:
-        if count not in self._hand_overs:
-            children = pipeline_for(self._program, count).children()
-            self._hand_overs[count] = [child for child in children if isinstance(child, HandOver)]
-        return pipeline_for(self._program, count)
+        return pipeline_for(self._program, count, self._findings)
 
     @property
     def _is_watched(self) -> bool:
-        return any(own.is_watched for found in self._hand_overs.values() for own in found)
+        return any(own.is_watched for own in self._findings.values())
 
-    def _split_for(self, request: Request, args: Sequence[Any], conditions: Conditions) -> Split:
+    def _split_for(
+        self, request: Request, args: Sequence[Any], conditions: Conditions, is_replayed: bool = False
+    ) -> Split:
         count = 1 if self._is_watched else self._options.microbatches
         if count is None:
-            count = self._balance.best_shards(self._work(self._sizes(args)).total, self.workload.operations)
+            work = self._work(self._sizes(args)).total
+            count = self._balance.best_shards(work, self.workload.operations, is_replayed)
         split = Split.of(args[self._batch_size], self._options.devices[:1] * count, [1] * count, self._least_rows)
         return replace(split, conditions=conditions, send=_leave)
 
@@ -73,9 +101,35 @@ class PipelineExecutable(Executable):
         return Outcome("single", reason, module, rows, 0.0)
 
     def _step(self, split: Split, request: Request, args: Sequence[Any]) -> Step:
+        """Replay the call if that is possible. It then takes more shards, since their launches cost less."""
+        devices, step = self._options.devices, Step(split, None)
         if self.effects.draws:
-            separate_generators(self._options.devices)
-        return Step(split, None)
+            separate_generators(devices)
+        is_ready = self._plan.has_regions and all(own.reached is not None for own in self._awaited)
+        if request.graphs is None or not is_ready or not self._may_hold_graphs():
+            return step
+        if len((replayed := self._split_for(request, args, split.conditions, is_replayed=True)).sizes) > 1:
+            launched = Split(devices, (1,) * len(devices), split.conditions)
+            found = request.graphs.step(launched, self._plan, self._key(replayed, args), lends=False)
+            step, found.batch_split = found if isinstance(found, ReplayStep) else step, replayed
+        return step
+
+    def _may_hold_graphs(self) -> bool:
+        """Whether memory is ample, judged once. A pipeline's devices are often full, and must not run out through fxdp.
+
+        CUDA graphs keep the activations and the gradients for good. A call without them needs those again, and the
+        optimizer may not have made its state yet.
+        """
+        if self._has_room is None:
+            needs = {own: 2 * transient_bytes(own) + 3 * self._trained[own] for own in self._options.devices}
+            self._has_room = all(need <= free_bytes(device) for device, need in needs.items())
+            self._rows += [] if self._has_room else [Row(NAME, "model", "little free memory", "no CUDA graphs")]
+        return self._has_room
+
+    def _with_regions(self, request: Request, step: Step) -> fx.GraphModule:
+        module = self._emitted(len(step.batch_split.sizes))
+        request.outcome = self._outcome(request, module, step.batch_split)
+        return module
 
     def _inputs_of(self, request: Request, args: Sequence[Any]) -> list[Any]:
         for value in args:

@@ -26,19 +26,24 @@ class Balance:
             self.by_device[trace.results[0].device] += trace.multiply_adds / total
         halves = sum(trace.multiply_adds for trace in traces.values() if trace.results[0].dtype.itemsize < 4)
         self._is_half = 2 * halves > total
+        weights = {program.analysis.traces[node].result for part in parts_of(program) for node in part.weights}
+        self._weights = sum(math.prod(weight.example_shape) for weight in weights)
         stages = defaultdict[int, Counter](Counter)
         for part in parts_of(program):
             stages[part.stage][part.device] += sum(traces[node].multiply_adds for node in part.nodes if node in traces)
         self.overlap = sum(loads.total() - max(loads.values()) for loads in stages.values()) / total
 
-    def best_shards(self, multiply_adds: int, operations: int) -> int:
+    def best_shards(self, multiply_adds: int, operations: int, is_replayed: bool) -> int:
         """The number of shards with the shortest step.
 
-        With M shards, the devices spend ``overlap / M`` of the work's time waiting, and the host launches M times.
+        With M shards, the devices wait for ``overlap / M`` of the work's time. Each shard costs its launches, and a
+        pass over the weights. The host launches for all devices in turn, whereas each replays its own operators.
         """
-        most = self._costs.shards_per_device * self._count if self.overlap else 1
-        launches = operations * self._costs.launch_multiply_adds(self._is_half)
-        return min(most, max(1, round(math.sqrt(self.overlap * multiply_adds / launches)))) if launches else most
+        costs, most = self._costs, self._costs.shards_per_device * self._count if self.overlap else 1
+        launches = operations * costs.launch_multiply_adds(self._is_half)
+        launches //= costs.replay_gain * self._count if is_replayed else 1
+        per_shard = launches + self._weights * costs.rows_per_matrix // self._count
+        return min(most, max(1, round(math.sqrt(self.overlap * multiply_adds / per_shard)))) if per_shard else most
 
     def idle_share(self, shards: int) -> float:
         """The share of the time for which the average device waits, if the host keeps up."""

@@ -119,7 +119,7 @@ def copy_pairs(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Fill each first tensor from its second. One call is one kernel only for tensors of one type and layout."""
     groups = defaultdict(list)
     for target, source in pairs:
-        groups[target.dtype, source.dtype, target.stride() == source.stride()].append((target, source))
+        groups[target.device, target.dtype, source.dtype, target.stride() == source.stride()].append((target, source))
     with torch.no_grad():
         for group in groups.values():
             _torch.copy_all([target for target, _ in group], [source for _, source in group])

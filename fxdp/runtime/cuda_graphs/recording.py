@@ -15,7 +15,7 @@ from fxdp.runtime.cuda_graphs.joint_stream import JointStream
 from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
 from fxdp.runtime.cuda_graphs.segment import Backward, Segment
 from fxdp.runtime.cuda_graphs.spanning_trial import can_span
-from fxdp.runtime.cuda_graphs.static_weights import StaticWeights
+from fxdp.runtime.cuda_graphs.static_weights import StaticWeights, WeightsInPlace
 from fxdp.runtime.cuda_graphs.transfer_streams import TransferStreams
 from fxdp.runtime.launch.step import Stage
 from fxdp.runtime.weights.store import WeightStore
@@ -75,7 +75,8 @@ class GraphPool:
         key = stage.index, count, shared, stage.casts, *outlines, *(master.requires_grad for master in masters)
         if (weights := self._weights.get(key)) is None:
             used = {index: streams for index, streams in self.transfer_streams.items() if index < count}
-            weights = StaticWeights(masters[:shared], used, self.store, stage.casts, masters[shared:])
+            kind = WeightsInPlace if stage.is_pipeline else StaticWeights
+            weights = kind(masters[:shared], used, self.store, stage.casts, masters[shared:])
             self._weights[key] = weights
         return weights
 

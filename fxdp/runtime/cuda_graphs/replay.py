@@ -143,7 +143,8 @@ class Replay:
         carried = [position for position, flag in enumerate(self.stage.carried) if flag]
         segment = Segment(stream, weights, replicas, inputs, carried, launch.buffers(index))
         if step.recording.is_warmed_up:
-            segment.warm_up(body, step.recording.expected(self.stage) if self.stage.compiled else None)
+            is_learnt = self.stage.compiled or self.stage.is_pipeline
+            segment.warm_up(body, lambda: step.recording.expected(self.stage) if is_learnt else None)
         segment.capture_forward(body)
         self.recorded.segments[index] = segment
 

@@ -101,15 +101,16 @@ class Segment:
     def _arriving(self, leaves: Mapping[int, Shards], wait: Callable[[Any], None]) -> dict[int, Shards]:
         return {replica: ArrivingWeights(own, self._weights, replica, wait) for replica, own in leaves.items()}
 
-    def warm_up(self, body: Body, expected: Backward | None) -> None:
+    def warm_up(self, body: Body, expected: Callable[[], Backward | None]) -> None:
         """Run forward and backward once, on copies of the buffers. The backward is from all outputs, unless given."""
         with keeping_draws():
             self.stream.warm_up(partial(self._run_once, body, expected))
 
-    def _run_once(self, body: Body, expected: Backward | None) -> None:
+    def _run_once(self, body: Body, find_expected: Callable[[], Backward | None]) -> None:
         (weights, inputs), saved = self._leaves(), Activations(self.activations.device_type)
         with saved.recording():
             outputs = body(self._arriving(weights, lambda _: None), [own.clone() for own in self._owned], inputs)
+        expected = find_expected()
         reached = [True] * len(outputs) if expected is None else expected.reached or [False] * len(outputs)
         grads = [torch.zeros_like(output) if flag else None for output, flag in zip(outputs, reached, strict=True)]
         found = differentiate(outputs, grads, [*chain(*weights.values()), *inputs])

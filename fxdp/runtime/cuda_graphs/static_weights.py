@@ -187,6 +187,23 @@ class StaticWeights(ReplicaWeights):
                     transfers.release()
 
 
+class WeightsInPlace(StaticWeights):
+    """A pipeline's weights, which are where they are needed already. Each gradient stays on its weight's device."""
+
+    _pending: Sequence[tuple[Tensor, Tensor]] = ()
+
+    def sum_gradients(self, grads: Gradients) -> dict[int, Tensor]:
+        totals = {position: torch.empty_like(grad) for position, grad in grads[0].items()}
+        self._pending = [(totals[position], grad) for position, grad in grads[0].items()]
+        return totals
+
+    def wait(self) -> None:
+        """Copy the gradients out of static memory, now that the caller's streams have waited for the replay."""
+        pending, self._pending = self._pending, ()
+        for device in {grad.device for _, grad in pending}:
+            _torch.copy_all(*map(list, zip(*(pair for pair in pending if pair[1].device == device), strict=True)))
+
+
 def _pass_along(chain: Sequence[ReplicaBucket], flats: Sequence[Tensor]) -> None:
     chain[0].transfers.received(chain[0].arrived)
     for (source, sent), (target, received) in itertools.pairwise(zip(chain, flats, strict=True)):

@@ -35,6 +35,7 @@ class Stage:
         casts: For each weight of which it reads only autocast's copy, the type of that copy.
         is_region: It has exchanges within it, so its replicas run as one part and not as a part each.
         local: Positions of the weights that only a region's work on the first device reads.
+        is_pipeline: It is a region whose weights are all local, and lie on several devices.
     """
 
     index: int
@@ -46,6 +47,7 @@ class Stage:
     casts: tuple[torch.dtype | None, ...]
     is_region: bool = False
     local: tuple[int, ...] = ()
+    is_pipeline: bool = False
 
 
 class Backend(Protocol):
@@ -66,12 +68,15 @@ class Step:
     Args:
         store: Where the replicas' weights stay between calls; ``None`` for fresh copies.
         repeats: The call's shapes have been seen before, so compiling for them may pay.
+
+    Attributes:
+        batch_split: How the batch is cut. In a pipeline that is not ``split``, which then only lists the devices.
     """
 
     has_static_results = False  # whether a later call overwrites the results that one stage hands to the next
 
     def __init__(self, split: Split, store: WeightStore | None, repeats: bool = False) -> None:
-        self.split, self.repeats = split, repeats
+        self.split, self.batch_split, self.repeats = split, split, repeats
         self._store = store if split.conditions.allows_stored_weights else None
         self._sent: dict[tuple[int, ...], dict[int, Sequence[Tensor]]] = {}
 

@@ -7,26 +7,34 @@ link computes what the later work contributes, and the link before it takes that
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxdp import _torch
 from fxdp.errors import FxdpError
 from fxdp.runtime.given_results import GivenResult
 from fxdp.runtime.history import Grads
-from fxdp.runtime.modes import ProgramPart
+from fxdp.runtime.pipeline.stage import Findings, Results
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.unreached import skip_calls_with_none
 
+_SECOND_DERIVATIVE = (
+    "A pipeline with several shards cannot give second derivatives to a hook on a result from the middle of the model. "
+    "Pass microbatches=1, or repeat this step, as fxdp now uses one shard."
+)
+
 
 class _Linked(NamedTuple):
+    """An intermediate result, with the positions and the shapes of its shards."""
+
     given: GivenResult
-    shards: Shards
+    positions: Sequence[int]
+    shapes: Sequence[torch.Size]
 
 
 @dataclass(eq=False)
@@ -34,11 +42,13 @@ class _Detour:
     """The state of one backward that leads the gradients through the user's tensors.
 
     Attributes:
+        places: What `Results.history` gives.
         roots: The gradients that the links have passed on so far, each with its place.
         lent: What the latest link has sent to the result before it, by shard.
     """
 
-    roots: list[tuple[GradientEdge, Tensor]] = field(default_factory=list)
+    places: Sequence[Any]
+    roots: list[tuple[Any, Tensor]] = field(default_factory=list)
     lent: Grads = ()
 
 
@@ -46,8 +56,9 @@ class _Detour:
 class _Chain:
     """What the links of one call have in common."""
 
-    owner: "HandOver"
     split: Split
+    history: Callable[[], Sequence[Any]]
+    findings: Findings
     detours: weakref.WeakValueDictionary[int, _Detour] = field(default_factory=weakref.WeakValueDictionary)
     checked_in: int = -1
 
@@ -57,48 +68,40 @@ class _Chain:
         if earlier and self.checked_in != number:
             self.checked_in, is_hooked = number, any(own.given.is_watched for own in earlier)
             if is_hooked or _torch.backward_has_targets():
-                self.owner.is_watched = True
+                self.findings.is_watched = True
                 if is_hooked and torch.is_grad_enabled():
                     raise FxdpError(_SECOND_DERIVATIVE)
-                detour = self.detours[number] = _Detour()
+                detour = self.detours[number] = _Detour(self.history())
                 _torch.after_backward(lambda: detour)  # its only owner, so that an error frees it too
         return self.detours.get(number)
 
 
-_SECOND_DERIVATIVE = (
-    "A pipeline with several shards cannot give second derivatives to a hook on a result from the middle of the model. "
-    "Pass microbatches=1, or repeat this step, as fxdp now uses one shard."
-)
+def hand_over(
+    split: Split, results: Results, intermediates: Sequence[tuple[int, dict[str, Any]]]
+) -> tuple[list[Tensor], list[Shards]]:
+    """Join a stage's ``intermediates``, each a position among its ``results`` with the options of `Split.gather`.
 
-
-class HandOver(ProgramPart):
-    """Joins a stage's intermediate results for the user.
-
-    Attributes:
-        is_watched: A backward has needed a detour. That is slow, so later calls should have a single shard.
+    Returns the joined tensors, and the shards of all results for the later work.
     """
+    count, flat = len(split.sizes), list(chain(*results.shards))
+    if count == 1 or not intermediates:  # the later work has read the very tensor that the user gets
+        return [flat[number] for number, _ in intermediates], results.shards
+    links, wholes, earlier = _Chain(split, results.history, results.findings), list[Tensor](), list[_Linked]()
 
-    is_watched = False
+    def link(positions: Sequence[int]) -> Shards:
+        values, previous = [flat[position] for position in positions], earlier[-1].given.alias if earlier else None
+        is_followed = values and values[0].requires_grad
+        return _Link.apply((links, tuple(earlier), positions), previous, *values) if is_followed else values
 
-    def forward(
-        self, split: Split, intermediates: Sequence[tuple[Shards, dict[str, Any]]], results: Sequence[Shards]
-    ) -> tuple[list[Tensor], list[Shards]]:
-        """Returns the joined ``intermediates``, and the shards of the stage's ``results`` for all later work."""
-        chain, wholes, earlier = _Chain(self, split), list[Tensor](), list[_Linked]()
-        for shards, options in intermediates:
-            wholes.append(whole := split.gather(_link(chain, earlier, shards), **options))
-            if whole.requires_grad:
-                earlier.append(_Linked(GivenResult(whole, options), shards))
-        followed = [shard for shards in results for shard in shards if shard.requires_grad]
-        linked = iter(_link(chain, earlier, followed) if earlier else followed)
-        return wholes, [[next(linked) if shard.requires_grad else shard for shard in shards] for shards in results]
-
-
-def _link(chain: _Chain, earlier: Sequence[_Linked], values: Shards) -> Shards:
-    if not (values and values[0].requires_grad):
-        return values
-    place = chain, tuple(earlier), list(map(get_gradient_edge, values))
-    return _Link.apply(place, earlier[-1].given.alias if earlier else None, *values)
+    for number, options in intermediates:
+        positions = range(number * count, (number + 1) * count)
+        wholes.append(whole := split.gather(link(positions), **options))
+        if whole.requires_grad:
+            earlier.append(_Linked(GivenResult(whole, options), positions, [flat[at].shape for at in positions]))
+    followed = [position for position, shard in enumerate(flat) if shard.requires_grad]
+    for position, shard in zip(followed, link(followed), strict=True):
+        flat[position] = shard
+    return wholes, [flat[start : start + count] for start in range(0, len(flat), count)]
 
 
 class _Link(torch.autograd.Function):
@@ -114,27 +117,29 @@ class _Link(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.place is None:  # the nodes behind it refuse a second backward
             return None, None, *grads
-        chain, earlier, edges = ctx.place
-        ctx.place = ctx.place if _torch.backward_keeps_graph() else None  # or a kept loss would keep the shards alive
-        if (detour := chain.detour(earlier)) is None:
+        links, earlier, positions = ctx.place
+        ctx.place = ctx.place if _torch.backward_keeps_graph() else None  # or a kept loss would keep them alive
+        if (detour := links.detour(earlier)) is None:
             return None, None, *grads
         if detour.lent:  # the shards get this much directly from the later work
             grads = tuple(grad if lent is None else grad - lent for grad, lent in zip(grads, detour.lent, strict=True))
-        detour.roots += [(edge, grad) for edge, grad in zip(edges, grads, strict=True) if grad is not None]
-        return None, _lend(detour, chain.split, earlier[-1]) if earlier else None, *grads
+        pairs = zip(positions, grads, strict=True)
+        detour.roots += [(detour.places[position], grad) for position, grad in pairs if grad is not None]
+        return None, _lend(detour, links.split, earlier[-1]) if earlier else None, *grads
 
 
 def _lend(detour: _Detour, split: Split, previous: _Linked) -> Tensor | None:
     """The gradient that the work after an intermediate result gives it."""
     found: Grads = ()
     if detour.roots:
-        edges, grads = zip(*detour.roots, strict=True)
-        options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
-        found = torch.autograd.grad(edges, previous.shards, grads, **options)
+        places, grads = zip(*detour.roots, strict=True)
+        shards, builds_graph = [detour.places[position] for position in previous.positions], torch.is_grad_enabled()
+        found = torch.autograd.grad(places, shards, grads, True, builds_graph, allow_unused=True)
     skip_calls_with_none(previous.given.hooks)
-    if all(grad is None for grad in found):
+    if (like := next((grad for grad in found if grad is not None), None)) is None:
         detour.lent = ()
         return None
-    detour.lent = found
-    filled = [torch.zeros_like(own) if grad is None else grad for own, grad in zip(previous.shards, found, strict=True)]
-    return split.gather(filled, **previous.given.options)
+    detour.lent, pairs = found, zip(previous.shapes, found, strict=True)
+    return split.gather(
+        [like.new_zeros(size) if grad is None else grad for size, grad in pairs], **previous.given.options
+    )

@@ -1,18 +1,36 @@
-"""The module that an emitted pipeline holds for one part.
+"""The module that an emitted pipeline holds for one part, and the functions that its code calls.
 
 A part reads the user's weights where they lie, so nothing is sent, and autograd adds up the shards' gradients.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from fxdp.devices.links import send
 from fxdp.runtime.blame import as_replica
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.profiling import profiled
 from fxdp.runtime.shards import Shards, Split
+
+# The `JointStream` that is warming up or capturing the parts, if any is.
+capturing_stream: ContextVar[Any] = ContextVar("capturing_stream", default=None)
+
+
+def transfer(value: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """``value.to(device, dtype)``, also between GPUs whose direct copies are broken, and within a CUDA graph."""
+    stream = capturing_stream.get()
+    return (stream.send if stream else send)(value, device, dtype=dtype)
+
+
+def fetch(state: Sequence[Tensor], positions: Sequence[int], casts: Sequence[torch.dtype | None]) -> list[Tensor]:
+    """A part's weights for all shards. Those that autocast would cast are cast now, or each shard would save a copy."""
+    casts = casts if torch.is_grad_enabled() else [None] * len(casts)
+    return [state[at] if dtype is None else state[at].to(dtype) for at, dtype in zip(positions, casts, strict=True)]
 
 
 class Part(ProgramPart):
@@ -21,26 +39,19 @@ class Part(ProgramPart):
     Args:
         body: The code for the first shard. It takes the weights, the owned buffers, its rows and its inputs.
         later_body: The code for the other shards, which updates no buffer.
-        weights: Positions in the program's state, as ``owned`` is for the buffers.
+        draws: Whether it draws random numbers.
     """
 
     def __init__(
-        self,
-        name: str,
-        device: torch.device | None,
-        body: fx.GraphModule,
-        later_body: fx.GraphModule,
-        weights: Sequence[int],
-        owned: Sequence[int],
+        self, name: str, device: torch.device | None, body: fx.GraphModule, later_body: fx.GraphModule, draws: bool
     ) -> None:
         super().__init__()
-        self.name, self.device, self.body, self.later_body = name, device, body, later_body
-        self._weights, self._owned = weights, owned
+        self.name, self.device, self.body, self.later_body, self._draws = name, device, body, later_body, draws
 
-    def forward(self, split: Split, shard: int, state: Sequence[Tensor], *inputs: Any) -> Shards:
-        body = self.later_body if shard else self.body
-        weights, owned = ([state[position] for position in own] for own in (self._weights, self._owned))
-        with profiled(self.name), as_replica(None, body):
+    def forward(self, split: Split, shard: int, weights: Shards, owned: Shards, *inputs: Any) -> Shards:
+        body, stream = self.later_body if shard else self.body, capturing_stream.get()
+        drawing = stream.drawing(self.device) if stream and self._draws else nullcontext()
+        with profiled(self.name), as_replica(None, body), drawing:
             return body.forward(weights, *owned, split.sizes[shard], *inputs)
 
     def extra_repr(self) -> str:

@@ -1,0 +1,116 @@
+"""A pipeline's stages replay as CUDA graphs. On GPUs these are real; elsewhere they are simulated."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import fxdp
+from tests.forms.pipeline import test_pipelines as models
+from tests.forms.pipeline.support import (
+    WIDTH,
+    assert_pipelines_like_one_device,
+    chain_of,
+    in_order,
+    llama,
+    text,
+    under_a_device_map,
+)
+from tests.support.costs import SPREAD_ALL, change_costs
+from tests.support.parity import assert_same, backward_from
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::fxdp.FxdpWarning")]
+
+
+@pytest.fixture
+def cards(request, monkeypatch):
+    """Two distinct devices that capture graphs, and on which small models get many shards."""
+    change_costs(monkeypatch.setattr, rows_per_matrix=0, **SPREAD_ALL)
+    if torch.cuda.device_count() == 1:
+        pytest.skip("a pipeline needs two devices")
+    if torch.cuda.is_available():
+        return [torch.device("cuda", index) for index in range(2)]
+    request.getfixturevalue("simulated_graphs")
+    return request.getfixturevalue("devices")[:2]
+
+
+def follows_with_replays(build, cards, *args, rows=(6, 6, 6, 5, 5, 6), **options):
+    model = assert_pipelines_like_one_device(build, cards, *args, rows=rows, longest=None, tolerance=1e-3, **options)
+    assert fxdp.report(model).graph_replays > 0, fxdp.report(model)
+    return model
+
+
+@pytest.mark.parametrize("name", models.PLACED)
+def test_each_step_is_one_forward_and_one_backward_launch(cards, name):
+    model = follows_with_replays(models.PLACED[name], cards, rows=(6,) * 4)
+    before = fxdp.report(model).graph_replays
+    backward_from(model(x=torch.randn(6, WIDTH).to(cards[0])))
+    assert (fxdp.report(model).form, fxdp.report(model).graph_replays) == ("pipeline", before + 2)
+
+
+def test_a_llama_under_a_device_map_whose_loss_leaves_out_its_other_results(cards):
+    options = {"place": under_a_device_map, "call": lambda model, **batch: model(**batch).loss, "rows": (4,) * 4}
+    assert fxdp.report(follows_with_replays(llama, cards, text, **options)).graph_replays == 2 * 2
+
+
+def several_forwards(model, x):
+    return model(x) * model(x.flip(0))
+
+
+def without_gradients(model, x):
+    with torch.no_grad():
+        return model(x)
+
+
+def with_later_edits(model, x):
+    result = model(x)
+    for tensor in (x, result, model.b.weight):
+        tensor.data.mul_(-0.9)
+    return result
+
+
+@pytest.mark.parametrize("call", [several_forwards, without_gradients, with_later_edits])
+def test_ways_to_call(cards, call):
+    follows_with_replays(chain_of(lambda self, x: in_order(self, x).sigmoid()), cards, call=call)
+
+
+def by_hand(model, cards):
+    for layer, device in zip((model.a, model.b, model.c), (*cards, cards[1]), strict=True):
+        layer.to(device)
+
+
+@pytest.mark.parametrize("later", [models.hooking_hidden_states, models.asking_for_their_gradients])
+def test_results_from_the_middle_of_a_replay_get_their_gradients(cards, later):
+    calls = iter([models.with_a_loss_on_a_hidden_state] * 2 * 4 + [later] * 2)  # each step calls the twin too
+    options = {"place": by_hand, "call": lambda model, x: next(calls)(model, x), "rows": (6,) * 5}
+    follows_with_replays(chain_of(models.with_hidden_states), cards, **options)
+
+
+def test_autocast(cards):
+    def call(model, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return model(x).float()
+
+    options = {"call": call, "rows": (6,) * 4, "longest": None, "tolerance": 0.03}
+    assert fxdp.report(assert_pipelines_like_one_device(chain_of(in_order), cards, **options)).graph_replays > 0
+
+
+def test_dropout_differs_between_shards_and_steps_and_backward_has_its_masks(cards):
+    def forward(self, x):
+        return checkpoint(lambda h: F.dropout(self.c(h)), self.b(F.dropout(self.a(x))), use_reentrant=False)
+
+    model, masks = fxdp.parallelize_(chain_of(forward)(), cards, pipeline=True, shares=[1, 2]), []
+    for _ in range(5):
+        model.zero_grad()
+        (result := model(torch.ones(8, WIDTH).to(cards[0]))).sum().backward()
+        masks.append((result != 0).cpu())
+        assert_same(model.c.bias.grad.cpu(), 2.0 * masks[-1].sum(0))
+    assert len(torch.cat(masks).unique(dim=0)) > 30
+    assert fxdp.report(model).graph_replays > 0
+
+
+def test_a_pipeline_with_little_free_memory_does_without_cuda_graphs(cards, monkeypatch):
+    monkeypatch.setattr("fxdp.forms.pipeline.form.free_bytes", lambda device: 100)
+    model = assert_pipelines_like_one_device(chain_of(in_order), cards, rows=(6,) * 4, longest=None, tolerance=1e-3)
+    assert fxdp.report(model).graph_replays == 0
+    assert "little free memory" in [row.found for row in fxdp.report(model).rows]
