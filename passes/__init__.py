@@ -5,6 +5,7 @@ before `analyse_batch`: earlier passes read Dynamo's ``example_value``, which a 
 """
 
 from fxdp.passes.analysis.batch_analysis import analyse_batch
+from fxdp.passes.analysis.moved_values import refuse_writes_to_moved_values
 from fxdp.passes.codegen.emit import emit
 from fxdp.passes.codegen.hidden_copies import keep_hidden_copies
 from fxdp.passes.codegen.parts import build_parts, cut_into_parts
@@ -52,6 +53,7 @@ PER_SHARD: list[Pass] = [
 # For a model whose layers lie on several devices. Its program is emitted once the number of shards is known.
 AS_PIPELINE: list[Pass] = [
     *(run for run in PIPELINE if run not in (sync_batchnorm, split_grouped_products, pin_devices, emit)),
+    refuse_writes_to_moved_values,
     cut_into_parts,
     build_parts,
 ]

@@ -46,6 +46,7 @@ class Program:
         batch: The sympy symbol of the batch size.
         per_shard: The graph is that of one shard, and each replica runs all of it, as under ``nn.DataParallel``.
         is_pipeline: Each node stays on the device of its weights, and the shards pass through all devices.
+        is_placed: fxdp has placed the layers of this pipeline, so its code was written for one device.
         lazy_results: Large results stay in shards until they are read.
         has_side_effects: The traced code changes Python objects or emits messages, all after the graph has run.
         has_handlers: The traced code has a ``try`` or a ``with``, which a failing operator would not reach.
@@ -65,6 +66,7 @@ class Program:
     inductor: bool = False
     per_shard: bool = False
     is_pipeline: bool = False
+    is_placed: bool = False
     lazy_results: bool = False
     has_side_effects: bool = False
     has_handlers: bool = False

@@ -10,13 +10,14 @@ from torch.overrides import TorchFunctionMode
 from fxdp import _torch
 from fxdp.devices.links import send
 
-_ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__")
+_AUGMENTED = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "or", "and", "xor", "lshift", "rshift")
+ASSIGNMENTS = frozenset(["__setitem__", *(f"__i{name}__" for name in _AUGMENTED)])
 # Compared by identity, since Dynamo cannot read a function's name.
 _WRITES_FIRST = tuple(
     getattr(owner, name)
     for owner in (Tensor, torch)
     for name in dir(owner)
-    if name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+    if name in ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
 )
 _CROSSES_DEVICES = (Tensor.copy_, Tensor.to, Tensor.type_as)
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -74,8 +75,10 @@ class Redirect(TorchFunctionMode):
 
     def bring_together(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The operands on the device of the tensor that ``func`` writes to, or else on the `meeting_device`."""
-        written = list(_operands(args[:1] if any(func is writer for writer in _WRITES_FIRST) else [kwargs.get("out")]))
-        device = written[0].device if written else self.meeting_device(func, list(_operands([*args, *kwargs.values()])))
+        writes_first = any(func is writer for writer in _WRITES_FIRST)
+        written = list(operands_in(args[:1] if writes_first else [kwargs.get("out")]))
+        operands = list(operands_in([*args, *kwargs.values()]))
+        device = written[0].device if written else self.meeting_device(func, operands)
         moved = self._moved(list(args), device)
         if any(func is layer for layer in _RECURRENT) and isinstance(args[1], Tensor) and args[1].dim() == 1:
             moved[1] = args[1]  # the batch sizes of a packed sequence, which must stay on the CPU
@@ -111,19 +114,19 @@ class EagerRedirect(Redirect):
         return func(*args, **kwargs)
 
 
-def _operands(values: Any) -> Iterator[Tensor]:
+def operands_in(values: Any) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
         elif type(value) in (list, tuple):
-            yield from _operands(value)
+            yield from operands_in(value)
 
 
 def _spans_devices(args: Any, kwargs: dict[str, Any]) -> bool:
-    devices = [tensor.device for tensor in _operands([*args, *kwargs.values()])]
+    devices = [tensor.device for tensor in operands_in([*args, *kwargs.values()])]
     return any(device != devices[0] for device in devices)
 
 
 def spans_accelerators(values: Any) -> bool:
     """Whether the tensors among ``values``, and in their lists, lie on several devices other than the CPU."""
-    return len({tensor.device for tensor in _operands(values) if not (tensor.is_cpu or tensor.is_meta)}) > 1
+    return len({tensor.device for tensor in operands_in(values) if not (tensor.is_cpu or tensor.is_meta)}) > 1

@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 from collections import Counter
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
@@ -15,10 +16,19 @@ from torch import nn
 import fxdp
 from fxdp import virtual
 from fxdp.errors import CaptureError
+from fxdp.forms.pipeline import choice
 from fxdp.runtime.lazy.tensor import split_axis
 from tests.support.costs import change_costs
-from tests.support.parity import assert_same
-from tests.support.random_programs import TOLERANCE, TreeProgram, programs, tree_programs
+from tests.support.parity import assert_same, tensors_in
+from tests.support.random_programs import (
+    TOLERANCE,
+    MovingProgram,
+    Program,
+    TreeProgram,
+    programs,
+    random_places,
+    tree_programs,
+)
 
 PROGRAMS = int(os.environ.get("FXDP_PROGRAMS", 50))
 SEED = int(os.environ.get("FXDP_SEED", 0))
@@ -65,6 +75,29 @@ def compare_as_script(program, devices):
     return "in shards" if stays else "gathered"
 
 
+def compare_as_pipeline(program, devices):
+    """Like `compare`, with the layers on random devices. fxdp moves the values, unless the program does so itself."""
+
+    def place(model):
+        for module, device in random_places(model, devices, program.seed):
+            module._apply(lambda tensor, device=device: tensor.to(device), recurse=False)
+        return model
+
+    def observe(call, model, rows):
+        found = program.observe(call, model, rows, devices[0])
+        unused = [name for name, grad in found["gradients"].items() if grad is None]
+        return unused, [(tensor.detach().cpu(), tensor.requires_grad) for tensor in tensors_in(found)]
+
+    model, twin = program.build(devices[0]), program.build(devices[0])
+    if is_by_hand := isinstance(program, MovingProgram):
+        place(model), place(twin)  # a write to a moved value does not reach the original, with fxdp or without
+    with mock.patch.object(choice, "place", lambda _: place(model)):
+        net = fxdp.parallelize(model, devices, pipeline=not is_by_hand or "auto", microbatches=len(program.shares))
+    for rows in program.rows:
+        assert_same(observe(net, model, rows), observe(twin, twin, rows), TOLERANCE, f"{rows} rows")
+    return fxdp.report(net).form
+
+
 class Copy(nn.Module):
     def forward(self, *inputs):
         return [value * 1 for value in inputs]
@@ -82,14 +115,14 @@ def shrink(program, devices, fault, compare):
     return program
 
 
-def outcomes_of(strategy, devices, monkeypatch, compare=compare):
+def outcomes_of(strategy, devices, monkeypatch, compare=compare, count=PROGRAMS):
     # pytest would keep every record of every trace.
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
     outcomes = Counter()
 
     @seed(SEED)
     @settings(
-        max_examples=PROGRAMS,
+        max_examples=count,
         phases=[Phase.generate],
         deadline=None,
         database=None,
@@ -105,7 +138,7 @@ def outcomes_of(strategy, devices, monkeypatch, compare=compare):
 
     check()
     print(dict(outcomes))
-    assert outcomes.total() >= 0.95 * PROGRAMS
+    assert outcomes.total() >= 0.95 * count
     return outcomes
 
 
@@ -139,3 +172,11 @@ def test_random_trees_of_modules_with_lazy_tensors_between_their_islands(devices
 def test_random_scripts_on_lazy_tensors_match_one_device(devices, monkeypatch, all_lazy):
     outcomes = outcomes_of(programs(), devices, monkeypatch, compare_as_script)
     assert outcomes["in shards"] >= 0.3 * PROGRAMS, outcomes
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [Program, MovingProgram, TreeProgram])
+def test_random_programs_with_their_layers_on_random_devices(devices, monkeypatch, kind):
+    strategy = programs(layers=8).map(lambda program: kind(**vars(program)))
+    outcomes = outcomes_of(strategy, devices, monkeypatch, compare_as_pipeline, PROGRAMS // 6)
+    assert kind is TreeProgram or outcomes["pipeline"] >= 0.2 * outcomes.total(), outcomes

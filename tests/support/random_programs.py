@@ -152,9 +152,9 @@ class Program:
         x, y = torch.randn(rows, 4, dtype=torch.float64), torch.randn(rows, 2, 3, dtype=torch.float64)
         return x.to(device).requires_grad_(), y.to(device), torch.randint(3, (rows,)).to(device)
 
-    def observe(self, call, model, rows):
+    def observe(self, call, model, rows, device=None):
         """All that one training step lets the caller see."""
-        inputs = self.inputs(rows, model.table.device)
+        inputs = self.inputs(rows, device or model.table.device)
         model.zero_grad()
         outputs = call(*inputs)
         backward_from(outputs)
@@ -281,8 +281,8 @@ class Fields(dict):
 
 
 class Author:
-    def __init__(self, rng):
-        self.rng = rng
+    def __init__(self, rng, layers=1):
+        self.rng, self.layers = rng, layers
         rows = tuple(rng.sample([2, 3, 4, 5, 6, 7, 8, 9, 12], 2))
         shares = tuple(rng.choice([1, 1, 1, 2, 5]) for _ in range(rng.choice([2, 3, 3])))
         self.program = Program((), (), rows, shares, rng.randrange(10_000))
@@ -301,8 +301,8 @@ class Author:
 
     def add_line(self):
         rng, name = self.rng, f"v{self.count_variables()}"
-        families = [*EXPRESSIONS.values(), EXPRESSIONS["layer"], EXPRESSIONS["reshape"], WRITES, WRITES, BUFFER_UPDATES]
-        family = rng.choice(families)
+        layers = [EXPRESSIONS["layer"]] * self.layers
+        family = rng.choice([*EXPRESSIONS.values(), *layers, EXPRESSIONS["reshape"], WRITES, WRITES, BUFFER_UPDATES])
         for attempt in range(12):
             if attempt % 4 == 0:
                 template = rng.choice(templates(family))
@@ -360,16 +360,19 @@ class Author:
         return True
 
 
-def draw_program(rng: random.Random) -> Program:
+def draw_program(rng: random.Random, layers: int = 1) -> Program:
     with warnings.catch_warnings(action="ignore"):
-        while not (program := Author(rng).write()).is_well_defined():
+        while not (program := Author(rng, layers).write()).is_well_defined():
             pass
     return program
 
 
-def programs():
-    """Hypothesis draws only the seed: its own mutations would give near copies, and each costs a trace."""
-    return st.randoms(use_true_random=True).map(draw_program)
+def programs(layers=1):
+    """Hypothesis draws only the seed: its own mutations would give near copies, and each costs a trace.
+
+    ``layers`` makes a line more likely to call a layer.
+    """
+    return st.randoms(use_true_random=True).map(lambda rng: draw_program(rng, layers))
 
 
 # --- The same programs in a random tree of modules, with a line that cannot be captured ---
@@ -429,3 +432,29 @@ class TreeProgram(Program):
 
 def tree_programs():
     return programs().map(lambda program: TreeProgram(**vars(program)))
+
+
+# --- The same programs with their layers on random devices ---
+
+
+def random_places(model, devices, seed):
+    """Each module that has tensors of its own, with a device for them. At least two devices are used."""
+    rng, layers = random.Random(seed), [module for module in model.modules() if isinstance(module, nn.Linear)]
+    places = [*rng.sample(devices, 2), *rng.choices(devices, k=len(layers))]
+    return list(zip([*layers, model], rng.sample(places[: len(layers) + 1], len(layers) + 1), strict=True))
+
+
+@dataclass(frozen=True, repr=False)
+class MovingProgram(Program):
+    """Moves the variables of each line to one device, as the code of a model that was placed by hand does."""
+
+    def source(self, result=None):
+        lines = []
+        for line in "\n".join(self.lines).splitlines():
+            indent, layer = re.match(" *", line)[0], re.search(r"self\.linear_\w+", line)
+            names = re.findall(r"\b(?:v\d+|x|y|labels)\b", re.sub(r"^ *v\d+ = ", "", line))
+            if names and not re.match(r" *(def|return|v\d+ = checkpoint)\b", line):
+                weight = f"{layer[0]}.weight" if layer else "self.table" if "self." in line else names[0]
+                lines += [f"{indent}{name} = {name}.to({weight}.device)" for name in dict.fromkeys(names)]
+            lines.append(re.sub(r"(self\.linear_\w+)\((self\.\w+)\)", r"\1(\2.to(\1.weight.device))", line))
+        return Program.source(replace(self, lines=tuple(lines)), result)

@@ -305,6 +305,7 @@ class GraphForm:
         if program.batch is None:
             raise FixedBatchSize(request.call.rows, None)
         program.sync_batchnorm, program.lazy_results = options.sync_batchnorm, request.spreader is not None
+        program.is_placed = options.layout == "placed"
         return functools.partial(GraphForm._run, self._proxy, self._executable(program))
 
     def _executable(self, program: Program) -> Executable:

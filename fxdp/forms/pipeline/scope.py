@@ -14,6 +14,7 @@ from fxdp.devices.randomness import generator_of
 from fxdp.devices.redirect import EagerRedirect, spans_accelerators
 from fxdp.forms.graph import recomputation
 from fxdp.forms.islands.interception import Intercepting
+from fxdp.forms.pipeline.aliases import Aliases
 from fxdp.forms.pipeline.meeting import MeetAtWeights
 from fxdp.forms.pipeline.placement import tensors_of
 from fxdp.options import Options
@@ -31,7 +32,8 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
     def __init__(
         self, options: Options, moves_operands: bool, islands: Callable[[nn.Module], Callable | None] | None = None
     ) -> None:
-        MeetAtWeights.__init__(self, options.devices)
+        MeetAtWeights.__init__(self, options.devices, options.layout == "placed", options.moved_from_cpu)
+        self._aliases = Aliases()
         self._options, self._moves_operands, self._islands = options, moves_operands, islands
         self._functions = weakref.WeakSet[Any]()  # the reentrant checkpoints that will be resumed
 
@@ -44,6 +46,7 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         _torch.remove_mode(self)
+        self._aliases.clear()
 
     def handler_of(self, module: nn.Module) -> Callable | None:
         if self._islands and (handler := self._islands(module)):
@@ -62,24 +65,50 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         """Bring a layer its inputs beforehand, since a compiled kernel within it would not ask for them."""
         moved = [self._brought(value, weight) for value in args]
         copies = [(given, copy) for given, copy in zip(args, moved, strict=True) if copy is not given]
-        if copies:
+        if not copies:
+            return _torch.call_without_dispatch(layer, *args, **kwargs)
+        with _torch.without_torch_function():
             self._resume_in_backward(args)
+            for given, copy in copies:
+                self._aliases.add(given, copy)
+        seen = self._aliases.writes
         result = _torch.call_without_dispatch(layer, *moved, **kwargs)
-        for given, copy in copies:
-            if _torch.versions([copy]) != [0]:  # the layer has written to its input
-                given.copy_(copy)
+        with _torch.without_torch_function():
+            for _, copy in copies if self._aliases.writes == seen else ():
+                if _torch.versions([copy]) != [0]:  # a kernel has written to it
+                    self._aliases.pass_on(copy)
         return result
 
     def _brought(self, value: Any, weight: Tensor) -> Any:
         if not (isinstance(value, Tensor) and spans_accelerators([value, weight])):
             return value
         has_grad = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(has_grad):  # or the copy would have no version
+        # In inference mode the copy would have no version.
+        with _torch.without_torch_function(), torch.inference_mode(False), torch.set_grad_enabled(has_grad):
             return self.move(value, weight.device)
 
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile is tracing
+            return result
+        if self.is_placed and _only_moves(func, args, kwargs or {}, result):
+            self._resume_in_backward(args)
+            self._aliases.add(args[0], result)
+        else:
+            self._aliases.follow(func, args, kwargs or {})
+        return result
+
+    def move(self, tensor: Tensor, device: Any) -> Tensor:
+        is_exact = isinstance(device, torch.device)  # and not a name, as from ``tensor.cuda()``
+        return super().move(tensor, device) if is_exact else tensor.to(device)
+
     def call(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is torch.autograd.grad and isinstance(seeds := kwargs.get("grad_outputs"), (Tensor, list, tuple)):
+            kwargs["grad_outputs"] = self.move_like([seeds] if isinstance(seeds, Tensor) else seeds, args[0])
         # Not every kernel refuses an operand on another GPU, so this does not wait for an error.
         if spans_accelerators([*args, *kwargs.values()]) and not self.crosses_devices(func):
+            if getattr(func, "__name__", None) == "__set__":  # as in ``weight.data = value``
+                return func(args[0], self.move(args[1], args[0].device) if self.is_placed else args[1])
             args, kwargs = self.bring_together(func, args, kwargs)
         return super().call(func, args, kwargs)
 
@@ -103,6 +132,13 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         elif nodes[0] is not None and nodes[0] not in self._functions:
             self._functions.add(nodes[0])
             recomputation.resume_in_functions(resumed)
+
+
+def _only_moves(func: Callable, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    """Whether this call has copied a tensor between accelerators, and would have returned it as it is on one."""
+    if not (func is Tensor.to or func is Tensor.type_as or func is Tensor.cuda) or kwargs.get("copy"):
+        return False
+    return result.dtype == args[0].dtype and spans_accelerators([args[0], result])
 
 
 @contextmanager

@@ -83,7 +83,7 @@ def record_static_memory(tensors: Iterable[tuple[Tensor, bool]], is_held: Callab
             run.record.add_static(tensor, is_held if is_saved else None)
 
 
-class _Source:
+class WeakTensor:
     """A weak reference to a tensor's memory, which may outlive the tensor, as that of a view does."""
 
     def __init__(self, tensor: Tensor, on_free: Callable | None = None) -> None:
@@ -105,7 +105,7 @@ class _Entry(NamedTuple):
         given: The tensor itself and its version, unless it is a weight in the store, which has a check of its own.
     """
 
-    source: _Source | None
+    source: WeakTensor | None
     cut: Cut
     copies: Parts
     given: tuple[weakref.ref, int] | None
@@ -151,7 +151,7 @@ class CopyRecord:
         elif is_plain(source):
             if self._exposed and (storage := source.untyped_storage()) in self._exposed:
                 self._touched.append((source, storage))
-            table[number] = entry._replace(source=_Source(source, lambda _: table.pop(number, None)))
+            table[number] = entry._replace(source=WeakTensor(source, lambda _: table.pop(number, None)))
 
     def _add_once_gathered(self, number: int, source: Any, entry: _Entry) -> None:
         """Keep a place in the order for a lazy tensor, which nobody can edit while it lies in shards."""
@@ -161,7 +161,7 @@ class CopyRecord:
 
         def add(whole: Tensor) -> None:
             if forget.detach() and number in table:
-                gathered = _Source(whole.as_strided(*geometry), lambda _: table.pop(number, None))
+                gathered = WeakTensor(whole.as_strided(*geometry), lambda _: table.pop(number, None))
                 table[number] = table[number]._replace(source=gathered)
 
         memory.on_gather.append(add)
@@ -220,7 +220,7 @@ class CopyRecord:
         if not is_plain(copy) or (source is not None and _torch.storage_id(source) == _torch.storage_id(copy)):
             return lambda: None
         if (storage := _torch.storage_id(copy)) not in self._static:
-            return _Source(copy).now
+            return WeakTensor(copy).now
         if (is_read := self._static[storage]) is None:
             return lambda: None
         memory = _torch.without_ownership(copy)  # after a capture, the tensor's own storage goes back to the pool
