@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -65,24 +66,25 @@ def run_case(name: str, is_tiny: bool, lock: IO) -> dict[str, Any]:
         optimizer = torch.optim.AdamW(weights, 0.0, fused=not is_tiny)
         batch = {"input_ids": tokens, "labels": tokens}
 
-        def step() -> Any:
-            (loss := model(**batch).loss).backward()
+        def step(net: Any) -> Any:
+            (loss := net(**batch).loss).backward()
             torch.nn.utils.clip_grad_norm_(weights, 1.0)
             optimizer.step()
             optimizer.zero_grad()
             return loss.detach()
 
         start = time.perf_counter()
-        fxdp.parallelize_(model, machine.devices, example_inputs=batch, cuda_graphs=not is_eager)
+        net = fxdp.parallelize(model, machine.devices, example_inputs=batch, cuda_graphs=not is_eager)
         trace_s = time.perf_counter() - start
         machine.empty_cache()
         fcntl.flock(lock, fcntl.LOCK_EX)
-        found: dict[str, Any] = measure(step, WARM_UP_STEPS, machine)
+        found: dict[str, Any] = measure(partial(step, net), WARM_UP_STEPS, machine)
         found["warm_up_s"] += trace_s
-        report = fxdp.report(model)
-        found |= {"form": report.form, "replays": report.graph_replays, "rows": [row[1:] for row in report.rows[-5:]]}
-        fxdp.release(model)
-        return {"hardware": machine.hardware()[0], "fxdp": found, "plain": measure(step, 1, machine)}
+        report = fxdp.report(net)
+        found |= {"form": report.form, "replays": report.graph_replays, "traces": report.traces}
+        found["rows"] = [row[1:] for row in report.rows if row[0] == "pipeline"]
+        del net
+        return {"hardware": machine.hardware()[0], "fxdp": found, "plain": measure(partial(step, model), 1, machine)}
 
 
 def table(cases: dict[str, Any]) -> str:

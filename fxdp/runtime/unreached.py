@@ -18,7 +18,10 @@ def skip_hooks_of_leaves(node: Any, grads: Iterable[Tensor | None]) -> None:
     missing = [position for position, grad in enumerate(grads) if grad is None]
     edges = node.next_functions if missing else ()
     for position in missing:
-        skip_hooks(getattr(edges[position][0], "variable", None))
+        behind = edges[position][0]
+        if behind is not None and behind.name() == "AliasBackward0":
+            behind = behind.next_functions[0][0]
+        skip_hooks(getattr(behind, "variable", None))
 
 
 def skip_hooks(tensor: Tensor | None) -> None:

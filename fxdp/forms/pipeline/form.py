@@ -42,7 +42,7 @@ _WATCHED = "the model returns hidden states or a cache, and a backward may have 
 
 class PipelineForm(GraphForm):
     def redirect(self) -> Redirect:
-        return MeetAtWeights(self._options.devices)
+        return MeetAtWeights.of(self._options)
 
     def _executable(self, program: Program) -> Executable:
         program.is_pipeline = True

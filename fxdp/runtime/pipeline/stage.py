@@ -79,6 +79,9 @@ class PipelineStage(ProgramPart):
 
     def _replay(self, step: ReplayStep, split: Split, state: Sequence[Tensor], inputs: Sequence[Any]) -> Results | None:
         assert self.stage is not None
+        state = list(state)
+        for position in self.stage.local:
+            state[position] = _aliased(state[position])
         launch, (leaves, layout), count = Launch(self.stage, step, state), _torch.tree_flatten(inputs), len(split.sizes)
         replay: Any = launch.backend
         body = functools.partial(self._run_for_back_end, step, split, len(state), layout)
@@ -104,8 +107,7 @@ class PipelineStage(ProgramPart):
         state = list[Any]([None] * state_size)
         for position, tensor in zip((*self.stage.local, *self.stage.owned), (*weights[0], *owned), strict=True):
             state[position] = tensor
-        # torch warns if a leaf gets its gradient straight from a node on another device.
-        aliases = [torch.ops.aten.alias.default(leaf) if is_differentiable(leaf) else leaf for leaf in leaves]
+        aliases = list(map(_aliased, leaves))
         token = capturing_stream.set(stream)
         try:
             (results,) = self.body.forward(None, split, state, *_torch.tree_unflatten(aliases, layout))
@@ -115,6 +117,11 @@ class PipelineStage(ProgramPart):
         flags = [position in reached and own.requires_grad for position, shards in enumerate(results) for own in shards]
         step.recording.plan.backwards.setdefault(self.stage, Backward(flags))
         return list(chain(*results))
+
+
+def _aliased(value: Any) -> Any:
+    """torch warns if a leaf gets its gradient straight from a node on another device, and an alias goes between."""
+    return torch.ops.aten.alias.default(value) if is_differentiable(value) else value
 
 
 def _note_gradient(findings: Findings, position: int, grad: Tensor | None) -> None:

@@ -19,7 +19,10 @@ from tests.forms.pipeline.support import (
 from tests.support.costs import SPREAD_ALL, change_costs
 from tests.support.parity import assert_same, backward_from
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::fxdp.FxdpWarning")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("error::fxdp.FxdpWarning", "error:The AccumulateGrad node"),
+]
 
 
 @pytest.fixture
@@ -114,3 +117,15 @@ def test_a_pipeline_with_little_free_memory_does_without_cuda_graphs(cards, monk
     model = assert_pipelines_like_one_device(chain_of(in_order), cards, rows=(6,) * 4, longest=None, tolerance=1e-3)
     assert fxdp.report(model).graph_replays == 0
     assert "little free memory" in [row.found for row in fxdp.report(model).rows]
+
+
+def test_the_hook_of_a_weight_outside_the_loss_is_not_called(cards):
+    def call(model, x):
+        with model.c.weight.register_hook(lambda grad: grad + 1):
+            model(x)[0].square().sum().backward()
+
+    def forward(self, x):
+        hidden = self.b(self.a(x).tanh())
+        return hidden.sin(), self.c(hidden)
+
+    follows_with_replays(chain_of(forward), cards, call=call, rows=(6,) * 4)
