@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fxdp import in_place
 from fxdp.forms.pipeline.choice import as_pipeline
-from fxdp.model.exporting import is_exporting
+from fxdp.model.exporting import is_called_from, is_exporting
 from fxdp.model.function import Function, leads_to_modules, named_arguments, reached_modules
 from fxdp.module import ParallelModule
 from fxdp.reporting import Report, Row
@@ -56,7 +56,14 @@ class ParallelFunction:
         """So that it can decorate a method. What is bound already, or is no function, takes no ``self``."""
         function = self._model.forward
         is_bound = isinstance(function, (types.MethodType, functools.partial)) or not hasattr(function, "__get__")
+        if not is_bound and (is_exporting() or is_called_from("torch.fx.")):  # tracers take only a plain function
+            return function if owner is None else functools.partial(function, owner)
         return self if owner is None or is_bound else types.MethodType(self, owner)
+
+    @property
+    def __code__(self) -> types.CodeType:
+        """``torch.export`` reads this from a module's ``forward``."""
+        return self._model.forward.__code__
 
     def _find_modules(self, arguments: dict[str, Any]) -> dict[str, nn.Module]:
         if self._is_new_copy:

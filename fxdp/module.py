@@ -15,7 +15,7 @@ from fxdp import _torch, tree
 from fxdp.devices.naming import CPU, accelerators, as_current
 from fxdp.dispatch import Dispatcher
 from fxdp.errors import FxdpError
-from fxdp.model.exporting import cannot_export, is_called_from, is_exporting
+from fxdp.model.exporting import cannot_export, is_called_from, is_exporting, is_listed_by_symbolic_trace
 from fxdp.model.location import other_device
 from fxdp.model.method import follow
 from fxdp.model.wrappers import without_wrapper_prefix
@@ -171,6 +171,8 @@ class ParallelModule(fx.GraphModule):
         """The model's. ``torch.export`` begins with these, and would go on to run ``graph`` in place of ``forward``."""
         if is_called_from("torch.export."):
             raise cannot_export("torch.export, which the ONNX exporter also uses,")
+        if is_listed_by_symbolic_trace():
+            raise cannot_export("fx.symbolic_trace")
         return self.module.named_modules(*args, **kwargs)
 
     def __prepare_scriptable__(self) -> NoReturn:

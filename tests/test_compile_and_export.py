@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch import nn
+from torch import fx, nn
 
 import fxdp
 from fxdp import _torch, virtual
@@ -103,8 +103,10 @@ ALLOW_TORCHSCRIPT = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ig
         lambda net, x: export(net, x, strict=True),
         lambda net, x: export(net, x, **ANY_ROWS),
         lambda net, x: torchscript.script(net),
+        lambda net, x: fx.symbolic_trace(net),
+        lambda net, x: fx.symbolic_trace(nn.Sequential(net)),
     ],
-    ids=["export", "strict", "any rows", "script"],
+    ids=["export", "strict", "any rows", "script", "symbolic", "symbolic and held"],
 )
 def test_an_exporter_that_cannot_take_a_net_names_its_module(exporter):
     net, x = fxdp.parallelize(Model().eval(), ["cpu", "cpu"]), batch("cpu")
@@ -149,3 +151,18 @@ def test_a_module_that_calls_a_parallel_function_exports_the_plain_function():
     holder = Holder(fxdp.parallelize((model := Model().eval()).encode, ["cpu", "cpu"]))
     holder.model = model
     assert_same(export(holder, x := batch("cpu"))(x), model.encode(x) + 1)
+
+
+@pytest.mark.parametrize("is_decorated", [False, True])
+def test_a_module_whose_forward_is_a_parallel_function_exports_the_plain_function(is_decorated):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight, self.bias).tanh()
+
+    layer, x = Layer(3, 2), torch.randn(4, 3)
+    expected, owner = layer(x), Layer if is_decorated else layer
+    owner.forward = fxdp.parallelize(owner.forward, ["cpu", "cpu"])
+    exported = [export(layer, x, strict=strict) for strict in [False, True][: 1 + DYNAMO_KNOWS_EXPORT]]
+    for module in (*exported, fx.symbolic_trace(layer), layer):
+        assert_same(module(x), expected)
+    assert fxdp.report(layer.forward).calls == {"graph": 1}

@@ -3,6 +3,7 @@
 import sys
 
 import torch
+from torch import fx
 
 from fxdp.errors import FxdpError
 
@@ -22,6 +23,16 @@ def is_called_from(package: str) -> bool:
     return not torch.compiler.is_dynamo_compiling() and sys._getframe(2).f_globals.get("__name__", "").startswith(
         package
     )
+
+
+def is_listed_by_symbolic_trace() -> bool:
+    """Whether ``fx.symbolic_trace`` has called the ``named_modules`` that asks, directly or through a parent."""
+    if torch.compiler.is_dynamo_compiling() or is_exporting():  # an exporter uses the same tracer
+        return False
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name == "named_modules":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == fx.symbolic_trace.__module__
 
 
 def cannot_export(exporter: str) -> FxdpError:
