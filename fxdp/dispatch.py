@@ -124,6 +124,8 @@ class Dispatcher:
 
     @property
     def _latest(self) -> Outcome:
+        if self._resources.outcome is None and self.options.is_pipeline:
+            return replace(self._islands_outcome(Record(), NO_CALL), form="pipeline", rows=list, spread=None)
         return self._resources.outcome or self._unused_replica_form(NO_CALL)
 
     @property
@@ -133,7 +135,7 @@ class Dispatcher:
     def report(self) -> Report:
         with self._resources.lock:
             traces = sum(own._planner.traces + own._islands.traces for own in (self, *self._methods.values()))
-            return self._resources.report(self._latest, traces)
+            return self._resources.report(self._latest, traces, self.options.is_pipeline)
 
     def prepare(self, args: tuple, kwargs: dict[str, Any]) -> None:
         """Compile for a call without running it. Islands are found only by running the model."""

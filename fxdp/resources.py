@@ -61,10 +61,12 @@ class Resources:
         if not _torch.is_in_backward():
             self.call_log.add(form, reason)
 
-    def report(self, outcome: Outcome, traces: int) -> Report:
+    def report(self, outcome: Outcome, traces: int, is_pipeline: bool) -> Report:
         with self.lock:
             counts = traces, self.graphs.replays + self.decoder.replays, self.graphs.bytes
             spread = None if outcome.uncounted else outcome.spread  # a figure would hide the uncounted work
             report = Report(tuple(outcome.rows()), outcome.form, outcome.reason, self._names, spread, *counts)
-            report = replace(report, calls=Calls(self.call_log.calls), uncounted=outcome.uncounted)
+            report = replace(
+                report, calls=Calls(self.call_log.calls), uncounted=outcome.uncounted, is_pipeline=is_pipeline
+            )
             return replace(report, advice=advise(report, self.call_log.usual_obstacle))

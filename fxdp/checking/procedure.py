@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ def check(net: Any, /, *args: Any, **kwargs: Any) -> CheckResult:
     """Compare ``net(*args, **kwargs)`` with the same call on one device: outputs, gradients and buffers.
 
     Both sides run on copies, in the current gradient and autocast modes, with dropout and other noise held still.
-    The model, the criterion, the arguments and the random state are left as they were.
+    The model, the criterion, the arguments and the random state are left as they were. A pipeline is compared with
+    the plain model under the same placement, so it need not fit one device.
 
     Returns:
         A result that prints as a table. Its ``ok`` says that no difference was found.
@@ -63,18 +65,26 @@ def _check(trial: Trial) -> CheckResult:
     expected = trial.reference()
     with warnings.catch_warnings(record=True, action="always", category=FxdpWarning) as caught:
         actual, expected = trial.beside(expected, trial.parallel)
+        if is_uncut := _is_uncut_pipeline(trial, actual):
+            trial.options = replace(trial.options, microbatches=len(trial.options.devices))
+            actual, expected = trial.beside(expected, trial.parallel)
     comparisons, precision = judge(trial, actual, expected)
     differing = [found for found in comparisons if found.verdict == DIFFERS]
     culprit, finding, advice = None, "", []
     if actual.error:
         lines = [f"{type(actual.error).__name__}: {actual.error}", *getattr(actual.error, "__notes__", [])]
-        finding = f"Call {len(actual.steps) + 1} works on one device, but in parallel raises {' '.join(lines)}"
+        where = "in the plain model" if trial.options.is_pipeline else "on one device"
+        finding = f"Call {len(actual.steps) + 1} works {where}, but in parallel raises {' '.join(lines)}"
     elif differing:
         # Random numbers would make a layer differ that is not at fault.
         culprit = None if expected.draws else first_difference(trial, actual, differing, TOLERANCES[precision])
         finding = _finding(trial, culprit, differing, expected)
         advice = advise(trial, actual, expected, differing, culprit)
     notes = [*_notes(trial, actual, expected, precision)]
+    if is_uncut and actual.report and actual.report.form == "pipeline":
+        notes.append(
+            f"fxdp would not cut so small a batch, so the check used microbatches={trial.options.microbatches}."
+        )
     if actual.report is None or actual.report.form != "single":  # else the notes say why already
         notes += dict.fromkeys(f"fxdp warns: {item.message}" for item in caught or () if item.category is FxdpWarning)
     trial.release()
@@ -89,6 +99,12 @@ def _check(trial: Trial) -> CheckResult:
         actual.error,
         trial.call.rows != 1,
     )
+
+
+def _is_uncut_pipeline(trial: Trial, actual: Run) -> bool:
+    """Whether fxdp may have chosen a single shard, as it does on GPUs for a batch that is small enough to check."""
+    is_free = trial.options.is_pipeline and trial.options.microbatches is None and trial.call.rows > 1
+    return is_free and actual.report is not None and actual.report.form == "single"
 
 
 def _finding(trial: Trial, culprit: FaultyLayer | None, differing: list[Comparison], expected: Run) -> str:
@@ -115,6 +131,8 @@ def _notes(trial: Trial, actual: Run, expected: Run, precision: torch.dtype) -> 
         yield f"Nothing was split: {actual.report.reason}."
     elif len(devices) < 2:
         yield "Nothing was split, so this says little. Check on several devices."
+    elif trial.options.is_pipeline:
+        yield "The plain model had its layers on the same devices, and got the whole batch at once."
     elif 1 < rows < len(devices):
         yield f"With {rows} rows, not all of the {len(devices)} devices took part."
     if not any(value is not None for value in expected.steps[0].gradients.values()):

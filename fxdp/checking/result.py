@@ -107,15 +107,18 @@ class CheckResult:
         return "\n".join([headline, html_table(_HEADERS, self._cells()), *blocks])
 
     def _paragraphs(self) -> list[list[str]]:
+        is_pipeline = self.report is not None and self.report.is_pipeline
         if not self._agrees:
-            headline = "DIFFERS from one device."
+            headline = f"DIFFERS from {'the plain model' if is_pipeline else 'one device'}."
+        elif not self.is_parallel and is_pipeline:
+            headline = "NOT PARALLEL: the devices took turns, as they do in the plain model."
         elif not self.is_parallel:
             headline = "NOT PARALLEL: the call ran on one device, so nothing was checked."
         elif self.not_compared:
             share = f"{len(self.not_compared)} of {len(self.comparisons)}"
             headline = f"No difference found, but {share} values could not be compared."
         else:
-            headline = "OK: the same as on one device."
+            headline = f"OK: the same as {'in the plain model' if is_pipeline else 'on one device'}."
         explanation = [*filter(None, [self.finding]), *map(str, self.advice)]
         return [lines for lines in ([headline], explanation, list(self.notes)) if lines]
 

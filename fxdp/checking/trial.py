@@ -1,4 +1,7 @@
-"""Runs of a model's twins, on one device or in parallel."""
+"""Runs of a model's twins, on one device or in parallel.
+
+A pipelined model may not fit one device. For it, "one device" means the plain model with its layers where they lie.
+"""
 
 import copy
 import gc
@@ -22,6 +25,7 @@ from fxdp.checking.twins import preserved, twin_of
 from fxdp.devices.naming import CPU, Autocast, as_current
 from fxdp.forms.islands.one_device import OneDevice
 from fxdp.forms.islands.plain_calls import PlainCalls
+from fxdp.forms.pipeline.scope import PlainPipeline
 from fxdp.model.references import References
 from fxdp.module import ParallelModule
 from fxdp.options import Options
@@ -79,6 +83,7 @@ class Trial:
         self._originals = References(*self._source)
         # The second call meets what the first cached, or captures and compiles; the third replays.
         self.calls = 3 if self.home.type == "cuda" or self.options.compile else 2
+        self.calls += self.options.is_pipeline and self.home.type == "cuda"  # it must see a backward before it captures
         self.rates, self.is_noisy, self.flat_noise, self.plain_attention = 0, True, False, False
         self.keeps_dropout, self.is_lazy = False, any(map(nn.parameter.is_lazy, self._originals.tensors()))
         self.redirects, self.has_backward = self.home != CPU, True
@@ -103,7 +108,10 @@ class Trial:
 
     @property
     def syncs_batchnorm(self) -> bool:
-        return self.options.syncs_replica_form if self.options.capture == "eager" else self.options.sync_batchnorm
+        options = self.options
+        return options.is_pipeline or (
+            options.syncs_replica_form if options.capture == "eager" else options.sync_batchnorm
+        )
 
     def observed_precision(self) -> torch.dtype:
         with HalfPrecisionWatch() as watch:
@@ -114,7 +122,8 @@ class Trial:
         """The run on one device. It also shows how much it takes to hold this model's noise still."""
         run = self.run()
         if run.error and not run.steps:
-            run.error.add_note("fxdp ran the model on one device, so this error is not due to fxdp.")
+            how = "the plain model on its devices" if self.options.is_pipeline else "the model on one device"
+            run.error.add_note(f"fxdp ran {how}, so this error is not due to fxdp.")
             raise run.error
         self.calls = len(run.steps)
         if run.draws and self.home.type == "cuda":  # fused attention draws inside its kernel
@@ -193,6 +202,9 @@ class Trial:
             loss = criterion(output, call.target)
             return (loss, output) if self.options.return_outputs else loss
 
+        if self.options.is_pipeline:
+            with as_current(self.home), PlainPipeline(self.options, moves_operands=True):
+                return run(self._roles.read(*arguments))
         mode = OneDevice(self.options, model) if self.redirects else None
         with as_current(self.home):
             return self._plain_calls.run(run, self._roles.read(*arguments), mode)

@@ -17,7 +17,17 @@ if TYPE_CHECKING:
     from fxdp.module import ParallelModule
 
 DEVICES_BY_DEFAULT = f"one per GPU, and at least {DEFAULT_DEVICES}"
-_OPTIONS = ("sync_batchnorm", "capture", "dim", "in_dims", "out_dims", "cuda_graphs", "compile")
+_OPTIONS = (
+    "sync_batchnorm",
+    "capture",
+    "dim",
+    "in_dims",
+    "out_dims",
+    "cuda_graphs",
+    "compile",
+    "pipeline",
+    "microbatches",
+)
 
 
 def add_parallel_options(parser: argparse.ArgumentParser, on_gpus: bool = True) -> None:
@@ -33,6 +43,13 @@ def add_parallel_options(parser: argparse.ArgumentParser, on_gpus: bool = True) 
     group.add_argument("--dim", type=int, default=0, metavar="AXIS", help="the inputs' batch axis (default: 0)")
     group.add_argument("--in-dims", type=_literal, metavar="SPEC", help="such as \"{'table': None}\"")
     group.add_argument("--out-dims", type=_literal, metavar="SPEC", help="such as sum or \"{'loss': 'sum'}\"")
+    group.add_argument(
+        "--pipeline",
+        action=argparse.BooleanOptionalAction,
+        default="auto",
+        help="whether to divide the layers among the devices (default: if the model lies on several, or exceeds one)",
+    )
+    group.add_argument("--microbatches", type=int, metavar="N", help="a pipeline's shards (default: by the work)")
     if not on_gpus:
         return
     group.add_argument("--no-cuda-graphs", action="store_false", dest="cuda_graphs", help="do not use CUDA graphs")
@@ -63,6 +80,10 @@ class DeviceChoice:
 
     devices: list["torch.device"]
     gpus: int
+
+    @property
+    def can_pipeline(self) -> bool:
+        return len(set(self.devices)) > 1
 
     def synchronize(self) -> None:
         """Wait until the GPUs have finished."""
@@ -124,6 +145,8 @@ def parallelize_target(target: Target, choice: DeviceChoice, options: argparse.N
     chosen = {name: value for name, value in vars(options).items() if name in _OPTIONS}
     if chosen.get("compile") and not choice.gpus and choice.devices[0].type != "cpu":
         raise UsageError("--compile needs a GPU, as Inductor has no kernels for virtual devices.\nLeave it out.")
+    if options.pipeline is True and not choice.can_pipeline:
+        raise UsageError(f"--pipeline needs two devices that differ, and here are {choice}.\nLeave it out.")
     try:
         return parallelize(target.model, choice.devices, criterion=target.criterion, **chosen)
     except FxdpError as error:

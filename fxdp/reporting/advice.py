@@ -31,6 +31,11 @@ _FOR_ONE_DEVICE = {
     "no operation treats the samples apart": "if the batch is not on the first axis, name its axis with dim or in_dims",
     "the model is on ": "move the model back to its first device",
 }
+# The same for a model on several devices, where these come first.
+_FOR_A_PIPELINE = {
+    "decoding steps have too little work": "nothing, as shards would not make decoding faster",
+    "within a checkpoint": "checkpoint the model's layers, and not the whole call",
+}
 # By a pattern in the reason why a module was not captured.
 _FOR_CAPTURE = {
     "depends on the values in a tensor": "use torch.where or a mask in place of the branch, loop or size",
@@ -54,15 +59,17 @@ def advise(report: "Report", usual_obstacle: str | None) -> str:
     if report.uncounted:
         return f"if {report.uncounted[0]} treats samples apart, declare that with fxdp.per_sample"
     if usual_obstacle and report.form != "single":
-        usual_change = _look_up(_FOR_ONE_DEVICE, usual_obstacle) or "remove the cause"
-        return f"{usual_change}. Most calls ran on one device: {usual_obstacle}"
+        usual_change = _for_one_device(report, usual_obstacle) or "remove the cause"
+        return f"{usual_change}. Most calls ran on one device{' at a time' * report.is_pipeline}: {usual_obstacle}"
     if report.form == "single" and 2 * report.calls["single"] < sum(report.calls.values()):
         return "nothing for this call, as most calls were spread"
     if report.form == "replica":
         is_asked_for = report.reason == 'capture="eager"'
         return 'remove capture="eager", unless your Python must run once per shard' if is_asked_for else "nothing"
-    if report.form == "single" and (change := _look_up(_FOR_ONE_DEVICE, report.reason)):
+    if report.form == "single" and (change := _for_one_device(report, report.reason)):
         return change
+    if report.form == "single" and report.is_pipeline:
+        return _for_capture(report.reason)
     if report.spread is None:  # only a call finds the islands of a model that was traced in advance
         return ""
     if report.form == "single" or report.spread < WELL_SPREAD:
@@ -70,6 +77,10 @@ def advise(report: "Report", usual_obstacle: str | None) -> str:
     if report.form == "islands" and not re.search(_CANNOT_BE_ONE_GRAPH, report.reason):
         return f"nothing is needed, but one graph would be faster. For that, {_for_capture(report.reason)}"
     return "nothing"
+
+
+def _for_one_device(report: "Report", reason: str) -> str | None:
+    return _look_up(_FOR_A_PIPELINE if report.is_pipeline else {}, reason) or _look_up(_FOR_ONE_DEVICE, reason)
 
 
 def _for_unspread_work(report: "Report") -> str:

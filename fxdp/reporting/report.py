@@ -40,7 +40,7 @@ class Report:
         form: ``"graph"``, ``"islands"``, ``"pipeline"``, ``"replica"``, or ``"single"`` for a call that ran on one
             device at a time. On the command line it is ``None`` if the model was not run.
         reason: Why that form was chosen.
-        devices: One name per replica.
+        devices: One name per replica, or per device of a pipeline.
         spread: The share of multiply-adds that runs per device; ``None`` in the replica form, and if some work
             is ``uncounted``.
         traces: How many fx graphs this module has traced and compiled.
@@ -137,7 +137,8 @@ class Report:
 
     def _summary(self) -> list[tuple[str, str]]:
         """Whether the work is spread, how much of it, and what to change."""
-        where = {None: "", "single": "one device at a time: " if self.is_pipeline else f"on {self.devices[0]} alone: "}
+        alone = f"{', '.join(self.devices)}, one device at a time" if self.is_pipeline else f"{self.devices[0]} alone"
+        where = {None: "", "single": f"on {alone}: "}
         program = where.get(self.form, f"{self.form} form on {', '.join(self.devices)}: ") + self.reason
         lines = [
             ("Spread", self._spread_in_words()),
@@ -157,6 +158,9 @@ class Report:
             return "no, there is only one device"
         if self.form == "single":
             return "not in the latest call" if self.calls.keys() - {"single"} else "no"
+        if self.form == "pipeline":
+            found = [f" of {row.found}, in which {row.done}" for row in self.rows if row[:2] == ("pipeline", "batch")]
+            return "yes, as a pipeline" + (found[0] if len(set(found)) == 1 else "")
         if self.uncounted:
             names = ", ".join(self.uncounted)
             return f"an unknown share, as the work of {names} runs on the first device and cannot be counted"
@@ -169,7 +173,8 @@ class Report:
 
     def _calls_in_words(self) -> str:
         counts = sorted(self.calls.items(), key=lambda entry: -entry[1])
-        return ", ".join(f"{n:,} {'on one device' if form == 'single' else f'in {form} form'}" for form, n in counts)
+        alone = "on one device at a time" if self.is_pipeline else "on one device"
+        return ", ".join(f"{n:,} {alone if form == 'single' else f'in {form} form'}" for form, n in counts)
 
 
 def _known(kind: Any, document: dict[str, Any]) -> dict[str, Any]:

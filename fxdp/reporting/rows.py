@@ -10,6 +10,7 @@ _FEWEST_TO_FOLD = 3
 # So many routine rows with the same treatment are still printed one by one.
 _MOST_IN_A_GRAPH, _MOST_AMONG_ISLANDS = 8, 3
 _MOST_LISTED = 4
+_BY_DEVICE = ("placement", "pipeline")  # passes with a row for each device, which are never folded
 _INDEX = re.compile(r"(?<![:\d])(\d+)")  # not the line of file:line
 _SIZE = re.compile(r"(\d+)(?=[\d, ]*\])")
 _COUNT = re.compile(r"(\d+) x ")
@@ -61,6 +62,9 @@ def condense(rows: Sequence[Row]) -> list[Row]:
     most = _MOST_AMONG_ISLANDS if has_islands else _MOST_IN_A_GRAPH
     printed: list[Row] = []
     for of_pass in _grouped(rows, lambda row: row.pass_name):
+        if of_pass[0].pass_name in _BY_DEVICE:
+            printed += dict.fromkeys(of_pass)
+            continue
         for group in _grouped(of_pass, lambda row: (row.done, _counted(row)[1] if is_obstacle(row) else None)):
             folded = fold(group)
             repeats = len({_counted(row)[1] for row in group}) == 1 and (has_islands or is_obstacle(group[0]))

@@ -28,3 +28,19 @@ def report(devices, tmp_path, monkeypatch, capsys):
         places = [vars(module).get("__file__"), vars(module).get("__path__")] if inspect.ismodule(module) else []
         if name.partition(".")[0] in ("model", "zoo") and str(tmp_path) in str(places):
             del sys.modules[name]
+
+
+@pytest.fixture
+def command(devices, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+
+    def run(name, source, *arguments):
+        path = source if isinstance(source, Path) else tmp_path / "model.py"
+        if path is not source:
+            path.write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(source))
+        return main([name, str(path), *arguments]), *capsys.readouterr()
+
+    return run

@@ -1,15 +1,11 @@
 """The commands ``check`` and ``bench``, on virtual devices."""
 
 import shlex
-import sys
-import textwrap
-from pathlib import Path
 
 import pytest
 import torch
 
 import fxdp
-from fxdp.cli import main
 from fxdp.cli.bench.causes import verdict
 from fxdp.cli.bench.steps import Timing
 from fxdp.cli.running import DeviceChoice
@@ -27,22 +23,6 @@ SUMMING = """
 
     model = Net(4, 3)
 """
-
-
-@pytest.fixture
-def command(devices, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("COLUMNS", "200")
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "argv", list(sys.argv))
-
-    def run(name, source, *arguments):
-        path = source if isinstance(source, Path) else tmp_path / "model.py"
-        if path is not source:
-            path.write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(source))
-        return main([name, str(path), *arguments]), *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize("name", ["check", "doctor", "bench"])
@@ -102,11 +82,11 @@ def row(out, name):
     return next(line for line in out.splitlines() if line.startswith(name)).removeprefix(name).split()
 
 
-def test_bench_times_all_three_and_says_what_the_times_are_worth(command):
+def test_bench_times_all_four_and_says_what_the_times_are_worth(command):
     status, out, err = command("bench", NORMED, "--criterion", "MSELoss", "--steps", "2")
     assert status == 0 and "say nothing about GPUs" in out and "graph form" in out
-    assert all(float(row(out, name)[0]) > 0 for name in ("fxdp", "one device", "nn.DataParallel"))
-    assert "[3/3] nn.DataParallel" in err and "[3/3]" not in out
+    assert all(float(row(out, name)[0]) > 0 for name in ("fxdp", "as a pipeline", "one device", "nn.DataParallel"))
+    assert "[4/4] nn.DataParallel" in err and "[4/4]" not in out
 
 
 @pytest.mark.parametrize(

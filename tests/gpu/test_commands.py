@@ -61,6 +61,13 @@ def test_check_catches_a_replay_that_does_nothing(monkeypatch):
     assert not result.ok and ("cuda_graphs", False) in [advice[:2] for advice in result.advice], str(result)
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_check_passes_a_pipeline():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Dropout(), nn.Tanh(), nn.Linear(64, 64))
+    result = fxdp.check(fxdp.parallelize(model, TWO, pipeline=True), torch.randn(8, 64))
+    assert result.ok and result.report.form == "pipeline" and not result.not_compared, str(result)
+
+
 def test_the_copy_probe_passes():
     assert peers.copy_fault(*(torch.device("cuda", index) for index in TWO)) is None
 
@@ -69,7 +76,7 @@ def test_doctor(capsys, monkeypatch):
     monkeypatch.setenv("FXDP_NCCL", "1")  # or its checks are skipped where copies are faster
     status, out = main(["doctor", "--verbose"]), capsys.readouterr().out
     print(out)
-    paired = ("peer-access", "peer-copy", "nccl-broadcast", "nccl-reduce", "first-device")
+    paired = ("peer-access", "peer-copy", "nccl-broadcast", "nccl-reduce", "pipeline", "first-device")
     untested = paired if torch.cuda.device_count() == 1 else ()
     assert status == 0 and statuses(out) == {name: SKIPPED if name in untested else OK for name in doctor.CHECKS}
 

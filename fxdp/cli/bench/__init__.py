@@ -12,9 +12,9 @@ from fxdp.cli.target import add_target_options, load_target
 if TYPE_CHECKING:
     from fxdp.cli.bench.steps import Timing
 
-DESCRIPTION = """Time a step of a model (forward and backward; with --eval, inference) under fxdp, under stock
-nn.DataParallel and on one device, each on the whole batch. Give a batch of the size that you train with. The file is
-executed, as by an import, so name only files that you trust."""
+DESCRIPTION = """Time a step of a model (forward and backward; with --eval, inference) under fxdp with replicas
+and as a pipeline, under stock nn.DataParallel and on one device, each on the whole batch. Give a batch of the size that
+you train with. The file is executed, as by an import, so name only files that you trust."""
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
@@ -35,7 +35,7 @@ def _steps(text: str) -> int:
 
 
 def run(options: argparse.Namespace) -> int:
-    from fxdp.cli.bench.steps import CONTENDERS, FXDP, Bench
+    from fxdp.cli.bench.steps import FXDP, Bench
 
     with running.best_devices(options.devices) as choice:
         running.autocast(options, choice)  # refused before any work, if it cannot be had
@@ -45,8 +45,8 @@ def run(options: argparse.Namespace) -> int:
         running.say(f"Step: {'inference' if options.eval else 'forward and backward'}", "")
         timings = {}
         with target.running(len(choice.devices)):
-            for number, name in enumerate(CONTENDERS, 1):
-                print(f"[{number}/{len(CONTENDERS)}] {name} ...", file=sys.stderr, flush=True)
+            for number, name in enumerate(bench.contenders(), 1):
+                print(f"[{number}/{bench.count}] {name} ...", file=sys.stderr, flush=True)
                 timing = timings[name] = bench.time(name)
                 print(f"      {'fails' if timing.error else f'{timing.median:.1f} ms'}", file=sys.stderr, flush=True)
     print(_table(timings, timings[FXDP]))
@@ -70,7 +70,7 @@ def _table(timings: dict[str, "Timing"], ours: "Timing") -> str:
 
 
 def _remarks(timings: dict[str, "Timing"], choice: running.DeviceChoice) -> list[str]:
-    from fxdp.cli.bench.causes import verdict
+    from fxdp.cli.bench.causes import better_way, verdict
     from fxdp.cli.bench.steps import FXDP, ONE_DEVICE
     from fxdp.cli.report.verdicts import crash
 
@@ -79,7 +79,8 @@ def _remarks(timings: dict[str, "Timing"], choice: running.DeviceChoice) -> list
         advice = "If backward is at fault, --eval times forward alone."
         return [f"Even on one device, the model {crashes[ONE_DEVICE]}", advice]
     lines = [] if crashes.keys() & {FXDP, ONE_DEVICE} else [verdict(timings[FXDP], timings[ONE_DEVICE], choice)]
-    lines += [f"{name} {detail}" for name, detail in crashes.items()]
+    lines += better_way(timings)
+    lines += [f"{name}{', fxdp' * name.startswith('as ')} {detail}" for name, detail in crashes.items()]
     lines += [timing.remark for timing in timings.values() if timing.remark]
     if not choice.gpus:
         lines.append("These times are from the CPU, and say nothing about GPUs.")

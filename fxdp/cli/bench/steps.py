@@ -5,7 +5,7 @@ import gc
 import statistics
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,10 +22,12 @@ from fxdp.cli.target import Target
 from fxdp.cli.target.inputs import with_criterion
 from fxdp.devices.links import send_all
 from fxdp.devices.redirect import EagerRedirect
+from fxdp.forms.pipeline.placement import accelerators_of
 from fxdp.reporting import Report
 
-# Stock comes last, since some of its failures leave CUDA unusable.
-FXDP, ONE_DEVICE, STOCK = CONTENDERS = ("fxdp", "one device", "nn.DataParallel")
+FXDP, ONE_DEVICE, STOCK = "fxdp", "one device", "nn.DataParallel"
+# fxdp in the way that the options did not choose, and a model that lies on several devices without fxdp.
+AS_PIPELINE, AS_REPLICAS, PLAIN = "as a pipeline", "as replicas", "plain model"
 
 _MOST_STEPS, _BUDGET_MS = 30, 3000
 
@@ -53,21 +55,35 @@ class Timing:
 
 
 class Bench:
-    """Times the contenders. Each gets its own copy of the model on the first device, where the batch lies too."""
+    """Times the contenders. Each gets its own copy of the model, and the batch lies on the first device."""
 
     def __init__(self, target: Target, choice: running.DeviceChoice, options: argparse.Namespace) -> None:
         self._target, self._choice, self._options = target, choice, options
         self._home = choice.devices[0]
         self._arguments = send_all((target.args, target.kwargs), self._home)
+        self._has_two_ways = choice.can_pipeline and options.capture != "eager" and options.pipeline is not False
+        self._is_pipeline = False
+        self.count = len(list(self.contenders()))
+
+    def contenders(self) -> Iterator[str]:
+        """Their names. Time each before asking for the next, since the second depends on the way that fxdp chose."""
+        yield FXDP
+        if self._has_two_ways:
+            yield AS_REPLICAS if self._is_pipeline else AS_PIPELINE
+        yield ONE_DEVICE
+        # Stock comes last, since some of its failures leave CUDA unusable. It refuses a model on several devices.
+        yield PLAIN if len(accelerators_of(self._target.model)) > 1 else STOCK
 
     def time(self, name: str) -> Timing:
         try:
             # Stock warns of every loss that it gathers. The model's own warnings have been shown by then.
             with warnings.catch_warnings(action="ignore" if name == STOCK else None):
-                return self._time_fxdp() if name == FXDP else self._time_plain(name)
-        except UsageError:
-            raise
+                if name in (FXDP, AS_PIPELINE, AS_REPLICAS):
+                    return self._time_fxdp(name)
+                return self._time_as_placed() if name == PLAIN else self._time_plain(name)
         except Exception as error:
+            if name == FXDP and isinstance(error, UsageError):
+                raise
             traceback.clear_frames(error.__traceback__)  # their tensors would crowd the next contender
             return Timing(error=error)
         finally:
@@ -82,12 +98,30 @@ class Bench:
         _modules(target).to(self._home)
         return target
 
-    def _time_fxdp(self) -> Timing:
-        target = self._copy()
-        net = running.parallelize_target(target, self._choice, self._options)
+    def _time_fxdp(self, name: str) -> Timing:
+        changes: dict[str, dict[str, Any]] = {
+            AS_PIPELINE: {"pipeline": True},
+            AS_REPLICAS: {"pipeline": False, "microbatches": None},
+        }
+        target, options = self._copy(), argparse.Namespace(**vars(self._options) | changes.get(name, {}))
+        net = running.parallelize_target(target, self._choice, options)
+        self._is_pipeline = net._dispatcher.options.is_pipeline
         timing, made = self._measure(net, target), report(net)
         replays = f", {'with' if made.graph_replays else 'without'} CUDA graphs" if self._choice.gpus else ""
-        return replace(timing, report=made, remark=f"fxdp ran in the {made.form} form ({made.reason}){replays}.")
+        subject = "fxdp" if name == FXDP else f"{name.capitalize()}, it"
+        return replace(timing, report=made, remark=f"{subject} ran in the {made.form} form ({made.reason}){replays}.")
+
+    def _time_as_placed(self) -> Timing:
+        target = self._copy()
+        if (criterion := target.criterion) is None:
+            return self._measure(target.model, target)
+
+        def at_home(output: Any, labels: Any) -> Any:
+            return criterion(send_all(output, self._home), labels)
+
+        if isinstance(criterion, nn.Module):
+            criterion.to(self._home)
+        return self._measure(with_criterion(target.model, at_home), target)
 
     def _time_plain(self, name: str) -> Timing:
         target = self._copy_at_home()

@@ -27,6 +27,7 @@ CHECKS = (
     "replica-form",
     "cuda-graphs",
     "joint-graph",
+    "pipeline",
     "dropout",
     "kept-data",
     "first-device",

@@ -132,6 +132,7 @@ CHECKS: dict[str, Callable[[DeviceChoice], str]] = {
     "replica-form": training.replica_form,
     "cuda-graphs": training.cuda_graphs,
     "joint-graph": training.joint_graph,
+    "pipeline": training.pipeline,
     "dropout": training.dropout,
     "kept-data": training.kept_data,
     "first-device": training.first_device,

@@ -54,6 +54,14 @@ def joint_graph(choice: DeviceChoice) -> str:
     return _train(choice.devices, width=_WIDE, capture="graph")
 
 
+def pipeline(choice: DeviceChoice) -> str:
+    if not choice.can_pipeline:
+        raise Untestable("needs two GPUs")
+    shards = 2 * len(choice.devices)
+    found = _train(choice.devices, has_norm=False, capture="graph", pipeline=True, microbatches=shards)
+    return f"in {shards} shards, {found}"
+
+
 def first_device(choice: DeviceChoice) -> str:
     if choice.gpus == 1:
         raise Untestable("needs two GPUs")
@@ -161,13 +169,14 @@ def _train(
     (part, where, error), made = _worst(actual, expected), report(net)
     if error > _TOLERANCE:
         raise Fault(f"the {made.form} form differs from one device by {error:.1e} in its {part}, at {where}{said}")
-    replays = ""
+    if made.is_pipeline and made.form != "pipeline":
+        raise Fault(f"the devices of a pipeline took turns: {made.reason}{said}")
+    replays = f", with {made.graph_replays} CUDA graph replays" if made.graph_replays else ""
     if home.type == "cuda" and made.form == "graph" and options.get("cuda_graphs", True):
         launches = can_span(tuple(dict.fromkeys(devices))) if has_norm else len(devices)
         needed = 2 * launches * (_STEPS - 1)  # forward and backward
         if made.graph_replays < needed:
             raise Fault(f"CUDA graphs were replayed {made.graph_replays} times, not {needed} or more{said}")
-        replays = f", with {made.graph_replays} CUDA graph replays"
     return f"{_STEPS} steps on {', '.join(made.devices)} are within {error:.0e} of one device{replays}"
 
 

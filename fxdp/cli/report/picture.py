@@ -11,6 +11,9 @@ from torch import fx
 from fxdp.forms.replica.launch import ThreadedReplica
 from fxdp.runtime.launch.stage import Broadcast, Replica
 from fxdp.runtime.ops.batchnorm import batch_norm_over_shards
+from fxdp.runtime.pipeline.intermediates import hand_over
+from fxdp.runtime.pipeline.part import Part
+from fxdp.runtime.pipeline.stage import PipelineStage
 
 Kind = Literal["value", "transfer", "work"]
 
@@ -44,7 +47,7 @@ class Picture:
 
 def draw(net: fx.GraphModule, devices: Sequence[str], hidden: Sequence[str] = ()) -> Picture:
     """Draw the program of ``net``. ``hidden`` names the tensors that travel with the weights."""
-    drawing = _Drawing(net, hidden, len(devices))
+    drawing = _Drawing(net, hidden, devices)
     for node in net.graph.nodes:
         drawing.add(node)
     return drawing.finish(tuple(devices))
@@ -53,8 +56,8 @@ def draw(net: fx.GraphModule, devices: Sequence[str], hidden: Sequence[str] = ()
 class _Drawing:
     """Turns nodes into boxes. Between two stages, the first device's transfers of a kind, or its work, share one."""
 
-    def __init__(self, net: fx.GraphModule, hidden: Sequence[str], count: int) -> None:
-        self._count = count
+    def __init__(self, net: fx.GraphModule, hidden: Sequence[str], devices: Sequence[str]) -> None:
+        self._devices, self._count = devices, len(devices)
         self._program: Any = net.graph.owning_module
         self._hidden, self._round = hidden, 0
         self._sources: dict[fx.Node, list[Box]] = {}
@@ -74,6 +77,8 @@ class _Drawing:
             self._sources[node] = [sources[args[1]]]
         elif isinstance(part := self._part(node), Broadcast) and not part.stage.weights:
             self._sources[node] = []
+        elif isinstance(part, PipelineStage):
+            self._add_parts(node, part)
         elif replicas := self._replicas_within(node):
             self._add_spread(node, replicas, sources)
         elif box := self._box(node):
@@ -84,6 +89,19 @@ class _Drawing:
             self._arrows |= {(source, box): None for source in sources if source is not box}
         else:
             self._sources[node] = list(dict.fromkeys(sources))
+
+    def _add_parts(self, node: fx.Node, stage: PipelineStage) -> None:
+        """Draw a pipeline's parts in the order that a shard takes. Their weights lie with them."""
+        sources = [box for own in node.all_input_nodes if own.name != "state" for box in self._sources[own]]
+        for part in stage.modules():
+            if isinstance(part, Part) and not part.name.startswith("transfer"):
+                device = self._devices.index(str(part.device)) if str(part.device) in self._devices else 0
+                box = Box(device, "work", f"{part.name}, shard by shard:")
+                self._operations[box] = Counter(_operations(part.body))
+                self._arrows |= {(source, box): None for source in sources}
+                sources = [box]
+        self._sources[node] = sources
+        self._round += 1
 
     def _replicas_within(self, node: fx.Node) -> int:
         """How many devices an island, a collective or a joint block spans; zero for any other node."""
@@ -112,7 +130,7 @@ class _Drawing:
             return None if node.name in ("step", "batch_size") else Box(0, "value", node.name)
         if node.op == "output":
             return Box(0, "value", "result")
-        if node.target in (operator.getitem, getattr) or node.op == "get_attr":
+        if node.target in (operator.getitem, getattr, hand_over) or node.op == "get_attr":
             return None
         part = self._part(node)
         if isinstance(part, Broadcast):

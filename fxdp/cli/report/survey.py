@@ -27,6 +27,8 @@ from fxdp.reporting.calls import Calls
 from fxdp.reporting.rows import fold
 from fxdp.runtime.launch.stage import JointBlock, Replica
 from fxdp.runtime.modes import Checkpointed
+from fxdp.runtime.pipeline.part import Part
+from fxdp.runtime.pipeline.stage import PipelineStage
 from fxdp.virtual import traffic
 
 _COPIES_TO_COMPARE = 6  # of the weights, per device: three models with their gradients
@@ -46,21 +48,23 @@ def survey(target: Target, devices: Sequence[torch.device], options: argparse.Na
     if target.has_inputs:
         args, kwargs = send_all((target.args, target.kwargs), devices[0])
         weights = sum(p.nbytes for p in net.parameters() if not torch.nn.parameter.is_lazy(p))
-        with _brief_warnings():
+        is_pipeline = net._dispatcher.options.is_pipeline
+        # A model that was placed by hand may name its GPUs.
+        with _brief_warnings(), fxdp.virtual_devices(len(devices), redirect_cuda=is_pipeline):
             try:
                 if _COPIES_TO_COMPARE * len(devices) * weights < host_memory():
                     sides = SideBySide(net, args, kwargs)
-                    stock = sides.stock()
+                    stock = None if is_pipeline else sides.stock()  # it takes no model on several devices
                     ours, net, error = sides.fxdp()
                 else:
-                    stock = _NO_ROOM
+                    stock = None if is_pipeline else _NO_ROOM
                     ours = _without_comparing(net, args, kwargs, len(devices))
             except Exception as raised:
                 ours, error = crash(raised), raised
     report = fxdp.report(net)
     if net._dispatcher._resources.outcome is None:
         # Only these rows come from looking at the model; the others depend on the form.
-        rows = tuple(row for row in report.rows if row.pass_name in (ATTRIBUTES, BOUND_METHODS))
+        rows = tuple(row for row in report.rows if row.pass_name in (ATTRIBUTES, BOUND_METHODS, "placement"))
         report = replace(report, rows=rows, form=None, reason="none was made" if target.has_inputs else _NO_INPUTS)
     report = replace(report, calls=Calls(), advice=report.advice if report.form and not error else "")
     return Survey(replace(report, model=target.label, inputs=target.inputs_note, stock=stock, fxdp=ours), net, error)
@@ -82,7 +86,7 @@ def _brief_warnings() -> Iterator[None]:
 
 
 def source(net: fxdp.ParallelModule) -> str:
-    """The source of the program, then of each island, and of what one replica runs in each stage."""
+    """The source of the program, then of each island, and of each stage of a replica or part of a pipeline."""
     return "\n\n\n".join([net.code.strip(), *_parts_source(net.graph.owning_module, "net")])
 
 
@@ -91,10 +95,12 @@ def _parts_source(program: Any, prefix: str) -> Iterator[str]:
     for name, part in program.named_children():
         if isinstance(part, Replica):
             yield from [f"# {prefix}.{name}.body\n{part.body.code.strip()}"] * (part.index == last)
+        elif isinstance(part, Part):
+            yield f"# {prefix}.{name}.body\n{part.body.code.strip()}"
         elif isinstance(part, fx.GraphModule):
             yield f"# {prefix}.{name}\n{part.code.strip()}"
             yield from _parts_source(part, f"{prefix}.{name}")
-        elif isinstance(part, (Checkpointed, JointBlock)):
+        elif isinstance(part, (Checkpointed, JointBlock, PipelineStage)):
             yield from _parts_source(part, f"{prefix}.{name}")
 
 

@@ -69,7 +69,7 @@ class SideBySide:
         trial = self._trial
         trial.has_backward |= self._must_differ  # for the bytes that it moves
         # Tracing through the redirection takes half as long again, so it is on only for a model that needs it.
-        with virtual_devices(len(self._options.devices), redirect_cuda=trial.redirects):
+        with virtual_devices(len(self._options.devices), redirect_cuda=trial.redirects or self._options.is_pipeline):
             actual, moved = self._run(self._under_fxdp)
             if actual.error and self._must_differ and self._trial.run().error:
                 trial.has_backward = False  # one device has none either
@@ -108,17 +108,18 @@ class SideBySide:
         with warnings.catch_warnings(action="ignore"):
             comparisons, _ = judge(self._trial, actual, self._expected, hasty=bool(known_cause))
         when = ", once a first call has set up its lazy layers" * self._trial.is_lazy
+        reference = "the plain model" if self._options.is_pipeline else "one device"
         if differing := [found for found in comparisons if found.verdict == DIFFERS]:
             first = min(differing, key=lambda found: (_TELLING_ORDER.index(found.part), bool(found.remark)))
             hint = f". {known_cause}" if known_cause and not first.remark else otherwise
-            return Verdict("differs", f"differs from one device{when}: {_in_words(first)}{hint}", moved)
+            return Verdict("differs", f"differs from {reference}{when}: {_in_words(first)}{hint}", moved)
         if unsure := [found for found in comparisons if found.verdict == NOT_COMPARED]:
-            detail = f"runs{when}, but {len(unsure)} of {len(comparisons)} values cannot be compared with one device"
+            detail = f"runs{when}, but {len(unsure)} of {len(comparisons)} values cannot be compared with {reference}"
             return Verdict("unknown", f"{detail} ({_name(unsure[0])}: {unsure[0].remark})", moved)
         has_gradients = any(found.part == "gradients" for found in comparisons)
         parts = "outputs, gradients and buffers" if has_gradients else "outputs and buffers"
         noise = ", with its random numbers held fixed" * self._trial.is_noisy
-        return Verdict("agrees", f"agrees with one device in {parts}{noise}{when}", moved)
+        return Verdict("agrees", f"agrees with {reference} in {parts}{noise}{when}", moved)
 
 
 class _Stock(nn.DataParallel):

@@ -113,7 +113,7 @@ def without_gpus(count: int | None, redirect_cuda: bool = True) -> Iterator[list
 
 
 def load_target(options: argparse.Namespace, devices: Sequence["torch.device"], needs_inputs: bool = True) -> Target:
-    """Execute TARGET, build its model, and find inputs on which a copy of it runs on ``devices[0]``.
+    """Execute TARGET, build its model, and find inputs on which a copy of it runs without being spread.
 
     The devices may be real or virtual. Whatever the user's code prints meanwhile goes to standard error.
 
@@ -146,7 +146,9 @@ def load_target(options: argparse.Namespace, devices: Sequence["torch.device"], 
             model.eval()
         criterion = None if options.criterion is None else find_criterion(options.criterion, file)
         try:
-            inputs, asks = with_fake_gpus(devices, lambda: choose_inputs(model, file, specs, criterion, devices))
+            inputs, asks = with_fake_gpus(
+                devices, lambda: choose_inputs(model, file, specs, criterion, devices, options.pipeline)
+            )
         except NoInputsError as error:
             if needs_inputs:
                 raise

@@ -1,4 +1,4 @@
-"""Chooses the inputs, by trying them on a copy of the model on one device."""
+"""Chooses the inputs, by trying them on a copy of the model: on one device, or placed as for a pipeline."""
 
 import contextlib
 import inspect
@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,10 @@ from fxdp.cli.target.loading import ModelFile
 from fxdp.devices.links import send_all
 from fxdp.devices.naming import CPU
 from fxdp.devices.redirect import EagerRedirect
+from fxdp.errors import FxdpError
+from fxdp.forms.pipeline.choice import as_pipeline
+from fxdp.forms.pipeline.scope import PlainPipeline
+from fxdp.options import Options
 
 _ROWS_PER_DEVICE = 2
 _IGNORED = -100  # torch's own default
@@ -42,9 +46,11 @@ def choose_inputs(
     specs: list[Spec],
     criterion: Callable | None,
     devices: Sequence[torch.device],
+    pipeline: bool | Literal["auto"],
 ) -> Inputs:
     """Find inputs on which the model runs: those of ``--input``, else the file's, else a guess."""
-    trial, reasons, cause = _DryRun(model, file, criterion, devices[0]), [], None
+    options = replace(Options.plain(tuple(devices), 0), pipeline=pipeline)
+    trial, reasons, cause = _DryRun(model, file, criterion, options), [], None
     if any(spec.name != TARGET for spec in specs):
         if devices[0].type != "cuda":
             require_room(_LIVE_STEPS * _activation_bytes(model, specs), "with this --input, one step")
@@ -103,10 +109,11 @@ def _signature_fits(model: nn.Module, inputs: Inputs) -> bool:
 
 
 class _DryRun:
-    """Tries inputs on copies of the model, on one device."""
+    """Tries inputs on copies of the model, without spreading them."""
 
-    def __init__(self, model: nn.Module, file: ModelFile, criterion: Callable | None, device: torch.device) -> None:
-        self._model, self._file, self._criterion, self._device = model, file, criterion, device
+    def __init__(self, model: nn.Module, file: ModelFile, criterion: Callable | None, options: Options) -> None:
+        self._model, self._file, self._criterion = model, file, criterion
+        self._options, self._device = options, options.devices[0]
 
     def with_criterion(self, inputs: Inputs) -> Inputs:
         """Add the criterion of ``--criterion``; else the file's, if the inputs have a target."""
@@ -127,6 +134,8 @@ class _DryRun:
         for inputs in map(self.with_criterion, candidates):
             try:
                 output = self._call(self._model, *inputs.args, **inputs.model_kwargs)
+            except UsageError:
+                raise
             except (Exception, SystemExit) as error:
                 errors.append(error)
             else:
@@ -148,7 +157,9 @@ class _DryRun:
             kwargs[name] = kwargs[name].clone()
             kwargs[name].view(-1)[-(kwargs[name].numel() // 3) :] = ignored
         changed = replace(inputs, origin=f"{inputs.origin}, some labels ignored", kwargs=kwargs)
-        on_host = _DryRun(self._model, self._file, None, CPU)  # a bad label would end all use of a GPU
+        on_host = _DryRun(
+            self._model, self._file, None, Options.plain((CPU,), 0)
+        )  # a bad label would end all use of a GPU
         try:
             output = on_host._call(self._model, *changed.args, **changed.model_kwargs)
             if changed.criterion is not None:
@@ -178,10 +189,21 @@ class _DryRun:
 
     def _call(self, function: Callable, /, *args: Any, rejects_broadcast: bool = False, **kwargs: Any) -> Any:
         """Call a copy as fxdp would on one device: tensors that it keeps on the CPU are no fault of the inputs."""
+        is_model = function is self._model
         function, args, kwargs = twin_of((function, *send_all((args, kwargs), self._device)))
-        if isinstance(function, nn.Module):
-            function.to(self._device)
-        with warnings.catch_warnings(action="ignore"), EagerRedirect(self._device, moved_from_cpu=True):
+        mode = self._place(function, is_model)
+        with warnings.catch_warnings(action="ignore"), mode:
             if rejects_broadcast:
                 warnings.filterwarnings("error", "Using a target size")
             return function(*args, **kwargs)
+
+    def _place(self, twin: Any, is_model: bool) -> EagerRedirect:
+        """Put ``twin`` where fxdp would, and return the mode to call it in."""
+        try:
+            if is_model and (options := as_pipeline([twin], self._options)):
+                return PlainPipeline(options, moves_operands=True)
+        except FxdpError as error:
+            raise UsageError(str(error)) from error
+        if isinstance(twin, nn.Module):
+            twin.to(self._device)
+        return EagerRedirect(self._device, moved_from_cpu=True)
