@@ -1,6 +1,8 @@
 """Training scripts as people write them: a model, a batch, a loss and an optimizer. Weights and data are random."""
 
+import inspect
 import random
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -55,6 +57,7 @@ class Recipe:
         batch: Makes a batch of so many rows.
         optimizer: ``None`` for inference.
         varies: Whether each batch has another length.
+        is_quantized: Whether its weights have scales, which stock would leave on the first device.
         trainer: Makes the step from the model, a batch and the devices, if a framework's trainer runs the script.
     """
 
@@ -65,6 +68,7 @@ class Recipe:
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = ADAMW
     accumulation: int = 1
     varies: bool = False
+    is_quantized: bool = False
     trainer: Callable[[nn.Module, Batch, Sequence[torch.device]], Callable[[], None]] | None = None
 
 
@@ -83,6 +87,32 @@ def with_lora(model: Any) -> nn.Module:
 
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     return peft.get_peft_model(model.bfloat16(), peft.LoraConfig(r=16, lora_dropout=0.05, task_type="CAUSAL_LM"))
+
+
+def with_qlora(model: Any) -> nn.Module:
+    """The model in 4 bits with adapters, as PEFT's manual prepares it."""
+    import peft
+    from bitsandbytes.backends.default import ops
+
+    if not torch.cuda.is_available():  # for virtual devices it would spend minutes on compiling its kernels
+        vars(ops).update({name: inspect.unwrap(own) for name, own in vars(ops).items() if inspect.isfunction(own)})
+    settings = {
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "bnb_4bit_compute_dtype": torch.bfloat16,
+    }
+    quantization = hf.BitsAndBytesConfig(load_in_4bit=True, **settings)
+    with tempfile.TemporaryDirectory() as folder:
+        model.bfloat16().save_pretrained(folder)
+        model = type(model).from_pretrained(folder, quantization_config=quantization, device_map={"": model.device})
+    config = peft.LoraConfig(r=16, lora_dropout=0.05, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(peft.prepare_model_for_kbit_training(model), config).train()
+
+
+def paged_adamw(weights: list[nn.Parameter]) -> torch.optim.Optimizer:
+    import bitsandbytes
+
+    return bitsandbytes.optim.PagedAdamW8bit(weights, lr=1e-5)
 
 
 def tokens(rows: int, length: int) -> Tensor:
@@ -188,6 +218,7 @@ def recipes(is_tiny: bool = False) -> dict[str, Recipe]:
         "gpt2_accumulated": Recipe(partial(gpt2, use_cache=False), 2, text, accumulation=4),
         "llama": Recipe(llama, 2, text),
         "llama_lora": Recipe(lambda: with_lora(llama()), 2, text),
+        "qlora": Recipe(lambda: with_qlora(llama()), 2, text, optimizer=paged_adamw, is_quantized=True),
         "trl_sft": Recipe(qwen, size(8, 2), partial(padded, length=size(512, 8)), trainer=sft_step),
         "t5": Recipe(t5, size(16, 2), lambda rows: padded(rows, size(128, 8)) | {"labels": tokens(rows, size(32, 6))}),
         "whisper": Recipe(

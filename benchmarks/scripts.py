@@ -144,7 +144,8 @@ def work(options: argparse.Namespace) -> None:
     warnings.simplefilter("ignore")
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports each trainer
     recipe = recipes(is_tiny=options.cpu)[options.recipes[0]]
-    has_stock = recipe.optimizer and not recipe.trainer  # stock has no generate, and TRL refuses it
+    # Stock has no generate, and TRL refuses it.
+    has_stock = recipe.optimizer and not (recipe.trainer or recipe.is_quantized)
     rows = [row for row in options.rows if row != "stock" or has_stock]
     with open_machine(options.devices, cpu=options.cpu) as machine, options.lock.open("w") as lock:
         found = measure(recipe, rows, options.devices, machine, lock)
