@@ -23,6 +23,7 @@ from fxdp.forms.graph import recomputation
 from fxdp.forms.graph.executable import CompiledOnly, GraphForm, Request, refuse_effects
 from fxdp.forms.graph.per_shard import GraphDoesNotFit, ShardForm, first_shards_request
 from fxdp.forms.graph.planner import Plan, Planner
+from fxdp.forms.islands import hidden_work
 from fxdp.forms.islands.interception import OutsideScope
 from fxdp.forms.islands.lazy_functions import LazyFunctions
 from fxdp.forms.islands.one_device import OneDevice
@@ -36,7 +37,7 @@ from fxdp.generation.arguments import generation_config
 from fxdp.generation.policy import SHORT_STEPS, GenerationPolicy, is_short_step
 from fxdp.model.method import Method, follow, require_method
 from fxdp.options import Options
-from fxdp.passes.analysis.work import LITTLE_SPREAD
+from fxdp.passes.analysis.work import LITTLE_SPREAD, Work
 from fxdp.reporting import Report, Row
 from fxdp.reporting.advice import NO_CALL
 from fxdp.reporting.outcome import Outcome, Warnings
@@ -226,7 +227,7 @@ class Dispatcher:
             return self.run_single(call, f"{plan.failure}{f'. {plan.fix}' * plan.blames_torch}")
         if plan.failure:
             try:
-                return self.run_islands(call, plan.failure)
+                return self.run_islands(call, plan.failure, hidden_work.of_failed_trace(plan))
             except Exception as error:
                 if not isinstance(error, _torch.StopRecomputation):
                     self._planner.forget(request)
@@ -241,9 +242,14 @@ class Dispatcher:
         self._show(outcome)
         if len(self.options.devices) < 2 or outcome.reason == _ONE_ROW:
             return
+        names = ", ".join(outcome.uncounted)
+        fix = f" If {names} treats samples apart, declare that with fxdp.per_sample." if names else ""
         if outcome.form == "single":
-            message = f"This call runs on the first device alone: {outcome.reason}. The result is exact."
+            message = f"This call runs on the first device alone: {outcome.reason}. The result is exact.{fix}"
             self._warnings.once(re.sub(r"\d+", "", outcome.reason), message)
+        elif names:
+            message = f"fxdp cannot look into {names} or count its work, which runs on the first device alone."
+            self._warnings.once(names, f"{message} The result is exact.{fix}")
         elif outcome.spread is not None and outcome.spread < LITTLE_SPREAD:
             self._warnings.once(
                 "little spread",
@@ -348,6 +354,7 @@ class Dispatcher:
         if whole and whole.form == "graph":
             row, rows = Row("criterion", "criterion", reason, "runs once, on the gathered output"), outcome.rows
             outcome = replace(whole, rows=lambda: [*whole.rows(), row, *rows()], spread=record.work.share)
+            outcome = replace(outcome, uncounted=tuple(sorted(record.work.uncounted)))
         self._conclude(outcome)
         return self._result(loss, output)
 
@@ -356,12 +363,14 @@ class Dispatcher:
     def _in_scope(self, scope: Scope) -> AbstractContextManager:
         return scope if len(self.options.devices) > 1 else self._one_device() or nullcontext()
 
-    def run_islands(self, call: Call, reason: str) -> Any:
+    def run_islands(self, call: Call, reason: str, hidden: Work = Work()) -> Any:  # noqa: B008
+        """Open the model. ``hidden`` is the work in its own code that only its failed trace has seen."""
         if len(self.options.devices) < 2:
             return self.run_single(call, reason)
         root = follow(self.model, self._method)
         scope = Scope(self._islands, self.model, root)
         scope.record.opened[id(root)] = root, reason
+        scope.record.work += hidden
 
         def run(call: Call) -> Any:
             output = self._callee(*call.args, **call.kwargs)
@@ -411,11 +420,12 @@ class Dispatcher:
         record.finish()
         name_of = functools.cache(functools.partial(namer, self.model, self.options.criterion))
         program, rows = lambda: record.program(name_of()), lambda: record.rows(name_of())
+        uncounted = tuple(sorted(record.work.uncounted))
         if record.islands:
-            return Outcome("islands", reason, program, rows, record.work.share)
+            return Outcome("islands", reason, program, rows, record.work.share, uncounted)
         if record.opened and reason != _ONE_ROW:
             reason += ", and fxdp.report(net) says why no part of it is spread"
-        return Outcome("single", reason, program, rows, 0.0)
+        return Outcome("single", reason, program, rows, 0.0, uncounted)
 
     def _hint_at_target(self, error: TypeError, call: Call) -> None:
         if self.options.criterion is not None and not call.target_key:

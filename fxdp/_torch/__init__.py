@@ -6,6 +6,7 @@ Each is declared by `names.find` or `names.declare`, and `check_torch` looks the
 # ruff: noqa: F403
 from fxdp._torch.attention import *
 from fxdp._torch.checking import *
+from fxdp._torch.compiled_calls import *
 from fxdp._torch.cuda_graphs import *
 from fxdp._torch.dynamo import *
 from fxdp._torch.eager import *

@@ -1,6 +1,5 @@
 """The target of the node that stands for one call of declared code."""
 
-import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from fxdp import _torch, tree
 from fxdp.declared import registry
 from fxdp.declared.arguments import Copies, Operand, fill
+from fxdp.declared.counts import estimated_factors
 from fxdp.declared.registry import Declaration
 from fxdp.devices.naming import as_current
 from fxdp.errors import FxdpError
@@ -198,16 +198,10 @@ class DeclaredCall:
         return tuple(make(own.shape_for(operands), own.dtype, own.requires_grad) for own in self.new_results)
 
     def factors(self, operands: Sequence[Any]) -> tuple[Any, ...]:
-        """The sizes whose product is its number of multiply-adds.
-
-        Unless the declaration counts them, each row is taken to be multiplied by each matrix that is given whole.
-        """
+        """The sizes whose product is its number of multiply-adds, as its declaration counts them or by estimate."""
         if self.declaration.multiply_adds:
             args, kwargs = fill(self._template, operands, Copies())
             return (self.declaration.multiply_adds(*args, **kwargs),)
         first, axis = self._first(operands), next(axis for axis in self.axes if axis is not None)
         whole = [own for own, dim in zip(operands, self.axes, strict=True) if dim is None and isinstance(own, Tensor)]
-        weights = sum(math.prod(weight.shape) for weight in whole if weight.dim() > 1)
-        if not any(weight.dim() > 1 for weight in whole):
-            return tuple(first.shape)
-        return *(first.shape if axis == first.dim() - 1 else first.shape[:-1]), weights
+        return estimated_factors(first, axis, whole)

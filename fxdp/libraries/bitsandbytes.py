@@ -10,6 +10,7 @@ import bitsandbytes as bnb
 import torch
 from torch import Tensor
 
+from fxdp.declared.counts import count_operators
 from fxdp.declared.registry import declare, replace
 
 
@@ -78,6 +79,14 @@ def _multiply_adds(x: Tensor, weight: Tensor, bias: Tensor | None, shape: tuple,
     return x.numel() * shape[0]
 
 
+count_operators(
+    "bitsandbytes",
+    {
+        **dict.fromkeys(("gemm_4bit", "gemv_4bit"), lambda x, weight, shape, *_: x.numel() * shape[0]),
+        **dict.fromkeys(("int8_scaled_mm", "int8_linear_matmul"), lambda x, weight, *_: x.numel() * weight.shape[0]),
+        "int8_mixed_scaled_mm": lambda x, quantized, weight, *_: x.numel() * weight.shape[0],
+    },
+)
 replace(bnb.matmul_4bit, _unpack_4bit)
 replace(bnb.nn.Linear8bitLt, _unpack_8bit)
 declare(matmul_4bit, {"x": 0}, fake=_fake_product, multiply_adds=_multiply_adds, is_replayable=True)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxdp.declared.counts import count_operators
 from fxdp.declared.registry import declare
 
 
@@ -13,6 +14,7 @@ def _multiply_adds(input: Tensor, weight: Tensor, offset: Tensor, *_: Any) -> in
     return offset.shape[0] * math.prod(offset.shape[2:]) * weight.numel()
 
 
+count_operators("torchvision", {"deform_conv2d": _multiply_adds})  # the others select boxes or pool
 if hasattr(torch.ops.torchvision, "deform_conv2d"):  # torchvision can be built without its operators
     declare(
         torch.ops.torchvision.deform_conv2d,

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from fxdp.passes.analysis.facts import Batch, Trace
+from fxdp.passes.analysis.facts import Batch, Trace, UnknownOp
 from fxdp.passes.analysis.per_shard import ShardPlacer
 from fxdp.passes.analysis.placement import Placement, Placer, Where
 from fxdp.passes.analysis.selections import find_selections
@@ -62,6 +62,12 @@ class Analysis:
         total = sum(trace.multiply_adds for trace in self.traces.values())
         spread = sum(trace.multiply_adds for node, trace in self.traces.items() if self.where(node) is Where.SPREAD)
         return spread / total if total else 1.0
+
+    @property
+    def uncounted(self) -> tuple[str, ...]:
+        """The operators that are not spread, and whose multiply-adds are not known."""
+        kept = (trace for node, trace in self.traces.items() if self.where(node) is not Where.SPREAD)
+        return tuple(sorted({op.name for trace in kept for op in trace.ops if isinstance(op, UnknownOp)}))
 
     @property
     def least_rows(self) -> int:

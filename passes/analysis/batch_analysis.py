@@ -41,7 +41,8 @@ def analyse_batch(program: Program) -> list[Row]:
         if node in analysis.gathered and node in outputs:
             done = "gathered, and scattered again where needed, so that gradients pass through it"
             rows.append(Row(NAME, place, f"{name} is kept or returned, and used further", done))
-    if bottleneck := find_bottleneck(analysis):
+    uncounted = analysis.uncounted  # which any figure would hide
+    if not uncounted and (bottleneck := find_bottleneck(analysis)):
         node, share = bottleneck
         done = f"keeps {share:.0%} of the multiply-adds on the first device"
         rows.append(Row(NAME, location(node), f"{operator_name(node)} is not split by sample", done))
@@ -49,7 +50,8 @@ def analyse_batch(program: Program) -> list[Row]:
     found = (
         f"{counts[Where.SPREAD]} per-sample, {counts[Where.SHARED]} shared and {counts[Where.ONCE]} other operations"
     )
-    return [*rows, Row(NAME, "model", found, f"{analysis.spread_share:.0%} of the multiply-adds are spread")]
+    done = f"{analysis.spread_share:.0%} of the multiply-adds are spread"
+    return [*rows, Row(NAME, "model", found, f"the work of {', '.join(uncounted)} is not known" if uncounted else done)]
 
 
 def _is_held_in_place(program: Program, node: fx.Node) -> bool:

@@ -131,22 +131,38 @@ class Op:
             return *shape(args["input"] if args["transposed"] else self.results[0]), *shape(args["weight"])[1:]
         if self.name.startswith("_scaled_dot_product"):
             return 2, *shape(args["query"]), shape(args["key"])[-2]
-        # An operator from outside ATen that takes a weight is probably a layer.
-        if "::" in self.name and self.results and any(value.requires_grad for _, value in self.operands):
-            return 1, *shape(self.results[0])
         return ()
 
 
+class UnknownOp(Op):
+    """An operator from outside ATen whose multiply-adds nobody has counted."""
+
+    def factors(self, is_symbolic: bool) -> tuple[Size, ...]:
+        """A guess that serves to place it: one that takes a weight is probably a layer."""
+        if not (self.results and any(value.requires_grad for _, value in self.operands)):
+            return ()
+        return 1, *(self.results[0].shape if is_symbolic else self.results[0].example_shape)
+
+
 @dataclass(eq=False)
-class DeclaredOp(Op):
-    """A call of code that is declared per sample. Its ``args`` are the operands by position, and ``op`` means nothing.
+class CountedOp(Op):
+    """An operator whose multiply-adds are counted by fxdp's declarations for its library.
 
     Attributes:
         counted: Its `factors` as in the traced call, and as symbols.
     """
 
-    call: DeclaredCall
     counted: tuple[tuple[Size, ...], tuple[Size, ...]]
+
+    def factors(self, is_symbolic: bool) -> tuple[Size, ...]:
+        return self.counted[is_symbolic]
+
+
+@dataclass(eq=False)
+class DeclaredOp(CountedOp):
+    """A call of code that is declared per sample. Its ``args`` are the operands by position; ``op`` means nothing."""
+
+    call: DeclaredCall
 
     @functools.cached_property
     def name(self) -> str:
@@ -163,9 +179,6 @@ class DeclaredOp(Op):
     @property
     def needs_host(self) -> bool:
         return not self.call.declaration.is_replayable
-
-    def factors(self, is_symbolic: bool) -> tuple[Size, ...]:
-        return self.counted[is_symbolic]
 
 
 @dataclass(eq=False)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fxdp import _torch
 from fxdp.declared.call import DeclaredCall
-from fxdp.passes.analysis.facts import DeclaredOp, Op, Value, operator_family, values_in
+from fxdp.declared.counts import operator_work
+from fxdp.passes.analysis.facts import CountedOp, DeclaredOp, Op, UnknownOp, Value, operator_family, values_in
 from fxdp.passes.analysis.rules import RESIZING, rule_for
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -81,10 +82,12 @@ class Recorder(_torch.TorchDispatchMode):
     def record_declared(self, call: DeclaredCall, operands: Sequence[Any]) -> tuple[Tensor, ...]:
         """Record a call of declared code as one operator, and return its fake results."""
         described, count = {str(position): self.describe(own) for position, own in enumerate(operands)}, len(self.ops)
-        results, factors = call.fake_results(operands), call.factors(operands)
-        counted = tuple(map(_example, factors)), tuple(self.describe(factors))
-        self.ops[count:] = [DeclaredOp(torch.ops.aten.clone.default, described, self.describe(results), call, counted)]
+        results, counted = call.fake_results(operands), self._counted(call.factors(operands))
+        self.ops[count:] = [DeclaredOp(torch.ops.aten.clone.default, described, self.describe(results), counted, call)]
         return results
+
+    def _counted(self, factors: Sequence[Any]) -> tuple[tuple, tuple]:
+        return tuple(map(_example, factors)), tuple(self.describe(factors))
 
     def take(self) -> list[Op]:
         ops, self.ops = self.ops, []
@@ -111,5 +114,9 @@ class Recorder(_torch.TorchDispatchMode):
         given |= dict(zip(given, args, strict=False)) | kwargs
         described = {name: self.describe(value) for name, value in given.items()}
         result = op(*args, **kwargs)
-        self.ops.append(Op(op, described, list(values_in(self.describe(result)))))
+        facts, work = (op, described, list(values_in(self.describe(result)))), operator_work(op, args, kwargs)
+        if work is None:
+            self.ops.append(UnknownOp(*facts))
+        else:
+            self.ops.append(Op(*facts) if type(work) is int and not work else CountedOp(*facts, self._counted([work])))
         return result

@@ -95,6 +95,8 @@ class FakeRun:
             return
         if node.op == "call_module":
             raise CaptureError(f"a module could not be traced into ({location(node)})")
+        if operator_name(node).endswith(("vmap_increment_nesting", "lazy_load_decompositions")):
+            raise CaptureError(f"vmap, which create_block_mask also uses, cannot be split ({location(node)})")
         self._simplify(node)
         before = {n: self._recorder.describe(self._fakes[n]) for n in node.all_input_nodes}
         inputs = {source: value for source, value in before.items() if isinstance(value, Value)}

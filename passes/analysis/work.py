@@ -14,13 +14,22 @@ LITTLE_SPREAD = 0.75
 
 
 class Work(NamedTuple):
-    """Multiply-adds: all of them, and those that run per device."""
+    """Multiply-adds: all of them, and those that run per device.
+
+    Attributes:
+        uncounted: The names of the code on the first device whose multiply-adds are not known.
+    """
 
     total: int = 0
     spread: int = 0
+    uncounted: frozenset[str] = frozenset()
+
+    @classmethod
+    def unknown(cls, name: str) -> "Work":
+        return cls(uncounted=frozenset([name]))
 
     def __add__(self, other: Any) -> "Work":
-        return Work(self.total + other.total, self.spread + other.spread)
+        return Work(self.total + other.total, self.spread + other.spread, self.uncounted | other.uncounted)
 
     @property
     def share(self) -> float:
@@ -32,13 +41,14 @@ class Workload:
 
     Attributes:
         operations: How many operators each replica launches.
+        uncounted: See `Analysis.uncounted`.
         is_poorly_split: Whether another axis than the chosen one may be the batch's.
         follows_data: Whether little is spread, and some of the rest has a size that depends on a tensor's values.
     """
 
     def __init__(self, analysis: Analysis) -> None:
         self._products: Counter[tuple[bool, tuple]] = Counter()
-        self.operations = 0
+        self.operations, self.uncounted = 0, analysis.uncounted
         mixing, mixes_midway = 0, False
         for node, trace in analysis.traces.items():
             is_spread = analysis.where(node) is Where.SPREAD
@@ -57,7 +67,7 @@ class Workload:
         for size in {size for _, factors in self._products for size in factors}:
             is_number = isinstance(size, int)
             sizes[size] = size if is_number else int(size.xreplace({s: symbols.get(s, 1) for s in size.free_symbols}))
-        work = Work()
+        work = Work(uncounted=frozenset(self.uncounted))
         for (is_spread, factors), count in self._products.items():
             amount = count * math.prod(sizes[size] for size in factors)
             work += Work(amount, amount * is_spread)

@@ -124,3 +124,15 @@ def test_a_layer_with_a_bias(devices, bits, form):
     build = model_of(forward, layer=lambda _: linear(bits), head=lambda _: nn.Linear(64, 3))
     net = assert_trains_like_one_device(build, devices, with_outliers, rows=(7, 6), capture="auto", tolerance=1e-5)
     assert (fxdp.report(net).form, fxdp.report(net).spread) == (form, 1)
+
+
+@pytest.mark.filterwarnings("ignore:fxdp can spread only")
+@pytest.mark.parametrize(("bits", "share"), [(4, 1 / 2), (8, 1 / 3)])  # 8 bits take a second row for the outliers
+def test_a_product_on_the_first_device_is_counted(devices, bits, share):
+    def forward(self, x):
+        return self.head(self.layer(x[:1] if x.sum().item() < 1e9 else x) + x)
+
+    model = model_of(forward, layer=lambda _: linear(bits), head=lambda _: nn.Linear(64, 16))(devices[0])
+    net = fxdp.parallelize(model, devices)
+    net(torch.randn(4, 64).to(devices[0]))
+    assert (fxdp.report(net).spread, fxdp.report(net).uncounted) == (share, ())

@@ -158,7 +158,7 @@ class Executable:
         split = self._split_for(request, args, Conditions.now(self._options.devices))
         is_spread = self.has_parallel_work and len(split.devices) > 1
         sizes = self._sizes(args)
-        request.work = lambda: self._work(sizes) if is_spread else Work(self._work(sizes).total)
+        request.work = lambda: self._work(sizes) if is_spread else self._work(sizes)._replace(spread=0)
         if request.check:
             request.check(self, request.work())
         module = self._emitted(len(split.devices))
@@ -208,6 +208,7 @@ class Executable:
 
     def _outcome(self, request: Request, module: fx.GraphModule, split: Split) -> Outcome:
         outcome = Outcome("graph", "captured as one graph", module, lambda: self._rows, self._spread)
+        outcome = replace(outcome, uncounted=self.workload.uncounted)
         is_spread = self.has_parallel_work and len(split.devices) > 1
         if is_spread or len(self._options.devices) < 2 or request.sharded:
             return outcome

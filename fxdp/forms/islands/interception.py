@@ -26,6 +26,17 @@ def _call_declared(declaration: Declaration, plain: Callable, args: tuple, kwarg
     return handler(declaration, plain, args, kwargs) if handler else plain(*args, **kwargs)
 
 
+def _run_script(script: Any, plain: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    handler = getattr(_current.get(), "call_script", None)
+    return handler(script, plain, args, kwargs) if handler else plain(*args, **kwargs)
+
+
+def _note_compiled(function: Any) -> None:
+    if handler := getattr(_current.get(), "note_compiled", None):
+        handler(function)
+
+
+COMPILED_CALLS = _torch.CompiledCalls(_run_script, _note_compiled)
 DECLARED_CALLS = DeclaredCalls(_call_declared)
 _MODULE_CALLS = _torch.ModuleCalls(_handler_of)
 _NO_CALL = object()  # within a call of fxdp the scope is set, if only to None

@@ -13,6 +13,7 @@ from fxdp.capture.batchnorm import process_group_name
 from fxdp.forms.graph.planner import Plan, Planner
 from fxdp.model.naming import display_name
 from fxdp.options import Options
+from fxdp.passes.analysis.work import Work
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.lazy.tensor import gathered
@@ -87,6 +88,7 @@ class Registry:
         self.weights, self.costs, self.spreader = weights, weights.costs, spreader
         self.options = replace(options, criterion=None, return_outputs=False, dim=0, in_dims={}, capture="auto")
         self.counted: dict[Hashable, int] = {}  # the multiply-adds of a function, by its arguments' shapes
+        self.scripts: dict[Hashable, Work] = {}  # likewise for TorchScript
         self._graphs, self._numbers = graphs, itertools.count()
         self._by_module: dict[Hashable, tuple[weakref.ref, Site]] = {}
         self._by_weights: dict[Hashable, tuple[weakref.ref, Site]] = {}
@@ -159,6 +161,11 @@ class Registry:
         if len(self.counted) >= _REMEMBERED_SHAPES:
             self.counted.clear()
         self.counted[key] = multiply_adds
+
+    def remember_script(self, key: Hashable, work: Work) -> None:
+        if len(self.scripts) >= _REMEMBERED_SHAPES:
+            self.scripts.clear()
+        self.scripts[key] = work
 
     def graphs_of(self, site: Site, occurrence: int, keeps_activations: bool) -> CudaGraphCache:
         """The cache of CUDA graphs for one call of a site.

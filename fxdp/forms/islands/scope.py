@@ -15,8 +15,9 @@ from fxdp.forms.graph import recomputation
 from fxdp.forms.graph.batch_axes import island_call
 from fxdp.forms.graph.executable import Declined, Executable, Request, refuse_effects
 from fxdp.forms.graph.planner import Plan
+from fxdp.forms.islands import hidden_work
 from fxdp.forms.islands.declared import site_key, with_declared_axes
-from fxdp.forms.islands.interception import DECLARED_CALLS, InIsland
+from fxdp.forms.islands.interception import COMPILED_CALLS, DECLARED_CALLS, InIsland, OutsideScope
 from fxdp.forms.islands.one_device import OneDevice
 from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import Registry, Site, callee_of
@@ -59,11 +60,13 @@ class Scope(OneDevice):
         self._backward = _torch.backward_id()
         libraries.load()
         DECLARED_CALLS.add(self)
+        COMPILED_CALLS.add(self)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         DECLARED_CALLS.discard(self)
+        COMPILED_CALLS.discard(self)
         self.edits.finish(self._registry.weights.invalidate)
 
     # --- Modules ---
@@ -99,6 +102,7 @@ class Scope(OneDevice):
             finally:
                 self._spreads = True
         self.record.opened[id(part)] = part, str(plan.failure)
+        self.record.work += hidden_work.of_failed_trace(plan)
         self._registry.learn_from(plan, (args, kwargs))
         try:
             return plain(*args, **kwargs)
@@ -115,8 +119,11 @@ class Scope(OneDevice):
         if _torch.backward_id() != self._backward:  # on torch 2.10 a backward that starts here keeps this mode
             return func(*args, **(kwargs or {}))
         if declaration := declaration_of(func):
-            plain = lambda *args, **kwargs: self.call(func, args, kwargs)  # noqa: E731
-            return self.call_declared(declaration, plain, args, kwargs or {})
+            return self.call_declared(declaration, functools.partial(self._call_operator, func), args, kwargs or {})
+        if isinstance(func, (_torch.OpOverload, _torch.OpOverloadPacket)):
+            return self._call_operator(func, *args, **(kwargs or {}))
+        if func is Tensor.data_ptr:
+            self.record.work += hidden_work.of_address_reader()
         if func not in _WATCHED:
             return (
                 super().__torch_function__(func, types, args, kwargs)
@@ -157,17 +164,55 @@ class Scope(OneDevice):
 
     def call_declared(self, declaration: Declaration, plain: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Run code that is declared per sample, as an island if it can be one. ``plain`` runs it as usual."""
-        if not self._spreads or declaration in self._running:
+        if declaration in self._running:
             return plain(*args, **kwargs)
         self._running.append(declaration)
         try:
             if declaration.replacement:
-                result = declaration.replacement(*args, **kwargs)
+                result = declaration.replacement(*args, **kwargs) if self._spreads else NotImplemented
                 return plain(*args, **kwargs) if result is NotImplemented else result
+            estimating = functools.partial(self._run_estimating, declaration, plain)
+            if not self._spreads:
+                return estimating(*args, **kwargs)
             site = self._registry.function_site(site_key(declaration, args, kwargs))
-            return self._call(declaration.run, site, plain, args, kwargs)
+            return self._call(declaration.run, site, estimating, args, kwargs)
         finally:
             self._running.pop()
+
+    # --- Work that no function of torch shows ---
+
+    def _run_estimating(self, declaration: Declaration, plain: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        """Run declared code as usual. What cannot be counted in it is estimated, as it would be for a shard."""
+        record, known = self.record, self.record.work.uncounted
+        result = plain(*args, **kwargs)
+        if record.work.uncounted != known:
+            record.work = record.work._replace(uncounted=known) + hidden_work.of_declared(declaration, args, kwargs)
+        return result
+
+    def _call_operator(self, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        before = self.record.work
+        result = (
+            super().__torch_function__(operator, (), args, kwargs) if self._redirects else operator(*args, **kwargs)
+        )
+        # Its count takes the place of whatever its kernel has called.
+        self.record.work = before + hidden_work.of_operator(operator, args, kwargs, result)
+        return result
+
+    def call_script(self, script: Any, plain: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Run TorchScript that has not been traced. Its work is counted the first time that it gets these shapes."""
+        owner = getattr(script, "owner", script)
+        key = hash(owner), script.name, *_shapes((*args, *kwargs.values()))
+        if (work := self._registry.scripts.get(key)) is None:
+            with OutsideScope():
+                result, work = hidden_work.run_counting(plain, args, kwargs)
+            self._registry.remember_script(key, work)
+        else:
+            result = plain(*args, **kwargs)
+        self.record.work += work
+        return result
+
+    def note_compiled(self, function: Any) -> None:
+        self.record.work += Work.unknown(getattr(function, "__name__", type(function).__name__))
 
     # --- Both ---
 
