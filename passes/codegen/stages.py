@@ -85,7 +85,7 @@ def schedule_stages(program: Program) -> list[Row]:
     block = None
     for node in program.graph.nodes:
         where, trace = analysis.where(node), analysis.traces[node]
-        if node.op == "placeholder" or where is Where.SHARED or _is_unused_constant(node, trace):
+        if node.op == "placeholder" or where is Where.SHARED or _is_unused(node, trace):
             continue
         on_replicas = where in _ON_REPLICAS and not analysis.is_collective(node)
         if block != (block := Meta(node).joint_block):  # it gets rounds of its own
@@ -126,9 +126,13 @@ def schedule_stages(program: Program) -> list[Row]:
     return []
 
 
-def _is_unused_constant(node: fx.Node, trace: Trace) -> bool:
+def _is_unused(node: fx.Node, trace: Trace) -> bool:
+    """Whether the node makes a constant, or a copy on another device, that nothing reads.
+
+    A ``device_map`` copies a layer's input even if the layer reads only its type, and each copy makes two devices wait.
+    """
     has_effect = trace.draws or any(op.needs_host for op in trace.ops)
-    return bool(trace.results) and not (node.users or trace.inputs or has_effect)
+    return bool(trace.results) and not (node.users or has_effect) and (not trace.inputs or trace.is_transfer)
 
 
 def results_of(program: Program, stage: StagePlan) -> list[fx.Node]:
