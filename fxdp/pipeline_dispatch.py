@@ -159,4 +159,6 @@ class PipelineDispatcher(Dispatcher):
         if outcomes or self._resources.outcome is None:
             self._show(outcome)
         self._count(outcome)
-        return self._for_the_user(result, (*args, *kwargs.values()))
+        # The code that calls a part of a model which came on several devices expects the result where it was made.
+        is_moved = self.options.moves_operands or part is self.model
+        return self._for_the_user(result, (*args, *kwargs.values())) if is_moved else result

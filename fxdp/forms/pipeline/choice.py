@@ -12,6 +12,8 @@ from fxdp.forms.pipeline.placement import (
     TRAINING_COPIES,
     accelerators_of,
     bytes_needed,
+    move,
+    move_off_the_cpu,
     place,
     plan_placement,
     room_on,
@@ -21,22 +23,41 @@ from fxdp.options import Options
 from fxdp.reporting.sizes import in_words
 
 
-def as_pipeline(models: Sequence[nn.Module], options: Options) -> Options | None:
-    """The options for pipelining ``models``, which are placed if need be. ``None`` if they are to be replicated."""
-    devices = [device for device in dict.fromkeys(options.devices) if device.type != "cpu"]
-    if options.pipeline is False or len(devices) < 2 or not models:
+def is_to_be_pipelined(model: nn.Module, devices: Sequence[torch.device], pipeline: bool | str) -> bool:
+    """Whether ``model`` becomes a pipeline, with these values of the options."""
+    if pipeline is False or len(devices := _accelerators(devices)) < 2:
+        return False
+    return pipeline is True or _spans(model, devices) or not _fits(model, devices[0])
+
+
+def _accelerators(devices: Sequence[torch.device]) -> list[torch.device]:
+    return [device for device in dict.fromkeys(devices) if device.type != "cpu"]
+
+
+def _spans(model: nn.Module, devices: Sequence[torch.device]) -> bool:
+    return len({*accelerators_of(model)} & {*devices}) > 1
+
+
+def as_pipeline(models: Sequence[nn.Module], options: Options, were_placed: bool = False) -> Options | None:
+    """The options for pipelining ``models``, which are placed if need be. ``None`` if they are to be replicated.
+
+    Args:
+        were_placed: fxdp has placed the models before, so their own code does not know where their layers lie.
+    """
+    devices = _accelerators(options.devices)
+    if not any(is_to_be_pipelined(model, devices, options.pipeline) for model in models):
         return None
-    if any(len({*accelerators_of(model)} & {*devices}) > 1 for model in models):
+    if any(_spans(model, devices) for model in models):
         _check(options, "its layers lie on several devices")
         used = tuple(dict.fromkeys(device for model in models for device in accelerators_of(model)))
         output_device = options.output_device if options.is_output_stated else used[0]
-        return replace(options, layout="given", devices=used, shares=[1] * len(used), output_device=output_device)
-    if options.pipeline == "auto" and all(_fits(model, devices[0]) for model in models):
-        return None
+        options = replace(options, devices=used, shares=[1] * len(used), output_device=output_device)
+        return replace(options, layout="placed" if were_placed else "given")
     _check(options, "pipeline=True" if options.pipeline is True else f"its weights do not fit {devices[0]}")
     shares = [sum(s for own, s in zip(options.devices, options.shares, strict=True) if own == d) for d in devices]
     for model in models:
         place(plan_placement(model, devices, shares))
+        move_off_the_cpu(model, devices[0])  # the state of modules that have no weights, such as metrics
     return replace(options, layout="placed", devices=tuple(devices), shares=shares)
 
 
@@ -82,5 +103,15 @@ def memory_warning(model: nn.Module, options: Options) -> str | None:
 
 def bring_together(model: nn.Module, home: torch.device) -> None:
     """Undo a placement, so that the model runs without fxdp: on ``home`` if it fits there, and else on the CPU."""
-    device = home if _fits(model, home) else CPU
-    model._apply(lambda tensor: tensor.to(device))  # transformers refuses ``to`` for some quantized models
+    move(model, home if _fits(model, home) else CPU)
+
+
+def redirect_device_map(model: nn.Module, home: torch.device) -> None:
+    """Have the hooks of a ``device_map`` send each layer's inputs to ``home``, where the model has been moved."""
+    for module in model.modules():
+        if "hf_device_map" in vars(module) and any(hasattr(part, "_hf_hook") for part in module.modules()):
+            vars(module)["hf_device_map"] = {"": home}
+        hook = vars(module).get("_hf_hook")
+        for own in getattr(hook, "hooks", [hook]):
+            if getattr(own, "execution_device", None) is not None:
+                own.execution_device = home

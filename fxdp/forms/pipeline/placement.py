@@ -14,6 +14,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from fxdp import _torch
 from fxdp.devices.memory import free_bytes
 from fxdp.errors import FxdpError
 from fxdp.reporting import Row
@@ -85,7 +86,17 @@ def place(plan: Sequence[tuple[_Layer, torch.device]]) -> None:
     """Move one layer at a time, so that no device ever holds more than it held or will hold."""
     for layer, device in plan:
         for module, recurse in layer.modules:
-            module._apply(lambda tensor, device=device: tensor.to(device), recurse)
+            move(module, device, recurse)
+
+
+def move(module: nn.Module, device: torch.device, recurse: bool = True) -> None:
+    """Unlike ``module.to``, which transformers refuses for some quantized models, it moves any module."""
+    _torch.convert_tensors(module, lambda tensor: tensor.to(device), recurse)
+
+
+def move_off_the_cpu(module: nn.Module, device: torch.device) -> None:
+    """Move the tensors that lie on the CPU, and leave the others where they are."""
+    _torch.convert_tensors(module, lambda tensor: tensor.to(device) if tensor.is_cpu else tensor)
 
 
 def _work(module: nn.Module, recurse: bool = True) -> float:
