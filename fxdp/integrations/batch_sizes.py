@@ -12,6 +12,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import Any
 
 from fxdp.errors import FxdpError
@@ -19,11 +20,11 @@ from fxdp.errors import FxdpError
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
 
 
-def multiply_batch_sizes(args: Any, factor: int) -> None:
+def multiply_batch_sizes(args: Any, factor: int | Fraction) -> None:
     """Change ``args`` in place into what its class would have made of batches ``factor`` times as large."""
     if factor == 1:
         return
-    changes = {name: getattr(args, name) * factor for name in _BATCH_SIZES}
+    changes = {name: int(getattr(args, name) * factor) for name in _BATCH_SIZES}
     if _has_own_constructor(type(args)):
         with _quiet():
             changes = _derived_changes(args, changes) | changes

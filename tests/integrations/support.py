@@ -8,6 +8,7 @@ import torch
 
 import fxdp
 from fxdp import virtual
+from fxdp.virtual import counters
 from tests.support.parity import assert_same
 
 WORDS = ["<pad>", "<eos>", "<unk>", *(f"w{number}" for number in range(29))]
@@ -27,6 +28,27 @@ def shared_by(devices, subject=None, least=0.25):
         report = subject() if callable(subject) and not isinstance(subject, torch.nn.Module) else fxdp.report(subject)
         assert report.form in ("graph", "islands") and report.spread > least, str(report)
         assert report.devices == tuple(map(str, devices))
+
+
+@contextmanager
+def overlapping(devices, report, longest=0.85):
+    """The work takes at most ``longest`` of its time on one device. GPUs have no clocks, so only the report tells."""
+    counters.products.clear(), counters.clocks.clear()
+    yield
+    assert report().calls.get("pipeline"), str(report())
+    if devices[0].type == "vdev":
+        assert max(counters.clocks.values()) <= longest * counters.products.total(), dict(counters.products)
+
+
+def places(model):
+    return {name: weight.device for name, weight in model.named_parameters()}
+
+
+def map_of_two_layers(devices):
+    """A ``device_map`` for a Llama with two layers."""
+    first, second = (device.index if device.type == "cuda" else str(device) for device in devices)
+    later = ("model.layers.1", "model.norm", "model.rotary_emb", "lm_head")
+    return dict.fromkeys(("model.embed_tokens", "model.layers.0"), first) | dict.fromkeys(later, second)
 
 
 def weights(model):
@@ -72,7 +94,7 @@ def llama(kind="LlamaForCausalLM", **settings):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1}
-    config = transformers.LlamaConfig(num_attention_heads=2, initializer_range=0.2, **SIZES, **tokens, **settings)
+    config = transformers.LlamaConfig(num_attention_heads=2, initializer_range=0.2, **tokens, **SIZES | settings)
     return getattr(transformers, kind)(config)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fxdp
-from tests.integrations.support import assert_needs_no_fxdp, assert_same_updates, shared_by, weights
+from tests.integrations.support import assert_needs_no_fxdp, assert_same_updates, overlapping, shared_by, weights
 from tests.support import ROOT
 from tests.support.parity import assert_same
 
@@ -51,7 +51,7 @@ def loader():
     return DataLoader(TensorDataset(torch.randn(19, 4), labels), batch_size=7)
 
 
-def trainer_on(devices, folder, **options):
+def trainer_on(devices, folder, strategy=None, **options):
     class Virtual(lightning.accelerators.CPUAccelerator):
         def setup_device(self, device):
             """Virtual devices need nothing."""
@@ -62,7 +62,8 @@ def trainer_on(devices, folder, **options):
 
     accelerator = Virtual() if devices[0].type == "vdev" else devices[0].type
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    strategy = FxdpStrategy() if len(devices) > 1 else lightning.strategies.SingleDeviceStrategy(devices[0])
+    alone = lightning.strategies.SingleDeviceStrategy(devices[0])
+    strategy = (strategy or FxdpStrategy()) if len(devices) > 1 else alone
     return lightning.Trainer(
         accelerator=accelerator, strategy=strategy, devices=len(devices), default_root_dir=folder, **quiet, **options
     )
@@ -89,6 +90,59 @@ def test_fit_validate_predict_and_resume(visible, tmp_path):
     assert model.device.type == "cpu" and vars(model).keys() == vars(plain).keys()
     assert_needs_no_fxdp(tmp_path / "ours")
     assert_same(weights(Classifier.load_from_checkpoint(checkpoint, map_location="cpu")), weights(model), 0)
+
+
+class Deep(lightning.LightningModule):
+    """It has a metric, uses ``self.device``, and has an optimizer whose state exists before the first step."""
+
+    def __init__(self, devices=()):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second, self.losses = nn.Linear(4, 16), nn.Linear(16, 4), []
+        self.mean = pytest.importorskip("torchmetrics").MeanMetric()
+        self.is_by_hand = bool(devices)
+        for layer, device in zip((self.first, self.second), devices, strict=False):
+            layer.to(device)
+
+    def forward(self, x):
+        hidden = self.first(x).tanh()
+        return (
+            self.second(hidden.to(self.second.weight.device)).to(x.device) if self.is_by_hand else self.second(hidden)
+        )
+
+    def training_step(self, batch):
+        loss = nn.functional.cross_entropy(self(batch[0]) + torch.arange(4, device=self.device), batch[1])
+        self.log("mean", self.mean(loss.detach()))
+        self.losses.append(loss.item())
+        self.seen = {weight.device for weight in self.parameters()}
+        assert all(state["sum"].device == weight.device for weight, state in self.optimizers().state.items())
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adagrad(self.parameters(), 0.1, initial_accumulator_value=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_by_hand", [False, True], ids=["placed", "by hand"])
+def test_a_pipeline_trains_and_resumes(visible, tmp_path, is_by_hand):
+    def trainer(devices, epochs):
+        strategy = FxdpStrategy(pipeline="auto" if is_by_hand else True, microbatches=3)
+        return trainer_on(devices, tmp_path / str(len(devices)), strategy, max_epochs=epochs, gradient_clip_val=0.3)
+
+    trainer(visible[:1], 2).fit(plain := Deep(), loader())
+    first, second = trainer(visible, 1), trainer(visible, 2)
+    model, resumed = (Deep(visible if is_by_hand else ()) for _ in range(2))
+    with overlapping(visible, lambda: first.strategy.report):
+        first.fit(model, loader())
+    with overlapping(visible, lambda: second.strategy.report):
+        second.fit(resumed, loader(), ckpt_path=first.checkpoint_callback.best_model_path)
+    assert model.losses + resumed.losses == pytest.approx(plain.losses, rel=1e-4)
+    assert model.seen == resumed.seen == set(visible)
+    assert_same_updates(weights(resumed), weights(plain), weights(Deep()))
+    assert {weight.device for weight in resumed.parameters()} == (set(visible) if is_by_hand else {torch.device("cpu")})
+    assert_needs_no_fxdp(tmp_path / "2")
+    loaded = Deep.load_from_checkpoint(second.checkpoint_callback.best_model_path, map_location="cpu")
+    assert_same(weights(loaded), weights(resumed), 0)
 
 
 @pytest.mark.gpu

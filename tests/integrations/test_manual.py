@@ -39,13 +39,14 @@ def what_a_reader_has(block, devices, folder):
     names |= {"torch": torch, "nn": nn, "fxdp": fxdp, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
     if "language_model" in block:
         kind = pytest.importorskip("transformers").TrainingArguments
-        names |= {"language_model": support.llama(), "tokenized": support.token_rows(4)}
+        names["language_model"] = support.llama(num_hidden_layers=2 if "pipeline" in block else 1)
+        names["tokenized"] = support.token_rows(4)
         names["training_args"] = support.arguments(kind, folder, 2)
     if "sft_config" in block:
         names["sft_config"] = support.arguments(pytest.importorskip("trl").SFTConfig, folder, 2)
         names["texts"] = pytest.importorskip("datasets").Dataset.from_dict({"text": support.sentences(4)})
         names["tokenizer"] = support.tokenizer()
-    if "pipeline" in block:
+    if "pipeline.unet" in block:
         diffusers = pytest.importorskip("diffusers")
         names["pipeline"] = diffusers.DDPMPipeline(support.unet(), diffusers.DDPMScheduler(10))
     if "sentences" in block:

@@ -184,15 +184,15 @@ def test_the_plain_trainer_does_not_put_stock_around_a_parallel_model(visible, t
 
 def test_bad_input_leaves_the_model_alone(visible, tmp_path):
     model, args = bert(), arguments(TrainingArguments, tmp_path, 3)
-    split = bert()
-    split.hf_device_map = {"bert": 0, "classifier": 1}
+    offloaded = bert()
+    offloaded.hf_device_map = {"bert": 0, "classifier": "disk"}
     for make, message in [
         (lambda: fxdp.parallel_trainer(model), "not a BertForTokenClassification"),
         (lambda: fxdp.parallel_trainer(Trainer, capture="eager"), "neither capture nor criterion"),
         (lambda: fxdp.parallel_trainer(Trainer, visible[::-1])(model, args), "must be the first of devices"),
         (lambda: fxdp.parallel_trainer(Trainer, visible, shares=[1])(model, args), "shares is"),
         (lambda: fxdp.parallel_trainer(Trainer)(nn.DataParallel(model), args), "Pass its .module"),
-        (lambda: fxdp.parallel_trainer(Trainer)(split, args), "without device_map"),
+        (lambda: fxdp.parallel_trainer(Trainer)(offloaded, args), "on the CPU or on disk"),
     ]:
         with pytest.raises(fxdp.FxdpError, match=message):
             make()
