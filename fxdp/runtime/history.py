@@ -22,8 +22,12 @@ def is_differentiable(value: Any) -> bool:
 
 def nodes_behind(roots: Iterable[Tensor], stop: Iterable[Tensor] = ()) -> Iterator[Any]:
     """The nodes that backward from ``roots`` reaches, short of those that made the tensors in ``stop``."""
-    pending: list[Any] = [root.grad_fn for root in roots]
-    seen: set[Any] = {None, *(tensor.grad_fn for tensor in stop)}
+    return nodes_from([root.grad_fn for root in roots], [tensor.grad_fn for tensor in stop])
+
+
+def nodes_from(first: Iterable[Any], stop: Iterable[Any] = ()) -> Iterator[Any]:
+    """These autograd nodes, and all that lie behind them short of those in ``stop``."""
+    pending, seen = list(first), {None, *stop}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)

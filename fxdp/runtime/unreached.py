@@ -11,17 +11,19 @@ from typing import Any
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.runtime.history import nodes_from
 
 
 def skip_hooks_of_leaves(node: Any, grads: Iterable[Tensor | None]) -> None:
-    """Call `skip_hooks` for each leaf that gets no gradient from ``node``. ``grads`` has one for each of its inputs."""
+    """Call `skip_hooks` for the leaves behind each input that gets no gradient from ``node``.
+
+    ``grads`` has an entry for each tensor that the node was given.
+    """
     missing = [position for position, grad in enumerate(grads) if grad is None]
     edges = node.next_functions if missing else ()
-    for position in missing:
-        behind = edges[position][0]
-        if behind is not None and behind.name() == "AliasBackward0":
-            behind = behind.next_functions[0][0]
-        skip_hooks(getattr(behind, "variable", None))
+    behind = {edges[position][0] for position in missing} - {None}
+    for own in nodes_from(behind):
+        skip_hooks(getattr(own, "variable", None))
 
 
 def skip_hooks(tensor: Tensor | None) -> None:

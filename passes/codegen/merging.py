@@ -4,8 +4,9 @@ Backward from any output of such a node reaches all of its inputs. If one device
 that the user can see, autograd would call its hooks with ``None`` and free the saved tensors behind it.
 """
 
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from torch import fx
 
@@ -26,6 +27,10 @@ def mergeable(program: Program, groups: Sequence[Group]) -> list[bool]:
     return [any(group is own for own in merged) for group in groups]
 
 
+def _numbered(nodes: Iterable[fx.Node]) -> dict[fx.Node, int]:
+    return {node: 1 << number for number, node in enumerate(nodes)}
+
+
 class _Reach:
     """Which of the tensors that the user can see a backward from each result reaches, as the bits of an integer."""
 
@@ -33,11 +38,17 @@ class _Reach:
         self._traces = traces = program.analysis.traces
         self._nodes = [node for node in program.graph.nodes if traces[node].written or self._has_gradient(node)]
         self._results = list(filter(self._has_gradient, program.graph.output_node().all_input_nodes))
-        # A merged node itself skips the hooks of the weights that it is given, but not of those behind other nodes.
         weights = program.held_in_place.intersection(self._nodes)
-        given = [node for node in self._nodes if node.op == "placeholder" and node not in weights]
-        readers = [user for weight in weights for user in weight.users if program.analysis.where(user) is Where.ONCE]
-        self._bits = {node: 1 << number for number, node in enumerate({*given, *readers, *self._results})}
+        watched = {*self._results, *(node for node in self._nodes if node.op == "placeholder" and node not in weights)}
+        # A merged node itself skips the hooks of weights. But it would free what their readers on the first device have
+        # saved, which matters if final results that share no product can each have a backward.
+        self._bits = _numbered(node for node in self._nodes if traces[node].multiply_adds)
+        products = [
+            own for node, own in zip(self._results, self._from_results([]), strict=True) if len(node.users) == 1
+        ]
+        if not all(first & second for first, second in itertools.combinations(products, 2)):
+            watched |= {user for own in weights for user in own.users if program.analysis.where(user) is Where.ONCE}
+        self._bits = _numbered(watched)
         self._exact = self._from_results([])
 
     def _has_gradient(self, node: fx.Node) -> bool:

@@ -207,3 +207,17 @@ def test_a_language_model_that_returns_its_cache_is_one_replay_each_way(graph_de
         lambda device: hf.LlamaForCausalLM(config).to(device), graph_devices, inputs, call=call, rows=(6,) * 4
     )
     assert fxdp.report(net).graph_replays == 3 * 2
+
+
+def test_an_encoder_and_decoder_with_position_biases_is_replayed(graph_devices):
+    import transformers as hf
+
+    def build(device):
+        sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 16}
+        return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0)).to(device)
+
+    def inputs(rows):
+        return {"input_ids": torch.randint(16, (rows, 5)), "labels": torch.randint(16, (rows, 3))}
+
+    options = {"call": lambda net, model, **batch: net(**batch).loss, "rows": (4,) * 3, "tolerance": 1e-3}
+    assert fxdp.report(assert_trains_like_one_device(build, graph_devices, inputs, **options)).graph_replays == 4

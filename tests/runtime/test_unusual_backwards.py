@@ -99,3 +99,28 @@ def test_a_copy_that_one_device_makes_of_a_strided_input_hides_later_edits(reque
 
     build = model_of(lambda self, x: self.a(copy(x).flatten(1)).tanh())
     assert_trains_like_one_device(build, request.getfixturevalue(kind), call=call, rows=(7,) * 3)
+
+
+def test_the_hook_of_a_weight_that_only_the_first_device_reads_is_not_called_off_the_path(graph_devices):
+    def forward(self, x):
+        hidden = self.a(x).tanh()
+        return hidden.sin(), hidden[:, :3] * self.b(self.a.bias.detach())
+
+    def call(net, model, x):
+        with model.b.weight.register_hook(lambda grad: grad + 1):
+            net(x)[0].sum().backward()
+
+    net = assert_trains_like_one_device(model_of(forward), graph_devices, call=call, rows=(7,) * 4)
+    assert fxdp.report(net).graph_replays > 0
+
+
+def test_two_towers_with_their_own_work_on_weights_may_each_have_a_backward(graph_devices):
+    def forward(self, x):
+        return self.a(x).tanh() * self.a(self.a.bias), self.b(x).tanh() * self.b(self.b.weight[0])
+
+    def call(net, model, x):
+        first, second = net(x)
+        first.square().sum().backward()
+        return second
+
+    assert_trains_like_one_device(model_of(forward), graph_devices, call=call, rows=(7,) * 4)

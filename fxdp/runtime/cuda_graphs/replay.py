@@ -276,7 +276,7 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, replay: Replay, *sources: Any) -> tuple[Tensor, ...]:
-        ctx.replay, ctx.weights = replay, len(replay.launch.weights)
+        ctx.replay, ctx.are_tensors = replay, [isinstance(source, Tensor) for source in sources]
         ctx.set_materialize_grads(False)
         outputs = [output.detach() for output in replay.outputs()]
         ctx.mark_non_differentiable(
@@ -291,5 +291,5 @@ class _Replayed(torch.autograd.Function):
         with replay.streams.fenced():
             found = replay.backward(grads)
         ctx.replay = replay if replay.is_pending else None  # or a loss that the script keeps would keep the pool
-        skip_hooks_of_leaves(ctx, found[: ctx.weights])
+        skip_hooks_of_leaves(ctx, (grad for grad, is_tensor in zip(found, ctx.are_tensors, strict=True) if is_tensor))
         return None, *found
