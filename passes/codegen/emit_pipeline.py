@@ -87,7 +87,7 @@ class _PipelineEmitter(Emitter):
         name = f"{'transfer' if plan.is_transfer else 'part'}_{self._numbers[plan]}"
         (first, _), (others, _) = self._program.bodies[self._numbers[plan]]
         draws = any(self._analysis.traces[node].draws for node in plan.nodes)
-        self._root.add_module(name, Part(name, plan.device, first, others, draws))
+        self._root.add_module(name, Part(name, plan.device, first, others, draws, plan.is_transfer))
         weights = self._call(fetch, self._state, self._in_state(plan.weights), cast_types(self._program, plan))
         return name, weights, [self._call(operator.getitem, self._state, at) for at in self._in_state(plan.owned)]
 

@@ -89,23 +89,31 @@ class _Cutter:
     def __init__(self, program: Program, stage: int) -> None:
         self._traces, self._written, self._stage = program.analysis.traces, program.analysis.written, stage
         self._tick = 0
-        self._parts: dict[tuple[int, bool], list[fx.Node]] = defaultdict(list)  # by tick, and whether it is the work
-        self._places: dict[fx.Node, tuple[int, bool]] = {}
+        self._places: dict[fx.Node, tuple[int, bool]] = {}  # the tick, and whether it is in the work or before it
         self._devices: dict[int, torch.device] = {}
         self._after_work: set[fx.Node] = set()  # the nodes of this tick that must wait for its multiply-adds
 
     def cut(self, stage: StagePlan) -> list[PartPlan]:
         for node in stage.nodes:
-            self._places[node] = self._place(node, self._traces[node])
-            self._parts[self._places[node]].append(node)
+            self._place(node, self._traces[node])
+        parts: dict[tuple[int, bool], list[fx.Node]] = defaultdict(list)
+        for node in stage.nodes:
+            if is_projection(node, self._traces):
+                self._places[node] = self._places[node.all_input_nodes[0]]
+            parts[self._places[node]].append(node)
+            if not self._places[node][1]:
+                Meta(node).block = None  # or a checkpoint would repeat a transfer in the middle of the part's backward
+                node.kwargs = {"is_amid_work": False} if node.target is transfer else node.kwargs
         return [
             PartPlan(nodes, stage=self._stage, tick=tick, device=self._devices.get(tick), is_transfer=not is_work)
-            for (tick, is_work), nodes in sorted(self._parts.items())
+            for (tick, is_work), nodes in sorted(parts.items())
         ]
 
-    def _place(self, node: fx.Node, trace: Trace) -> tuple[int, bool]:
+    def _place(self, node: fx.Node, trace: Trace) -> None:
         if is_projection(node, self._traces):
-            return self._places[node.all_input_nodes[0]]
+            self._places[node] = self._places[maker := node.all_input_nodes[0]]
+            self._after_work.update([node] * (maker in self._after_work))
+            return
         is_work = bool(trace.multiply_adds and trace.results)
         is_elsewhere = any(value.device != self._devices.get(self._tick, value.device) for value in trace.results)
         follows_work = not self._after_work.isdisjoint(node.all_input_nodes)
@@ -115,12 +123,20 @@ class _Cutter:
             self._devices[self._tick] = trace.results[0].device
         if is_work or follows_work:
             self._after_work.add(node)
-        # Cheap work on another device, such as shifting the labels, leads up to a transfer.
-        if is_work or not ((trace.is_transfer or is_elsewhere) and self._can_go_first(node, trace)):
-            return self._tick, True
-        Meta(node).block = None  # or a checkpoint would repeat the transfer in the middle of the part's backward
-        return self._tick, False
+        self._places[node] = self._tick, True
+        # A transfer goes first, and with it the cheap work that leads up to it, such as shifting the labels.
+        if trace.is_transfer and all(map(self._can_move, leading := self._within_this_work(node))):
+            self._places.update(dict.fromkeys(leading, (self._tick, False)))
 
-    def _can_go_first(self, node: fx.Node, trace: Trace) -> bool:
-        is_ready = all(self._places.get(source) != (self._tick, True) for source in node.all_input_nodes)
-        return is_ready and self._written.isdisjoint({*trace.read, *(value.storage for value in trace.results)})
+    def _within_this_work(self, last: fx.Node) -> set[fx.Node]:
+        """``last``, and the nodes of this tick's work that it depends on."""
+        found, pending = set[fx.Node](), [last]
+        while pending:
+            if (node := pending.pop()) not in found and self._places.get(node) == (self._tick, True):
+                found.add(node)
+                pending += node.all_input_nodes
+        return found
+
+    def _can_move(self, node: fx.Node) -> bool:
+        trace = self._traces[node]
+        return not trace.draws and self._written.isdisjoint({*trace.read, *(value.storage for value in trace.results)})

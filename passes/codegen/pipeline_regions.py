@@ -34,13 +34,12 @@ def _obstacle(program: Program, part: PartPlan) -> Obstacle | None:
     for feed in part.feeds:
         if isinstance(program.examples.get(feed.node), nn.Parameter):  # a replay would copy it
             return location(part.nodes[0]), "a weight that is not a plain tensor"
-    draws = any(traces[node].draws for node in part.nodes)
     for node in part.nodes:
         devices = _devices([*traces[node].inputs.values(), *traces[node].results])
         if len(devices) > 1 and (node.target is not transfer or Meta(node).block):
             return location(node), "a copy between devices within an operator or a checkpointed block"
-        if draws and (len(devices) > 1 or (traces[node].draws and devices != {part.device})):
-            return location(node), "random numbers beside a copy between devices"
+        if traces[node].draws and devices != {part.device}:
+            return location(node), "random numbers on another device than the work around them"
     return None
 
 

@@ -132,7 +132,10 @@ class SimulatedStream:
 class SimulatedJointStream(SimulatedStream):
     """One tape for all devices, which here share one generator."""
 
-    send = staticmethod(links.send)
+    send = send_between_phases = staticmethod(links.send)
+
+    def separate(self):
+        pass
 
     def __init__(self, streams):
         self.device, self.lead = streams[0].device, streams[0]

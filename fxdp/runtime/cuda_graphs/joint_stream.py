@@ -79,8 +79,7 @@ class JointStream:
     @contextmanager
     def drawing(self, device: torch.device) -> Iterator[None]:
         """Let the work inside draw random numbers on ``device``. That work must not call `send`."""
-        if self._capture:
-            self._capture.separate()
+        self.separate()
         # In a warm-up these draws leave the generator as it was, so that any other draw shows.
         with seeded(device, 0 if self._is_warming_up else None):
             yield
@@ -130,6 +129,22 @@ class JointStream:
             if not has_direct_link(value.device, device):
                 return _ThroughHost.apply(value, device, self).to(options.get("dtype") or value.dtype)
         return links.send(value, device, **options)
+
+    def separate(self) -> None:
+        """In a capture, go on in one CUDA graph for each device, until the next `send`."""
+        if self._capture:
+            self._capture.separate()
+
+    def send_between_phases(self, value: Tensor, device: torch.device, **options: Any) -> Tensor:
+        """`send`, whose backward also has a CUDA graph to itself, between those of each device."""
+        if not (self._capture and value.requires_grad and torch.is_grad_enabled()):
+            return self.send(value, device, **options)
+        # Autograd makes the alias's stream wait for the copy's before it calls a hook, while they are in one capture.
+        alias = torch.ops.aten.alias.default(value)
+        alias.grad_fn.register_prehook(lambda _: self.separate())
+        sent: Any = self.send(alias, device, **options)
+        sent.grad_fn.register_prehook(lambda _: self._capture and self._capture.span())
+        return sent
 
     def through_host(self, value: Tensor, device: torch.device) -> Tensor:
         assert self._capture is not None

@@ -21,10 +21,14 @@ from fxdp.runtime.shards import Shards, Split
 capturing_stream: ContextVar[Any] = ContextVar("capturing_stream", default=None)
 
 
-def transfer(value: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+def transfer(value: Tensor, device: torch.device, dtype: torch.dtype, is_amid_work: bool = True) -> Tensor:
     """``value.to(device, dtype)``, also between GPUs whose direct copies are broken, and within a CUDA graph."""
-    stream = capturing_stream.get()
-    return (stream.send if stream else send)(value, device, dtype=dtype)
+    if (stream := capturing_stream.get()) is None:
+        return send(value, device, dtype=dtype)
+    sent = stream.send_between_phases(value, device, dtype=dtype)
+    if is_amid_work:
+        stream.separate()
+    return sent
 
 
 def fetch(state: Sequence[Tensor], positions: Sequence[int], casts: Sequence[torch.dtype | None]) -> list[Tensor]:
@@ -40,16 +44,26 @@ class Part(ProgramPart):
         body: The code for the first shard. It takes the weights, the owned buffers, its rows and its inputs.
         later_body: The code for the other shards, which updates no buffer.
         draws: Whether it draws random numbers.
+        is_transfer: It brings over what the next part needs.
     """
 
     def __init__(
-        self, name: str, device: torch.device | None, body: fx.GraphModule, later_body: fx.GraphModule, draws: bool
+        self,
+        name: str,
+        device: torch.device | None,
+        body: fx.GraphModule,
+        later_body: fx.GraphModule,
+        draws: bool,
+        is_transfer: bool,
     ) -> None:
         super().__init__()
         self.name, self.device, self.body, self.later_body, self._draws = name, device, body, later_body, draws
+        self._is_transfer = is_transfer
 
     def forward(self, split: Split, shard: int, weights: Shards, owned: Shards, *inputs: Any) -> Shards:
         body, stream = self.later_body if shard else self.body, capturing_stream.get()
+        if stream and not self._is_transfer:
+            stream.separate()
         drawing = stream.drawing(self.device) if stream and self._draws else nullcontext()
         with profiled(self.name), as_replica(None, body), drawing:
             return body.forward(weights, *owned, split.sizes[shard], *inputs)

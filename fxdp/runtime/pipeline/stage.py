@@ -116,7 +116,8 @@ class PipelineStage(ProgramPart):
         reached = self._findings.reached or ()
         flags = [position in reached and own.requires_grad for position, shards in enumerate(results) for own in shards]
         step.recording.plan.backwards.setdefault(self.stage, Backward(flags))
-        return list(chain(*results))
+        # Backward begins with these aliases, so autograd hands the gradients to all devices within one capture.
+        return [_aliased(shard) if stream else shard for shard in chain(*results)]
 
 
 def _aliased(value: Any) -> Any:
