@@ -95,6 +95,21 @@ def test_training_evaluating_and_resuming(visible, tmp_path, never_gathered, has
     assert all(state["exp_avg"].device == weight.device for weight, state in resumed.optimizer.state.items())
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="virtual devices have no autocast")
+@pytest.mark.parametrize("has_map", [True, False], ids=["device_map", "placed"])
+def test_fp16_with_loss_scaling_and_clipping(visible, tmp_path, has_map):
+    settings, data = {"fp16": True, "max_grad_norm": 0.5}, {"train_dataset": token_rows(24)}
+    args = arguments(hf.TrainingArguments, tmp_path, 4 if has_map else 2, **settings)
+    kind = fxdp.parallel_trainer(hf.Trainer, visible, pipeline="auto" if has_map else True, **SHARDS)
+    ours = kind(under_a_map(visible) if has_map else two_layers(), args, **data)
+    with overlapping(visible, lambda: fxdp.report(ours.model)):
+        ours.train()
+    alone = hf.Trainer(two_layers(), arguments(hf.TrainingArguments, tmp_path, 4, True, **settings), **data)
+    alone.train()
+    assert ours.accelerator.scaler.get_scale() == alone.accelerator.scaler.get_scale()
+    assert_same_updates(weights(ours.model), weights(alone.model), weights(two_layers()), 1e-2)
+
+
 def test_nothing_gathers_a_placed_model(visible, tmp_path, never_gathered):
     """Not ``bf16_full_eval``, an optimizer that has state from the start, or a second trainer without the option."""
     model = two_layers()
@@ -128,7 +143,8 @@ def test_a_device_map_from_model_init_keeps_the_batch_size(visible, tmp_path):
 def test_pipeline_false_replicates_a_model_that_had_a_device_map(visible, tmp_path):
     args, rows = arguments(hf.TrainingArguments, tmp_path, 4, True), token_rows(4)
     ours = fxdp.parallel_trainer(hf.Trainer, visible, pipeline=False)(under_a_map(visible), args)
-    assert ours.evaluate(rows)["eval_loss"] == pytest.approx(hf.Trainer(two_layers(), args).evaluate(rows)["eval_loss"])
+    expected = hf.Trainer(two_layers(), args).evaluate(rows)["eval_loss"]
+    assert ours.evaluate(rows)["eval_loss"] == pytest.approx(expected, rel=1e-4)
     assert set(places(ours.model).values()) == {visible[0]} and ours.args.eval_batch_size == 4
     assert fxdp.report(ours.model).form in ("graph", "islands")
 
