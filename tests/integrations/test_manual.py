@@ -1,4 +1,4 @@
-"""The lines on the page about frameworks, and the example notebook, run and use the second device."""
+"""The lines on the page about frameworks, and the example notebooks, run and use the second device."""
 
 import json
 import warnings
@@ -73,16 +73,36 @@ def test_the_pages_lines_for_lightning(tmp_path, monkeypatch):
     assert (len(report.devices), report.spread) == (2, 1)
 
 
-def test_the_notebook(two, tmp_path):
-    """With a tiny model in place of the one that it downloads."""
-    pytest.importorskip("peft")
+def run_notebook(name, layers, replacements):
+    """With a tiny model in place of the one that it downloads. Returns its variables."""
     transformers = pytest.importorskip("transformers")
-    sizes = {"vocab_size": len(support.WORDS), "n_embd": 16, "n_layer": 1, "n_head": 2, "eos_token_id": 1}
+    sizes = {"vocab_size": len(support.WORDS), "n_embd": 16, "n_layer": layers, "n_head": 2, "eos_token_id": 1}
     transformers.GPT2LMHeadModel(transformers.GPT2Config(bos_token_id=1, **sizes)).save_pretrained("tiny")
     support.tokenizer().save_pretrained("tiny")
-    cells = json.loads((ROOT / "examples" / "finetune_with_trainer.ipynb").read_text())["cells"]
+    cells = json.loads((ROOT / "examples" / f"{name}.ipynb").read_text())["cells"]
     source = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    for old, new in {"distilbert/distilgpt2": "tiny", **replacements}.items():
+        assert old in source
+        source = source.replace(old, new)
+    exec(source, names := {})
+    return names
+
+
+def test_the_notebook_with_replicas(two, tmp_path):
+    pytest.importorskip("peft")
     with shared_by(two):
-        exec(source.replace("distilbert/distilgpt2", "tiny").replace("STEPS = 30", "STEPS = 2"), {})
+        run_notebook("finetune_with_trainer", 1, {"STEPS = 30": "STEPS = 2"})
     assert (tmp_path / "island-gpt2" / "adapter_model.safetensors").exists()
+    support.assert_needs_no_fxdp(tmp_path / "island-gpt2")
+
+
+def test_the_notebook_with_a_device_map(two, tmp_path):
+    """``"auto"`` knows no virtual devices, so the map is written out."""
+    device_map = dict.fromkeys(("transformer.wte", "transformer.wpe", "transformer.h.0", "lm_head"), "vdev:0")
+    device_map |= dict.fromkeys(("transformer.h.1", "transformer.ln_f"), "vdev:1")
+    changes = {'"auto"': repr(device_map), "16, 256, 30": "4, 32, 2", "fxdp.report(": "report = fxdp.report("}
+    with support.overlapping(two, lambda: names["report"]):
+        names = run_notebook("finetune_under_a_device_map", 2, changes)
+    assert names["trainer"].args.train_batch_size == 4
+    assert (tmp_path / "island-gpt2" / "model.safetensors").exists()
     support.assert_needs_no_fxdp(tmp_path / "island-gpt2")
