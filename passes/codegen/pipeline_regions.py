@@ -1,4 +1,4 @@
-"""Which stages of a pipeline one CUDA graph across the devices can hold."""
+"""Which stages of a pipeline can be replayed, each as one region."""
 
 import itertools
 from collections.abc import Sequence

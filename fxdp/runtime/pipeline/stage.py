@@ -1,4 +1,4 @@
-"""One stage of a pipeline: all its parts for all shards, run as code or replayed as one CUDA graph across the devices.
+"""One stage of a pipeline: all its parts for all shards, run as code or replayed as CUDA graphs.
 
 To the back end it is a region, all of whose weights are local.
 """

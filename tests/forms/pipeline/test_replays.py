@@ -44,7 +44,7 @@ def follows_with_replays(build, cards, *args, rows=(6, 6, 6, 5, 5, 6), **options
 
 
 @pytest.mark.parametrize("name", models.PLACED)
-def test_each_step_is_one_forward_and_one_backward_launch(cards, name):
+def test_each_step_is_one_forward_and_one_backward_replay(cards, name):
     model = follows_with_replays(models.PLACED[name], cards, rows=(6,) * 4)
     before = fxdp.report(model).graph_replays
     backward_from(model(x=torch.randn(6, WIDTH).to(cards[0])))
