@@ -17,7 +17,7 @@ _DEEPEST_LAUNCH = 8  # frames between a launch of Triton's and its reading of an
 
 
 def of_operator(operator: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> Work:
-    overload = (_torch.operator_overloads(operator) or ())[0]
+    overload, *_ = _torch.operator_overloads(operator) or []
     is_aten = overload.namespace == "aten"
     count = _aten_work(overload, args, kwargs, result) if is_aten else operator_work(overload, args, kwargs)
     return Work.unknown(_torch.schema(overload).name) if count is None else Work(int(count))
