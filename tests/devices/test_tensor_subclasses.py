@@ -9,6 +9,7 @@ from torch import nn
 
 import fxdp
 from tests.support.parity import assert_same, backward_from, gradients, layers, model_of
+from tests.support.quantized import skip_compilation
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:fxdp c")]
 
@@ -100,7 +101,8 @@ def test_subclasses_with_their_own_to(cards, wrap):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_bitsandbytes(cards, wrap, bits):
+def test_bitsandbytes(cards, wrap, bits, monkeypatch):
+    skip_compilation(monkeypatch)
     layers = pytest.importorskip("bitsandbytes.nn")
 
     def build(device):

@@ -7,23 +7,18 @@ from torch import nn
 import fxdp
 from fxdp import virtual
 from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, model_of
+from tests.support.quantized import NESTED_NF4, skip_compilation
 
 bnb = pytest.importorskip("bitsandbytes")
 peft = pytest.importorskip("peft")
 hf = pytest.importorskip("transformers")
 
-NESTED_NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 FP4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}
 
 
 @pytest.fixture(autouse=True)
 def no_compilation(monkeypatch):
-    """On devices that it does not know, bitsandbytes would compile its kernels for each shape, which takes minutes."""
-    from bitsandbytes.backends.default import ops
-
-    for name, function in vars(ops).items():
-        if name.startswith("_dequantize") and hasattr(function, "__wrapped__"):
-            monkeypatch.setattr(ops, name, function.__wrapped__)
+    skip_compilation(monkeypatch)
 
 
 @pytest.fixture(scope="module")
