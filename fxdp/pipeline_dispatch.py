@@ -6,7 +6,7 @@ spans devices is pipelined if it can be.
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import replace
 from typing import Any
 
@@ -43,6 +43,12 @@ _CHECKPOINTED = "it is called within a checkpoint or under saved-tensor hooks"
 
 def dispatcher_for(model: nn.Module, options: Options) -> Dispatcher:
     return (PipelineDispatcher if options.is_pipeline else Dispatcher)(model, options)
+
+
+def _entries_of(arguments: Any) -> list[tuple[Any, Any, Any]]:
+    """What the dicts and lists among ``arguments`` hold, since a model may write its results into them."""
+    containers = (value for value in arguments if isinstance(value, (MutableMapping, list)) and not is_cache(value))
+    return [(own, key, value) for own in containers for key, value in (tree.children(own) or {}).items()]
 
 
 class PipelineDispatcher(Dispatcher):
@@ -111,7 +117,7 @@ class PipelineDispatcher(Dispatcher):
         """The results of a model that fxdp has placed go to the first device, where the script expects them."""
         if self.options.layout != "placed" and not self.options.is_output_stated:
             return result
-        # A cache stays with its layers, and the caller's own objects stay as they are.
+        # A cache stays with its layers, and the caller's own objects are not replaced by copies.
         kept = tuple(map(id, (*arguments, *filter(is_cache, (tree.children(result) or {}).values()))))
         away: dict[int, Tensor] = {}
 
@@ -125,8 +131,13 @@ class PipelineDispatcher(Dispatcher):
 
         devices = self.options.devices
         tree.map_leaves(note, result, kept)
+        written = _entries_of(arguments) if self.options.layout == "placed" else []
+        for _, _, value in written:
+            note(value)
         record = CopyRecord(devices, cost_model(self._home), is_opened=False)
         copies = dict(zip(away, run_recording_copies(bring, (), record, Conditions.now(devices)), strict=True))
+        for container, key, value in (entry for entry in written if id(entry[2]) in copies):
+            container[key] = copies[id(value)]
         return tree.map_leaves(lambda leaf: copies.get(id(leaf), leaf), result, kept)
 
     # --- Submodules ---

@@ -68,7 +68,8 @@ def plan_placement(
     model: nn.Module, devices: Sequence[torch.device], shares: Sequence[float]
 ) -> list[tuple[_Layer, torch.device]]:
     """Cut the layers into one run for each device, with work in proportion to ``shares`` as far as memory allows."""
-    layers = _tie(_layers(model, _LARGEST_LAYER * _work(model) * max(shares) / sum(shares), is_root=True))
+    most_work = _LARGEST_LAYER * _work(model) * max(shares) / sum(shares)
+    layers = _tie(_layers(model, most_work, _uses(model), is_root=True))
     room = [room_on(device, model) for device in devices]
     for copies in TRAINING_COPIES:
         sizes = [bytes_needed(layer.tensors, copies) for layer in layers]
@@ -104,11 +105,19 @@ def _work(module: nn.Module, recurse: bool = True) -> float:
     return own + sum(map(_work, module.children() if recurse else ()))
 
 
-def _layers(module: nn.Module, most_work: float, is_root: bool = False) -> Iterator[_Layer]:
-    is_cut = is_root or isinstance(module, _CONTAINERS) or _work(module) > most_work
+def _uses(module: nn.Module) -> Counter[int]:
+    """Under how many names ``module`` holds each tensor, by its id."""
+    named = chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False))
+    return Counter(id(tensor) for _, tensor in named)
+
+
+def _layers(module: nn.Module, most_work: float, uses: Counter[int], is_root: bool = False) -> Iterator[_Layer]:
+    # An encoder and a decoder that share an embedding would otherwise have to lie on one device.
+    is_tied = any(count < uses[tensor] for tensor, count in _uses(module).items())
+    is_cut = is_root or is_tied or isinstance(module, _CONTAINERS) or _work(module) > most_work
     yield _Layer([(module, not is_cut)], _work(module, not is_cut))
     for child in module.children() if is_cut else ():
-        yield from _layers(child, most_work)
+        yield from _layers(child, most_work, uses)
 
 
 def _tie(layers: Iterator[_Layer]) -> list[_Layer]:

@@ -47,6 +47,32 @@ def test_layers_with_a_tied_weight_stay_together(devices):
     assert model[6].bias.device == devices[0] and set(places(model)) == {0, 1, 2}
 
 
+def test_an_encoder_and_a_decoder_that_share_an_embedding_are_divided(devices):
+    table = nn.Embedding(4, 4)
+    model = nn.ModuleDict({name: nn.Module() for name in ("encoder", "decoder")})
+    for half in model.values():
+        half.table, half.layers = table, stack(2)
+    fxdp.parallelize(model, devices[:2], pipeline=True)
+    assert [places(half.layers) for half in model.values()] == [[0, 0], [1, 1]]
+
+
+def test_a_result_that_the_model_writes_into_its_argument_reaches_the_first_device(devices):
+    class Encoder(nn.Sequential):
+        def forward(self, features):
+            features["embedding"] = super().forward(features["x"])
+            return features
+
+    model = Encoder(*stack(3))
+    features = {"x": torch.randn(6, model[0].in_features)}
+    expected = model(dict(features))["embedding"]
+    fxdp.parallelize_(model, devices, pipeline=True)
+    features["x"] = features["x"].to(devices[0])
+    assert model(features) is features and features["embedding"].device == devices[0]
+    torch.testing.assert_close(features["embedding"].cpu(), expected)
+    features["embedding"].sum().backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+
+
 def test_a_model_is_placed_unasked_only_if_its_weights_do_not_fit_the_first_device(devices, limit_memory):
     limit_memory(6, 6, 6)
     assert places(fxdp.parallelize(stack(6), devices).module) == [0] * 6
