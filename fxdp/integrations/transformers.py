@@ -55,8 +55,9 @@ def parallel_trainer(trainer: _Trainer, devices: Sequence[DeviceLike] | None = N
     if options.get("capture", "auto") != "auto" or options.get("criterion") is not None:
         raise FxdpError("parallel_trainer takes neither capture nor criterion, which would change the trainer's loss.")
     settings = {"fxdp_devices": devices, "fxdp_options": options, "__module__": trainer.__module__}
-    # A notebook may run the line twice.
-    bases = (trainer,) if issubclass(trainer, _Parallel) else (_Parallel, trainer)
+    is_for_sentences = any(base.__module__.startswith("sentence_transformers.") for base in trainer.__mro__)
+    mixin = _ParallelForSentences if is_for_sentences else _Parallel
+    bases = (trainer,) if issubclass(trainer, _Parallel) else (mixin, trainer)  # a notebook may run the line twice
     return type(trainer)(trainer.__name__, bases, settings)
 
 
@@ -124,8 +125,8 @@ class _Parallel:
         self._describe_one_gpu(self.args, 1 if self._was_given_arguments else len(self._devices))
         self._keep_batch_sizes_if_split(self.model)
         super().create_accelerator_and_postprocess()  # type: ignore[misc]
-        self.accelerator.prepare_model = self._prepare_model
-        self.accelerator.prepare_optimizer = self._prepare_optimizer
+        self.accelerator.prepare_model = self._prepare_without_gathering
+        self.accelerator.prepare_optimizer = self._prepare_state_without_gathering
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         model = super().call_model_init(*args, **kwargs)  # type: ignore[misc]
@@ -143,7 +144,9 @@ class _Parallel:
         if not self._make_pipeline(model, self.fxdp_options):
             super()._move_model_to_device(model, device)  # type: ignore[misc]
 
-    def _prepare_model(self, model: nn.Module, device_placement: bool | None = None, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_without_gathering(
+        self, model: nn.Module, device_placement: bool | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
         """A further model that the trainer leaves to accelerate, such as a reference model, follows a pipelined one."""
         options = self.fxdp_options
         if self._has_pipeline and not _is_split(model) and not _holds(model, self.model):
@@ -152,7 +155,7 @@ class _Parallel:
             device_placement = False
         return type(self.accelerator).prepare_model(self.accelerator, model, device_placement, *args, **kwargs)
 
-    def _prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+    def _prepare_state_without_gathering(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         if self._has_pipeline:
             move_state_to_weights(optimizer)
             device_placement = False
@@ -240,6 +243,18 @@ class _Parallel:
         if is_pipelined(model):
             return not _holds(model, other) and self._is_to_be_pipelined(other, self.fxdp_options)
         return True
+
+
+class _ParallelForSentences(_Parallel):
+    """What it adds to a trainer of sentence-transformers."""
+
+    def prepare_loss(self, loss: Any, model: nn.Module) -> nn.Module:
+        """The trainer would move the loss to one device, and the loss holds the model."""
+        if not self._has_pipeline:
+            return super().prepare_loss(loss, model)  # type: ignore[misc]
+        self._make_pipeline(model, self.fxdp_options)
+        move_off_the_cpu(loss := loss if isinstance(loss, nn.Module) else loss(model), self._devices[0])
+        return loss
 
 
 def _holds(outer: nn.Module, inner: nn.Module) -> bool:

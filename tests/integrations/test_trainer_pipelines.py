@@ -14,6 +14,7 @@ from tests.integrations.support import (
     map_of_two_layers,
     overlapping,
     places,
+    sentence_encoder,
     sentences,
     token_rows,
     tokenizer,
@@ -44,7 +45,7 @@ def never_gathered(monkeypatch, visible):
 
     def checked(module, *args, **kwargs):
         convert(module, *args, **kwargs)
-        if isinstance(module, hf.LlamaModel) and not getattr(module, "is_plain", False):
+        if isinstance(module, (hf.LlamaModel, hf.BertModel)) and not getattr(module, "is_plain", False):
             assert set(places(module).values()) != {visible[0]}
         return module
 
@@ -147,6 +148,14 @@ def test_pipeline_false_replicates_a_model_that_had_a_device_map(visible, tmp_pa
     assert ours.evaluate(rows)["eval_loss"] == pytest.approx(expected, rel=1e-4)
     assert set(places(ours.model).values()) == {visible[0]} and ours.args.eval_batch_size == 4
     assert fxdp.report(ours.model).form in ("graph", "islands")
+
+
+def test_the_loss_of_a_sentence_encoder_does_not_gather_it(visible, tmp_path, never_gathered):
+    library, model = pytest.importorskip("sentence_transformers"), sentence_encoder(tmp_path, "cpu")
+    args = arguments(library.SentenceTransformerTrainingArguments, tmp_path, 2)
+    kind = fxdp.parallel_trainer(library.SentenceTransformerTrainer, visible, pipeline=True)
+    trainer = kind(model, args, loss=lambda model: torch.nn.Sequential(model, torch.nn.Linear(16, 2)))
+    assert set(places(model).values()) == set(visible) and trainer.loss[1].weight.device == visible[0]
 
 
 # --- TRL ---
