@@ -15,6 +15,7 @@ from fxdp.compat.parallel import DataParallel
 from fxdp.devices.naming import DeviceLike, resolve_device, resolve_devices
 from fxdp.errors import FxdpError
 from fxdp.forms.pipeline.choice import as_pipeline, bring_together, redirect_device_map, refuse_offloading
+from fxdp.forms.pipeline.places import lies_as_placed
 from fxdp.function import ParallelFunction
 from fxdp.model.function import Function
 from fxdp.model.references import References
@@ -157,7 +158,7 @@ def parallelize(
         )
     if resolved[0].type != "cpu" and _thinks_it_is_on_the_cpu(model):
         options = dataclasses.replace(options, moved_from_cpu=True)
-    options = as_pipeline([] if is_function else [model], options, _was_placed(model)) or options
+    options = as_pipeline([] if is_function else [model], options, lies_as_placed(model)) or options
     for module in (None if options.is_pipeline else model, criterion):
         if isinstance(module, nn.Module):
             module.to(options.devices[0])
@@ -252,12 +253,6 @@ def require_module(model: Any, function: str) -> None:
         raise FxdpError(
             f"{function} was given a model on the meta device, which has no values. Load its weights first."
         )
-
-
-def _was_placed(model: nn.Module) -> bool:
-    """Whether `parallelize_` has placed the layers of ``model``, or those of a model within it."""
-    nets = map(in_place.net_of, model.modules())
-    return any(net is not None and net._dispatcher.options.layout == "placed" for net in nets)
 
 
 def _thinks_it_is_on_the_cpu(model: nn.Module) -> bool:

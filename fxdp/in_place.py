@@ -98,9 +98,11 @@ class InPlace(_torch.Attachment):
         return handler
 
     def _spreads(self, module: nn.Module, arguments: tuple) -> bool:
-        if is_exporting() or _torch.is_transforming() or any(isinstance(argument, fx.Proxy) for argument in arguments):
-            return False
         options = self.net._dispatcher.options
+        if is_exporting() or any(isinstance(argument, fx.Proxy) for argument in arguments):
+            return False
+        if _torch.is_transforming() and not options.moves_operands:  # a placed model cannot run without fxdp
+            return False
         home = options.devices[0]
         if (device := other_device(module, home)) is None or (options.is_pipeline and device in options.devices):
             self._is_away = False

@@ -5,6 +5,7 @@ import dataclasses
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any, NoReturn, Self
 
@@ -15,6 +16,7 @@ from fxdp import _torch, tree
 from fxdp.devices.naming import CPU, accelerators, as_current
 from fxdp.dispatch import Dispatcher
 from fxdp.errors import FxdpError
+from fxdp.forms.pipeline.places import KeepPlaces, remember_places, restore_places
 from fxdp.model.exporting import cannot_export, is_called_from, is_exporting, is_listed_by_symbolic_trace
 from fxdp.model.location import other_device
 from fxdp.model.method import follow
@@ -55,6 +57,8 @@ class ParallelModule(fx.GraphModule):
     def __init__(self, model: nn.Module, options: Options) -> None:
         own = {name: value for name, value in vars(nn.Module()).items() if not _is_model_state(name)}
         vars(self).update(own, module=model, meta={}, _dispatcher=dispatcher_for(model, options))
+        if options.layout == "placed":
+            remember_places(model)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_exporting() or self._stays_on_the_cpu(args, kwargs):
@@ -200,7 +204,10 @@ class ParallelModule(fx.GraphModule):
         return self._convert(lambda module: module._apply(fn, recurse))
 
     def _convert(self, change: Callable[[nn.Module], Any]) -> Self:
-        """Convert the model and the criterion, unless that would take them to an accelerator but the first."""
+        """Convert the model and the criterion, unless that would take them to an accelerator but the first.
+
+        For a model that fxdp has placed, the first device stands for all of its devices.
+        """
         options, probe = self._dispatcher.options, nn.Module()
         home = options.devices[0]
         start = CPU if other_device(self.module, home) == CPU else home
@@ -215,9 +222,13 @@ class ParallelModule(fx.GraphModule):
                     f"This module keeps its weights on {home}, its first device, and cannot move to {moved}. "
                     "Move net.module to use the model alone, or parallelize it again with other devices."
                 )
-            for module in (self.module, options.criterion):
-                if isinstance(module, nn.Module):
-                    change(module)
+            keeps_places = options.layout == "placed" and moved == home
+            if keeps_places and start == CPU:
+                restore_places(self.module)
+            with KeepPlaces(options.devices) if keeps_places else nullcontext():
+                change(self.module)
+            if isinstance(options.criterion, nn.Module):
+                change(options.criterion)
         if moved == CPU != start:
             self._free_devices()
         return self

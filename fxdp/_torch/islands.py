@@ -188,6 +188,18 @@ def enclosing_functions() -> list[Any]:
     return found or [None] * (not torch.is_inference_mode_enabled())
 
 
+def function_arguments(ctx: Any) -> list[Any]:
+    """The other arguments of the ``forward`` in which this thread is, given its ``ctx`` from `enclosing_functions`."""
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        code = frame.f_code
+        if code.co_argcount and code.co_name == "forward" and frame.f_locals.get(code.co_varnames[0]) is ctx:
+            values, rest = frame.f_locals, inspect.getargs(code).varargs
+            return [*map(values.get, code.co_varnames[1 : code.co_argcount]), *values.get(rest or "", ())]
+        frame = frame.f_back
+    return []
+
+
 def intercept_backward(node: Any, around: Callable) -> None:
     """Have autograd call ``around(backward, *grads)`` for one call of a custom autograd function."""
     reference = weakref.ref(node)  # a cycle would keep the activations until a collection

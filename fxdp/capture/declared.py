@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fxdp import _torch, tree
 from fxdp._torch import TracedCall, Variable
 from fxdp.capture.backward_code import state_read_by
+from fxdp.capture.mixed_devices import brought_to
 from fxdp.declared import registry
 from fxdp.declared.arguments import Copies, Held, Operand, fill, parts_of, tensors_within
 from fxdp.declared.call import Behaviour, DeclaredCall, SizeOf
@@ -21,6 +22,7 @@ from fxdp.declared.interception import original_of
 from fxdp.declared.probe import PROBED_ROWS, Probe, Sample, describe
 from fxdp.declared.registry import Declaration
 from fxdp.devices.naming import Autocast
+from fxdp.devices.redirect import spans_accelerators
 from fxdp.errors import CaptureError, FxdpError
 from fxdp.model import objects
 from fxdp.model.references import References
@@ -99,6 +101,7 @@ class _Site:
             return None  # it is traced like any other code
         if checks_devices and len({own.device for own in self._examples if isinstance(own, Tensor) and own.dim()}) > 1:
             raise CaptureError("it gets tensors on different devices")
+        self._meet_at_weights()
         self._find_broadcasts()
         faked = self._faked_behaviour(template)
         if not faked and not self._has_batch():
@@ -136,6 +139,15 @@ class _Site:
             self._facts.append(repr(value))
             return value
         return self._hold(variable, name)
+
+    def _meet_at_weights(self) -> None:
+        """In a pipeline, an operand may still lie on the device of an earlier layer."""
+        tensors = [(own, axis) for own, axis in zip(self._examples, self._axes, strict=True) if isinstance(own, Tensor)]
+        if spans_accelerators([own for own, _ in tensors]):
+            weight, _ = max(tensors, key=lambda pair: (not pair[0].is_cpu, pair[1] is None, pair[0].dim()))
+            for number, operand in enumerate(self._operands):
+                if (moved := brought_to(self._call, operand, weight.device)) is not operand:
+                    self._operands[number], self._examples[number] = moved, _torch.example_of(moved)
 
     def _add(self, variable: Variable, example: Any, name: str, axis: int | None) -> Operand:
         if not isinstance(example, Tensor) or (axis is not None and example.dim() == 0):

@@ -6,10 +6,12 @@ that error is how fxdp learns that a model does not move its batch.
 
 import inspect
 
+import torch
 from torch import Tensor
 
 from fxdp import _torch
-from fxdp._torch import TracedCall
+from fxdp._torch import TracedCall, Variable
+from fxdp.devices.links import send
 
 # These may take tensors on several devices, as indices, lengths, or a pattern for a shape or a type.
 _MAY_MIX = frozenset(
@@ -30,3 +32,15 @@ def mixes_devices(call: TracedCall) -> bool:
     operands = [*call.args, *call.kwargs.values(), *[call.receiver] * is_method]
     tensors = (tensor for operand in operands for tensor in _torch.tensors_of(operand))
     return len({tensor.device for tensor in tensors if tensor.dim() and not tensor.is_meta}) > 1
+
+
+def brought_to(call: TracedCall, value: Variable, device: torch.device) -> Variable:
+    """A tensor, or a tuple of them, on ``device`` if it lies on another accelerator.
+
+    It is for the operands of a node that fxdp adds itself, which no `Redirect` gets to see.
+    """
+    if (items := _torch.items_of(value)) is not None:
+        return _torch.tuple_of([brought_to(call, item, device) for item in items])
+    own = _torch.example_of(value)
+    is_away = isinstance(own, Tensor) and own.device != device and not {own.device.type, device.type} & {"cpu", "meta"}
+    return call.add_node(send, value, call.constant(device)) if is_away else value

@@ -21,7 +21,7 @@ from fxdp.capture.caches import CachedCalls, NeedsCache, is_cached
 from fxdp.capture.copies import copy_ahead, is_of_a_copy
 from fxdp.capture.declared import trace_declared
 from fxdp.capture.device_hooks import trace_moving_hook
-from fxdp.capture.mixed_devices import mixes_devices
+from fxdp.capture.mixed_devices import brought_to, mixes_devices
 from fxdp.capture.prepared import Preparations
 from fxdp.capture.subclasses import HiddenSubclasses
 from fxdp.errors import CaptureError
@@ -243,7 +243,8 @@ class TraceObserver:
         x, states, weights = (list(_torch.tensors_of(arg)) for arg in call.args[:3])
         has_bias, depth, _, training, both, _ = map(_torch.constant_value, call.args[3:])
         dtypes = recurrent.result_dtypes(call.name, x[0], states, weights, has_bias, depth, training, both)
-        return call.add_node(recurrent.run_layer, call.constant(call.name), call.constant(dtypes), *call.args)
+        operands = [*(brought_to(call, arg, weights[0].device) for arg in call.args[:2]), *call.args[2:]]
+        return call.add_node(recurrent.run_layer, call.constant(call.name), call.constant(dtypes), *operands)
 
     def _checkpoint(self, call: TracedCall) -> Variable:
         """Trace a checkpoint, and refuse one that the graph would follow wrongly.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fxdp import _torch
+from fxdp.devices.links import send
 from fxdp.runtime.blame import as_replica, current_replica
 from fxdp.runtime.kept_draws import are_draws_kept, checkpoint_contexts
 
@@ -89,6 +91,7 @@ class _TracedFunction(torch.autograd.Function):
     def forward(ctx: Any, forward: nn.Module, backward: nn.Module, constant: tuple[int, ...], *args: Any) -> tuple:
         results, saved = forward.forward(*args)
         ctx.body, ctx.replica = backward, current_replica.get()
+        ctx.devices = devices_of(args)
         save_values(ctx, saved)
         ctx.mark_non_differentiable(*(results[index] for index in constant))
         return tuple(results)
@@ -96,7 +99,19 @@ class _TracedFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple:
         with as_replica(ctx.replica, ctx.body):
-            return None, None, None, *ctx.body.forward(*grads, *saved_values(ctx))
+            return None, None, None, *beside_inputs(ctx.body.forward(*grads, *saved_values(ctx)), ctx.devices)
+
+
+def devices_of(args: Sequence[Any]) -> list[torch.device | None]:
+    return [arg.device if isinstance(arg, Tensor) else None for arg in args]
+
+
+def beside_inputs(grads: Sequence[Any], devices: Sequence[torch.device | None]) -> tuple:
+    """A custom function's gradients on the ``devices`` of its inputs, which in a pipeline may be several."""
+    pairs = zip(grads, chain(devices, repeat(None)), strict=False)
+    return tuple(
+        send(grad, to) if to and isinstance(grad, Tensor) and grad.device != to else grad for grad, to in pairs
+    )
 
 
 def save_values(ctx: Any, values: Sequence[Any]) -> None:

@@ -22,6 +22,11 @@ _CHANGE_SHAPE = frozenset(["t_", "transpose_", "swapaxes_", "swapdims_", "squeez
 _CHANGE_NO_VALUE = frozenset(["requires_grad_", "detach_", "share_memory_"])
 
 
+def _has_memory(tensor: Tensor) -> bool:
+    """Within a ``torch.func`` transform, a tensor may look plain and have no storage."""
+    return is_plain(tensor) and not _torch.is_transforming()
+
+
 class _Pair(NamedTuple):
     original: Tensor
     copy: WeakTensor
@@ -40,7 +45,7 @@ class Aliases:
         self._numbers, self.writes = itertools.count(), 0
 
     def add(self, original: Tensor, copy: Tensor) -> None:
-        if is_plain(original) and is_plain(copy):
+        if _has_memory(original) and _has_memory(copy):
             pairs, number = self._pairs, next(self._numbers)
             storages = _torch.storage_id(original), _torch.storage_id(copy)
             pairs[number] = _Pair(original, WeakTensor(copy, lambda _: pairs.pop(number, None)), storages)
@@ -55,14 +60,14 @@ class Aliases:
         name = getattr(func, "__name__", "").partition(".")[0]
         is_writer = name in ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
         written = [*args, *kwargs.values()][:1] if is_writer and name not in _CHANGE_NO_VALUE else [kwargs.get("out")]
-        for tensor in filter(is_plain, operands_in(written)):
+        for tensor in filter(_has_memory, operands_in(written)):
             self.writes += 1
             if name in _CHANGE_SHAPE:
                 self._repeat(tensor, lambda other: func(other, *args[1:], **kwargs))
             else:
-                self.pass_on(tensor)
+                self._pass_on(tensor)
 
-    def pass_on(self, written: Tensor) -> None:
+    def _pass_on(self, written: Tensor) -> None:
         """Copy the new values of ``written`` into all that stands for the same memory."""
         is_followed = written.requires_grad and torch.is_grad_enabled()
         for source, target in self._links(_torch.storage_id(written), set()):

@@ -18,6 +18,7 @@ from fxdp.forms.pipeline.aliases import Aliases
 from fxdp.forms.pipeline.meeting import MeetAtWeights
 from fxdp.forms.pipeline.placement import tensors_of
 from fxdp.options import Options
+from fxdp.runtime.modes import beside_inputs, devices_of
 
 
 class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
@@ -35,7 +36,7 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         MeetAtWeights.__init__(self, options.devices, options.layout == "placed", options.moved_from_cpu)
         self._aliases = Aliases()
         self._options, self._moves_operands, self._islands = options, moves_operands, islands
-        self._functions = weakref.WeakSet[Any]()  # the reentrant checkpoints that will be resumed
+        self._functions = weakref.WeakSet[Any]()  # the custom functions, such as reentrant checkpoints, to be resumed
 
     def __enter__(self) -> Self:
         self._outer_hooks = len(_torch.saving_hooks())
@@ -51,7 +52,7 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
     def handler_of(self, module: nn.Module) -> Callable | None:
         if self._islands and (handler := self._islands(module)):
             return handler
-        if self._moves_operands and next(module.children(), None) is None:
+        if self._moves_operands and (isinstance(module, torch.jit.ScriptModule) or not [*module.children()]):
             weight = next(tensors_of(module), None)
             return None if weight is None else functools.partial(self._call_layer, module, weight)
         may_be_checkpointed = module.training and (_torch.saved_tensor_hooks() or not torch.is_grad_enabled())
@@ -74,9 +75,9 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         seen = self._aliases.writes
         result = _torch.call_without_dispatch(layer, *moved, **kwargs)
         with _torch.without_torch_function():
-            for _, copy in copies if self._aliases.writes == seen else ():
+            for given, copy in copies if self._aliases.writes == seen else ():
                 if _torch.versions([copy]) != [0]:  # a kernel has written to it
-                    self._aliases.pass_on(copy)
+                    given.copy_(copy)
         return result
 
     def _brought(self, value: Any, weight: Tensor) -> Any:
@@ -121,7 +122,7 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
 
         A checkpoint rewinds only the generators of its inputs' devices, so those of the other devices are noted here.
         """
-        if not (_torch.saved_tensor_hooks() or (nodes := _torch.enclosing_functions())):
+        if not ((nodes := _torch.enclosing_functions()) or _torch.saved_tensor_hooks()):
             return
         own = {value.device for value in inputs if isinstance(value, Tensor) and not isinstance(value, nn.Parameter)}
         generators = {generator_of(device) for device in self.devices if device not in own} - {torch.default_generator}
@@ -129,8 +130,10 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         resumed = functools.partial(_resumed, self._options, self._moves_operands, states)
         if _torch.saved_tensor_hooks():
             recomputation.resume_in_backward(resumed, self._outer_hooks, replaces=False)
-        elif nodes[0] is not None and nodes[0] not in self._functions:
+        if nodes and nodes[0] is not None and nodes[0] not in self._functions:
             self._functions.add(nodes[0])
+            devices = devices_of(_torch.function_arguments(nodes[0]))
+            _torch.intercept_backward(nodes[0], functools.partial(_run_backward, resumed, devices))
             recomputation.resume_in_functions(resumed)
 
 
@@ -139,6 +142,12 @@ def _only_moves(func: Callable, args: Any, kwargs: dict[str, Any], result: Any) 
     if not (func is Tensor.to or func is Tensor.type_as or func is Tensor.cuda) or kwargs.get("copy"):
         return False
     return result.dtype == args[0].dtype and spans_accelerators([args[0], result])
+
+
+def _run_backward(resumed: Callable, devices: Sequence[torch.device | None], backward: Callable, *grads: Any) -> tuple:
+    with resumed():
+        found = backward(*grads)
+    return beside_inputs(found if isinstance(found, tuple) else [found], devices)
 
 
 @contextmanager

@@ -3,8 +3,11 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+import fxdp
 from tests.forms.pipeline.support import WIDTH, assert_pipelines_like_one_device, chain_of, in_order
+from tests.support.parity import assert_same
 
 
 def writing_through_a_view(self, x):
@@ -46,6 +49,22 @@ def with_a_gradient_penalty(self, x):
     return torch.autograd.grad(result, x, torch.ones_like(x), create_graph=True)
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight.T, x.T @ grad
+
+
+def with_custom_functions(self, x):
+    return checkpoint(Product.apply, Product.apply(self.a(x), self.b.weight), self.c.weight, use_reentrant=False)
+
+
 def as_plain_python(forward):
     def uncapturable(self, x):
         print(end="")
@@ -64,9 +83,10 @@ def as_plain_python(forward):
         updating_a_moved_weight,
         following_another_layer,
         with_a_gradient_penalty,
+        with_custom_functions,
     ],
 )
-def test_no_write_is_lost_between_devices(devices, forward, form):
+def test_writes_and_gradients_reach_the_original(devices, forward, form):
     assert_pipelines_like_one_device(chain_of(form(forward)), devices, rows=(5, 5), longest=None)
 
 
@@ -91,3 +111,50 @@ def test_a_layer_may_change_or_return_the_input_that_was_brought_to_it(devices):
 
     build = chain_of(as_plain_python(forward), c=lambda: ReturnsItsInput(WIDTH, WIDTH))
     assert_pipelines_like_one_device(build, devices, rows=(5,), longest=None)
+
+
+class Declared(nn.Linear):
+    def forward(self, x):
+        return super().forward(x)
+
+
+def test_recurrent_and_declared_layers_are_brought_their_inputs(devices):
+    def forward(self, x):
+        return self.c(self.b(self.a(x)[:, None], x.new_zeros(1, len(x), WIDTH))[0])
+
+    fxdp.per_sample(Declared, in_dims={"x": 0})
+    build = chain_of(forward, b=lambda: nn.RNN(WIDTH, WIDTH, batch_first=True), c=lambda: Declared(WIDTH, WIDTH))
+    assert_pipelines_like_one_device(build, devices, rows=(12,), longest=0.9)  # declared code begins a new stage
+
+
+def test_a_model_that_was_built_on_the_cpu_and_stores_that_device(devices):
+    def forward(self, x):
+        return in_order(self, x.to(self.device)).to(self.device).sin()
+
+    model, x = chain_of(forward, device=lambda: torch.device("cpu"))(), torch.randn(6, WIDTH)
+    expected, net = model(x).to(devices[0]), fxdp.parallelize(model, devices, pipeline=True)
+    assert_same(net(x), expected)
+    assert fxdp.report(net).form == "pipeline"
+
+
+def test_a_transform_of_a_model_that_is_parallel_in_place(devices):
+    model, x = chain_of(in_order)(), torch.randn(2, WIDTH)
+    expected = torch.func.jacrev(model)(x).to(devices[0])
+    assert_same(torch.func.jacrev(fxdp.parallelize_(model, devices, pipeline=True))(x.to(devices[0])), expected)
+
+
+def test_moving_the_net_to_its_first_device_keeps_the_layers_in_their_places(devices):
+    model, x = chain_of(in_order)(), torch.randn(6, WIDTH)
+    expected, net = model(x), fxdp.parallelize(model, devices, pipeline=True)
+    assert_same(net.cpu()(x), expected)
+    for change in (lambda: net.to(devices[0]), lambda: net.to(devices[0], torch.float64)):
+        assert [layer.weight.device for layer in change().children()] == list(devices)
+    assert_same(net(x.double()), expected.to(devices[0], torch.float64))
+    assert fxdp.report(net).form == "pipeline"
+
+
+def test_a_placed_model_is_still_known_as_one_when_it_is_parallelized_again(devices):
+    model, x = chain_of(as_plain_python(in_order))(), torch.randn(6, WIDTH)
+    expected = model(x).to(devices[0])
+    fxdp.parallelize(model, devices, pipeline=True)
+    assert_same(fxdp.parallelize(model, devices)(x), expected)

@@ -1,0 +1,61 @@
+"""Remembering where fxdp has placed a model's layers, so that they keep their devices when the script moves the net."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fxdp.forms.pipeline.placement import accelerators_of, move, tensors_of
+
+_PLACES = weakref.WeakKeyDictionary[nn.Module, dict[str, torch.device]]()
+
+
+def _places_of(model: nn.Module) -> dict[str, torch.device]:
+    found = ((name, next(tensors_of(module, False), None)) for name, module in model.named_modules())
+    return {name: tensor.device for name, tensor in found if tensor is not None}
+
+
+def remember_places(model: nn.Module) -> None:
+    if len(accelerators_of(model)) > 1:
+        _PLACES[model] = _places_of(model)
+
+
+def lies_as_placed(model: nn.Module) -> bool:
+    """Whether fxdp has placed ``model`` or a model within it, and no layer of that has moved since."""
+    for own, places in _remembered(model):
+        kept = [places[name] == device for name, device in _places_of(own).items() if name in places]
+        if kept and all(kept):
+            return True
+    return False
+
+
+def restore_places(model: nn.Module) -> None:
+    """Put each layer back on its device, where the optimizer may still have its state."""
+    for own, places in _remembered(model):
+        for name, module in own.named_modules():
+            if name in places:
+                move(module, places[name], recurse=False)
+
+
+def _remembered(model: nn.Module) -> list[tuple[nn.Module, dict[str, torch.device]]]:
+    modules = set(map(id, model.modules()))
+    return [(own, places) for own, places in list(_PLACES.items()) if id(own) in modules]
+
+
+class KeepPlaces(TorchFunctionMode):
+    """Within ``with``, a tensor on one of ``devices`` can change its type and its memory format, but stays there."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        super().__init__()
+        self._devices = devices
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if not (func in (Tensor.to, Tensor.cuda, Tensor.xpu) and args[0].device in self._devices):
+            return func(*args, **kwargs)
+        memory_format = kwargs.pop("memory_format", torch.preserve_format)
+        dtype = func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs).dtype
+        return Tensor.to(args[0], dtype=dtype, memory_format=memory_format)
