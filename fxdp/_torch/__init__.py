@@ -17,6 +17,7 @@ from fxdp._torch.interpreter import *
 from fxdp._torch.islands import *
 from fxdp._torch.modules import *
 from fxdp._torch.names import *
+from fxdp._torch.observing import *
 from fxdp._torch.older_graphs import *
 from fxdp._torch.operators import *
 from fxdp._torch.subclass import *

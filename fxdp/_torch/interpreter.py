@@ -1,22 +1,17 @@
-"""Watching Dynamo's bytecode interpreter while it traces for fxdp, and answering for it."""
+"""What an observer can ask of Dynamo's bytecode interpreter at one instruction or call of a trace."""
 
-import functools
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from fxdp._torch.names import declare, declare_attributes
-from fxdp._torch.patches import ThreadPatch
 from fxdp._torch.subclass import wrap_as_plain
 from fxdp._torch.variables import (
     Variable,
-    constant_value,
-    example_of,
     existed_before,
     expression_of,
     has_value,
@@ -57,8 +52,6 @@ for _owner, _names in {
     declare_attributes(f"torch._dynamo.{_owner}", _names)
 declare_attributes("torch.fx.experimental.symbolic_shapes.ShapeEnv()", "var_to_sources")
 
-_BRANCHES = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
-
 
 class Frame(NamedTuple):
     """A line that is being traced."""
@@ -98,7 +91,7 @@ class TracePoint:
         return self.constant(getattr).call_function(self._tx, [owner, self.constant(name)], {})
 
     def constant(self, value: Any) -> Variable:
-        return _constant(self._tx, value)
+        return traced_constant(self._tx, value)
 
 
 class TracedCall(TracePoint):
@@ -265,7 +258,7 @@ def _finder(source: Any) -> tuple[str, Callable]:
     return expression, eval(f"lambda L, G: {expression}", dict(torch._dynamo.guards._get_closure_vars()))
 
 
-def _constant(tx: Any, value: Any) -> Variable:
+def traced_constant(tx: Any, value: Any) -> Variable:
     return torch._dynamo.variables.VariableTracker.build(tx, value)
 
 
@@ -307,99 +300,6 @@ class Wrapper:
         """The trace treats it as any other object, although it is a module."""
         self._builder.install_guards(torch._dynamo.guards.GuardBuilder.TYPE_MATCH)
         return torch._dynamo.variables.UserDefinedObjectVariable(self._value, source=self._builder.source)
-
-
-class Observer(Protocol):
-    def on_instruction(self, filename: str, line: int, opname: str, argument: Any, has_handler: bool) -> None: ...
-
-    def on_call(self, call: TracedCall) -> Variable:
-        """The call's result."""
-
-    def on_attribute(self, point: TracePoint, owner: Variable, name: str) -> Variable:
-        """The object whose attribute is to be read, which is usually ``owner``."""
-
-    def on_value(self, value: Any, wrap: Wrapper) -> Variable:
-        """The stand-in for an existing object that the trace is about to use."""
-
-    def on_branch(self, condition: fx.Node) -> bool | None:
-        """The truth of a tensor, if it is known."""
-
-
-_current = threading.local()
-
-
-@functools.cache
-def _patches() -> list[ThreadPatch]:
-    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-    from torch._dynamo.variables.builder import VariableBuilder
-
-    return [
-        ThreadPatch(VariableBuilder, "_wrap", _wrap),
-        ThreadPatch(InstructionTranslatorBase, "step", _step),
-        ThreadPatch(InstructionTranslatorBase, "call_function", _call_function),
-        ThreadPatch(torch._dynamo.utils, "warn_once", _warn_once),
-    ]
-
-
-def start_observing(observer: Observer) -> None:
-    """Show this thread's trace to ``observer``, until `stop_observing`. Other threads' traces go on as before."""
-    _current.observer = observer
-    for patch in _patches():
-        patch.start()
-
-
-def stop_observing() -> None:
-    for patch in _patches():
-        patch.stop()
-    _current.observer = None
-
-
-def _step(original: Callable, tx: Any) -> bool:
-    observer = _current.observer
-    if tx.instruction_pointer is not None:
-        instruction = tx.instructions[tx.instruction_pointer]
-        name = instruction.opname
-        line, has_handler = instruction.starts_line or tx.lineno, instruction.exn_tab_entry is not None
-        observer.on_instruction(tx.f_code.co_filename, line, name, instruction.argval, has_handler)
-        if (name, instruction.argval) == ("STORE_ATTR", "requires_grad") and _starts_a_leaf(*tx.stack[-2:]):
-            _call_requires_grad(tx)
-            return True
-        if name in ("LOAD_ATTR", "LOAD_METHOD"):
-            tx.stack[-1] = observer.on_attribute(TracePoint(tx), tx.stack[-1], instruction.argval)
-        if name.startswith(_BRANCHES) and not name.endswith("NONE"):
-            proxy = vars(tx.stack[-1]).get("proxy")
-            truth = observer.on_branch(proxy.node) if isinstance(proxy, fx.Proxy) else None
-            if truth is not None:
-                tx.stack[-1] = _constant(tx, truth)
-    return original(tx)
-
-
-def _starts_a_leaf(flag: Variable, tensor: Variable) -> bool:
-    example = example_of(tensor)
-    return isinstance(example, Tensor) and not example.requires_grad and constant_value(flag) is True
-
-
-def _call_requires_grad(tx: Any) -> None:
-    """Trace ``x.requires_grad = True`` as a call of the method, since Dynamo shows no call for an assignment."""
-    flag, tensor = tx.popn(2)
-    method = _constant(tx, getattr).call_function(tx, [tensor, _constant(tx, "requires_grad_")], {})
-    tx.call_function(method, [flag], {})
-    tx.pop()
-    tx.instruction_pointer += 1
-
-
-def _call_function(original: Callable, tx: Any, callee: Variable, args: list, kwargs: dict) -> None:
-    tx.push(_current.observer.on_call(TracedCall(tx, callee, args, kwargs, original)))
-
-
-def _wrap(original: Callable, builder: Any, value: Any) -> Variable:
-    return _current.observer.on_value(value, Wrapper(builder, value, original))
-
-
-def _warn_once(original: Callable, message: str, *args: Any, **kwargs: Any) -> None:
-    """Drop Dynamo's warning that it ignores a function's cache, since the observer takes care of that."""
-    if "lru_cache" not in message:
-        original(message, *args, **kwargs)
 
 
 def python_draw_index(placeholder: fx.Node) -> int | None:
