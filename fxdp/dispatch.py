@@ -1,7 +1,5 @@
 """Choosing the form of each call, before any of the user's code has run."""
 
-import functools
-import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -28,7 +26,7 @@ from fxdp.forms.islands.interception import OutsideScope
 from fxdp.forms.islands.lazy_functions import LazyFunctions
 from fxdp.forms.islands.one_device import OneDevice
 from fxdp.forms.islands.plain_calls import PlainCalls
-from fxdp.forms.islands.record import Record, namer
+from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import Registry
 from fxdp.forms.islands.scope import Scope
 from fxdp.forms.pipeline.choice import memory_warning
@@ -40,14 +38,13 @@ from fxdp.options import Options
 from fxdp.passes.analysis.work import LITTLE_SPREAD, Work
 from fxdp.reporting import Report, Row
 from fxdp.reporting.advice import NO_CALL
-from fxdp.reporting.outcome import Outcome, Warnings
+from fxdp.reporting.outcome import ONE_ROW, Outcome, Warnings
 from fxdp.resources import Resources
 from fxdp.runtime.blame import add_note
 from fxdp.runtime.cuda_graphs.spanning_trial import expect_regions
 from fxdp.runtime.shards import Split
 
 _ASKED_FOR = 'capture="eager"'
-_ONE_ROW = "the batch has a single row"
 
 
 class Dispatcher:
@@ -125,8 +122,6 @@ class Dispatcher:
 
     @property
     def _latest(self) -> Outcome:
-        if self._resources.outcome is None and self.options.is_pipeline:
-            return replace(self._islands_outcome(Record(), NO_CALL), form="pipeline", rows=list, spread=None)
         return self._resources.outcome or self._unused_replica_form(NO_CALL)
 
     @property
@@ -207,7 +202,7 @@ class Dispatcher:
         if self.options.capture == "eager":
             return self.run_replicas(call, _ASKED_FOR)
         if call.rows == 1:
-            return self.run_islands(call, _ONE_ROW)
+            return self.run_islands(call, ONE_ROW)
         if self._generation.is_loop:
             return self._generation.run(call, self, self._islands)
         if self._resources.outcome is None and call.rows >= len(self.options.devices):
@@ -240,29 +235,15 @@ class Dispatcher:
     def _conclude(self, outcome: Outcome) -> None:
         """Show ``outcome``, and warn if it leaves the other devices idle."""
         self._show(outcome)
-        if len(self.options.devices) < 2 or outcome.reason == _ONE_ROW:
-            return
-        names = ", ".join(outcome.uncounted)
-        fix = f" If {names} treats samples apart, declare that with fxdp.per_sample." if names else ""
-        if outcome.form == "single":
-            message = f"This call runs on the first device alone: {outcome.reason}. The result is exact.{fix}"
-            self._warnings.once(re.sub(r"\d+", "", outcome.reason), message)
-        elif names:
-            message = f"fxdp cannot look into {names} or count its work, which runs on the first device alone."
-            self._warnings.once(names, f"{message} The result is exact.{fix}")
-        elif outcome.spread is not None and outcome.spread < LITTLE_SPREAD:
-            self._warnings.once(
-                "little spread",
-                f"fxdp can spread only {outcome.spread:.0%} of this model's multiply-adds, and the rest runs on the "
-                "first device. The result is exact; fxdp.report(net) says what runs there, and why.",
-            )
+        if len(self.options.devices) > 1 and outcome.reason != ONE_ROW:
+            self._warnings.about_idle_devices(outcome, LITTLE_SPREAD)
 
     # --- On the first device alone ---
 
     def _why_single(self, call: Call) -> str | None:
         is_eager = self.options.capture == "eager"
         if call.rows == 1 and (self.options.capture != "auto" or not call.has_several_samples):
-            return _ONE_ROW
+            return ONE_ROW
         if call.rows == 0 and self.options.capture != "auto":
             return "no argument holds a batch"
         if self._may_be_lazy:
@@ -416,16 +397,7 @@ class Dispatcher:
         return False
 
     def _islands_outcome(self, record: Record, reason: str) -> Outcome:
-        """Describe a call in islands. One without any island has used one device."""
-        record.finish()
-        name_of = functools.cache(functools.partial(namer, self.model, self.options.criterion))
-        program, rows = lambda: record.program(name_of()), lambda: record.rows(name_of())
-        uncounted = tuple(sorted(record.work.uncounted))
-        if record.islands:
-            return Outcome("islands", reason, program, rows, record.work.share, uncounted)
-        if record.opened and reason != _ONE_ROW:
-            reason += ", and fxdp.report(net) says why no part of it is spread"
-        return Outcome("single", reason, program, rows, 0.0, uncounted)
+        return record.outcome(reason, self.model, self.options.criterion)
 
     def _hint_at_target(self, error: TypeError, call: Call) -> None:
         if self.options.criterion is not None and not call.target_key:

@@ -33,6 +33,7 @@ from fxdp.generation.arguments import is_cache
 from fxdp.model.method import follow
 from fxdp.options import Options
 from fxdp.reporting import Report, Row
+from fxdp.reporting.advice import NO_CALL
 from fxdp.reporting.outcome import Outcome
 from fxdp.runtime.conditions import Conditions
 from fxdp.runtime.copies.record import CopyRecord, join_parts, run_recording_copies
@@ -60,6 +61,12 @@ class PipelineDispatcher(Dispatcher):
         parts = (part for part in self.model.modules() if len(accelerators_of(part)) > 1)
         options = replace(self.options, criterion=None, return_outputs=False, capture="auto", dim=0, in_dims={})
         return weakref.WeakKeyDictionary({part: Planner(options, PipelineForm) for part in parts})
+
+    @property
+    def _latest(self) -> Outcome:
+        if outcome := self._resources.outcome:
+            return outcome
+        return replace(self._islands_outcome(Record(), NO_CALL), form="pipeline", rows=list, spread=None)
 
     def report(self) -> Report:
         found = super().report()

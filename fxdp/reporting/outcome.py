@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from torch import fx
 import fxdp
 from fxdp.errors import FxdpWarning
 from fxdp.reporting import Form, Row
+
+ONE_ROW = "the batch has a single row"
 
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, fxdp))
 _GENERATED = "<eval_with_key>"
@@ -55,3 +58,20 @@ class Warnings:
         while frame and frame.f_code.co_filename.startswith((*_LIBRARIES, _GENERATED)):
             level, frame = level + 1, frame.f_back
         warnings.warn(message + self.postscript, FxdpWarning, stacklevel=level)
+
+    def about_idle_devices(self, outcome: Outcome, little_spread: float) -> None:
+        """Warn if a call has spread less than ``little_spread`` of its work, or an unknown share."""
+        names = ", ".join(outcome.uncounted)
+        fix = f" If {names} treats samples apart, declare that with fxdp.per_sample." if names else ""
+        if outcome.form == "single":
+            message = f"This call runs on the first device alone: {outcome.reason}. The result is exact.{fix}"
+            self.once(re.sub(r"\d+", "", outcome.reason), message)
+        elif names:
+            message = f"fxdp cannot look into {names} or count its work, which runs on the first device alone."
+            self.once(names, f"{message} The result is exact.{fix}")
+        elif outcome.spread is not None and outcome.spread < little_spread:
+            self.once(
+                "little spread",
+                f"fxdp can spread only {outcome.spread:.0%} of this model's multiply-adds, and the rest runs on the "
+                "first device. The result is exact; fxdp.report(net) says what runs there, and why.",
+            )

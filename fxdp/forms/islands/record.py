@@ -1,5 +1,6 @@
 """What happened to each part of an opened model in one call, and the report of it."""
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from torch import fx, nn
 from fxdp.passes.analysis.work import Work
 from fxdp.passes.program import identifier
 from fxdp.reporting import Row
-from fxdp.reporting.outcome import Outcome
+from fxdp.reporting.outcome import ONE_ROW, Outcome
 
 NAME = "islands"
 
@@ -59,6 +60,18 @@ class Record:
         tables: tuple[dict[int, Any], ...] = (self.islands, self.opened, self.kept)
         for table in tables:
             table.update({key: (Part.of(part), detail) for key, (part, detail) in table.items()})
+
+    def outcome(self, reason: str, model: nn.Module, criterion: Any) -> Outcome:
+        """Finish the call, and describe it. One without any island has used one device."""
+        self.finish()
+        name_of = functools.cache(functools.partial(namer, model, criterion))
+        program, rows = lambda: self.program(name_of()), lambda: self.rows(name_of())
+        uncounted = tuple(sorted(self.work.uncounted))
+        if self.islands:
+            return Outcome("islands", reason, program, rows, self.work.share, uncounted)
+        if self.opened and reason != ONE_ROW:
+            reason += ", and fxdp.report(net) says why no part of it is spread"
+        return Outcome("single", reason, program, rows, 0.0, uncounted)
 
     def rows(self, name_of: Callable[[Part], str]) -> list[Row]:
         done = "opened: runs once as plain Python, on the whole batch"
