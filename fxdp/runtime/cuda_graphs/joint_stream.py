@@ -135,15 +135,19 @@ class JointStream:
         if self._capture:
             self._capture.separate()
 
+    def _span(self) -> None:
+        if self._capture:
+            self._capture.span()
+
     def send_between_phases(self, value: Tensor, device: torch.device, **options: Any) -> Tensor:
         """`send`, whose backward also has a CUDA graph to itself, between those of each device."""
         if not (self._capture and value.requires_grad and torch.is_grad_enabled()):
             return self.send(value, device, **options)
         # Autograd makes the alias's stream wait for the copy's before it calls a hook, while they are in one capture.
-        alias = torch.ops.aten.alias.default(value)
+        alias: Any = torch.ops.aten.alias.default(value)
         alias.grad_fn.register_prehook(lambda _: self.separate())
         sent: Any = self.send(alias, device, **options)
-        sent.grad_fn.register_prehook(lambda _: self._capture and self._capture.span())
+        sent.grad_fn.register_prehook(lambda _: self._span())
         return sent
 
     def through_host(self, value: Tensor, device: torch.device) -> Tensor:
