@@ -15,7 +15,6 @@ from fxdp.compat.parallel import DataParallel
 from fxdp.devices.naming import DeviceLike, resolve_device, resolve_devices
 from fxdp.errors import FxdpError
 from fxdp.forms.pipeline.choice import as_pipeline, bring_together, redirect_device_map, refuse_offloading
-from fxdp.forms.pipeline.places import lies_as_placed
 from fxdp.function import ParallelFunction
 from fxdp.model.function import Function
 from fxdp.model.references import References
@@ -151,24 +150,19 @@ def parallelize(
         microbatches=microbatches,
     )
     options.check(model)
-    if not isinstance(example_inputs, (tuple, Mapping, type(None))):
-        raise FxdpError(
-            f"example_inputs is a {type(example_inputs).__name__}. Give a tuple of positional arguments, "
-            "as in (x,), or a dict of keyword arguments."
-        )
+    example = _example_call(example_inputs)
     if resolved[0].type != "cpu" and _thinks_it_is_on_the_cpu(model):
         options = dataclasses.replace(options, moved_from_cpu=True)
-    options = as_pipeline([] if is_function else [model], options, lies_as_placed(model)) or options
+    options = as_pipeline([] if is_function else [model], options) or options
     for module in (None if options.is_pipeline else model, criterion):
         if isinstance(module, nn.Module):
             module.to(options.devices[0])
             redirect_device_map(module, options.devices[0])
     net = ParallelModule(model, options)
     function = ParallelFunction(net) if is_function else None
-    if example_inputs is not None:
-        args, kwargs = (example_inputs, {}) if isinstance(example_inputs, tuple) else ((), dict(example_inputs))
-        with function.reaching(args, kwargs) if function else nullcontext():
-            net._dispatcher.prepare(args, kwargs)
+    if example is not None:
+        with function.reaching(*example) if function else nullcontext():
+            net._dispatcher.prepare(*example)
     return function or net
 
 
@@ -196,7 +190,16 @@ def parallelize_(model: _Model, devices: Sequence[DeviceLike] | None = None, **o
             "parallelize_ keeps the model's signature, so it takes no criterion. Compute the loss from the output, "
             "or use fxdp.parallelize(model, criterion=...)."
         )
-    in_place.install(parallelize(model, devices, **options))
+    example, earlier = _example_call(options.pop("example_inputs", None)), _net_of(model)
+    in_place.install(net := parallelize(model, devices, **options))
+    try:
+        if example is not None:  # only now, since a trace does not outlast the hook that `install` adds
+            net._dispatcher.prepare(*example)
+    except BaseException:
+        in_place.remove(net.module)
+        if isinstance(earlier, ParallelModule):
+            in_place.install(earlier)
+        raise
     return model
 
 
@@ -253,6 +256,17 @@ def require_module(model: Any, function: str) -> None:
         raise FxdpError(
             f"{function} was given a model on the meta device, which has no values. Load its weights first."
         )
+
+
+def _example_call(example_inputs: Any) -> tuple[tuple, dict[str, Any]] | None:
+    if not isinstance(example_inputs, (tuple, Mapping, type(None))):
+        raise FxdpError(
+            f"example_inputs is a {type(example_inputs).__name__}. Give a tuple of positional arguments, "
+            "as in (x,), or a dict of keyword arguments."
+        )
+    if example_inputs is None:
+        return None
+    return (example_inputs, {}) if isinstance(example_inputs, tuple) else ((), dict(example_inputs))
 
 
 def _thinks_it_is_on_the_cpu(model: nn.Module) -> bool:

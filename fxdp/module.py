@@ -58,7 +58,7 @@ class ParallelModule(fx.GraphModule):
         own = {name: value for name, value in vars(nn.Module()).items() if not _is_model_state(name)}
         vars(self).update(own, module=model, meta={}, _dispatcher=dispatcher_for(model, options))
         if options.layout == "placed":
-            remember_places(model)
+            remember_places(model)  # it may be a copy
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_exporting() or self._stays_on_the_cpu(args, kwargs):

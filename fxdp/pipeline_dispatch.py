@@ -28,6 +28,7 @@ from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import callee_of
 from fxdp.forms.pipeline.form import PipelineForm
 from fxdp.forms.pipeline.placement import accelerators_of, placement_rows
+from fxdp.forms.pipeline.places import restore_if_collapsed
 from fxdp.forms.pipeline.scope import PlainPipeline
 from fxdp.generation.arguments import is_cache
 from fxdp.model.method import follow
@@ -73,7 +74,12 @@ class PipelineDispatcher(Dispatcher):
         traces = found.traces + sum(planner.traces for planner in vars(self).get("_planners", {}).values())
         return replace(found, rows=(*placement_rows(self.model), *found.rows), traces=traces, is_pipeline=True)
 
+    def _restore_places(self) -> None:
+        if self.options.layout == "placed":
+            restore_if_collapsed(self.model, self._home)
+
     def _dispatch(self, call: Call) -> Any:
+        self._restore_places()
         if reason := self._why_single(call) or self._why_plain(call.values.values()):
             return self._run_plain_model(call, reason, pipelines_parts=False)
         request = Request(self._callee, call, self._resources.graphs)
@@ -168,6 +174,7 @@ class PipelineDispatcher(Dispatcher):
         return self.options.moves_operands or part is self.model or part in self._planners
 
     def call_part(self, part: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        self._restore_places()
         outcomes: list[Outcome] = []
         islands = functools.partial(self._island, outcomes, None)
         with as_current(self._home), PlainPipeline(self.options, self.options.moves_operands, islands) as scope:

@@ -19,6 +19,7 @@ from fxdp.forms.pipeline.placement import (
     room_on,
     tensors_of,
 )
+from fxdp.forms.pipeline.places import lies_as_placed, remember_places
 from fxdp.options import Options
 from fxdp.reporting.sizes import in_words
 
@@ -38,12 +39,8 @@ def _spans(model: nn.Module, devices: Sequence[torch.device]) -> bool:
     return len({*accelerators_of(model)} & {*devices}) > 1
 
 
-def as_pipeline(models: Sequence[nn.Module], options: Options, were_placed: bool = False) -> Options | None:
-    """The options for pipelining ``models``, which are placed if need be. ``None`` if they are to be replicated.
-
-    Args:
-        were_placed: fxdp has placed the models before, so their own code does not know where their layers lie.
-    """
+def as_pipeline(models: Sequence[nn.Module], options: Options) -> Options | None:
+    """The options for pipelining ``models``, which are placed if need be. ``None`` if they are to be replicated."""
     devices = _accelerators(options.devices)
     if not any(is_to_be_pipelined(model, devices, options.pipeline) for model in models):
         return None
@@ -52,12 +49,14 @@ def as_pipeline(models: Sequence[nn.Module], options: Options, were_placed: bool
         used = tuple(dict.fromkeys(device for model in models for device in accelerators_of(model)))
         output_device = options.output_device if options.is_output_stated else used[0]
         options = replace(options, devices=used, shares=[1] * len(used), output_device=output_device)
-        return replace(options, layout="placed" if were_placed else "given")
+        # If fxdp has placed them before, their own code does not know where their layers lie.
+        return replace(options, layout="placed" if any(map(lies_as_placed, models)) else "given")
     _check(options, "pipeline=True" if options.pipeline is True else f"its weights do not fit {devices[0]}")
     shares = [sum(s for own, s in zip(options.devices, options.shares, strict=True) if own == d) for d in devices]
     for model in models:
         place(plan_placement(model, devices, shares))
         move_off_the_cpu(model, devices[0])  # the state of modules that have no weights, such as metrics
+        remember_places(model)
     return replace(options, layout="placed", devices=tuple(devices), shares=shares)
 
 

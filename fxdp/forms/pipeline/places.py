@@ -1,5 +1,6 @@
-"""Remembering where fxdp has placed a model's layers, so that they keep their devices when the script moves the net."""
+"""Remembering where fxdp has placed a model's layers, so that they keep their devices when the script moves it."""
 
+import gc
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fxdp import _torch
 from fxdp.forms.pipeline.placement import accelerators_of, move, tensors_of
 
 _PLACES = weakref.WeakKeyDictionary[nn.Module, dict[str, torch.device]]()
@@ -20,6 +22,8 @@ def _places_of(model: nn.Module) -> dict[str, torch.device]:
 
 def remember_places(model: nn.Module) -> None:
     if len(accelerators_of(model)) > 1:
+        for own, _ in _remembered(model):
+            del _PLACES[own]
         _PLACES[model] = _places_of(model)
 
 
@@ -38,6 +42,26 @@ def restore_places(model: nn.Module) -> None:
         for name, module in own.named_modules():
             if name in places:
                 move(module, places[name], recurse=False)
+
+
+def restore_if_collapsed(model: nn.Module, home: torch.device) -> None:
+    """Undo a ``model.to(home)``, which a script for one device may well have after its call of fxdp."""
+    if not all(isinstance(weight, nn.Parameter) and weight.device == home for weight in model.parameters()):
+        return
+    if _remembered(model) and not (_torch.is_in_backward() or _torch.is_transforming()):
+        with torch.inference_mode(False), torch.no_grad():
+            restore_places(model)
+            _bring_optimizer_state(model, home)
+
+
+def _bring_optimizer_state(model: nn.Module, home: torch.device) -> None:
+    """An optimizer that has loaded its state meanwhile has it all on ``home``. No weight refers to its optimizer."""
+    weights = set(map(id, model.parameters()))
+    for optimizer in (own for own in gc.get_objects() if issubclass(type(own), torch.optim.Optimizer)):
+        for weight, state in vars(optimizer).get("state", {}).items():
+            for name, value in state.items() if id(weight) in weights else ():
+                if isinstance(value, Tensor) and value.device == home:
+                    state[name] = value.to(weight.device)
 
 
 def _remembered(model: nn.Module) -> list[tuple[nn.Module, dict[str, torch.device]]]:

@@ -1,5 +1,7 @@
 """A model that fxdp has placed behaves as on one device, although a moved tensor is a copy."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -158,3 +160,28 @@ def test_a_placed_model_is_still_known_as_one_when_it_is_parallelized_again(devi
     expected = model(x).to(devices[0])
     fxdp.parallelize(model, devices, pipeline=True)
     assert_same(fxdp.parallelize(model, devices)(x), expected)
+    penalty = fxdp.parallelize(lambda x: model(x) + sum(weight.norm() for weight in model.parameters()), devices)
+    assert_same(penalty(x), expected + sum(weight.cpu().norm() for weight in model.parameters()).to(devices[0]))
+
+
+def test_a_model_that_is_moved_to_its_first_device_is_placed_again_with_its_optimizers_state(devices):
+    model, x = chain_of(as_plain_python(in_order))(), torch.randn(6, WIDTH).to(devices[0])
+    twin = copy.deepcopy(model).to(devices[0])
+    for own in (twin, fxdp.parallelize_(model, devices, pipeline=True)):
+        optimizer = torch.optim.SGD(own.parameters(), 0.1, momentum=0.9)
+        for _ in range(3):
+            own.to(devices[0])
+            optimizer.load_state_dict(optimizer.state_dict())
+            own(x).square().mean().backward()
+            optimizer.step()
+    assert [layer.weight.device for layer in model.children()] == list(devices)
+    assert_same(model(x), twin(x))
+
+
+@pytest.mark.parametrize("pipeline", [False, True])
+def test_a_model_that_is_parallel_in_place_keeps_the_trace_of_its_example(devices, pipeline):
+    x = torch.randn(6, WIDTH).to(devices[0])
+    model = fxdp.parallelize_(chain_of(in_order)(), devices, pipeline=pipeline, example_inputs=(x,))
+    assert fxdp.report(model).traces == 1
+    model(x)
+    assert fxdp.report(model).traces == 1
