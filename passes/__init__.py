@@ -14,6 +14,7 @@ from fxdp.passes.codegen.stages import schedule_stages
 from fxdp.passes.normalize.dead_numbers import drop_dead_numbers
 from fxdp.passes.normalize.lower_attributes import lower_attributes
 from fxdp.passes.normalize.lower_bound_methods import lower_bound_methods
+from fxdp.passes.normalize.move_indices import move_indices
 from fxdp.passes.normalize.open_blocks import open_blocks
 from fxdp.passes.normalize.record_modes import record_modes
 from fxdp.passes.program import Pass, Program
@@ -50,9 +51,12 @@ PER_SHARD: list[Pass] = [
     if run not in (declare_flex_attention, split_criterion, sync_batchnorm, split_grouped_products)
 ]
 
+_ANALYSIS = PIPELINE.index(analyse_batch)
 # For a model whose layers lie on several devices. Its program is emitted once the number of shards is known.
 AS_PIPELINE: list[Pass] = [
-    *(run for run in PIPELINE if run not in (sync_batchnorm, split_grouped_products, pin_devices, emit)),
+    *(run for run in PIPELINE[:_ANALYSIS] if run not in (sync_batchnorm, split_grouped_products)),
+    move_indices,
+    *(run for run in PIPELINE[_ANALYSIS:] if run not in (pin_devices, emit)),
     refuse_writes_to_moved_values,
     cut_into_parts,
     build_parts,

@@ -100,6 +100,16 @@ def test_a_write_to_a_moved_value_is_pipelined_if_its_original_is_not_used_again
     assert_pipelines_like_one_device(chain_of(forward), devices, rows=(12,))
 
 
+def test_an_assignment_whose_indices_lie_on_an_earlier_device(devices):
+    def forward(self, x):
+        result = in_order(self, x)
+        result[x > 1] = 0
+        result[torch.arange(len(x), device=x.device), x.argmax(1)] += x[:, 0]
+        return result
+
+    assert_pipelines_like_one_device(chain_of(forward), devices, rows=(12,))
+
+
 class ReturnsItsInput(nn.Linear):
     def forward(self, x):
         return super().forward(x.transpose_(0, 1).T.sin()), x
