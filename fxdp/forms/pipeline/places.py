@@ -30,7 +30,9 @@ def remember_places(model: nn.Module) -> None:
 def lies_as_placed(model: nn.Module) -> bool:
     """Whether fxdp has placed ``model`` or a model within it, and no layer of that has moved since."""
     for own, places in _remembered(model):
-        kept = [places[name] == device for name, device in _places_of(own).items() if name in places]
+        # Only weights count, since a buffer that forward replaces lies wherever its new value was made.
+        layers = ((name, module) for name, module in own.named_modules() if name in places)
+        kept = [weight.device == places[name] for name, module in layers for weight in module.parameters(False)]
         if kept and all(kept):
             return True
     return False
