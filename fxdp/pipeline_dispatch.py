@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from fxdp import _torch, tree
 from fxdp.arguments.call import Call
 from fxdp.arguments.moving import remote_tensors
-from fxdp.costs import cost_model
-from fxdp.devices.links import send, send_all
+from fxdp.devices.links import send_all
 from fxdp.devices.naming import as_current
 from fxdp.dispatch import Dispatcher
 from fxdp.forms.graph.batch_axes import island_call
@@ -29,6 +28,7 @@ from fxdp.forms.islands.registry import callee_of
 from fxdp.forms.pipeline.form import PipelineForm
 from fxdp.forms.pipeline.placement import accelerators_of, placement_rows
 from fxdp.forms.pipeline.places import restore_if_collapsed
+from fxdp.forms.pipeline.results import bring_home
 from fxdp.forms.pipeline.scope import PlainPipeline
 from fxdp.generation.arguments import is_cache
 from fxdp.model.method import follow
@@ -36,8 +36,6 @@ from fxdp.options import Options
 from fxdp.reporting import Report, Row
 from fxdp.reporting.advice import NO_CALL
 from fxdp.reporting.outcome import Outcome
-from fxdp.runtime.conditions import Conditions
-from fxdp.runtime.copies.record import CopyRecord, join_parts, run_recording_copies
 
 _DECODING = "decoding steps have too little work to be cut into shards"
 _CHECKPOINTED = "it is called within a checkpoint or under saved-tensor hooks"
@@ -132,23 +130,23 @@ class PipelineDispatcher(Dispatcher):
             return result
         # A cache stays with its layers, and the caller's own objects are not replaced by copies.
         kept = tuple(map(id, (*arguments, *filter(is_cache, (tree.children(result) or {}).values()))))
-        away: dict[int, Tensor] = {}
+        found: dict[int, Tensor] = {}
 
         def note(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter) and leaf.device in devices[1:]:
-                away[id(leaf)] = leaf.view_as(leaf)  # or the hook that follows edits would count as the user's
+            is_result = isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter)
+            if (
+                is_result
+                and leaf.device in self.options.devices
+                and not (id(leaf) in kept and leaf.device == self._home)
+            ):
+                found[id(leaf)] = leaf
             return leaf
 
-        def bring() -> list[Tensor]:
-            return [join_parts([own], lambda one: send(one[0], self._home), lambda x: [x]) for own in away.values()]
-
-        devices = self.options.devices
         tree.map_leaves(note, result, kept)
         written = _entries_of(arguments) if self.options.layout == "placed" else []
         for _, _, value in written:
             note(value)
-        record = CopyRecord(devices, cost_model(self._home), is_opened=False)
-        copies = dict(zip(away, run_recording_copies(bring, (), record, Conditions.now(devices)), strict=True))
+        copies = bring_home(list(found.values()), self.options.devices)
         for container, key, value in (entry for entry in written if id(entry[2]) in copies):
             container[key] = copies[id(value)]
         return tree.map_leaves(lambda leaf: copies.get(id(leaf), leaf), result, kept)

@@ -16,6 +16,7 @@ is_profiling = find("torch._C._autograd._profiler_enabled")
 tree_flatten = find("torch.utils._pytree.tree_flatten")
 tree_unflatten = find("torch.utils._pytree.tree_unflatten")
 tree_map_only = find("torch.utils._pytree.tree_map_only")
+declare("torch.autograd.graph.Node._sequence_nr")
 storage_at = find("torch._C._construct_storage_from_data_pointer")
 
 declare("torch._C._len_torch_dispatch_stack torch.autograd.forward_ad._current_level")
@@ -35,6 +36,11 @@ def without_ownership(tensor: Tensor) -> Tensor:
 def apply_directly(function: Any, *args: Any) -> Any:
     """``function.apply``, without the Python loop over all arguments that only functorch needs."""
     return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
+def age_rank(node: Any) -> int:
+    """A number that is higher for an autograd node that this thread has made later."""
+    return node._sequence_nr()
 
 
 def saves_tensors(node: Any) -> bool:

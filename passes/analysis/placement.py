@@ -13,6 +13,7 @@ from fxdp import _torch
 from fxdp.errors import CaptureError
 from fxdp.passes.analysis.facts import Batch, Layout, Trace, Value
 from fxdp.passes.analysis.flow import ShardRule, follow, row_numbers
+from fxdp.passes.analysis.intermediates import find_intermediates
 from fxdp.passes.analysis.partials import Reduction, recognise
 from fxdp.passes.analysis.tracing import is_projection, size
 from fxdp.passes.meta import Meta
@@ -75,7 +76,7 @@ class Placer:
         self.placements: dict[fx.Node, Placement] = {}
         self.owned = self._find_owned()
         self.gathered = {node for node in program.graph.output_node().all_input_nodes if self._escapes(node)}
-        self.intermediates = {node for node in self.gathered if self._may_stay_split(node)}
+        self.intermediates = find_intermediates(program, traces, self.gathered) if program.is_pipeline else set()
         self.gathered -= self.intermediates
         self.shard_statistics: set[fx.Node] = set()
         self._forced: set[fx.Node] = set()
@@ -291,9 +292,6 @@ class Placer:
             and (self._traces[user].written or any(result.requires_grad for result in self._traces[user].results))
             for user in node.users
         )
-
-    def _may_stay_split(self, node: fx.Node) -> bool:
-        return self._program.is_pipeline and self._traces[node].result.storage not in self.written
 
     def _keep_aliases(self) -> None:
         """Make a result that shares memory with an input or another result on the first device, where it can."""

@@ -9,6 +9,7 @@ link computes what the later work contributes, and the link before it takes that
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -21,12 +22,15 @@ from fxdp.runtime.given_results import GivenResult
 from fxdp.runtime.history import Grads
 from fxdp.runtime.pipeline.stage import Findings, Results
 from fxdp.runtime.shards import Shards, Split
-from fxdp.runtime.unreached import skip_calls_with_none
+from fxdp.runtime.unreached import skip_calls_with_none, skip_hooks
 
 _SECOND_DERIVATIVE = (
-    "A pipeline with several shards cannot give second derivatives to a hook on a result from the middle of the model. "
-    "Pass microbatches=1, or repeat this step, as fxdp now uses one shard."
+    "A pipeline cannot give second derivatives to a hook on a result that the model also uses further. Pass "
+    "microbatches=1, and take that tensor from a forward hook on its layer."
 )
+
+# Makes the user's tensor from the shards of a result, and likewise its gradient from theirs.
+Join = Callable[[Shards], Tensor]
 
 
 class _Linked(NamedTuple):
@@ -35,6 +39,7 @@ class _Linked(NamedTuple):
     given: GivenResult
     positions: Sequence[int]
     shapes: Sequence[torch.Size]
+    join: Join
 
 
 @dataclass(eq=False)
@@ -56,9 +61,9 @@ class _Detour:
 class _Chain:
     """What the links of one call have in common."""
 
-    split: Split
     history: Callable[[], Sequence[Any]]
     findings: Findings
+    state: Sequence[Tensor]
     detours: weakref.WeakValueDictionary[int, _Detour] = field(default_factory=weakref.WeakValueDictionary)
     checked_in: int = -1
 
@@ -67,6 +72,8 @@ class _Chain:
         number = _torch.backward_id()
         if earlier and self.checked_in != number:
             self.checked_in, is_hooked = number, any(own.given.is_watched for own in earlier)
+            for weight in self.state:  # the links may lead to weights that one device's backward does not reach
+                skip_hooks(weight if weight.requires_grad and weight.is_leaf else None)
             if is_hooked or _torch.backward_has_targets():
                 self.findings.is_watched = True
                 if is_hooked and torch.is_grad_enabled():
@@ -83,21 +90,26 @@ def hand_over(
 
     Returns the joined tensors, and the shards of all results for the later work.
     """
-    count, flat = len(split.sizes), list(chain(*results.shards))
-    if count == 1 or not intermediates:  # the later work has read the very tensor that the user gets
-        return [flat[number] for number, _ in intermediates], results.shards
-    links, wholes, earlier = _Chain(split, results.history, results.findings), list[Tensor](), list[_Linked]()
+    if len(split.sizes) == 1 or not intermediates:  # the later work has read the very tensor that the user gets
+        return [results.shards[number][0] for number, _ in intermediates], results.shards
+    return link_results(results, [(number, partial(split.gather, **options)) for number, options in intermediates])
+
+
+def link_results(results: Results, intermediates: Sequence[tuple[int, Join]]) -> tuple[list[Tensor], list[Shards]]:
+    """As `hand_over`, with a function that joins each intermediate result. They come in the order of their making."""
+    count, flat = len(results.shards[0]), list(chain(*results.shards))
+    links, wholes, earlier = _Chain(results.history, results.findings, results.state), list[Tensor](), list[_Linked]()
 
     def link(positions: Sequence[int]) -> Shards:
         values, previous = [flat[position] for position in positions], earlier[-1].given.alias if earlier else None
         is_followed = values and values[0].requires_grad
         return _Link.apply((links, tuple(earlier), positions), previous, *values) if is_followed else values
 
-    for number, options in intermediates:
+    for number, join in intermediates:
         positions = range(number * count, (number + 1) * count)
-        wholes.append(whole := split.gather(link(positions), **options))
+        wholes.append(whole := join(link(positions)))
         if whole.requires_grad:
-            earlier.append(_Linked(GivenResult(whole, options), positions, [flat[at].shape for at in positions]))
+            earlier.append(_Linked(GivenResult(whole, {}), positions, [flat[at].shape for at in positions], join))
     followed = [position for position, shard in enumerate(flat) if shard.requires_grad]
     for position, shard in zip(followed, link(followed), strict=True):
         flat[position] = shard
@@ -125,10 +137,10 @@ class _Link(torch.autograd.Function):
             grads = tuple(grad if lent is None else grad - lent for grad, lent in zip(grads, detour.lent, strict=True))
         pairs = zip(positions, grads, strict=True)
         detour.roots += [(detour.places[position], grad) for position, grad in pairs if grad is not None]
-        return None, _lend(detour, links.split, earlier[-1]) if earlier else None, *grads
+        return None, _lend(detour, earlier[-1]) if earlier else None, *grads
 
 
-def _lend(detour: _Detour, split: Split, previous: _Linked) -> Tensor | None:
+def _lend(detour: _Detour, previous: _Linked) -> Tensor | None:
     """The gradient that the work after an intermediate result gives it."""
     found: Grads = ()
     if detour.roots:
@@ -140,6 +152,4 @@ def _lend(detour: _Detour, split: Split, previous: _Linked) -> Tensor | None:
         detour.lent = ()
         return None
     detour.lent, pairs = found, zip(previous.shapes, found, strict=True)
-    return split.gather(
-        [like.new_zeros(size) if grad is None else grad for size, grad in pairs], **previous.given.options
-    )
+    return previous.join([like.new_zeros(size) if grad is None else grad for size, grad in pairs])

@@ -45,11 +45,13 @@ class Results(NamedTuple):
 
     Attributes:
         history: Gives the place of each shard, in their order, in a history that has a node for each operator.
+        state: The tensors that the model holds.
     """
 
     shards: list[Shards]
     history: Callable[[], Sequence[Any]]
     findings: Findings
+    state: Sequence[Tensor]
 
 
 class PipelineStage(ProgramPart):
@@ -75,21 +77,25 @@ class PipelineStage(ProgramPart):
             if shards[0].requires_grad:  # an alias, since the stage itself may use the result further
                 shards[0] = _torch.UNSAFE_VIEW(shards[0], shards[0].shape)
                 shards[0].register_hook(functools.partial(_note_gradient, self._findings, position))
-        return Results(list(results), edges.copy, self._findings)
+        return Results(list(results), edges.copy, self._findings, state)
 
     def _replay(self, step: ReplayStep, split: Split, state: Sequence[Tensor], inputs: Sequence[Any]) -> Results | None:
         assert self.stage is not None
-        state = list(state)
+        aliases = list(state)
         for position in self.stage.local:
-            state[position] = _aliased(state[position])
-        launch, (leaves, layout), count = Launch(self.stage, step, state), _torch.tree_flatten(inputs), len(split.sizes)
+            aliases[position] = _aliased(state[position])
+        launch, (leaves, layout), count = (
+            Launch(self.stage, step, aliases),
+            _torch.tree_flatten(inputs),
+            len(split.sizes),
+        )
         replay: Any = launch.backend
         body = functools.partial(self._run_for_back_end, step, split, len(state), layout)
         if replay is None or (static := replay.run(launch, 0, body, list(map(plain, leaves)))) is None:
             return None  # the capture has failed, and nothing has run
         outputs = [shards[0] for shards in launch.join(static)]
         results: list[Shards] = [outputs[start : start + count] for start in range(0, len(outputs), count)]
-        return Results(results, functools.partial(_history_of, replay), self._findings)
+        return Results(results, functools.partial(_history_of, replay), self._findings, state)
 
     def _run_for_back_end(
         self,

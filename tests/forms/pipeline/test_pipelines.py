@@ -166,6 +166,44 @@ def test_results_from_the_middle_get_their_gradients(devices, call):
     assert fxdp.report(model).calls == {"pipeline": 1, "single": 1}
 
 
+@pytest.mark.parametrize("call", [hooking_hidden_states, asking_for_their_gradients])
+def test_the_copies_of_a_placed_models_hidden_states_get_their_gradients(devices, call):
+    model = assert_pipelines_like_one_device(
+        chain_of(with_hidden_states), devices, call=call, rows=(9, 9), longest=None
+    )
+    assert {result.device for result in model(x=torch.ones(9, WIDTH).to(devices[0]))} == {devices[0]}
+
+
+def test_a_hidden_state_that_leads_to_two_heads_gets_its_gradient_and_spares_the_other_heads_hooks(devices):
+    def forward(self, x):
+        hidden = self.b(self.a(x)).tanh()
+        return hidden, hidden.sin(), self.c(hidden)
+
+    def call(model, x):
+        hidden, first, _ = model(x)
+        if next(retains):
+            hidden.retain_grad()
+        with model.c.weight.register_hook(lambda grad: grad + 1):
+            first.sum().backward()
+        return hidden.grad if hidden.retains_grad else None
+
+    retains = iter([False, False, True, True])  # each step calls the twin too
+    assert_pipelines_like_one_device(chain_of(forward), devices, call=call, rows=(9, 9), longest=None)
+
+
+def test_two_towers_that_return_hidden_states_may_each_have_a_backward(devices):
+    def forward(self, x):
+        first, second = self.a(x).tanh(), self.c(self.b(x)).tanh()
+        return first, first.sin(), second, second.sin()
+
+    def call(model, x):
+        _, first, _, second = model(x)
+        first.sum().backward()
+        return second
+
+    assert_pipelines_like_one_device(chain_of(forward), devices, call=call, rows=(9,), longest=None)
+
+
 def test_batch_norm_uses_the_whole_batch_and_the_report_says_that_the_devices_take_turns(devices):
     def build():
         blocks = (nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH, affine=False)) for _ in range(3))
