@@ -191,7 +191,10 @@ class Placer:
         return any(self._traces[node].reshaped for node in self._sharers[storage])
 
     def _arrives_split(self, node: fx.Node) -> bool:
-        is_given = node.op == "placeholder" or self._stays_in_shards(node) or self._is_upload(self._traces[node])
+        # Row numbers must stay whole until they are used as an index, or each shard could not count them from zero.
+        counts_rows = any(layout and layout.counts_rows for layout in self.placements[node].layouts)
+        is_batch = self._is_upload(self._traces[node]) and not counts_rows
+        is_given = node.op == "placeholder" or self._stays_in_shards(node) or is_batch
         return (is_given and self._traces[node].result.storage not in self.written) or self.is_split(node)
 
     def _stays_in_shards(self, node: fx.Node) -> bool:
