@@ -112,7 +112,10 @@ def existed_before(variable: Variable) -> bool:
 
 def expression_of(source: Any) -> str:
     """The Python expression by which guards find a value. ``L`` and ``G`` are the traced arguments and globals."""
-    return source.name() if callable(source.name) else source.name
+    try:
+        return source.name() if callable(source.name) else source.name
+    except NotImplementedError:  # as for the stack of torch function modes, which no expression reaches
+        return ""
 
 
 def has_value(variable: Variable, value: Any, attributes: dict[Variable, dict[str, Variable]]) -> bool:

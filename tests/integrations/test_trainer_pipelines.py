@@ -151,6 +151,7 @@ def test_pipeline_false_replicates_a_model_that_had_a_device_map(visible, tmp_pa
 
 
 def test_the_loss_of_a_sentence_encoder_does_not_gather_it(visible, tmp_path, never_gathered):
+    pytest.importorskip("datasets")
     library, model = pytest.importorskip("sentence_transformers"), sentence_encoder(tmp_path, "cpu")
     args = arguments(library.SentenceTransformerTrainingArguments, tmp_path, 2)
     kind = fxdp.parallel_trainer(library.SentenceTransformerTrainer, visible, pipeline=True)

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxdp
 from fxdp.passes.rewrite import flex_attention as rewrite
+from tests.support.costs import SPREAD_ALL, change_costs
 from tests.support.parity import assert_trains_like_one_device, model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "error::fxdp.FxdpWarning")
@@ -50,7 +51,9 @@ def test_flex_attention(graph_devices, monkeypatch, attention):
         seen.append(len(query))
         return original(query, *args)
 
+    torch.compiler.reset()  # torch 2.11 raises when its own flex_attention is traced again for another kind of mask
     home, seen = graph_devices[0], []
+    change_costs(monkeypatch.setattr, **SPREAD_ALL)
     monkeypatch.setattr(rewrite, "attend", attend)
     members = {"q": lambda _: nn.Linear(4, 32), "slopes": lambda _: nn.Parameter(torch.rand(2))}
     build = model_of(forward, mask=lambda _: window_by_row(home), **members)
@@ -59,3 +62,4 @@ def test_flex_attention(graph_devices, monkeypatch, attention):
     with torch.set_grad_enabled(home.type == "cuda"):  # torch has no backward for the CPU
         net = assert_trains_like_one_device(build, graph_devices, inputs, **options)
     assert (seen[:2], fxdp.report(net).spread) == ([3, 2], 1), str(fxdp.report(net))
+    assert "compiler failed" not in fxdp.report(net).reason
