@@ -17,7 +17,7 @@ demo: .venv-demo/installed
 
 # Virtual devices need a process that sees no GPU, so the tests for real ones run apart.
 test: $(VENV)/installed
-	CUDA_VISIBLE_DEVICES= $(VENV)/bin/python -m pytest -q -n 2 $(TESTS)
+	CUDA_VISIBLE_DEVICES= $(VENV)/bin/python -m pytest -q -n 2 --dist=worksteal $(TESTS)
 	@if $(VENV)/bin/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
 		$(VENV)/bin/python -m pytest -q -m gpu $(TESTS); fi
 

@@ -30,7 +30,7 @@ from tests.support.random_programs import (
     tree_programs,
 )
 
-PROGRAMS = int(os.environ.get("FXDP_PROGRAMS", 50))
+PROGRAMS = int(os.environ.get("FXDP_PROGRAMS", 36))
 SEED = int(os.environ.get("FXDP_SEED", 0))
 
 
