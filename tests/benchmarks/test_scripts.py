@@ -5,10 +5,11 @@ import json
 import pytest
 import torch
 
-from benchmarks import scripts, scripts_summary
+from benchmarks import pipeline, scripts, scripts_summary
 from benchmarks.machine import VirtualDevices
 from benchmarks.recipes import recipes
 from fxdp import parallelize, report, virtual
+from tests.support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
 
@@ -54,3 +55,11 @@ def test_the_summary_takes_the_floor_and_averages_only_what_is_complete(tmp_path
     assert table["geometricmean"][4:] == ["0.50", "-"]
     assert "4 partitions of one card" in printed and "a, stock: it broke" in printed
     assert "floor under eager DDP" in (tmp_path / "out.svg").read_text()
+
+
+def test_the_table_of_pipelines_in_the_manual_has_the_stored_figures():
+    cases = json.loads((ROOT / "benchmarks/results/pipeline.json").read_text())["cases"]
+    page, printed = (ROOT / "docs/performance.md").read_text(), pipeline.table(cases)
+    for found in cases.values():
+        ratio = f"{found['fxdp']['ms'] / found['plain']['ms']:.2f}"
+        assert f"| {found['fxdp']['ms']:.0f} | {ratio} |" in page and ratio in printed
