@@ -113,13 +113,11 @@ class Translation(NamedTuple):
         function: Takes the `state`, followed by the original arguments.
         paths: The attributes that it reads, each as the position of its owner in this list and its name there.
         constants: The values that cannot be written as Python source, such as tensors.
-        has_control_flow: Whether it has a branch or a loop, which only ``torch.jit.script`` records.
     """
 
     function: Callable
     paths: list[tuple[int, str]]
     constants: list[Any]
-    has_control_flow: bool
 
     def state(self, script: Any) -> list[Any]:
         """The present values of the attributes, followed by the constants."""
@@ -139,8 +137,7 @@ def translate(script: Any) -> Translation:
     graph = script.inlined_graph
     writer = _Writer(graph)
     source = writer.function(script.schema.arguments, isinstance(script, torch.ScriptMethod))
-    has_control_flow = any(any(node.blocks()) for node in graph.nodes())
-    return Translation(_compiled(source), writer.paths, writer.constants, has_control_flow)
+    return Translation(_compiled(source), writer.paths, writer.constants)
 
 
 @functools.lru_cache(128)

@@ -27,12 +27,9 @@ def is_script_module(value: Any) -> bool:
 def is_script(function: Any) -> bool:
     """Whether a call of ``function`` is to be translated.
 
-    Dynamo traces a script function's Python source. That is right for a scripted function, but a traced one has
-    recorded only one path through its source.
+    Dynamo would trace a script function's Python source, which reads its globals anew and has other rules for lists.
     """
-    if type(function) is torch.jit.ScriptFunction:
-        return not _translation(function).has_control_flow
-    return is_script_module(function)
+    return type(function) is torch.jit.ScriptFunction or is_script_module(function)
 
 
 def call_script(call: TracedCall, preparations: Preparations) -> Variable | None:

@@ -136,6 +136,22 @@ def test_the_statements_of_the_language(devices):
     assert_trains_like_one_device(build, devices, between=between)
 
 
+def appending(x: Tensor, parts: list[Tensor], scale: float):
+    if scale > 0:
+        parts.append(x * scale)
+    return torch.stack(parts).sum(0), scale, x.size()[1:]
+
+
+@pytest.mark.filterwarnings("ignore::fxdp.FxdpWarning")
+def test_a_scripted_function_gets_copies_of_lists_and_converts_numbers(devices):
+    def forward(self, x):
+        total, scale, sizes = function(hidden := self.a(x), parts := [hidden], 2)
+        return self.b(total), len(parts), scale, sizes
+
+    function = script(appending)
+    assert_trains_like_one_device(model_of(forward), devices, capture="auto")
+
+
 def test_a_traced_function_keeps_the_path_that_it_recorded(devices):
     def scale(x):
         return x * (2 if len(x) == 5 else 3)
