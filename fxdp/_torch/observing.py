@@ -28,6 +28,9 @@ class Observer(Protocol):
     def on_attribute(self, point: TracePoint, owner: Variable, name: str) -> Variable:
         """The object whose attribute is to be read, which is usually ``owner``."""
 
+    def on_store(self, owner: Variable, name: str) -> None:
+        """See an attribute that is about to be set or deleted."""
+
     def on_value(self, value: Any, wrap: Wrapper) -> Variable:
         """The stand-in for an existing object that the trace is about to use."""
 
@@ -74,6 +77,8 @@ def _step(original: Callable, tx: Any) -> bool:
         if (name, instruction.argval) == ("STORE_ATTR", "requires_grad") and _starts_a_leaf(*tx.stack[-2:]):
             _call_requires_grad(tx)
             return True
+        if name in ("STORE_ATTR", "DELETE_ATTR"):
+            observer.on_store(tx.stack[-1], instruction.argval)
         if name in ("LOAD_ATTR", "LOAD_METHOD"):
             tx.stack[-1] = observer.on_attribute(TracePoint(tx), tx.stack[-1], instruction.argval)
         if name.startswith(_BRANCHES) and not name.endswith("NONE"):

@@ -142,6 +142,10 @@ class TraceObserver:
             return scripts.owner_of_attribute(point, owner, name, self._preparations) or owner
         return owner
 
+    def on_store(self, owner: Variable, name: str) -> None:
+        if self.subclasses.is_revealed_by_attribute(owner, name):
+            self.refuse(f"the code sets {name} on a tensor subclass that cannot be traced")
+
     def on_call(self, call: TracedCall) -> Variable:
         try:
             result = self._rewrite(call)

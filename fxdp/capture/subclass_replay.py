@@ -222,14 +222,22 @@ class SubclassReplay:
         return [Metadata(type(result), dict(vars(result))) if _is_subclass(result) else None for result in results]
 
 
-def with_metadata(results: Sequence[Any], found: Sequence[Metadata | None]) -> list[Any]:
+def with_metadata(results: Sequence[Any], found: Sequence[Metadata | None], inputs: Sequence[Any]) -> list[Any]:
     """The graph's real results, each with the class and the attributes that `SubclassReplay` has found for it."""
-    return [result if own is None else _with(own, result) for result, own in zip(results, found, strict=True)]
+    given, changed = set(map(id, inputs)), list(results)
+    for position, (result, own) in enumerate(zip(results, found, strict=True)):
+        if own is not None and id(result) not in given and type(result) in (Tensor, own.kind):
+            # An alias would be off the way of the gradient that later work gives this result.
+            result.__class__ = own.kind
+            vars(result).update(own.attributes)
+        elif own is not None:
+            changed[position] = _with(own, result)
+    return changed
 
 
 def _with(metadata: Metadata, tensor: Tensor) -> Tensor:
     with _torch.without_torch_function():
-        result = tensor.as_subclass(metadata.kind)  # which gathers a lazy tensor
+        result = tensor.as_subclass(metadata.kind)
     vars(result).update(metadata.attributes)
     return result
 

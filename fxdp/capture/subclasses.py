@@ -58,7 +58,7 @@ class HiddenSubclasses:
         function, args = call.function, call.args
         if not self.inputs:
             return False
-        if function is getattr or function is hasattr:
+        if any(function is other for other in (getattr, hasattr, setattr, delattr)):
             return self.is_revealed_by_attribute(args[0], _torch.constant_value(args[1]))
         if function is isinstance or function is torch.jit.isinstance:
             is_told = (kind for kind in self._kinds if issubclass(kind, _classes_in(args[1])))

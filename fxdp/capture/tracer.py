@@ -203,7 +203,7 @@ class Tracer:
         TRACE_GARBAGE.resume_unless_traced()
         with _torch.without_torch_function():
             results = variant.run(*inputs)
-        return results if examples is None else with_metadata(results, examples)
+        return results if examples is None else with_metadata(results, examples, inputs)
 
 
 def _hiding_saved_tensors() -> AbstractContextManager:

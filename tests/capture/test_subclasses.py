@@ -101,12 +101,19 @@ def test_with_a_criterion_under_autocast():
     assert_trains_like_one_device(model_of(forward), ["cpu", "cpu"], labelled, rows=(7,), **options)
 
 
+def retagged(self, h):
+    h.tag = {"rows": -1}
+    return h
+
+
 LOOKS = {
     "isinstance": lambda self, h: h * (1 + isinstance(h, (int, Tagged))),
     "type": lambda self, h: h * (1 + (type(h) is Tensor)),
     "hasattr": lambda self, h: h * (1 + hasattr(h, "tag")),
     "getattr": lambda self, h: h * len(getattr(h, "made_as", ())),
     "attribute": lambda self, h: h * h.tag["rows"],
+    "setattr": lambda self, h: setattr(h, "tag", {"rows": -1}) or h,
+    "assignment": retagged,
     "checkpoint": lambda self, h: checkpoint(self.a, h, use_reentrant=False),
 }
 
@@ -115,6 +122,22 @@ LOOKS = {
 def test_a_model_that_can_tell_is_opened_and_its_layers_are_spread(devices, name):
     build = model_of(lambda self, x: self.b(LOOKS[name](self, self.a(x))))
     assert fxdp.report(trains(build, devices, call=call, rows=(7,))).form == "islands"
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_result_that_the_model_uses_further_gets_its_whole_gradient(devices, request, is_large):
+    def forward(self, x):
+        return (hidden := self.a(x)), self.b(hidden.tanh())
+
+    def slopes(net, model, x):
+        hidden, out = net(tagged(x))
+        hidden.retain_grad()
+        (out.sum() + hidden.sum()).backward(retain_graph=True)
+        return [own.as_subclass(Tensor) for own in (hidden.grad.clone(), *torch.autograd.grad(out.sum(), hidden))]
+
+    if is_large:
+        request.getfixturevalue("all_lazy")
+    assert fxdp.report(trains(model_of(forward), devices, call=slopes, rows=(7, 7))).form == "graph"
 
 
 def test_a_subclass_that_begins_to_change_values(devices):

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from fxdp import _torch
 from fxdp.arguments.call import Call
 from fxdp.capture.inputs import program_for
-from fxdp.capture.observer import FixedBatchSize, Needs
+from fxdp.capture.observer import FixedBatchSize, Needs, current_observer
 from fxdp.capture.tracer import Tracer
 from fxdp.devices.links import copy_into
 from fxdp.devices.redirect import Redirect
@@ -305,7 +305,9 @@ class GraphForm:
         program = program_for(module, inputs, request.call, references, options.devices)
         if program.batch is None:
             raise FixedBatchSize(request.call.rows, None)
-        program.sync_batchnorm, program.lazy_results = options.sync_batchnorm, request.spreader is not None
+        program.sync_batchnorm = options.sync_batchnorm
+        # A lazy tensor cannot take on the class of an input that carries metadata.
+        program.lazy_results = request.spreader is not None and not current_observer.get().subclasses.inputs
         program.is_placed = options.layout == "placed"
         return functools.partial(GraphForm._run, self._proxy, self._executable(program))
 
