@@ -146,7 +146,7 @@ class PipelineDispatcher(Dispatcher):
         written = _entries_of(arguments) if self.options.layout == "placed" else []
         for _, _, value in written:
             note(value)
-        copies = bring_home(list(found.values()), self.options.devices)
+        copies = bring_home(list(found.values()), self.options.devices, self.model)
         for container, key, value in (entry for entry in written if id(entry[2]) in copies):
             container[key] = copies[id(value)]
         return tree.map_leaves(lambda leaf: copies.get(id(leaf), leaf), result, kept)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from fxdp import _torch
@@ -22,15 +22,13 @@ from fxdp.runtime.pipeline.stage import Findings, Results
 from fxdp.runtime.shards import Shards
 
 
-def bring_home(results: Sequence[Tensor], devices: Sequence[torch.device]) -> dict[int, Tensor]:
-    """What the user gets in place of some of these distinct tensors, by their ``id``."""
+def bring_home(results: Sequence[Tensor], devices: Sequence[torch.device], model: nn.Module) -> dict[int, Tensor]:
+    """What the user gets in place of some of these distinct results of ``model``, by their ``id``."""
     home = devices[0]
     followed = sorted((own for own in results if own.grad_fn), key=lambda own: _torch.age_rank(own.grad_fn))
-    followed = list(itertools.dropwhile(lambda own: own.device == home, followed))
-    is_chain = len(followed) > 1 and all(_leads_to(*pair) for pair in itertools.pairwise(followed))
-    # Results that branch cannot be linked in a row. Those that were used further stay where they are, and so are exact.
-    used = followed if is_chain else [own for at, own in enumerate(followed) if _leads_to(own, *followed[at + 1 :])]
-    plain = [own for own in results if own.device != home and not any(own is other for other in used)]
+    groups = [own for own in _related(list(itertools.dropwhile(lambda t: t.device == home, followed))) if len(own) > 1]
+    linked = list(itertools.chain(*groups))
+    plain = [own for own in results if own.device != home and not any(own is other for other in linked)]
 
     def join(parts: Shards) -> Tensor:
         # Without the view, the hook that follows later edits would count as the user's hook on this result.
@@ -38,20 +36,32 @@ def bring_home(results: Sequence[Tensor], devices: Sequence[torch.device]) -> di
 
     def bring() -> list[Tensor]:
         copies = [join([own]) for own in plain]
-        if not is_chain:
-            return copies
-        chain = Results([[own] for own in followed], list(map(get_gradient_edge, followed)).copy, Findings(), ())
-        return copies + link_results(chain, [(number, join) for number in range(len(followed))])[0]
+        for group in groups:
+            edges, weights = list(map(get_gradient_edge, group)), list(model.parameters())
+            chain = Results([[own] for own in group], edges.copy, Findings(), weights)
+            copies += link_results(chain, [(number, join) for number in range(len(group))])[0]
+        return copies
 
     record = CopyRecord(devices, cost_model(home), is_opened=False)
     copies = run_recording_copies(bring, (), record, Conditions.now(devices))
-    return dict(zip(map(id, [*plain, *followed * is_chain]), copies, strict=True))
+    return dict(zip(map(id, [*plain, *linked]), copies, strict=True))
 
 
-def _leads_to(earlier: Tensor, *later: Tensor) -> bool:
-    """Whether a backward from any of the ``later`` tensors reaches the node of the ``earlier`` one."""
+def _related(results: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Group results, which come in the order of their making, so that no result leads to one of another group."""
+    labels: list[int] = []
+    for position, result in enumerate(results):
+        labels.append(position)
+        for earlier in reversed(range(position)):
+            if (label := labels[earlier]) != position and _leads_to(results[earlier], result):
+                labels = [position if own == label else own for own in labels]
+    return [[own for own, at in zip(results, labels, strict=True) if at == label] for label in sorted(set(labels))]
+
+
+def _leads_to(earlier: Tensor, later: Tensor) -> bool:
+    """Whether a backward from the ``later`` tensor reaches the node of the ``earlier`` one."""
     target: Any = earlier.grad_fn
-    rank, seen, pending = _torch.age_rank(target), set[Any](), list[Any](own.grad_fn for own in later)
+    rank, seen, pending = _torch.age_rank(target), set[Any](), list[Any]([later.grad_fn])
     while pending:
         for node, _ in pending.pop().next_functions:
             if node is target:

@@ -181,6 +181,7 @@ def test_a_hidden_state_that_leads_to_two_heads_gets_its_gradient_and_spares_the
 
     def call(model, x):
         hidden, first, _ = model(x)
+        assert hidden.device == first.device == x.device
         if next(retains):
             hidden.retain_grad()
         with model.c.weight.register_hook(lambda grad: grad + 1):
