@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fxdp import _torch, tree
 from fxdp.arguments.call import Call
 from fxdp.arguments.moving import remote_tensors
+from fxdp.capture.observer import NO_OPERATION
 from fxdp.devices.links import send_all
 from fxdp.devices.naming import as_current
 from fxdp.dispatch import Dispatcher
@@ -87,7 +88,7 @@ class PipelineDispatcher(Dispatcher):
         if call.target_key and plan.criterion_failure:
             with PlainPipeline(self.options, moves_operands=True):
                 result = self._result(self._criterion(result, call), result)
-        self._conclude(request.outcome or self._islands_outcome(Record(), "the code runs no tensor operation"))
+        self._conclude(request.outcome or self._islands_outcome(Record(), NO_OPERATION))
         return self._for_the_user(result, call.values.values())
 
     def _why_plain(self, arguments: Any) -> str | None:

@@ -20,6 +20,11 @@ def is_differentiable(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
+def aliased(value: Any) -> Any:
+    """An alias of a differentiable tensor. torch warns if a leaf gets its gradient straight from another device."""
+    return torch.ops.aten.alias.default(value) if is_differentiable(value) else value
+
+
 def nodes_behind(roots: Iterable[Tensor], stop: Iterable[Tensor] = ()) -> Iterator[Any]:
     """The nodes that backward from ``roots`` reaches, short of those that made the tensors in ``stop``."""
     return nodes_from([root.grad_fn for root in roots], [tensor.grad_fn for tensor in stop])

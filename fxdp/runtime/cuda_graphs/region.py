@@ -19,7 +19,7 @@ from fxdp.runtime.copies.record import own_copy
 from fxdp.runtime.cuda_graphs.intermediates import Intercept, Intermediate, hand_over
 from fxdp.runtime.cuda_graphs.joint_stream import JointStream
 from fxdp.runtime.cuda_graphs.recording import RecordedStage
-from fxdp.runtime.history import is_differentiable
+from fxdp.runtime.history import aliased
 from fxdp.runtime.launch.step import Launch, Stage, Step
 from fxdp.runtime.lazy.tensor import plain
 from fxdp.runtime.modes import ProgramPart
@@ -74,15 +74,11 @@ class Region(ProgramPart):
 
         ``stream`` is the one that captures this run, if any does.
         """
-        stage, state = self.stage, list[Any]([None] * state_size)
-        local = [weights[0][len(stage.weights) + number] for number in range(len(stage.local))]
-        for position, tensor in zip((*stage.local, *stage.owned), (*local, *owned), strict=True):
-            state[position] = tensor
+        stage, state = self.stage, self.stage.state_of(state_size, weights[0], owned)
         send = stream.send if stream else links.send
         split = dataclasses.replace(split.without_lazy_results(), send=send)  # a CUDA graph cannot put off a gather
         step = _StepInRegion(split, stage.weights, weights, intercept, stream)
-        # torch warns if a leaf gets its gradient straight from a node on another device, such as BatchNorm's.
-        aliases = [torch.ops.aten.alias.default(leaf) if is_differentiable(leaf) else leaf for leaf in leaves]
+        aliases = list(map(aliased, leaves))
         results = self.body.forward(step, split, state, *_torch.tree_unflatten(aliases, layout))
         values, layout = _torch.tree_flatten(results)
         recorded.results = [Tensor if isinstance(value, Tensor) else value for value in values], layout

@@ -49,6 +49,14 @@ class Stage:
     local: tuple[int, ...] = ()
     is_pipeline: bool = False
 
+    def state_of(self, size: int, weights: Shards, owned: Shards) -> list[Any]:
+        """A program's state that has only a region's local weights and buffers. ``weights`` are the first replica's."""
+        state = list[Any]([None] * size)
+        local = [weights[len(self.weights) + number] for number in range(len(self.local))]
+        for position, tensor in zip((*self.local, *self.owned), (*local, *owned), strict=True):
+            state[position] = tensor
+        return state
+
 
 class Backend(Protocol):
     """Stands in for the code of some ``replicas`` in one launch."""

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx
 from torch.autograd.graph import get_gradient_edge
 
 from fxdp import _torch
 from fxdp.runtime.cuda_graphs.replay import Replay, ReplayStep
 from fxdp.runtime.cuda_graphs.segment import Backward
-from fxdp.runtime.history import is_differentiable
+from fxdp.runtime.history import aliased
 from fxdp.runtime.launch.step import Launch, Stage, Step
 from fxdp.runtime.lazy.tensor import plain
 from fxdp.runtime.modes import ProgramPart
@@ -83,12 +82,9 @@ class PipelineStage(ProgramPart):
         assert self.stage is not None
         aliases = list(state)
         for position in self.stage.local:
-            aliases[position] = _aliased(state[position])
-        launch, (leaves, layout), count = (
-            Launch(self.stage, step, aliases),
-            _torch.tree_flatten(inputs),
-            len(split.sizes),
-        )
+            aliases[position] = aliased(state[position])
+        launch, count = Launch(self.stage, step, aliases), len(split.sizes)
+        leaves, layout = _torch.tree_flatten(inputs)
         replay: Any = launch.backend
         body = functools.partial(self._run_for_back_end, step, split, len(state), layout)
         if replay is None or (static := replay.run(launch, 0, body, list(map(plain, leaves)))) is None:
@@ -110,10 +106,8 @@ class PipelineStage(ProgramPart):
     ) -> Shards:
         """Run the body on what stands for the weights, the buffers and the inputs. ``stream`` captures it, if given."""
         assert self.stage is not None
-        state = list[Any]([None] * state_size)
-        for position, tensor in zip((*self.stage.local, *self.stage.owned), (*weights[0], *owned), strict=True):
-            state[position] = tensor
-        aliases = list(map(_aliased, leaves))
+        state = self.stage.state_of(state_size, weights[0], owned)
+        aliases = list(map(aliased, leaves))
         token = capturing_stream.set(stream)
         try:
             (results,) = self.body.forward(None, split, state, *_torch.tree_unflatten(aliases, layout))
@@ -123,12 +117,7 @@ class PipelineStage(ProgramPart):
         flags = [position in reached and own.requires_grad for position, shards in enumerate(results) for own in shards]
         step.recording.plan.backwards.setdefault(self.stage, Backward(flags))
         # Backward begins with these aliases, so autograd hands the gradients to all devices within one capture.
-        return [_aliased(shard) if stream else shard for shard in chain(*results)]
-
-
-def _aliased(value: Any) -> Any:
-    """torch warns if a leaf gets its gradient straight from a node on another device, and an alias goes between."""
-    return torch.ops.aten.alias.default(value) if is_differentiable(value) else value
+        return [aliased(shard) if stream else shard for shard in chain(*results)]
 
 
 def _note_gradient(findings: Findings, position: int, grad: Tensor | None) -> None:
