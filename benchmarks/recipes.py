@@ -34,6 +34,35 @@ def segment(net: Any, batch: Batch) -> Tensor:
     return F.cross_entropy(net(batch["x"])["out"], batch["y"])
 
 
+def dice(net: Any, batch: Batch) -> Tensor:
+    """Cross entropy plus the soft Dice loss of each class."""
+    logits = net(batch["x"])["out"]
+    scores = logits.softmax(1)
+    truth = F.one_hot(batch["y"], logits.shape[1]).permute(0, 3, 1, 2).float()
+    overlap, total = (scores * truth).sum((0, 2, 3)), (scores + truth).sum((0, 2, 3))
+    return F.cross_entropy(logits, batch["y"]) + 1 - ((2 * overlap + 1) / (total + 1)).mean()
+
+
+def log_likelihood(logits: Tensor, text: Batch) -> Tensor:
+    """That of each row's tokens, without the padding."""
+    chosen = logits[:, :-1].log_softmax(-1).gather(2, text["input_ids"][:, 1:, None]).squeeze(2)
+    return (chosen * text["attention_mask"][:, 1:]).sum(1)
+
+
+def prefer(net: Any, batch: Batch) -> Tensor:
+    """The loss of direct preference optimization, with a forward for each side. The reference's margin is known."""
+    chosen, rejected = (log_likelihood(net(**batch[side]).logits, batch[side]) for side in ("chosen", "rejected"))
+    return -F.logsigmoid(0.1 * (chosen - rejected - batch["margin"])).mean()
+
+
+def prefer_in_one_forward(net: Any, batch: Batch) -> Tensor:
+    """The same loss, with both sides in one batch."""
+    both = {name: torch.cat([batch["chosen"][name], batch["rejected"][name]]) for name in batch["chosen"]}
+    logits, half = net(**both).logits, len(batch["margin"])
+    chosen, rejected = log_likelihood(logits[:half], batch["chosen"]), log_likelihood(logits[half:], batch["rejected"])
+    return -F.logsigmoid(0.1 * (chosen - rejected - batch["margin"])).mean()
+
+
 def detect(net: Any, batch: Batch) -> Tensor:
     return torch.stack([loss.mean() for loss in net(**batch).values()]).sum()
 
@@ -185,6 +214,25 @@ def recipes(is_tiny: bool = False) -> dict[str, Recipe]:
         settings = {"min_size": size(512, 32), "box_batch_size_per_image": size(512, 4)}
         return torchvision.models.detection.fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=5, **settings)
 
+    def retinanet() -> Any:
+        settings = {"weights_backbone": None, "num_classes": size(91, 5), "min_size": size(512, 32)}
+        return torchvision.models.detection.retinanet_resnet50_fpn(**settings)
+
+    def wav2vec2() -> Any:
+        widths = {"hidden_size": size(768, 48), "intermediate_size": size(3072, 32), "conv_dim": [size(512, 8)] * 7}
+        return hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(num_hidden_layers=size(12, 1), **widths))
+
+    def masks(rows: int) -> Batch:
+        return {"x": images(rows, side), "y": torch.randint(150, (rows, side, side))}
+
+    def pairs(rows: int) -> Batch:
+        return {name: padded(rows, size(512, 8)) for name in ("chosen", "rejected")} | {"margin": torch.randn(rows)}
+
+    def speech(rows: int) -> Batch:
+        labels = torch.randint(1, 32, (rows, size(40, 4)))
+        return {"input_values": torch.randn(rows, size(80_000, 8000)), "labels": labels}
+
+    segmenter = partial(torchvision.models.segmentation.fcn_resnet50, weights_backbone=None, num_classes=150)
     text, frames, side = partial(causal, length=size(512, 8)), size(3000, 16), size(384, 16)
     return {
         "resnet50": Recipe(
@@ -194,13 +242,8 @@ def recipes(is_tiny: bool = False) -> dict[str, Recipe]:
             classify,
             SGD,
         ),
-        "segmentation": Recipe(
-            partial(torchvision.models.segmentation.fcn_resnet50, weights_backbone=None, num_classes=150),
-            size(4, 2),
-            lambda rows: {"x": images(rows, side), "y": torch.randint(150, (rows, side, side))},
-            segment,
-            SGD,
-        ),
+        "segmentation": Recipe(segmenter, size(4, 2), masks, segment, SGD),
+        "dice": Recipe(segmenter, size(4, 2), masks, dice, SGD),
         "bert_any_length": Recipe(
             lambda: hf.BertForSequenceClassification(bert(12)),
             size(16, 2),
@@ -217,6 +260,8 @@ def recipes(is_tiny: bool = False) -> dict[str, Recipe]:
         ),
         "gpt2_accumulated": Recipe(partial(gpt2, use_cache=False), 2, text, accumulation=4),
         "llama": Recipe(llama, 2, text),
+        "preference": Recipe(llama, 2, pairs, prefer),
+        "preference_joined": Recipe(llama, 2, pairs, prefer_in_one_forward),
         "llama_lora": Recipe(lambda: with_lora(llama()), 2, text),
         "qlora": Recipe(lambda: with_qlora(llama()), 2, text, optimizer=paged_adamw, is_quantized=True),
         "trl_sft": Recipe(qwen, size(8, 2), partial(padded, length=size(512, 8)), trainer=sft_step),
@@ -240,6 +285,10 @@ def recipes(is_tiny: bool = False) -> dict[str, Recipe]:
         "faster_rcnn": Recipe(
             detector, 2, partial(boxes, side=size(512, 32)), detect, partial(torch.optim.SGD, lr=1e-7)
         ),
+        "retinanet": Recipe(
+            retinanet, 2, partial(boxes, side=size(512, 32)), detect, partial(torch.optim.SGD, lr=1e-7)
+        ),
+        "wav2vec2": Recipe(wav2vec2, size(4, 2), speech),
         "generate": Recipe(
             lambda: gpt2().eval(),
             size(8, 2),
