@@ -14,7 +14,7 @@ from torch import fx, nn
 
 from fxdp import _torch, tree
 from fxdp.devices.naming import CPU, accelerators, as_current
-from fxdp.dispatch import Dispatcher
+from fxdp.dispatch import Dispatcher, dispatcher_for
 from fxdp.errors import FxdpError
 from fxdp.forms.pipeline.places import KeepPlaces, remember_places, restore_places
 from fxdp.model.exporting import cannot_export, is_called_from, is_exporting, is_listed_by_symbolic_trace
@@ -22,7 +22,6 @@ from fxdp.model.location import other_device
 from fxdp.model.method import follow
 from fxdp.model.wrappers import without_wrapper_prefix
 from fxdp.options import Options
-from fxdp.pipeline_dispatch import dispatcher_for
 
 PICKLE_VERSION = 1
 
@@ -81,7 +80,7 @@ class ParallelModule(fx.GraphModule):
         target = kwargs.pop(options.target_key)
         output = self.module(*args, **kwargs)
         loss = options.criterion(output, target)
-        return (loss, output) if options.return_outputs else loss
+        return options.result_of(loss, output)
 
     def _free_devices(self) -> None:
         """Drop the programs, with the copies of the weights and the CUDA graphs that they hold."""

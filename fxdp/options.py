@@ -72,6 +72,10 @@ class Options:
         """Whether the replica form synchronises BatchNorm: only on request, as threads cannot meet in every model."""
         return self.sync_batchnorm and self.is_sync_stated
 
+    def result_of(self, loss: Any, output: Any) -> Any:
+        """What a call with a target returns."""
+        return (loss, output) if self.return_outputs else loss
+
     @classmethod
     def plain(cls, devices: tuple[torch.device, ...], dim: int) -> "Options":
         """The options of the drop-ins."""

@@ -200,7 +200,7 @@ class Trial:
             if not call.target_key:
                 return output
             loss = criterion(output, call.target)
-            return (loss, output) if self.options.return_outputs else loss
+            return self.options.result_of(loss, output)
 
         if self.options.is_pipeline:
             with as_current(self.home), PlainPipeline(self.options, moves_operands=True):

@@ -12,7 +12,7 @@ from fxdp.compat.gathering import gather
 from fxdp.compat.replicas import parallel_apply, replicate
 from fxdp.compat.scattering import scatter_kwargs
 from fxdp.devices.naming import DeviceLike, WrongDevice, accelerators, require_on
-from fxdp.dispatch import Dispatcher
+from fxdp.dispatch.replicated import ReplicatedDispatcher
 from fxdp.errors import FxdpError
 from fxdp.forms.replica.launch import scripted_weights
 from fxdp.model.exporting import is_exporting
@@ -28,7 +28,7 @@ class DataParallel(nn.DataParallel[Module]):
     ``replicate`` or ``parallel_apply`` has them called, and so does without CUDA graphs.
     """
 
-    _dispatcher: Dispatcher | None = None
+    _dispatcher: ReplicatedDispatcher | None = None
     _purpose: tuple = ()
     _has_scripts = False  # TorchScript modules with weights, which neither form can serve
 
@@ -67,13 +67,13 @@ class DataParallel(nn.DataParallel[Module]):
     def _overrides(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(DataParallel, method)
 
-    def dispatcher(self) -> Dispatcher:
+    def dispatcher(self) -> ReplicatedDispatcher:
         """What runs the replicas. It follows an assignment to ``module``, ``device_ids`` or ``dim``."""
         purpose = self.module, list(self.device_ids), self.dim
         if self._dispatcher is None or self._purpose != purpose:
             devices = devices_of(self.device_ids, "device_ids")
             require_on(devices[0], self.module)
-            self._dispatcher = Dispatcher(self.module, Options.plain(devices, self.dim), like_stock=True)
+            self._dispatcher = ReplicatedDispatcher(self.module, Options.plain(devices, self.dim), like_stock=True)
             self._purpose, self._has_scripts = purpose, bool(scripted_weights(self.module))
         return self._dispatcher
 

@@ -19,7 +19,7 @@ from fxdp.arguments.moving import remote_tensors
 from fxdp.capture.observer import NO_OPERATION
 from fxdp.devices.links import send_all
 from fxdp.devices.naming import as_current
-from fxdp.dispatch import Dispatcher
+from fxdp.dispatch.base import Dispatcher
 from fxdp.forms.graph.batch_axes import island_call
 from fxdp.forms.graph.executable import Request, refuse_effects
 from fxdp.forms.graph.planner import Planner
@@ -33,17 +33,11 @@ from fxdp.forms.pipeline.results import bring_home
 from fxdp.forms.pipeline.scope import PlainPipeline
 from fxdp.generation.arguments import is_cache
 from fxdp.model.method import follow
-from fxdp.options import Options
 from fxdp.reporting import Report, Row
-from fxdp.reporting.advice import NO_CALL
 from fxdp.reporting.outcome import Outcome
 
 _DECODING = "decoding steps have too little work to be cut into shards"
 _CHECKPOINTED = "it is called within a checkpoint or under saved-tensor hooks"
-
-
-def dispatcher_for(model: nn.Module, options: Options) -> Dispatcher:
-    return (PipelineDispatcher if options.is_pipeline else Dispatcher)(model, options)
 
 
 def _entries_of(arguments: Any) -> list[tuple[Any, Any, Any]]:
@@ -53,7 +47,7 @@ def _entries_of(arguments: Any) -> list[tuple[Any, Any, Any]]:
 
 
 class PipelineDispatcher(Dispatcher):
-    form_class = PipelineForm
+    _form = PipelineForm
 
     @functools.cached_property
     def _planners(self) -> weakref.WeakKeyDictionary[nn.Module, Planner]:
@@ -62,11 +56,8 @@ class PipelineDispatcher(Dispatcher):
         options = replace(self.options, criterion=None, return_outputs=False, capture="auto", dim=0, in_dims={})
         return weakref.WeakKeyDictionary({part: Planner(options, PipelineForm) for part in parts})
 
-    @property
-    def _latest(self) -> Outcome:
-        if outcome := self._resources.outcome:
-            return outcome
-        return replace(self._islands_outcome(Record(), NO_CALL), form="pipeline", rows=list, spread=None)
+    def _without_a_call(self, reason: str) -> Outcome:
+        return replace(self._outcomes.of_plain_code(Record(), reason), form="pipeline", rows=list, spread=None)
 
     def report(self) -> Report:
         found = super().report()
@@ -87,8 +78,8 @@ class PipelineDispatcher(Dispatcher):
             return self._run_plain_model(call, plan.failure, not (plan.runs_once or plan.is_off))
         if call.target_key and plan.criterion_failure:
             with PlainPipeline(self.options, moves_operands=True):
-                result = self._result(self._criterion(result, call), result)
-        self._conclude(request.outcome or self._islands_outcome(Record(), NO_OPERATION))
+                result = self.options.result_of(self._criterion(result, call), result)
+        self._outcomes.show(request.outcome or self._outcomes.of_plain_code(Record(), NO_OPERATION))
         return self._for_the_user(result, call.values.values())
 
     def _why_plain(self, arguments: Any) -> str | None:
@@ -111,17 +102,14 @@ class PipelineDispatcher(Dispatcher):
         islands = functools.partial(self._island, outcomes, root) if pipelines_parts else None
         with PlainPipeline(self.options, moves_operands, islands):
             result = _torch.uncompiled(self._callee)(*call.args, **call.kwargs)
-            result = self._result(self._criterion(result, call), result) if call.target_key else result
-        self._conclude(self._outcome_of(outcomes, reason))
+            result = self.options.result_of(self._criterion(result, call), result) if call.target_key else result
+        self._outcomes.show(self._outcome_of(outcomes, reason))
         return self._for_the_user(result, call.values.values())
-
-    def _conclude(self, outcome: Outcome) -> None:
-        self._show(outcome)
 
     def _outcome_of(self, islands: list[Outcome], reason: str) -> Outcome:
         """Describe a call that ran as plain Python, apart from these ``islands``."""
         if (first := next((own for own in islands if own.form == "pipeline"), None)) is None:
-            return self._islands_outcome(Record(), reason)
+            return self._outcomes.of_plain_code(Record(), reason)
         row = Row("pipeline", "model", reason, "runs as plain Python, and its submodules are pipelined")
         return replace(first, reason=reason, rows=lambda: [row, *(own for part in islands for own in part.rows())])
 
@@ -181,8 +169,8 @@ class PipelineDispatcher(Dispatcher):
         reason = self._why_plain(kwargs.values()) or "another method called a part of the model"
         outcome = self._outcome_of(outcomes, reason)
         if outcomes or self._resources.outcome is None:
-            self._show(outcome)
-        self._count(outcome)
+            self._outcomes.show(outcome)
+        self._outcomes.count(outcome)
         # The code that calls a part of a model which came on several devices expects the result where it was made.
         is_moved = self.options.moves_operands or part is self.model
         return self._for_the_user(result, (*args, *kwargs.values())) if is_moved else result
