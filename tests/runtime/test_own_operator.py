@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from fxdp.costs import cost_model
-from fxdp.runtime.copies.record import CopyRecord, run_recording_copies
+from fxdp.runtime.copies.refresh import call_on_copies
 from fxdp.runtime.shards import Split
+from tests.support.operators import call_alone
 from tests.support.parity import assert_same
+
+LENGTHS = [2, 4, 1]
 
 
 def kernel(x, weight):
@@ -20,20 +22,38 @@ def spread_reversed(split, x, weight):
     return split.gather([kernel(*own) for own in zip(parts, split.replicate(weight), strict=True)])
 
 
+def pooled(x, lengths, weight):
+    """Sum each segment of rows. Its backward too reads its input, its weight and its result."""
+    return torch.stack([segment.sum(0) for segment in (x.square() @ weight).split(lengths)]).tanh()
+
+
+def spread_segments(split, x, weight):
+    """Give each device one segment, for a kernel that wants a transposed copy of the weight."""
+
+    def on_replica(part, own):
+        run = lambda copies: [pooled(part, [len(part)], *copies)]  # noqa: E731
+        return call_on_copies(run, [own], lambda sources: [sources[0].t().contiguous()])[0]
+
+    parts = split.scatter_by(x, lambda whole: whole.split(LENGTHS))
+    return split.gather(list(map(on_replica, parts, split.replicate(weight))))
+
+
 @pytest.mark.parametrize("edited", ["x", "weight", "result"])
-def test_backward_sees_an_edit_through_data(devices, edited):
-    def spread(x, weight):
-        split, record = Split.of(len(x), devices, [1] * len(devices)), CopyRecord(devices, costs, is_opened=False)
-        return run_recording_copies(lambda: [spread_reversed(split, x, weight)], [x, weight], record, split.conditions)
-
-    def on_one_device(x, weight):
-        return [(x.square().flip(0) @ weight.square()).exp()]
-
-    costs, found = cost_model(devices[0]), []
-    for call in (spread, on_one_device):
+@pytest.mark.parametrize(
+    ("spread", "plain", "rows", "shape"),
+    [
+        (spread_reversed, lambda x, weight: (x.square().flip(0) @ weight.square()).exp(), 7, (3, 2)),
+        (spread_segments, lambda x, weight: pooled(x, LENGTHS, weight.t()), 3, (2, 3)),
+        (spread_segments, lambda x, weight: pooled(x, LENGTHS, weight.t()), 3, (3, 3)),
+    ],
+    ids=["reversed", "segments", "segments with a square weight"],
+)
+def test_backward_sees_an_edit_through_data(devices, spread, plain, rows, shape, edited):
+    split, found = Split.of(rows, devices, [1] * len(devices)), []
+    for call in (lambda *inputs: call_alone(lambda: [spread(split, *inputs)], split, inputs)[0], plain):
         torch.manual_seed(0)
-        x, weight = (torch.rand(*shape).to(devices[0]).requires_grad_() for shape in [(7, 3), (3, 2)])
-        (result,) = call(x, weight)
+        x, weight = (torch.rand(*own).to(devices[0]).requires_grad_() for own in [(7, 3), shape])
+        result = call(x, weight)
         {"x": x, "weight": weight, "result": result}[edited].data.mul_(0.5)
         result.sum().backward()
         found.append([result, x.grad, weight.grad])

@@ -49,30 +49,39 @@ def _run(refreshes: list[Refresh], streams: CallerStreams, _: Any) -> None:
             refreshes.clear()  # or a loss that the script keeps would keep the copies alive
 
 
+Rearrange = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
 def call_on_copies(
     function: Callable[[Sequence[Tensor]], Sequence[Tensor]],
     sources: Sequence[Tensor],
-    copy: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+    copy: Rearrange,
+    are_equal: bool = False,
 ) -> Sequence[Tensor]:
     """Return ``function(copy(sources))``, for a kernel that needs its operands in another layout on the same device.
 
-    The copies are made again as part of the backward itself, so this also works within a CUDA graph.
+    The copies are made again as part of the backward itself, so this also works within a CUDA graph. If the copies
+    ``are_equal`` to their sources and only lie differently in memory, backward fills them without calling ``copy``.
     """
     results = function(copies := copy(sources))
-    if not results[0].requires_grad or _torch.is_being_watched():
+    if not any(result.requires_grad for result in results) or _torch.is_being_watched():
         return results
-    return _CopyAgain.apply([own.data for own in copies], [source.data for source in sources], *results)
+    again = list if are_equal else copy
+    return _CopyAgain.apply(again, [own.data for own in copies], [source.data for source in sources], *results)
 
 
 class _CopyAgain(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, copies: list[Tensor], sources: list[Tensor], *results: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, copy: Rearrange, copies: list[Tensor], sources: list[Tensor], *results: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(*copies, *sources)
         ctx.set_materialize_grads(False)
+        ctx.copy, ctx.count = copy, len(copies)
         return tuple(result.detach() for result in results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = [tensor.data for tensor in ctx.saved_tensors]
-        _torch.copy_all(saved[: len(saved) // 2], saved[len(saved) // 2 :])
-        return None, None, *grads
+        _torch.copy_all(saved[: ctx.count], list(ctx.copy(saved[ctx.count :])))
+        return None, None, None, *grads

@@ -153,8 +153,9 @@ def _one_layer(
     if not (x.is_cuda and torch.backends.cudnn.is_acceptable(x) and _torch.has_cudnn_packing()):
         return layer(weights)
     pack = functools.partial(_torch.packed_for_cudnn, kind, has_bias=has_bias, bidirectional=both)
-    # Under autocast one device also works on copies, so its backward sees no later edit to the weights.
-    return layer(pack(weights)) if torch.is_autocast_enabled("cuda") else tuple(call_on_copies(layer, weights, pack))
+    if torch.is_autocast_enabled("cuda"):  # one device also works on copies then, so it sees no later edit
+        return layer(pack(weights))
+    return tuple(call_on_copies(layer, weights, pack, are_equal=True))
 
 
 def _stand_in(
