@@ -101,7 +101,7 @@ def parallelize(
         capture: ``"graph"`` raises if the model cannot be captured; ``"eager"`` runs its code on each device, on
             one shard.
         cuda_graphs: Replay shapes that repeat as CUDA graphs.
-        compile: Compile each replica's graph with Inductor, for shapes that repeat.
+        compile: Compile the model's layers with Inductor, once calls repeat.
         max_graph_bytes: The most memory that CUDA graphs may hold on one device; by default half of the device's.
         pad_value: For the replica form, what to append to outputs that are shorter on some replicas than on others:
             a number, or a prefix tree of the output.

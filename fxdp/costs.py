@@ -33,8 +33,6 @@ class CostModel:
     plain_bytes: int = 4 * _MIB
     # From this size on, running a function of a lazy tensor as an island is faster than gathering the tensor.
     lazy_function_bytes: int = 32 * _MIB
-    # The copies of this many large plain operands, such as dense targets, stay on the devices for further functions.
-    kept_operands: int = 2
 
     # Below this size, sending tensors again is faster than checking whether they have changed, as the host must wait
     # for the answer.
@@ -68,8 +66,8 @@ class CostModel:
     idle_calls: int = 256
     # How many backwards may have to run their forward again before fxdp stops replaying or compiling that forward.
     tolerated_reruns: int = 3
-    # The most shapes that Inductor compiles for one stage, as each takes up to minutes.
-    compiled_shapes: int = 8
+    # How often Inductor may compile one chunk, for sizes or numbers that its earlier code does not serve.
+    compilations_per_chunk: int = 8
 
     # A pipeline cuts the batch into at most this many shards for each device. More would gain less than a fifth.
     shards_per_device: int = 4

@@ -20,6 +20,7 @@ from fxdp.passes.normalize.record_modes import record_modes
 from fxdp.passes.program import Pass, Program
 from fxdp.passes.rewrite.assertions import find_assertions, raise_on_the_host
 from fxdp.passes.rewrite.attention import choose_attention
+from fxdp.passes.rewrite.channels_last import choose_channels_last
 from fxdp.passes.rewrite.criterion import split_criterion
 from fxdp.passes.rewrite.flex_attention import declare_flex_attention
 from fxdp.passes.rewrite.grouped_products import split_grouped_products
@@ -38,6 +39,7 @@ PIPELINE: list[Pass] = [
     split_grouped_products,
     analyse_batch,
     keep_hidden_copies,
+    choose_channels_last,
     schedule_stages,
     raise_on_the_host,
     cut_large_losses,
@@ -56,7 +58,7 @@ _ANALYSIS = PIPELINE.index(analyse_batch)
 AS_PIPELINE: list[Pass] = [
     *(run for run in PIPELINE[:_ANALYSIS] if run not in (sync_batchnorm, split_grouped_products)),
     move_indices,
-    *(run for run in PIPELINE[_ANALYSIS:] if run not in (pin_devices, emit)),
+    *(run for run in PIPELINE[_ANALYSIS:] if run not in (choose_channels_last, pin_devices, emit)),
     refuse_writes_to_moved_values,
     cut_into_parts,
     build_parts,

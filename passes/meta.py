@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import fx
 
+from fxdp.runtime.launch.chunk import Site
 from fxdp.runtime.modes import Mode
 
 
@@ -29,6 +30,8 @@ class Meta:
     collective: bool = False  # a BatchNorm that takes all shards and returns all shards
     across_processes: bool = False  # a collective in which other processes take part
     must_copy: bool = False  # it copies for the whole batch, but might return a view for a shard
+    takes_channels_last: bool = False  # a convolution whose input and weight are brought into that layout
+    restores_layout: bool = False  # its result is made contiguous, as it would be but for that layout of its input
     copied_inputs: Sequence[fx.Node] = ()  # the user's tensors that it copies for the whole batch before it uses them
 
     # In the graphs that are generated from it, which also have `mode`, `block` and `joint_block`.
@@ -38,6 +41,8 @@ class Meta:
     first_only: bool = False  # an update of a buffer, which the other replicas leave out
     makes_tensor: bool = False  # it takes no tensor, so its result lies on the default device unless it names one
     before_block: bool = False  # it fetches a weight, and is moved in front of its checkpointed block
+    site: Site | None = None  # the chunk that it belongs to, which Inductor compiles
+    has_gradient: bool = False  # known only for the nodes of a chunk
     region: int | None = None  # the number of the CUDA graph across all devices that holds it
 
     def __init__(self, node: fx.Node) -> None:

@@ -15,7 +15,6 @@ from fxdp.model.references import References
 from fxdp.passes.meta import Meta, inherit
 from fxdp.reporting import Row
 from fxdp.reporting.paths import short_path
-from fxdp.runtime.launch.inductor import CompiledBody
 
 if TYPE_CHECKING:
     from fxdp.passes.analysis import Analysis
@@ -44,6 +43,7 @@ class Program:
         examples: The real value of each placeholder in the call that was traced.
         arguments: Placeholders of the caller's tensors.
         batch: The sympy symbol of the batch size.
+        inductor: Inductor compiles the chunks of its stages.
         per_shard: The graph is that of one shard, and each replica runs all of it, as under ``nn.DataParallel``.
         is_pipeline: Each node stays on the device of its weights, and the shards pass through all devices.
         is_placed: fxdp has placed the layers of this pipeline, so its code was written for one device.
@@ -52,7 +52,7 @@ class Program:
         has_handlers: The traced code has a ``try`` or a ``with``, which a failing operator would not reach.
         state: Placeholders of the tensors that the model holds, with their paths.
         held_in_place: Those among them that a CUDA graph reads or writes where they lie.
-        bodies: For each stage, one pinned module per device, with its compiled form if it is to have one.
+        bodies: For each stage, one pinned module per device.
         emitted: The data-parallel program, by number of replicas and the regions that it has.
     """
 
@@ -74,7 +74,7 @@ class Program:
     held_in_place: set[fx.Node] = field(default_factory=set)
     analysis: "Analysis" = field(init=False)
     schedule: "Schedule" = field(init=False)
-    bodies: list[list[tuple[fx.GraphModule, CompiledBody | None]]] = field(default_factory=list)
+    bodies: list[list[fx.GraphModule]] = field(default_factory=list)
     emitted: dict[tuple[int, Any], fx.GraphModule] = field(default_factory=dict)
 
     @property

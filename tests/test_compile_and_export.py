@@ -5,9 +5,10 @@ import torch
 from torch import fx, nn
 
 import fxdp
-from fxdp import _torch, virtual
+from fxdp import virtual
 from fxdp.model.exporting import DYNAMO_KNOWS_EXPORT
 from tests.support import torchscript
+from tests.support.compiling import skip_kernels, watch_compilations
 from tests.support.parity import assert_same
 from tests.test_in_place import Model, assert_agree, batch, pair
 
@@ -46,8 +47,8 @@ COMPILED = {
 @pytest.mark.parametrize("how", COMPILED)
 def test_torch_compile_means_the_option(how, monkeypatch):
     """Inductor is left out here, and has tests of its own."""
-    compiled, (make, compiles) = [], COMPILED[how]
-    monkeypatch.setattr(_torch, "inductor_compile", lambda module, *_: compiled.append(module) or module)
+    compiled, (make, compiles) = watch_compilations(monkeypatch), COMPILED[how]
+    skip_kernels(monkeypatch)
     model, twin = Model(), Model()
     subject = make(model, lambda model: fxdp.parallelize_(model, ["cpu", "cpu"]))
     plain = {"holder": Holder(twin), "part": twin.encoder}.get(how, twin)

@@ -22,6 +22,7 @@ OLDEST_RELEASE, NEWEST_RELEASE = (2, 10), (2, 16)
 SUPPORTED_RELEASES = "torch {}.{} to {}.{}".format(*OLDEST_RELEASE, *NEWEST_RELEASE)
 
 DECLARED: list[str] = []
+OF_INDUCTOR: list[str] = []  # these take seconds to import, so only a compilation looks them up
 
 
 def declare(paths: str) -> None:
@@ -32,6 +33,17 @@ def declare(paths: str) -> None:
 def declare_attributes(owner: str, names: str) -> None:
     """Record the methods and attributes that fxdp uses on instances of the class ``owner``."""
     declare(" ".join(f"{owner}:{name}" for name in names.split()))
+
+
+def declare_for_inductor(paths: str) -> None:
+    """Record names that only ``compile=True`` uses."""
+    OF_INDUCTOR.extend(paths.split())
+
+
+@functools.cache
+def check_inductor() -> None:
+    """Raise if torch lacks a name that compiling needs."""
+    _check(OF_INDUCTOR)
 
 
 def find(path: str) -> Any:
@@ -46,8 +58,7 @@ def find(path: str) -> Any:
 @functools.cache
 def check_torch() -> None:
     """Raise if torch lacks a declared name. Warn, once, if it has them all but is later than any tested release."""
-    if missing := {path: error for path in DECLARED if (error := _lookup_error(path))}:
-        raise _unsupported(list(missing)) from next(iter(missing.values()))
+    _check(DECLARED)
     if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_RELEASE:
         message = (
             f"This fxdp was tested with {SUPPORTED_RELEASES}, and you have torch {torch.__version__}. It has every "
@@ -55,6 +66,11 @@ def check_torch() -> None:
             "by fxdp.check, or install a later fxdp."
         )
         warnings.warn(message, FxdpWarning, stacklevel=2)
+
+
+def _check(paths: list[str]) -> None:
+    if missing := {path: error for path in paths if (error := _lookup_error(path))}:
+        raise _unsupported(list(missing)) from next(iter(missing.values()))
 
 
 def _unsupported(paths: list[str]) -> FxdpError:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import fx
 
 from fxdp.passes.analysis.facts import Layout, Op, Trace, symbols_in
 from fxdp.passes.analysis.rules import dims_of
+from fxdp.runtime.ops import batchnorm_steps
 from fxdp.runtime.ops import reductions as r
 
 
@@ -25,8 +27,10 @@ class Reduction:
     combine_options: tuple
 
 
-def recognise(trace: Trace, layout: Layout, may_be_empty: bool) -> Reduction | None:
+def recognise(node: fx.Node, trace: Trace, layout: Layout, may_be_empty: bool) -> Reduction | None:
     """The partial result and the combine for a node that only reduces its one input over the batch."""
+    if node.target is batchnorm_steps.moments and layout.dim != 1 and not may_be_empty:
+        return Reduction(None, (), (), batchnorm_steps.partial_moments, node.args[1:], batchnorm_steps.all_entries, ())
     ops = [op for op in trace.ops if op.name != "_to_copy"]  # autocast adds casts
     if len(ops) != 1 or len(trace.inputs) != 1 or trace.written or not trace.results:
         return None

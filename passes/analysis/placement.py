@@ -129,8 +129,8 @@ class Placer:
             return replace(spread, layouts=tuple(lay and replace(lay, counts_rows=False) for lay in spread.layouts))
         self.shard_statistics.discard(node)
         if spread is None and has_shards and not stays and node.op != "output" and node not in self._forced:
-            reduction = recognise(trace, next(iter(given.values())), self._batch.is_selection([*trace.inputs.values()]))
-            if reduction:
+            may_be_empty = self._batch.is_selection([*trace.inputs.values()])
+            if reduction := recognise(node, trace, next(iter(given.values())), may_be_empty):
                 return Placement(Where.REDUCED, split_inputs=given, reduction=reduction)
         mixes = (spread is None or stays) and (has_shards or node in self._forced)
         layouts = spread.layouts if spread else tuple(self._guess_layout(value, node, given) for value in trace.results)

@@ -5,6 +5,7 @@ import inspect
 import torch
 from torch import fx
 
+from fxdp.passes.codegen.stage_body import StageBody
 from fxdp.passes.codegen.stages import StagePlan
 from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program
@@ -20,9 +21,19 @@ def cast_types(program: Program, plan: StagePlan) -> tuple[torch.dtype | None, .
         # Shared nodes are in no stage's list, and run in each stage that needs them.
         users = [user for user in weight.users if user in inside or not program.analysis.traces[user].multiply_adds]
         # The gradients of several uses would be summed in the smaller type.
-        return _cast_by(program, users[0], weight) if len(users) == 1 and not plan.compiled else None
+        return _cast_by(program, users[0], weight) if len(users) == 1 else None
 
     return tuple(map(common_type, plan.weights))
+
+
+def cast_before_chunks(program: Program, plan: StagePlan, body: StageBody) -> None:
+    """Cast those weights as they are fetched, so that compiled code gets one type, with or without CUDA graphs."""
+    for weight, dtype in zip(plan.weights, cast_types(program, plan), strict=True):
+        if dtype is not None:
+            with body.graph.inserting_after(fetched := body.weights[weight]):
+                cast = body.graph.call_method("to")
+            fetched.replace_all_uses_with(cast)
+            cast.args = fetched, dtype
 
 
 def _cast_by(program: Program, user: fx.Node, weight: fx.Node) -> torch.dtype | None:

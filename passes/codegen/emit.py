@@ -167,7 +167,7 @@ class Emitter:
         launch = self._call_module(name, Broadcast(stage), self._step, self._state)
         results = []
         for index, body in enumerate(self._program.bodies[number][: self._count]):
-            replica = Replica(index, self._program.devices[index], *body)
+            replica = Replica(index, self._program.devices[index], body)
             inputs = (feed[index] for feed in feeds)
             results.append(self._call_module(f"{kind}_{index}{suffix}", replica, launch, *inputs))
         joined = self._graph.call_method("join", (launch, *results))

@@ -85,7 +85,7 @@ class _PipelineEmitter(Emitter):
     def _add_part(self, plan: PartPlan) -> tuple[str, Any, Any]:
         """Add the part's module to the program. Returns its name, and the nodes for its weights and its buffers."""
         name = f"{'transfer' if plan.is_transfer else 'part'}_{self._numbers[plan]}"
-        (first, _), (others, _) = self._program.bodies[self._numbers[plan]]
+        first, others = self._program.bodies[self._numbers[plan]]
         draws = any(self._analysis.traces[node].draws for node in plan.nodes)
         self._root.add_module(name, Part(name, plan.device, first, others, draws, plan.is_transfer))
         weights = self._call(fetch, self._state, self._in_state(plan.weights), cast_types(self._program, plan))

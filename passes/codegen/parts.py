@@ -70,7 +70,7 @@ def build_parts(program: Program) -> list[Row]:
             _merge_repeats(graph)
         first = finish_body(program.module, graph, program.devices[0], is_first=True)
         others = finish_body(program.module, graph, program.devices[0], is_first=False) if plan.owned else first
-        program.bodies.append([(first, None), (others, None)])
+        program.bodies.append([first, others])
     return []
 
 

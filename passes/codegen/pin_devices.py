@@ -5,36 +5,30 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxdp.passes.codegen.merging import mergeable
+from fxdp.passes.codegen.casts import cast_before_chunks
+from fxdp.passes.codegen.chunks import mark_chunks
+from fxdp.passes.codegen.outline_chunks import outline_chunks
 from fxdp.passes.codegen.stage_body import StageBody
 from fxdp.passes.meta import Meta
 from fxdp.passes.normalize.open_blocks import close_blocks
 from fxdp.passes.normalize.record_modes import apply_modes
 from fxdp.passes.program import Program, location, operator_name
 from fxdp.reporting import Row
-from fxdp.runtime.launch.inductor import CompiledBody
 
 NAME = "pin devices"
 
 
 def pin_devices(program: Program) -> list[Row]:
-    home, rows = program.devices[0], []
-    stages = program.schedule.stages
-    can_merge = mergeable(program, [plan.nodes for plan in stages]) if program.inductor else [False] * len(stages)
-    for plan, may_compile in zip(stages, can_merge, strict=True):
-        graph = StageBody(program, plan).graph
-        # Inductor would not repeat the random numbers of a checkpointed block.
-        redraws = any(Meta(node).block and program.analysis.traces[node].draws for node in plan.nodes)
-        # The backward of each compiled stage would recompute a checkpointed block that spans stages.
-        is_recomputed = any(Meta(node).joint_block for node in plan.nodes)
-        plan.compiled = may_compile and not (redraws or is_recomputed) and bool(plan.results)
-        flags = [any(value.requires_grad for value in program.analysis.traces[node].results) for node in plan.results]
-        variants = [(device, index == 0 or plan.compiled) for index, device in enumerate(program.devices)]
+    home = program.devices[0]
+    bodies = {plan: StageBody(program, plan) for plan in program.schedule.stages}
+    rows = mark_chunks(program, [(plan, body, home) for plan, body in bodies.items()])
+    for plan, body in bodies.items():
+        graph = body.graph
+        if plan.compiled:
+            cast_before_chunks(program, plan, body)
+        variants = [(device, index == 0) for index, device in enumerate(program.devices)]
         pinned = {variant: _pin(program.module, graph, home, *variant) for variant in set(variants)}
-        bodies = {
-            key: (body, CompiledBody(body, key[0], flags) if plan.compiled else None) for key, body in pinned.items()
-        }
-        program.bodies.append([bodies[variant] for variant in variants])
+        program.bodies.append([pinned[variant] for variant in variants])
         for node in graph.nodes:
             if names_device(node, home):
                 rows.append(Row(NAME, location(node), f"{operator_name(node)} on {home}", "on each replica's device"))
@@ -63,6 +57,7 @@ def _pin(root: nn.Module, graph: fx.Graph, home: torch.device, device: torch.dev
     for node in pinned.find_nodes(op="get_attr"):
         inner = getattr(module, str(node.target))
         setattr(module, str(node.target), _pin(inner, inner.graph, home, device, is_first))
+    outline_chunks(module, home, device)
     close_blocks(module, pinned)
     module.recompile()
     return module
@@ -94,7 +89,7 @@ def retarget(node: fx.Node, home: torch.device, device: torch.device | fx.Node) 
     elif Meta(node).makes_tensor and home.type == "cpu":
         with node.graph.inserting_after(node):  # made on the default device
             moved = node.graph.call_method("to", (node, device))
-        Meta(moved).block = Meta(node).block
+        Meta(moved).block, Meta(moved).site = Meta(node).block, Meta(node).site
         node.replace_all_uses_with(moved, lambda user: user is not moved)
         return moved
     return node

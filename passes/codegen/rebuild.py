@@ -21,17 +21,22 @@ def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) 
     """Append ``node`` with its inputs replaced. Fake tensors stay behind, so that the trace can be freed."""
 
     def operand(source: fx.Node) -> Any:
-        if source not in Meta(node).copied_inputs:
-            return lookup(source)
-        inherit(copy := graph.call_method("clone", (lookup(source),), {"memory_format": torch.contiguous_format}), node)
-        return copy
+        if Meta(node).takes_channels_last and source in node.args[:2]:
+            return call("contiguous", lookup(source), memory_format=torch.channels_last)
+        if source in Meta(node).copied_inputs:
+            return call("clone", lookup(source), memory_format=torch.contiguous_format)
+        return lookup(source)
+
+    def call(method: str, value: fx.Node, **options: Any) -> fx.Node:
+        inherit(added := graph.call_method(method, (value,), options), node)
+        return added
 
     args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
     copy = graph.create_node(node.op, node.target, args, kwargs, node.name)  # type: ignore[arg-type]
     inherit(copy, node)
-    if Meta(node).must_copy:
-        inherit(copy := graph.call_method("clone", (copy,)), node)
-    return copy
+    if Meta(node).restores_layout:
+        copy = call("contiguous", copy)
+    return call("clone", copy) if Meta(node).must_copy else copy
 
 
 def last_node(graph: fx.Graph) -> fx.Node:

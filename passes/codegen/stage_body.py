@@ -16,13 +16,20 @@ from fxdp.passes.program import Program, identifier
 
 
 class StageBody:
-    """Builds ``graph`` and completes ``plan`` with the inputs that the graph turns out to need."""
+    """Builds ``graph`` and completes ``plan`` with the inputs that the graph turns out to need.
+
+    Attributes:
+        sources: For each node of ``graph`` that works on tensors, the analysed node whose work it does.
+        weights: For each analysed weight, the node that fetches it.
+    """
 
     def __init__(self, program: Program, plan: StagePlan) -> None:
         self.graph = fx.Graph()
         self._program, self._analysis = program, program.analysis
         self._local: dict[fx.Node, fx.Node] = {}
-        self._weights: dict[fx.Node, fx.Node] = {}
+        self.sources: dict[fx.Node, fx.Node] = {}
+        self._numbers: set[fx.Node] = set()
+        self.weights: dict[fx.Node, fx.Node] = {}
         self._owned: dict[fx.Node, fx.Node] = {}
         self._feeds: dict[Feed, fx.Node] = {}
         self._weight_list, self._rows = self.graph.placeholder("weights"), self.graph.placeholder("rows")
@@ -35,7 +42,7 @@ class StageBody:
             Meta(placeholder).block = None
             if placeholder is not (first := next(iter(self.graph.nodes))):
                 first.prepend(placeholder)
-        plan.weights, plan.owned, plan.feeds = list(self._weights), list(self._owned), list(self._feeds)
+        plan.weights, plan.owned, plan.feeds = list(self.weights), list(self._owned), list(self._feeds)
 
     def _add(self, node: fx.Node) -> None:
         placement, trace = self._analysis.placements[node], self._analysis.traces[node]
@@ -56,6 +63,8 @@ class StageBody:
         Meta(copy).makes_tensor = not trace.inputs and isinstance(trace.result, Value)
         for added in nodes_after(last):
             Meta(added).block, Meta(added).draws = Meta(node).block, trace.draws
+            if added.op != "placeholder" and not (Meta(added).before_block or added in self._numbers):
+                self.sources.setdefault(added, node)
 
     def _origin(self, node: fx.Node) -> fx.Node | None:
         """The node of this stage that allocates the memory of ``node``."""
@@ -70,10 +79,14 @@ class StageBody:
         analysis, placement = self._analysis, self._analysis.placements[user]
         value = analysis.traces[node].result
         if node.target is size:
-            return (self._whole_sizes if placement.whole_sizes else self._shard_sizes)[value]
+            last = last_node(self.graph)
+            number = (self._whole_sizes if placement.whole_sizes else self._shard_sizes)[value]
+            self._numbers.update(nodes_after(last))
+            return number
         if analysis.where(node) is Where.SHARED:
             if node not in self._local:
                 self._local[node] = copy_node(self.graph, node, functools.partial(self._input, user=node))
+                self.sources[self._local[node]] = node
                 Meta(self._local[node]).makes_tensor = isinstance(value, Value) and not analysis.traces[node].inputs
             return self._local[node]
         if analysis.is_split(node):
@@ -89,15 +102,15 @@ class StageBody:
         if not isinstance(value, Value) or value.device.type != self._program.devices[0].type:
             return self._feed(Feed(node, "as_is"))
         if self._is_weight(node):
-            return self._weights.get(node) or self._fetch_weight(node)
+            return self.weights.get(node) or self._fetch_weight(node)
         return self._feed(Feed(node, "replicate", version))
 
     def _fetch_weight(self, node: fx.Node) -> fx.Node:
         """Take a weight from the list just before its first use, so that a CUDA graph can wait for it there."""
-        args, name = (self._weight_list, len(self._weights)), variable_name(self._program, node)
-        self._weights[node] = self.graph.create_node("call_function", operator.getitem, args, name=name)
-        Meta(self._weights[node]).before_block = True
-        return self._weights[node]
+        args, name = (self._weight_list, len(self.weights)), variable_name(self._program, node)
+        self.weights[node] = self.graph.create_node("call_function", operator.getitem, args, name=name)
+        Meta(self.weights[node]).before_block = True
+        return self.weights[node]
 
     def _is_weight(self, node: fx.Node) -> bool:
         """Whether ``node`` keeps its address from call to call and is only read, and so can travel in a bucket."""

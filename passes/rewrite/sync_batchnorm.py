@@ -1,16 +1,27 @@
-"""Whole-batch BatchNorm: mark each layer as a collective, a node that takes all shards and returns all shards."""
+"""Whole-batch BatchNorm: mark each layer as a collective, a node that takes all shards and returns all shards.
+
+Under ``compile=True`` a layer is taken apart instead, so that most of its work lies within the stages.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
 
 from fxdp.passes.meta import Meta
-from fxdp.passes.program import Program, location
+from fxdp.passes.program import Program, add_call, location
 from fxdp.reporting import Row
+from fxdp.runtime.ops import batchnorm_steps as steps
 from fxdp.runtime.ops.batchnorm import training_arguments
 
 NAME = "sync batchnorm"
 
+_TENSORS = ("input", "weight", "bias", "running_mean", "running_var")
+
 
 def sync_batchnorm(program: Program) -> list[Row]:
     rows = []
-    for node in program.graph.nodes:
+    for node in list(program.graph.nodes):
         given = training_arguments(node.target, node.args, node.kwargs)
         if given is None:
             continue
@@ -18,10 +29,30 @@ def sync_batchnorm(program: Program) -> list[Row]:
             Meta(node).collective = Meta(node).across_processes = True
             rows.append(Row(NAME, location(node), "SyncBatchNorm", "uses the statistics of all processes' batches"))
         elif program.sync_batchnorm and len(program.devices) > 1 and program.has_batch_axis(given["input"]):
-            Meta(node).collective = True
             rows.append(Row(NAME, location(node), "BatchNorm in training mode", "uses the whole batch's statistics"))
+            if program.inductor and _is_usual(node, given):
+                _take_apart(node, given)
+            else:
+                Meta(node).collective = True
     _widen_blocks(program)
     return rows
+
+
+def _is_usual(node: fx.Node, given: dict[str, Any]) -> bool:
+    """Whether the layer is outside any checkpoint, and has constant settings, some values and valid types."""
+    x, *vectors = (own.meta["example_value"] for name in _TENSORS if (own := given.get(name)) is not None)
+    is_constant = not any(isinstance(given[name], fx.Node) for name in ("momentum", "eps"))
+    has_values = all(size.node.hint if isinstance(size, torch.SymInt) else size for size in x.shape)
+    allowed = x.dtype, torch.promote_types(x.dtype, torch.float32)
+    return is_constant and has_values and all(own.dtype in allowed for own in vectors) and Meta(node).block is None
+
+
+def _take_apart(node: fx.Node, given: dict[str, Any]) -> None:
+    x, weight, bias, mean, variance = map(given.get, _TENSORS)
+    table = add_call(node, steps.moments, x, given["eps"])
+    if mean is not None:
+        add_call(node, steps.update_running, table, mean, variance, given["momentum"], given["eps"])
+    node.op, node.target, node.args, node.kwargs = "call_function", steps.normalize, (x, table, weight, bias), {}
 
 
 def _widen_blocks(program: Program) -> None:

@@ -89,6 +89,6 @@ def test_inductor_does_not_rewind_another_thread(monkeypatch):
         with torch._dynamo.utils.preserve_rng_state():  # as AOTAutograd does
             in_another_thread(lambda: drawn.append(draw()))
 
-    monkeypatch.setattr("torch._inductor.compile", compile_graph)
-    _torch.inductor_compile(None, [])
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_graph)
+    _torch.InductorCode(torch.fx.symbolic_trace(lambda x: (x + 1,)), [torch.ones(2)], (), (), False)
     assert draw()[1] != drawn[0][1]

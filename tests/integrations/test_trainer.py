@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxdp
-from fxdp import _torch, in_place
+from fxdp import in_place
 from tests.integrations.support import (
     arguments,
     assert_needs_no_fxdp,
@@ -71,8 +71,7 @@ def test_bert_token_classification_saves_and_resumes(visible, tmp_path):
 
 
 def test_torch_compile_is_spread(visible, tmp_path, monkeypatch):
-    """Inductor is left out here, and has tests of its own."""
-    monkeypatch.setattr(_torch, "inductor_compile", lambda module, *_: module)
+    """Virtual devices are not compiled for, and Inductor has tests of its own."""
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "NO")  # transformers may set it, and it is to be put back
     data = token_rows(12, 5)
     plain = Trainer(bert(), arguments(TrainingArguments, tmp_path / "plain", 6, True), train_dataset=data)

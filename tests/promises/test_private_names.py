@@ -22,7 +22,7 @@ SOURCES = [path for folder in ("fxdp", "passes") for path in (ROOT / folder).rgl
 INSIDE = [path for path in SOURCES if path.parent.name == "_torch"]
 OUTSIDE = [path for path in SOURCES if path not in INSIDE]
 
-DECLARED = {part for path in _torch.DECLARED for part in re.findall(r"\w+", path)}
+DECLARED = {part for path in _torch.DECLARED + _torch.OF_INDUCTOR for part in re.findall(r"\w+", path)}
 OF_PYTHON = {*dir(namedtuple("Any", "")), "_getframe", "_current_frames", "_exit"}
 OF_MODULES = {*dir(nn.Module()), *dir(fx.GraphModule), _torch.COMPILED_MODULE}
 OF_TORCH = {*OF_MODULES, *dir(torch.Tensor), _torch.STATE_VERSIONS}
@@ -74,6 +74,7 @@ def private_names(path, own):
 def test_the_installed_torch_has_every_name():
     assert len(_torch.DECLARED) > 100
     _torch.check_torch.__wrapped__()
+    _torch.check_inductor.__wrapped__()
 
 
 def test_every_name_in_use_is_declared():

@@ -207,6 +207,8 @@ class Replay:
             if is_usual:
                 reached = [grad is not None for grad in by_part[min(by_part)]]
                 self.step.recording.expect(self.stage, Backward(reached, must_keep))
+                if self.stage.compiled:  # its warm-up has not run this backward
+                    self.step.pool.warmed_up.pop(self.step.recording.plan, None)
             sources, outputs = (cut_run.sources, cut_run.outputs) if cut_run else self.rerun()
             independent = independent_outputs(outputs, [grad is not None for grad in grads], sources)
             found = differentiate(outputs, grads, sources, create_graph=torch.is_grad_enabled())

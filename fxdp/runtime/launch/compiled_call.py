@@ -5,7 +5,7 @@ is asked for. For any other backward, the uncompiled code runs again with the sa
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,17 +17,16 @@ from fxdp.devices.naming import Autocast
 from fxdp.devices.randomness import generator_of
 from fxdp.devices.streams import is_capturing
 from fxdp.errors import FxdpError
-from fxdp.runtime.history import SECOND_BACKWARD, Grads, differentiate
+from fxdp.runtime.history import SECOND_BACKWARD, Grads, aliased, differentiate, is_differentiable
 from fxdp.runtime.unreached import skip_hooks_of_leaves
 
 _LARGEST_ROUNDING = 0.05  # the relative difference between compiled and uncompiled results in half precision
 
 
 class CompiledCall:
-    """One call of a stage's compiled code.
+    """One call of a chunk's compiled code.
 
     Args:
-        compiled: Takes only the tensors among the arguments.
         on_rerun: Is shown the gradients of a backward that the compiled code cannot serve.
     """
 
@@ -39,14 +38,17 @@ class CompiledCall:
         self._random_state: Any = None if is_capturing([device]) else self._generator.get_state()
         self._is_freed = False
 
-    def __call__(self, weights: Sequence[Tensor], others: Sequence[Any], differentiable: Sequence[bool]) -> tuple:
-        """The outputs, of which those that are ``differentiable`` in the uncompiled code have a history."""
-        self._weights, self._others, self.differentiable = weights, others, differentiable
-        tensors = [*weights, *(value for value in others if isinstance(value, Tensor))]
-        self._leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
-        self.outputs = self._compiled(*self._leaves)
+    def __call__(self, args: Sequence[Any], buffers: Collection[int], differentiable: Sequence[bool]) -> tuple:
+        """The outputs, of which those that are ``differentiable`` in the uncompiled code have a history.
+
+        ``buffers`` has the positions of the arguments that the code updates.
+        """
+        self._args, self._updated, self.differentiable = args, buffers, differentiable
+        leaves = [arg.detach().requires_grad_() if is_differentiable(arg) else arg for arg in args]
+        self._leaves = list(filter(is_differentiable, leaves))
+        self.outputs = self._compiled(*leaves)
         self._versions = _torch.versions(self.outputs)
-        return _Compiled.apply(self, *tensors)
+        return _Compiled.apply(self, *filter(is_differentiable, args))
 
     def backward(self, grads: Grads) -> Grads:
         arrived, expected = [grad is not None for grad in grads], [output.requires_grad for output in self.outputs]
@@ -63,22 +65,23 @@ class CompiledCall:
         return differentiate(outputs, grads, sources, create_graph=torch.is_grad_enabled())
 
     def _rerun(self) -> tuple[list[Tensor], Sequence[Tensor]]:
-        """Run the uncompiled code. Returns what stands for each tensor argument in that run, and its outputs."""
+        """Run the uncompiled code. Returns what stands for the differentiable arguments in it, and its outputs."""
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(self._autocast.on(self._device))
             stack.callback(self._generator.set_state, self._generator.get_state())
             self._generator.set_state(self._random_state)
-            weights = [weight.view_as(weight) if weight.requires_grad else weight for weight in self._weights]
-            others = [value.clone() if isinstance(value, Tensor) else value for value in self._others]
-            outputs = self._uncompiled(weights, *others)
+            args = [
+                arg.clone() if position in self._updated else aliased(arg) for position, arg in enumerate(self._args)
+            ]
+            outputs = self._uncompiled(*args)
         is_unwritten = map(operator.eq, _torch.versions(self.outputs), self._versions)
         if any(flag and _differ(*pair) for flag, *pair in zip(is_unwritten, self.outputs, outputs, strict=True)):
             raise FxdpError(
                 "This backward needs other gradients than compile=True has compiled, so fxdp ran the forward again, "
                 "but got other results. Call backward before you change the model's weights, or pass compile=False."
             )
-        return [*weights, *(value for value in others if isinstance(value, Tensor))], outputs
+        return list(filter(is_differentiable, args)), outputs
 
 
 def _differ(compiled: Tensor, uncompiled: Tensor) -> bool:

@@ -4,7 +4,8 @@ The program calls `Broadcast`, then each `Replica` in order, and then ``join`` o
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from itertools import repeat
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from fxdp.runtime.blame import as_replica
-from fxdp.runtime.launch.inductor import CompiledBody
+from fxdp.runtime.launch.chunk import Use, compiling
 from fxdp.runtime.launch.step import Launch, Stage, Step
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.profiling import profiled
@@ -39,22 +40,20 @@ class Replica(ProgramPart):
     Its ``body`` takes the list of weights, the owned buffers, its number of rows and its inputs, in that order.
     """
 
-    def __init__(self, index: int, device: torch.device, body: fx.GraphModule, compiled: CompiledBody | None) -> None:
+    def __init__(self, index: int, device: torch.device, body: fx.GraphModule) -> None:
         super().__init__()
-        self.index, self.device, self.body, self._compiled = index, device, body, compiled
+        self.index, self.device, self.body = index, device, body
 
     def forward(self, launch: Launch, *inputs: Any) -> Shards:
-        code: Callable = self.body.forward
-        if self._compiled:
-            code = self._compiled.run if launch.may_compile else self._compiled.run_uncompiled
-        body = functools.partial(self._call, code, len(launch.stage.owned), launch.split.sizes[self.index])
+        body = functools.partial(self._call, launch.stage, launch.compilation, launch.split.sizes[self.index])
         with profiled(f"replica_{self.index}"), as_replica((self.index, self.device), self.body):
             return launch.run(self.index, body, inputs)
 
     def _call(
-        self, code: Callable, buffers: int, rows: int, weights: Mapping[int, Shards], owned: Shards, inputs: Sequence
+        self, stage: Stage, use: Use, rows: int, weights: Mapping[int, Shards], owned: Shards, inputs: Sequence
     ) -> Shards:
-        return code(weights[self.index], *(owned or repeat(None, buffers)), rows, *inputs)
+        with compiling(use) if stage.compiled else nullcontext():
+            return self.body.forward(weights[self.index], *(owned or repeat(None, len(stage.owned))), rows, *inputs)
 
     def extra_repr(self) -> str:
         return str(self.device)

@@ -14,6 +14,7 @@ from torch import Tensor
 from fxdp.devices.naming import Autocast, as_current
 from fxdp.devices.randomness import draw_seeds, seeded
 from fxdp.runtime.copies.broadcast import broadcast
+from fxdp.runtime.launch.chunk import Use
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.weights.store import WeightStore
 
@@ -31,7 +32,7 @@ class Stage:
         owned: Positions of the buffers that only the first replica gets, and updates.
         carried: For each input of a stage, whether the same replica made it in an earlier stage.
         draws: Whether it draws random numbers.
-        compiled: Whether Inductor compiles it. All replicas then share one body, which updates the owned buffers.
+        compiled: Whether it has chunks that Inductor compiles.
         casts: For each weight of which it reads only autocast's copy, the type of that copy.
         is_region: It has exchanges within it, so its replicas run as one part and not as a part each.
         local: Positions of the weights that only a region's work on the first device reads.
@@ -84,7 +85,9 @@ class Step:
     has_static_results = False  # whether a later call overwrites the results that one stage hands to the next
 
     def __init__(self, split: Split, store: WeightStore | None, repeats: bool = False) -> None:
-        self.split, self.batch_split, self.repeats = split, split, repeats
+        self.split, self.batch_split = split, split
+        use = Use.ALWAYS if repeats else Use.IF_COMPILED
+        self.compilation = use if split.conditions.allows_compilation else Use.NEVER
         self._store = store if split.conditions.allows_stored_weights else None
         self._sent: dict[tuple[int, ...], dict[int, Sequence[Tensor]]] = {}
 
@@ -125,7 +128,7 @@ class Launch:
 
     def __init__(self, stage: Stage, step: Step, state: Sequence[Tensor]) -> None:
         self.stage, self.split, self._step = stage, step.split, step
-        self.may_compile = step.repeats and step.split.conditions.allows_compilation
+        self.compilation = step.compilation
         self.weights = [state[position] for position in (*stage.weights, *stage.local)]
         self._owned = [state[position] for position in stage.owned]
         self.autocast, self.seeds = Autocast.current(self.split.devices[0]), step.seeds(stage)
@@ -141,9 +144,7 @@ class Launch:
         return range(len(self.split.devices)) if self.stage.is_region else (index,)
 
     def buffers(self, index: int) -> list[Tensor]:
-        """The owned buffers for one part. Any part but the first gets none, or copies whose updates are dropped."""
-        if index and self.stage.compiled:
-            return [self.split.send(buffer, self.split.devices[index], copy=True) for buffer in self._owned]
+        """The owned buffers for one part. Any part but the first gets none."""
         return [] if index else self._owned
 
     def run(self, index: int, body: Body, inputs: Sequence[Any]) -> Shards:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxdp import _torch
 
@@ -41,6 +41,17 @@ def attention_at_any_length(
     """
     given = query, key, value, _written_out(attn_mask)
     # Without the efficient kernel, the user has chosen one.
+    if _torch.is_being_compiled(query) and query.is_cuda and cuda.mem_efficient_sdp_enabled():
+        # With this bias, torch need not ask whether the length is aligned, and one compilation serves all lengths.
+        bias = None if attn_mask is None or is_causal else as_bias(attn_mask, _as_autocast_would(query), key)
+        others = [
+            SDPBackend.EFFICIENT_ATTENTION,
+            SDPBackend.MATH,
+            *[SDPBackend.FLASH_ATTENTION] * cuda.flash_sdp_enabled(),
+        ]
+        with sdpa_kernel(others):
+            mask = given[3] if bias is None else bias
+            return attention(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if type(query) is Tensor and query.is_cuda and not query.is_nested and cuda.mem_efficient_sdp_enabled():
         q, k, v, mask = (_as_autocast_would(tensor) for tensor in given)
         backend = _torch.attention_backend(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
@@ -66,4 +77,6 @@ def as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
     length = key.shape[-2]
     rows = mask.to(query.dtype).expand(*mask.shape[:-1], length)
-    return F.pad(rows, (0, -length % _ALIGNMENT)).contiguous()[..., :length].expand(*query.shape[:-1], length)
+    return (
+        F.pad(rows, (0, _ALIGNMENT - length % _ALIGNMENT)).contiguous()[..., :length].expand(*query.shape[:-1], length)
+    )

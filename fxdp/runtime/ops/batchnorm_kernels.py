@@ -23,7 +23,7 @@ def _other_dims(x: Tensor) -> tuple[int, ...]:
     return (0, *range(2, x.dim()))
 
 
-def _along_channels(x: Tensor, *vectors: Tensor) -> list[Tensor]:
+def along_channels(x: Tensor, *vectors: Tensor) -> list[Tensor]:
     return [vector.view(-1, *[1] * (x.dim() - 2)) for vector in vectors]
 
 
@@ -48,13 +48,13 @@ class Formula:
 
     @staticmethod
     def normalize(x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        mean, gain, bias = _along_channels(x, mean, scale * weight, bias)
+        mean, gain, bias = along_channels(x, mean, scale * weight, bias)
         return ((widen(x) - mean) * gain + bias).to(x.dtype)
 
     @staticmethod
     def gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """One shard's sums of the gradient, and of its product with the centred input."""
-        grad, (mean,) = widen(grad), _along_channels(x, mean)
+        grad, (mean,) = widen(grad), along_channels(x, mean)
         return grad.sum(_other_dims(x)), (grad * (x - mean)).sum(_other_dims(x))
 
     @staticmethod
@@ -62,7 +62,7 @@ class Formula:
         grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor, averages: Tensor
     ) -> Tensor:
         """One shard's input gradient. ``averages`` holds the whole batch's two `gradient_sums` per value."""
-        mean, gain, shift, slope = _along_channels(x, mean, scale * weight, averages[0], averages[1] * scale.square())
+        mean, gain, shift, slope = along_channels(x, mean, scale * weight, averages[0], averages[1] * scale.square())
         return ((grad - shift - (x - mean) * slope) * gain).to(x.dtype)
 
 
