@@ -5,15 +5,20 @@ Rows, in milliseconds per optimizer step, with bf16 autocast, dropout and clippi
   stock      nn.DataParallel
   fxdp       fxdp.parallelize(model), with no option
   shard      one device's rows on one device, which each eager DDP rank pays at least
+  second     fxdp on a second model of the same architecture, of which only the warm-up is of interest
 On a split card there are two more:
   card       the whole batch on the unsplit card. The partitions share its memory bandwidth, so they cannot beat it
   fxdp_slow  fxdp with weights and gradients through NCCL, which is held to the speed of PCIe; other copies are not
+
+With --compile, fxdp has compile=True, and shard and card have torch.compile(mode="reduce-overhead"). Each of these
+rows then has a process of its own and an empty cache on disk. The row cached repeats fxdp's with the cache filled.
 
 Each recipe has a process of its own, so that its warm-up is cold. A few warm up side by side, and are timed in turns.
 """
 
 import argparse
 import fcntl
+import gc
 import json
 import os
 import random
@@ -26,7 +31,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import huggingface_hub.constants
 import torch
@@ -44,7 +49,9 @@ from fxdp.runtime.cuda_graphs.replay import describe_failure
 PCIE_GBS = 25
 WARM_UP_STEPS, VARYING_WARM_UP_STEPS, BASELINE_WARM_UP_STEPS = 6, 300, 2
 RUNS, RUN_MS, MOST_STEPS = 3, 300, 6
-WORKER_LIMIT_S = 300
+WORKER_LIMIT_S = 900
+COMPILED_RECIPES = ["resnet50", "llama", "t5", "llama_lora", "bert_any_length"]
+ROWS, COMPILED_ROWS = ["shard", "one", "fxdp", "second", "stock"], ["fxdp", "shard"]
 
 
 def make_step(recipe: Recipe, net: nn.Module, rows: int, machine: Machine) -> Callable[[], None]:
@@ -84,7 +91,9 @@ def step_ms(step: Callable[[], None], machine: Machine) -> float:
     return statistics.median(total_ms(step, count, machine) / count for _ in range(RUNS))
 
 
-def warm_up(recipe: Recipe, row: str, count: int, machine: Machine) -> tuple[Callable[[], None], dict[str, Any]]:
+def warm_up(
+    recipe: Recipe, row: str, count: int, machine: Machine, compiles: bool
+) -> tuple[Callable[[], None], dict[str, Any]]:
     """One row's warm step, and what is known of it before it is timed."""
     gpus = [device for device in machine.devices if device.type == "cuda"]
     machine.synchronize()  # which also starts CUDA
@@ -94,29 +103,34 @@ def warm_up(recipe: Recipe, row: str, count: int, machine: Machine) -> tuple[Cal
     with machine.first if gpus else nullcontext():  # a large model is slow to initialize on the CPU
         net = recipe.build().to(machine.first)
     random.seed(0)
+    is_fxdp = row in ("fxdp", "second", "cached")
     rows, start = recipe.rows * (1 if row == "shard" else count), time.perf_counter()
     if recipe.trainer:
         torch.manual_seed(0)  # the work depends on the lengths of the texts
-        step = recipe.trainer(net, recipe.batch(rows), machine.devices if row == "fxdp" else [machine.first])
+        step = recipe.trainer(net, recipe.batch(rows), machine.devices if is_fxdp else [machine.first])
     else:
-        if row == "fxdp":
-            net = fxdp.parallelize(net, machine.devices)
+        if is_fxdp:
+            net = fxdp.parallelize(net, machine.devices, compile=compiles)
+        elif compiles:
+            net = cast(nn.Module, torch.compile(net, mode="reduce-overhead"))
         elif row == "stock":
             net = nn.DataParallel(net, [device.index for device in machine.devices])
         step = make_step(recipe, net, rows, machine)
     steps = VARYING_WARM_UP_STEPS if recipe.varies and gpus else WARM_UP_STEPS
-    total_ms(step, steps if row == "fxdp" else BASELINE_WARM_UP_STEPS, machine)
+    total_ms(step, steps if is_fxdp or compiles else BASELINE_WARM_UP_STEPS, machine)
     found: dict[str, Any] = {"warm_up_s": time.perf_counter() - start}
     if gpus:
         found["peak_gb"] = (
             max(torch.cuda.max_memory_reserved(gpu) - held for gpu, held in zip(gpus, before, strict=True)) / 1e9
         )
-    if row == "fxdp":
+    if is_fxdp:
         found |= {"form": (report := fxdp.report(net)).form, "replays": report.graph_replays}
     return step, found
 
 
-def measure(recipe: Recipe, rows: Sequence[str], count: int, machine: Machine, lock: IO) -> dict[str, dict[str, Any]]:
+def measure(
+    recipe: Recipe, rows: Sequence[str], options: argparse.Namespace, machine: Machine, lock: IO
+) -> dict[str, dict[str, Any]]:
     """Warm the rows up under a shared lock, and time them under an exclusive one, which finds the devices idle."""
     if recipe.varies:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which would cripple the baselines
@@ -124,9 +138,12 @@ def measure(recipe: Recipe, rows: Sequence[str], count: int, machine: Machine, l
     fcntl.flock(lock, fcntl.LOCK_SH)
     for row in rows:
         try:
-            steps[row], found[row] = warm_up(recipe, row, count, machine)
+            steps[row], found[row] = warm_up(recipe, row, options.devices, machine, options.compile)
         except Exception as error:
             found[row] = {"error": describe_failure(error)}
+        if row in ("second", "cached"):  # these are not timed, and would hold memory
+            steps.pop(row, None)
+            gc.collect()
     machine.empty_cache()
     fcntl.flock(lock, fcntl.LOCK_UN)
     fcntl.flock(lock, fcntl.LOCK_EX)
@@ -148,20 +165,27 @@ def work(options: argparse.Namespace) -> None:
     has_stock = recipe.optimizer and not (recipe.trainer or recipe.is_quantized)
     rows = [row for row in options.rows if row != "stock" or has_stock]
     with open_machine(options.devices, cpu=options.cpu) as machine, options.lock.open("w") as lock:
-        found = measure(recipe, rows, options.devices, machine, lock)
+        found = measure(recipe, rows, options, machine, lock)
         print(json.dumps({"hardware": machine.hardware()[0], "rows": found}), flush=True)
         os._exit(0)  # with the lock held, so that freeing the devices does not overlap the next worker's timing
 
 
-def start_workers(name: str, options: argparse.Namespace, lock: Path) -> list[subprocess.Popen]:
-    command = [sys.executable, "-m", __spec__.name, name, f"--devices={options.devices}", f"--lock={lock}"]
-    command += ["--cpu"] * options.cpu
-    jobs = [(options.rows, dict(os.environ))]
-    if "SPLIT_CARD" in os.environ:
-        jobs.append((["card"], {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}))
-    return [
-        subprocess.Popen([*command, "--rows", *rows], stdout=subprocess.PIPE, text=True, env=env) for rows, env in jobs
-    ]
+def start_worker(name: str, rows: Sequence[str], options: argparse.Namespace, folder: str) -> subprocess.Popen:
+    command = [sys.executable, "-m", __spec__.name, name, f"--devices={options.devices}", f"--lock={folder}/lock"]
+    command += ["--cpu"] * options.cpu + ["--compile"] * options.compile
+    env = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD" or "card" not in rows}
+    if options.compile:
+        cache = f"{folder}/{name}-{'fxdp' if 'cached' in rows else rows[0]}"
+        env |= {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": f"{cache}/triton"}
+    return subprocess.Popen([*command, "--rows", *rows], stdout=subprocess.PIPE, text=True, env=env)
+
+
+def rounds_of_workers(options: argparse.Namespace) -> list[list[Sequence[str]]]:
+    """The rows of each of a recipe's processes. The processes of one round run side by side."""
+    card = [["card"]] * ("SPLIT_CARD" in os.environ)
+    if options.compile:
+        return [[*([row] for row in options.rows), *card], [["cached"]] * ("fxdp" in options.rows)]
+    return [[options.rows, *card]]
 
 
 def collect(worker: subprocess.Popen) -> dict[str, Any]:
@@ -176,16 +200,16 @@ def collect(worker: subprocess.Popen) -> dict[str, Any]:
 
 def run_all(options: argparse.Namespace) -> dict[str, Any]:
     results: dict[str, Any] = {"versions": versions(), "devices": options.devices, "recipes": {}}
-    results["split_card"] = os.environ.get("SPLIT_CARD_MODE")
+    results |= {"split_card": os.environ.get("SPLIT_CARD_MODE"), "compile": options.compile}
     for first in range(0, len(options.recipes), options.at_once):
         with tempfile.TemporaryDirectory() as folder:
             names = options.recipes[first : first + options.at_once]
-            for name, workers in {name: start_workers(name, options, Path(folder, "lock")) for name in names}.items():
-                for found in map(collect, workers):
-                    results["recipes"].setdefault(name, {}).update(found.pop("rows"))
+            for jobs in rounds_of_workers(options):
+                for name, worker in [(n, start_worker(n, rows, options, folder)) for n in names for rows in jobs]:
+                    results["recipes"].setdefault(name, {}).update((found := collect(worker)).pop("rows"))
                     results |= found
-        if options.json:  # after each group, so that a run that is cut short leaves what it has
-            options.json.write_text(json.dumps(results, indent=2) + "\n")
+                    if options.json:  # at once, so that a run that is cut short leaves what it has
+                        options.json.write_text(json.dumps(results, indent=2) + "\n")
     return results
 
 
@@ -193,12 +217,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     names = list(recipes())
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"of {', '.join(names)}; default: all")
-    parser.add_argument(
-        "--rows",
-        nargs="+",
-        choices=["shard", "one", "fxdp", "stock", "card"],
-        default=["shard", "one", "fxdp", "stock"],
-    )
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "card", "cached"])
+    parser.add_argument("--compile", action="store_true", help="time compile=True beside a floor under compiled DDP")
     parser.add_argument("--devices", type=int, help="how many (default: all GPUs, or two with --cpu)")
     parser.add_argument("--at-once", type=int, default=5, help="how many recipes warm up side by side (default: 5)")
     parser.add_argument("--cpu", action="store_true", help="try tiny models on virtual devices")
@@ -212,7 +232,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"there is no recipe {', '.join(sorted(unknown))}. Choose from {', '.join(names)}")
     if not options.cpu and torch.cuda.device_count() < max(options.devices or 2, 2):
         parser.error("there are too few GPUs. Run it on a split card, or pass --cpu")
-    options.recipes = options.recipes or names
+    options.recipes = options.recipes or (COMPILED_RECIPES if options.compile else names)
+    options.rows = options.rows or (COMPILED_ROWS if options.compile else ROWS)
     options.devices = options.devices or (2 if options.cpu else torch.cuda.device_count())
     results = run_all(options)
     print(table(results))
