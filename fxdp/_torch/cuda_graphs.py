@@ -21,6 +21,7 @@ storage_at = find("torch._C._construct_storage_from_data_pointer")
 
 declare("torch._C._len_torch_dispatch_stack torch.autograd.forward_ad._current_level")
 declare("torch._C._functions.MulBackward0._raw_saved_self torch.autograd._is_checkpoint_valid")
+declare("torch._C._will_engine_execute_node")
 if HAS_CUDA:
     declare("torch._C._cuda_endAllocateToPool torch._C._cuda_releasePool")
     declare("torch._C._cuda_beginAllocateCurrentThreadToPool")
@@ -56,6 +57,11 @@ def _kind_saves_tensors(kind: type) -> bool:
 def backward_has_targets() -> bool:
     """Whether this backward was asked for certain gradients, as by ``torch.autograd.grad``."""
     return not torch.autograd._is_checkpoint_valid()
+
+
+def will_run(node: Any) -> bool:
+    """Whether this backward needs the gradients of ``node``, which is not a leaf's."""
+    return torch._C._will_engine_execute_node(node)
 
 
 def is_being_watched() -> bool:

@@ -7,6 +7,7 @@ copy between two GPUs makes each of them wait for the other, so all transfers of
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -19,7 +20,10 @@ from fxdp.passes.codegen.stages import StagePlan, results_of
 from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program
 from fxdp.reporting import Row
+from fxdp.runtime.pipeline import products
 from fxdp.runtime.pipeline.part import transfer
+
+_SUMMING: dict[Any, Any] = {torch.nn.functional.linear: products.linear, torch.addmm: products.addmm}
 
 
 @dataclass(eq=False)
@@ -68,6 +72,8 @@ def build_parts(program: Program) -> list[Row]:
         graph = StageBody(program, plan).graph
         if plan.is_transfer:
             _merge_repeats(graph)
+        elif not program.inductor:
+            _sum_in_products(graph)
         first = finish_body(program.module, graph, program.devices[0], is_first=True)
         others = finish_body(program.module, graph, program.devices[0], is_first=False) if plan.owned else first
         program.bodies.append([first, others])
@@ -81,6 +87,16 @@ def _merge_repeats(graph: fx.Graph) -> None:
         if (earlier := seen.setdefault((node.args, Meta(node).mode), node)) is not node:
             node.replace_all_uses_with(earlier)
             graph.erase_node(node)
+
+
+def _sum_in_products(graph: fx.Graph) -> None:
+    """Let the matrix products add up their weights' gradients.
+
+    A checkpoint is left alone, since its second run would no longer stop short of the block's last product.
+    """
+    for node in graph.nodes:
+        if node.op == "call_function" and not (node.kwargs or Meta(node).block):
+            node.target = _SUMMING.get(node.target, node.target)
 
 
 class _Cutter:

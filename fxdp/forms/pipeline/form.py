@@ -88,7 +88,7 @@ class PipelineExecutable(Executable):
         count = 1 if self._is_watched else self._options.microbatches
         if count is None:
             work = self._work(self._sizes(args)).total
-            count = self._balance.best_shards(work, self.workload.operations, is_replayed)
+            count = self._balance.best_shards(args[self._batch_size], work, self.workload.operations, is_replayed)
         split = Split.of(args[self._batch_size], self._options.devices[:1] * count, [1] * count, self._least_rows)
         return replace(split, conditions=conditions, send=_leave)
 

@@ -33,17 +33,18 @@ class Balance:
             stages[part.stage][part.device] += sum(traces[node].multiply_adds for node in part.nodes if node in traces)
         self.overlap = sum(loads.total() - max(loads.values()) for loads in stages.values()) / total
 
-    def best_shards(self, multiply_adds: int, operations: int, is_replayed: bool) -> int:
+    def best_shards(self, rows: int, multiply_adds: int, operations: int, is_replayed: bool) -> int:
         """The number of shards with the shortest step.
 
-        With M shards, the devices wait for ``overlap / M`` of the work's time. Each shard costs its launches, and a
-        pass over the weights. The host launches for all devices in turn, whereas each replays its own operators.
+        The devices wait for ``overlap`` of the largest shard's time. Each shard costs its launches, and a pass over
+        the weights. The host launches for all devices in turn, whereas each replays its own operators.
         """
         costs, most = self._costs, self._costs.shards_per_device * self._count if self.overlap else 1
         launches = operations * costs.launch_multiply_adds(self._is_half)
         launches //= costs.replay_gain * self._count if is_replayed else 1
         per_shard = launches + self._weights * costs.rows_per_matrix // self._count
-        return min(most, max(1, round(math.sqrt(self.overlap * multiply_adds / per_shard)))) if per_shard else most
+        per_row = self.overlap * multiply_adds / max(rows, 1)
+        return min(range(1, most + 1), key=lambda count: per_row * math.ceil(rows / count) + count * per_shard)
 
     def idle_share(self, shards: int) -> float:
         """The share of the time for which the average device waits, if the host keeps up."""

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from fxdp.devices.links import send
 from fxdp.runtime.blame import as_replica
 from fxdp.runtime.modes import ProgramPart
+from fxdp.runtime.pipeline.products import for_all_shards
 from fxdp.runtime.profiling import profiled
 from fxdp.runtime.shards import Shards, Split
 
@@ -34,7 +35,8 @@ def transfer(value: Tensor, device: torch.device, dtype: torch.dtype, is_amid_wo
 def fetch(state: Sequence[Tensor], positions: Sequence[int], casts: Sequence[torch.dtype | None]) -> list[Tensor]:
     """A part's weights for all shards. Those that autocast would cast are cast now, or each shard would save a copy."""
     casts = casts if torch.is_grad_enabled() else [None] * len(casts)
-    return [state[at] if dtype is None else state[at].to(dtype) for at, dtype in zip(positions, casts, strict=True)]
+    pairs = zip(positions, casts, strict=True)
+    return [for_all_shards(state[at] if dtype is None else state[at].to(dtype)) for at, dtype in pairs]
 
 
 class Part(ProgramPart):

@@ -20,6 +20,7 @@ from fxdp.runtime.launch.step import Launch, Stage, Step
 from fxdp.runtime.lazy.tensor import plain
 from fxdp.runtime.modes import ProgramPart
 from fxdp.runtime.pipeline.part import capturing_stream
+from fxdp.runtime.pipeline.products import summing_in_products
 from fxdp.runtime.shards import Shards, Split
 
 
@@ -110,7 +111,8 @@ class PipelineStage(ProgramPart):
         aliases = list(map(aliased, leaves))
         token = capturing_stream.set(stream)
         try:
-            (results,) = self.body.forward(None, split, state, *_torch.tree_unflatten(aliases, layout))
+            with summing_in_products():
+                (results,) = self.body.forward(None, split, state, *_torch.tree_unflatten(aliases, layout))
         finally:
             capturing_stream.reset(token)
         reached = self._findings.reached or ()

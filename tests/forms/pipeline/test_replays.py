@@ -129,3 +129,24 @@ def test_the_hook_of_a_weight_outside_the_loss_is_not_called(cards):
         return hidden.sin(), self.c(hidden)
 
     follows_with_replays(chain_of(forward), cards, call=call, rows=(6,) * 4)
+
+
+def with_each_kind_of_product(self, x):
+    first = self.a(x[:, None].expand(-1, 2, -1)).relu_().sum(1)
+    hidden = torch.addmm(self.b.bias, first, self.b.weight).tanh()
+    return self.c(F.linear(hidden, self.c.weight).tanh()) + self.c.weight[0]
+
+
+def with_a_gradient_penalty(model, x):
+    (grad,) = torch.autograd.grad(model(x).square().sum(), model.a.weight, create_graph=True)
+    return grad
+
+
+@pytest.mark.parametrize("last_call", [lambda model, x: model(x), with_a_gradient_penalty])
+def test_a_replay_adds_up_the_gradients_of_matrices_within_their_products(cards, monkeypatch, last_call):
+    added, add = set(), torch.Tensor.addmm_
+    monkeypatch.setattr(torch.Tensor, "addmm_", lambda total, *pair: added.add(total.data_ptr()) or add(total, *pair))
+    calls = iter([lambda model, x: model(x)] * 2 * 3 + [last_call] * 2)  # each step calls the twin too
+    options = {"call": lambda model, x: next(calls)(model, x), "rows": (6,) * 4}
+    follows_with_replays(chain_of(with_each_kind_of_product), cards, **options)
+    assert len(added) >= 3
