@@ -1,10 +1,11 @@
 """Walking and differentiating an autograd history."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxdp import _torch
 
@@ -38,6 +39,27 @@ def nodes_from(first: Iterable[Any], stop: Iterable[Any] = ()) -> Iterator[Any]:
             seen.add(node)
             pending += [child for child, _ in node.next_functions]
             yield node
+
+
+def nodes_between(first: Iterable[Any], last: Iterable[Any]) -> set[Any]:
+    """The autograd nodes on the ways from those made ``last`` back to those made ``first``, with both ends."""
+    users = defaultdict(list)
+    for node in nodes_from(last):
+        for child, _ in node.next_functions:
+            users[child].append(node)
+    found, pending = set[Any](), list(first)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += users[node]
+    return found
+
+
+def leads_only_to_a_weight(node: Any) -> bool:
+    """Whether an autograd node is that of a parameter, or of a view or a copy of one."""
+    while len(children := [child for child, _ in node.next_functions if child is not None]) == 1:
+        node = children[0]
+    return isinstance(getattr(node, "variable", None), nn.Parameter)
 
 
 def independent_outputs(outputs: Sequence[Tensor], reached: Sequence[bool], inputs: Sequence[Any] = ()) -> set[int]:

@@ -1,13 +1,13 @@
 """Which of a pipeline's results can be handed to the user while the later work goes on with their shards.
 
-Such results are linked into the history in a row, before all final results. So a backward from any final result
-reaches them, and everything that they were made from. That is right only if one device's backward does too.
+Such results are linked into the history in a row, and each final result after the last one that it is made from. So a
+backward from it reaches all earlier ones, and what they were made from. That is right only if one device's does too.
 """
 
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from torch import fx
 
@@ -15,22 +15,35 @@ from fxdp.passes.analysis.facts import Trace
 from fxdp.passes.program import Program
 
 
+def made_from(graph: fx.Graph, traces: Mapping[fx.Node, Trace], sources: Sequence[fx.Node]) -> Mapping[fx.Node, int]:
+    """For each node, a number with a bit for each of the ``sources`` that a backward from it reaches."""
+    bits = {node: 1 << number for number, node in enumerate(sources)}
+    behind, written = defaultdict[fx.Node, int](int), defaultdict[int, int](int)
+    nodes = [node for node in graph.nodes if node in traces]
+    for node in nodes:
+        trace = traces[node]
+        if trace.written or any(value.requires_grad for value in trace.results):
+            inputs = [*(behind[own] for own in node.all_input_nodes), *(written[storage] for storage in trace.read)]
+            behind[node] = functools.reduce(operator.or_, inputs, bits.get(node, 0))
+        for storage in trace.written:
+            written[storage] |= behind[node]
+    for node in nodes:
+        behind[node] = functools.reduce(operator.or_, (written[v.storage] for v in traces[node].results), behind[node])
+    return behind
+
+
 def find_intermediates(program: Program, traces: dict[fx.Node, Trace], reused: Collection[fx.Node]) -> set[fx.Node]:
     """Those among the ``reused`` results that qualify. All shards have to meet at the others."""
     written = set[int]().union(*(trace.written for trace in traces.values()))
     followed = [node for node in program.graph.nodes if any(value.requires_grad for value in traces[node].results)]
     given = [node for node in followed if node.op == "placeholder" and node not in program.state]
-    bits = {node: 1 << number for number, node in enumerate([*given, *reused])}
-    behind = defaultdict[fx.Node, int](int)
-    for node in followed:
-        behind[node] = functools.reduce(operator.or_, (behind[own] for own in node.all_input_nodes), bits.get(node, 0))
-    results = set(program.graph.output_node().all_input_nodes).intersection(followed)
-    behind_all = functools.reduce(operator.and_, (behind[node] for node in results.difference(reused)), -1)
-    arguments = (1 << len(given)) - 1
-    return {
-        node
-        for node in reused
-        if behind_all & bits[node]
-        and behind[node] & arguments == arguments
-        and traces[node].result.storage not in written
-    }
+    candidates = sorted(reused)
+    behind, arguments = made_from(program.graph, traces, [*given, *candidates]), (1 << len(given)) - 1
+    finals = set(program.graph.output_node().all_input_nodes).intersection(followed).difference(reused)
+    found, earlier = set[fx.Node](), 0
+    for number, node in enumerate(candidates, len(given)):
+        is_in_row = all(behind[final] & earlier == earlier for final in finals if behind[final] >> number & 1)
+        if is_in_row and behind[node] & arguments == arguments and traces[node].result.storage not in written:
+            found.add(node)
+            earlier |= behind[node] & 1 << number
+    return found

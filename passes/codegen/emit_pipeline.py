@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from fxdp.passes.analysis.intermediates import made_from
 from fxdp.passes.codegen.casts import cast_types
 from fxdp.passes.codegen.emit import Emitter
 from fxdp.passes.codegen.parts import PartPlan, parts_of, results_of_stage
@@ -106,7 +107,8 @@ class _PipelineEmitter(Emitter):
         """Make a stage's results available to the later work, and join those that the user gets from its middle."""
         inner = sorted(self._analysis.intermediates.intersection(results))
         given = [(results.index(node), self._gather_options(node)) for node in inner]
-        pair = self._call(hand_over, self._split, found, given)
+        behind = made_from(self._program.graph, self._analysis.traces, inner)
+        pair = self._call(hand_over, self._split, found, given, [behind[node].bit_length() for node in results])
         wholes, shards = (self._call(operator.getitem, pair, position) for position in range(2))
         for position, node in enumerate(inner):
             self._whole[node, 0] = self._call(operator.getitem, wholes, position, name=node.name)

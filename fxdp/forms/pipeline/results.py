@@ -31,8 +31,11 @@ def bring_home(results: Sequence[Tensor], devices: Sequence[torch.device], model
     plain = [own for own in results if own.device != home and not any(own is other for other in linked)]
 
     def join(parts: Shards) -> Tensor:
-        # Without the view, the hook that follows later edits would count as the user's hook on this result.
-        return join_parts([parts[0].view_as(parts[0])], lambda one: send(one[0], home), lambda whole: [whole])
+        # Without a view on either side, the hook that follows later edits would count as the user's hook on a result.
+        part = parts[0].view_as(parts[0])
+        return join_parts(
+            [part], lambda one: send(one[0], home) if part.device != home else one[0].view_as(part), _whole
+        )
 
     def bring() -> list[Tensor]:
         copies = [join([own]) for own in plain]
@@ -45,6 +48,10 @@ def bring_home(results: Sequence[Tensor], devices: Sequence[torch.device], model
     record = CopyRecord(devices, cost_model(home), is_opened=False)
     copies = run_recording_copies(bring, (), record, Conditions.now(devices))
     return dict(zip(map(id, [*plain, *linked]), copies, strict=True))
+
+
+def _whole(result: Tensor) -> Shards:
+    return [result]
 
 
 def _related(results: Sequence[Tensor]) -> list[list[Tensor]]:

@@ -1,33 +1,35 @@
 """Gradients at results that a pipeline hands to the user and also uses further, such as a cache's keys.
 
 If later work read the joined tensor, all shards would have to meet there, in forward and in backward. So it reads the
-shards, and the joined tensors are only linked into the history: each on the way to the next, and the last on the way to
-the stage's other results. A link usually passes no gradient. If backward finds that the user may see one there, the
-link computes what the later work contributes, and the link before it takes that out again once the user has seen it.
+shards, and the joined tensors are only linked into the history: each on the way to the next, and to the stage's other
+results that are made from it. A link usually passes no gradient. If backward finds that the user may see one there, it
+takes a *detour*: each link lends the joined tensors before it what its own gradient will give their shards, and their
+links take that out again once the user has seen it.
+
+Under ``create_graph``, the gradients themselves depend on the shards. So they are linked too, where they leave the work
+that follows an intermediate result.
 """
 
+import itertools
+import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from fxdp import _torch
-from fxdp.errors import FxdpError
 from fxdp.runtime.given_results import GivenResult
-from fxdp.runtime.history import Grads
+from fxdp.runtime.history import Grads, is_differentiable, leads_only_to_a_weight, nodes_between
 from fxdp.runtime.pipeline.stage import Findings, Results
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.unreached import skip_calls_with_none, skip_hooks
-
-_SECOND_DERIVATIVE = (
-    "A pipeline cannot give second derivatives to a hook on a result that the model also uses further. Pass "
-    "microbatches=1, and take that tensor from a forward hook on its layer."
-)
 
 # Makes the user's tensor from the shards of a result, and likewise its gradient from theirs.
 Join = Callable[[Shards], Tensor]
@@ -42,77 +44,128 @@ class _Linked(NamedTuple):
     join: Join
 
 
+class _Place(NamedTuple):
+    """Where a link stands.
+
+    Attributes:
+        earlier: The intermediate results before it.
+        positions: Those of its values in the history.
+        is_intermediate: Its values are the shards of the intermediate result that follows the ``earlier`` ones.
+        history: Takes the place of the stage's history, for a link of gradients.
+    """
+
+    links: "_Chain"
+    earlier: Sequence[_Linked] = ()
+    positions: Sequence[int] = ()
+    is_intermediate: bool = False
+    history: Sequence[Any] | None = None
+
+    def link(self, values: Sequence[Tensor]) -> Shards:
+        return _Link.apply(self, self.earlier[-1].given.alias if self.earlier else None, *values)
+
+    def link_gradients(self, grads: Grads) -> list[Tensor | None]:
+        """Link each of these gradients that has a history."""
+        if not (values := [grad for grad in grads if grad is not None and grad.requires_grad]):
+            return list(grads)
+        history = [*(self.history or ()), *map(get_gradient_edge, values)]
+        positions = range(len(history) - len(values), len(history))
+        linked = iter(self._replace(positions=positions, is_intermediate=False, history=history).link(values))
+        return [next(linked) if is_differentiable(grad) else grad for grad in grads]
+
+
 @dataclass(eq=False)
 class _Detour:
     """The state of one backward that leads the gradients through the user's tensors.
 
     Attributes:
-        places: What `Results.history` gives.
-        roots: The gradients that the links have passed on so far, each with its place.
-        lent: What the latest link has sent to the result before it, by shard.
+        history: What `Results.history` gives, once a link has needed it.
+        owed: For each intermediate result, by its number, the gradients of its shards that are still to be lent.
+        lent: Those that have been sent to the joined tensor.
+        exits: The nodes whose gradients are linked.
+        linking: The place for those links.
     """
 
-    places: Sequence[Any]
-    roots: list[tuple[Any, Tensor]] = field(default_factory=list)
-    lent: Grads = ()
+    is_hooked: bool = False
+    history: Sequence[Any] = ()
+    owed: dict[int, list[Grads]] = field(default_factory=lambda: defaultdict(list))
+    lent: dict[int, list[Grads]] = field(default_factory=lambda: defaultdict(list))
+    exits: set[Any] = field(default_factory=set)
+    linking: _Place | None = None
 
 
 @dataclass
 class _Chain:
-    """What the links of one call have in common."""
+    """What the links of one call have in common.
+
+    Attributes:
+        checked: The latest backward that has looked for hooks, and on how many intermediate results.
+        number: Is higher for a chain that was made later. The copies of a placed model's results have such a chain.
+    """
 
     history: Callable[[], Sequence[Any]]
     findings: Findings
     state: Sequence[Tensor]
     detours: weakref.WeakValueDictionary[int, _Detour] = field(default_factory=weakref.WeakValueDictionary)
-    checked_in: int = -1
+    checked: tuple[int, int] = (-1, 0)
+    number: int = field(default_factory=itertools.count().__next__)
 
     def detour(self, earlier: Sequence[_Linked]) -> _Detour | None:
-        """This backward's detour, if it needs one. The first link that it reaches decides for those before it."""
+        """This backward's detour, if it needs one. A link decides for those before it."""
         number = _torch.backward_id()
-        if earlier and self.checked_in != number:
-            self.checked_in, is_hooked = number, any(own.given.is_watched for own in earlier)
-            for weight in self.state:  # the links may lead to weights that one device's backward does not reach
+        if earlier and (self.checked[0] != number or self.checked[1] < len(earlier)):
+            for weight in self.state if self.checked[0] != number else ():
+                # The links may lead to weights that one device's backward does not reach.
                 skip_hooks(weight if weight.requires_grad and weight.is_leaf else None)
+            self.checked, is_hooked = (number, len(earlier)), any(own.given.is_watched for own in earlier)
+            for own in earlier:
+                skip_calls_with_none(own.given.hooks)
             if is_hooked or _torch.backward_has_targets():
                 self.findings.is_watched = True
-                if is_hooked and torch.is_grad_enabled():
-                    raise FxdpError(_SECOND_DERIVATIVE)
-                detour = self.detours[number] = _Detour(self.history())
+                detour = self.detours.setdefault(number, _Detour())
+                detour.is_hooked |= is_hooked
                 _torch.after_backward(lambda: detour)  # its only owner, so that an error frees it too
         return self.detours.get(number)
 
 
+# The detours that link gradients, outermost first, each with the number of its backward.
+_LINKING = weakref.WeakKeyDictionary[_Detour, int]()
+# For each backward that a link is running to find what it lends, the number of its chain.
+_LENDING: dict[int, int] = {}
+
+
 def hand_over(
-    split: Split, results: Results, intermediates: Sequence[tuple[int, dict[str, Any]]]
+    split: Split, results: Results, intermediates: Sequence[tuple[int, dict[str, Any]]], follows: Sequence[int]
 ) -> tuple[list[Tensor], list[Shards]]:
     """Join a stage's ``intermediates``, each a position among its ``results`` with the options of `Split.gather`.
 
-    Returns the joined tensors, and the shards of all results for the later work.
+    ``follows`` says for each result how many of those come before it. Returns the joined tensors, and the shards of
+    all results for the later work.
     """
     if len(split.sizes) == 1 or not intermediates:  # the later work has read the very tensor that the user gets
         return [results.shards[number][0] for number, _ in intermediates], results.shards
-    return link_results(results, [(number, partial(split.gather, **options)) for number, options in intermediates])
+    joins: list[tuple[int, Join]] = [(number, partial(split.gather, **options)) for number, options in intermediates]
+    return link_results(results, joins, follows)
 
 
-def link_results(results: Results, intermediates: Sequence[tuple[int, Join]]) -> tuple[list[Tensor], list[Shards]]:
+def link_results(
+    results: Results, intermediates: Sequence[tuple[int, Join]], follows: Sequence[int] = ()
+) -> tuple[list[Tensor], list[Shards]]:
     """As `hand_over`, with a function that joins each intermediate result. They come in the order of their making."""
-    count, flat = len(results.shards[0]), list(chain(*results.shards))
-    links, wholes, earlier = _Chain(results.history, results.findings, results.state), list[Tensor](), list[_Linked]()
-
-    def link(positions: Sequence[int]) -> Shards:
-        values, previous = [flat[position] for position in positions], earlier[-1].given.alias if earlier else None
-        is_followed = values and values[0].requires_grad
-        return _Link.apply((links, tuple(earlier), positions), previous, *values) if is_followed else values
-
+    count, flat = len(results.shards[0]), list(itertools.chain(*results.shards))
+    links, wholes = _Chain(results.history, results.findings, results.state), list[Tensor]()
+    linked: list[tuple[_Linked, ...]] = [()]  # after each intermediate result, those so far that have a gradient
     for number, join in intermediates:
-        positions = range(number * count, (number + 1) * count)
-        wholes.append(whole := join(link(positions)))
-        if whole.requires_grad:
-            earlier.append(_Linked(GivenResult(whole, {}), positions, [flat[at].shape for at in positions], join))
-    followed = [position for position, shard in enumerate(flat) if shard.requires_grad]
-    for position, shard in zip(followed, link(followed), strict=True):
-        flat[position] = shard
+        positions, shards = range(number * count, (number + 1) * count), results.shards[number]
+        place = _Place(links, linked[-1], positions, is_intermediate=True)
+        wholes.append(whole := join(place.link(shards) if shards[0].requires_grad else shards))
+        own = [_Linked(GivenResult(whole, {}), positions, [s.shape for s in shards], join)] if whole.grad_fn else []
+        linked.append((*linked[-1], *own))
+    for before in sorted(set(follows)):
+        followed = [at for at, shard in enumerate(flat) if shard.requires_grad and follows[at // count] == before]
+        if followed and linked[before]:
+            shards = _Place(links, linked[before], followed).link([flat[position] for position in followed])
+            for position, shard in zip(followed, shards, strict=True):
+                flat[position] = shard
     return wholes, [flat[start : start + count] for start in range(0, len(flat), count)]
 
 
@@ -120,36 +173,99 @@ class _Link(torch.autograd.Function):
     """Passes some shards on unchanged, as if they were made from the intermediate result before them."""
 
     @staticmethod
-    def forward(ctx: Any, place: tuple, previous: Tensor | None, *values: Tensor) -> Shards:
+    def forward(ctx: Any, place: _Place, previous: Tensor | None, *values: Tensor) -> Shards:
         ctx.place = place
         ctx.set_materialize_grads(False)
         return tuple(value.detach() for value in values)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.place is None:  # the nodes behind it refuse a second backward
-            return None, None, *grads
-        links, earlier, positions = ctx.place
-        ctx.place = ctx.place if _torch.backward_keeps_graph() else None  # or a kept loss would keep them alive
-        if (detour := links.detour(earlier)) is None:
-            return None, None, *grads
-        if detour.lent:  # the shards get this much directly from the later work
-            grads = tuple(grad if lent is None else grad - lent for grad, lent in zip(grads, detour.lent, strict=True))
-        pairs = zip(positions, grads, strict=True)
-        detour.roots += [(detour.places[position], grad) for position, grad in pairs if grad is not None]
-        return None, _lend(detour, earlier[-1]) if earlier else None, *grads
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (place := ctx.place) is None:  # the nodes behind it refuse a second backward
+            return None, None, *given
+        # Each link lends for the work up to the next link of its chain, and the other chains lend for themselves.
+        if (lender := _LENDING.get(_torch.backward_id(), math.inf)) <= place.links.number:
+            return None, None, *(given if lender < place.links.number else [None] * len(given))
+        ctx.place = place if _torch.backward_keeps_graph() else None  # or a kept loss would keep them alive
+        if (detour := place.links.detour(place.earlier)) is None:
+            return None, None, *given
+        grads: Grads = given
+        for lent in detour.lent.pop(len(place.earlier), ()) if place.is_intermediate else ():
+            grads = _sum(grads, [None if own is None else -own for own in lent])  # the later work gives it directly
+        if torch.is_grad_enabled():  # so that a link of gradients does not lend what this one will
+            grads = _Place(place.links).link_gradients(grads)
+        return None, _lend(detour, place, grads) if place.earlier else None, *grads
 
 
-def _lend(detour: _Detour, previous: _Linked) -> Tensor | None:
-    """The gradient that the work after an intermediate result gives it."""
-    found: Grads = ()
-    if detour.roots:
-        places, grads = zip(*detour.roots, strict=True)
-        shards, builds_graph = [detour.places[position] for position in previous.positions], torch.is_grad_enabled()
-        found = torch.autograd.grad(places, shards, grads, True, builds_graph, allow_unused=True)
-    skip_calls_with_none(previous.given.hooks)
-    if (like := next((grad for grad in found if grad is not None), None)) is None:
-        detour.lent = ()
+def _sum(first: Grads, second: Grads) -> Grads:
+    return [b if a is None else a if b is None else a + b for a, b in zip(first, second, strict=True)]
+
+
+def _lend(detour: _Detour, place: _Place, grads: Grads) -> Tensor | None:
+    """Note what these gradients will give each earlier result. Returns all that the latest of those is owed."""
+    if place.history is None:
+        detour.history = detour.history or place.links.history()
+        place = place._replace(history=detour.history)
+    if roots := [(at, grad) for at, grad in zip(place.positions, grads, strict=True) if grad is not None]:
+        for number, found in enumerate(_gradients_of_earlier(place, roots)):
+            detour.owed[number].append(place.link_gradients(found))
+        if torch.is_grad_enabled():
+            _link_exits(detour, place)
+    number, previous = len(place.earlier) - 1, place.earlier[-1]
+    total = reduce(_sum, detour.owed.pop(number, ()), [None] * len(previous.shapes))
+    if (like := next((grad for grad in total if grad is not None), None)) is None:
         return None
-    detour.lent, pairs = found, zip(previous.shapes, found, strict=True)
+    detour.lent[number].append(total)
+    pairs = zip(previous.shapes, total, strict=True)
     return previous.join([like.new_zeros(size) if grad is None else grad for size, grad in pairs])
+
+
+def _gradients_of_earlier(place: _Place, roots: Sequence[tuple[int, Tensor]]) -> list[Grads]:
+    """For each earlier result, what its shards get from these gradients, each at a position in the history."""
+    history: Any = place.history
+    edges = [history[position] for position, _ in roots]
+    shards = [history[position] for own in place.earlier for position in own.positions]
+
+    def note_backward(_: Grads) -> None:
+        _LENDING[number := _torch.backward_id()] = place.links.number
+        stack.callback(_LENDING.pop, number, None)
+
+    with ExitStack() as stack:
+        for node in {edge.node for edge in edges}:
+            stack.enter_context(node.register_prehook(note_backward))
+        seeds = [grad for _, grad in roots]
+        found = iter(torch.autograd.grad(edges, shards, seeds, True, torch.is_grad_enabled(), allow_unused=True))
+    return [[next(found) for _ in own.positions] for own in place.earlier]
+
+
+def _link_exits(detour: _Detour, place: _Place) -> None:
+    """Have this backward link each gradient that leaves the work between the earlier results and this link.
+
+    Each such link costs a later detour a backward of its own, so those of the weights are made only for hooks.
+    """
+    history: Any = place.history
+    last = [history[position].node for position in place.positions]
+    inside = nodes_between([history[position].node for own in place.earlier for position in own.positions], last)
+    number = _LINKING.setdefault(detour, _torch.backward_id())
+    if detour.linking is None or len(detour.linking.earlier) < len(place.earlier):
+        detour.linking = place
+    is_hooked = any(own.is_hooked for own in _linking_in(number))
+    for node in inside - detour.exits:
+        targets = (target for target, _ in node.next_functions)
+        are_exits = [
+            bool(own) and own not in inside and (is_hooked or not leads_only_to_a_weight(own)) for own in targets
+        ]
+        if any(are_exits):
+            detour.exits.add(node)
+            _torch.after_backward(node.register_hook(partial(_link_at_exit, number, are_exits)).remove)
+
+
+def _linking_in(backward: int) -> list[_Detour]:
+    return [detour for detour, number in list(_LINKING.items()) if number == backward]
+
+
+def _link_at_exit(backward: int, are_exits: Sequence[bool], grads: Grads, _: Grads) -> Grads:
+    """The copies of a placed model's results have a chain around the stage's, and each chain needs its own links."""
+    leaving: Grads = [grad if is_exit else None for grad, is_exit in zip(grads, are_exits, strict=True)]
+    for detour in reversed(_linking_in(backward)):
+        leaving = detour.linking.link_gradients(leaving) if detour.linking else leaving
+    return tuple(new if is_exit else old for old, new, is_exit in zip(grads, leaving, are_exits, strict=True))

@@ -4,15 +4,17 @@ To the back end it is a region, all of whose weights are local.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 from torch.autograd.graph import get_gradient_edge
 
 from fxdp import _torch
+from fxdp.runtime.cuda_graphs.intermediates import CutRun
 from fxdp.runtime.cuda_graphs.replay import Replay, ReplayStep
 from fxdp.runtime.cuda_graphs.segment import Backward
 from fxdp.runtime.history import aliased
@@ -72,7 +74,7 @@ class PipelineStage(ProgramPart):
     def _run(self, split: Split, state: Sequence[Tensor], inputs: Sequence[Any]) -> Results:
         (found,) = self.body.forward(None, split, state, *inputs)
         results = list(map(list, found))
-        edges = [get_gradient_edge(shard) if shard.requires_grad else None for shard in chain(*results)]
+        edges = _edges_of(chain(*results))
         for position, shards in enumerate(results if self.stage and self._findings.reached is None else ()):
             if shards[0].requires_grad:  # an alias, since the stage itself may use the result further
                 shards[0] = _torch.UNSAFE_VIEW(shards[0], shards[0].shape)
@@ -126,6 +128,14 @@ def _note_gradient(findings: Findings, position: int, grad: Tensor | None) -> No
     findings.reached = (findings.reached or set()) | (set() if grad is None else {position})
 
 
-def _history_of(replay: Replay) -> Sequence[Tensor]:
+def _history_of(replay: Replay) -> Sequence[Any]:
     with replay.streams.fenced():
-        return replay.rerun()[1]
+        run = CutRun(*replay.rerun(), {}, [])
+    if torch.is_grad_enabled():  # the gradients must be made in this history, where they are linked
+        replay.cut_runs[_torch.backward_id()] = run
+        _torch.after_backward(lambda: run)
+    return _edges_of(run.outputs)
+
+
+def _edges_of(shards: Iterable[Tensor]) -> list[Any]:
+    return [get_gradient_edge(shard) if shard.requires_grad else None for shard in shards]

@@ -174,6 +174,50 @@ def test_the_copies_of_a_placed_models_hidden_states_get_their_gradients(devices
     assert {result.device for result in model(x=torch.ones(9, WIDTH).to(devices[0]))} == {devices[0]}
 
 
+def hooking_under_a_gradient_penalty(model, x):
+    first, second, third, *_, last = model(x.requires_grad_())
+    seen = []
+    third.register_hook(lambda grad: grad.tanh())
+    second.register_hook(lambda grad: seen.append(grad.detach()))
+    first.retain_grad()
+    slopes = torch.autograd.grad(last.square().mean(), [x, model.b.weight], create_graph=True)
+    sum(slope.square().sum().to(x.device) for slope in slopes).backward()
+    return [own.detach() for own in (*slopes, *seen, first.grad)]
+
+
+def asking_for_their_second_derivatives(model, x):
+    first, _, third, *_, last = model(x.requires_grad_())
+    slopes = torch.autograd.grad(last.square().mean(), [x, third], create_graph=True)
+    return torch.autograd.grad(sum(slope.square().sum().to(x.device) for slope in slopes), [first, third])
+
+
+@pytest.mark.parametrize("place", [by_hand, None], ids=["by hand", "placed"])
+@pytest.mark.parametrize("call", [hooking_under_a_gradient_penalty, asking_for_their_second_derivatives])
+def test_results_from_the_middle_get_their_second_derivatives(devices, call, place):
+    options = {"place": place, "call": call, "rows": (4, 4), "longest": None, "microbatches": 2}
+    model = assert_pipelines_like_one_device(chain_of(with_hidden_states), devices, **options)
+    assert fxdp.report(model).calls["pipeline"] >= 1
+
+
+def with_side_results(self, x):
+    *states, last = with_hidden_states(self, x)
+    return *states, *(state.to(x.device).cos() for state in states[::2]), last
+
+
+@pytest.mark.parametrize("call", [with_a_loss_on_a_hidden_state, None, hooking_hidden_states])
+def test_results_that_branch_off_between_hidden_states_do_not_make_the_shards_wait(devices, call):
+    options = {"longest": None, "rows": (6,)} if call is hooking_hidden_states else {"rows": (12,)}
+    assert_pipelines_like_one_device(chain_of(with_side_results), devices, place=by_hand, call=call, **options)
+
+
+def test_a_placed_model_stays_pipelined_if_a_result_on_its_first_device_is_used_further(devices):
+    def forward(self, x):
+        hidden = self.b(self.a(x).tanh())
+        return hidden, (logits := self.a(self.c(hidden))), logits.logsumexp(1)
+
+    assert_pipelines_like_one_device(chain_of(forward), devices, rows=(12, 12), longest=0.7)
+
+
 def test_a_hidden_state_that_leads_to_two_heads_gets_its_gradient_and_spares_the_other_heads_hooks(devices):
     def forward(self, x):
         hidden = self.b(self.a(x)).tanh()

@@ -82,10 +82,12 @@ def by_hand(model, cards):
         layer.to(device)
 
 
-@pytest.mark.parametrize("later", [models.hooking_hidden_states, models.asking_for_their_gradients])
+@pytest.mark.parametrize(
+    "later", [models.hooking_hidden_states, models.asking_for_their_gradients, models.hooking_under_a_gradient_penalty]
+)
 def test_results_from_the_middle_of_a_replay_get_their_gradients(cards, later):
     calls = iter([models.with_a_loss_on_a_hidden_state] * 2 * 4 + [later] * 2)  # each step calls the twin too
-    options = {"place": by_hand, "call": lambda model, x: next(calls)(model, x), "rows": (6,) * 5}
+    options = {"place": by_hand, "call": lambda model, x: next(calls)(model, x.requires_grad_()), "rows": (6,) * 5}
     follows_with_replays(chain_of(models.with_hidden_states), cards, **options)
 
 
