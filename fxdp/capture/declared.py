@@ -4,6 +4,7 @@ import enum
 import inspect
 import operator
 from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any
@@ -30,6 +31,8 @@ from fxdp.runtime.lazy.tensor import LazyTensor
 
 _CONSTANTS = (*objects.ATOMS, enum.Enum, type, torch.memory_format)
 _PLAIN_TENSORS = (Tensor, nn.Parameter, nn.Buffer, LazyTensor)
+
+tracing_a_pipeline: ContextVar[bool] = ContextVar("tracing_a_pipeline", default=False)
 
 
 class Interrupted(CaptureError):
@@ -63,7 +66,7 @@ def trace_declared(call: TracedCall, batch: Any, checks_devices: bool) -> Variab
         is_forward = bool(args) and registry.is_declared_forward(callee)  # else the argument is left unguarded
         first = _torch.python_object(args[0]) if is_forward else None
         declaration = registry.declaration_of(callee, type(first))
-    if declaration is None or declaration.is_traced:
+    if declaration is None or declaration.is_traced or (declaration.is_for_pipelines and not tracing_a_pipeline.get()):
         return None
     if declaration.replacement:
         result = call.trace_instead(declaration.replacement, *args, **call.kwargs)
@@ -73,6 +76,8 @@ def trace_declared(call: TracedCall, batch: Any, checks_devices: bool) -> Variab
     except Interrupted:
         raise
     except CaptureError as obstacle:
+        if declaration.is_for_pipelines:
+            return None
         raise CaptureError(f"{declaration.name} is declared per sample, but {obstacle}") from None
     except FxdpError as error:
         raise Interrupted(lambda error=error: _raise(error)) from None  # type: ignore[misc]

@@ -153,7 +153,8 @@ class DeclaredCall:
         for position in self._dense:
             operands[position] = operands[position].contiguous()
         args, kwargs = fill(self._template, operands, copies)
-        returned, tensors = take_apart(self.declaration.function(*args, **kwargs))
+        with self.declaration.context():
+            returned, tensors = take_apart(self.declaration.function(*args, **kwargs))
         results = self.behaviour.results
         if not (self.behaviour.fake or self._is_as_probed(returned, tensors, operands)):
             self._give_up("the shapes of its results depend on the values in its arguments")

@@ -3,6 +3,7 @@
 import inspect
 import keyword
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, TypeVar
@@ -35,6 +36,8 @@ class Declaration:
         multiply_adds: Counts the work from the same arguments, of which it may read the shapes alone.
         is_replayable: Whether a CUDA graph can hold it, since it never waits for the device or reads the host.
         is_traced: A trace looks into it as usual, so the declaration only makes it an island of an opened model.
+        is_for_pipelines: Only a pipeline's trace uses it, and looks into the code as usual where it cannot.
+        context: Makes the context in which it runs on a shard.
         probes: What each probe has found, by the kind of call.
         is_irregular: Whether a result has had another shape than a probe at other sizes led fxdp to expect.
     """
@@ -50,6 +53,8 @@ class Declaration:
     multiply_adds: Callable | None = None
     is_replayable: bool = False
     is_traced: bool = False
+    is_for_pipelines: bool = False
+    context: Callable[[], AbstractContextManager] = nullcontext
     probes: dict[Any, Any] = field(default_factory=dict)
     is_irregular: bool = False
 
@@ -127,7 +132,8 @@ def replace(target: Any, replacement: Callable) -> None:
 
 
 def declarations() -> list[Declaration]:
-    return list(_by_target.values())
+    """Those that hold for plain Python too."""
+    return [own for own in _by_target.values() if not own.is_for_pipelines]
 
 
 def declaration_of(callee: Any, first_type: Any = None) -> Declaration | None:

@@ -11,6 +11,7 @@ _WAITING: dict[str, str] = {
     "bitsandbytes": "bitsandbytes.nn",
     "flex_attention": "torch.nn.attention.flex_attention",
     "torchvision": "torchvision.ops",
+    "transformers": "transformers.integrations.moe",
     "trl": "trl.kernels.chunked_logprob",
 }
 

@@ -3,16 +3,12 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from fxdp import _torch
 from fxdp.passes.program import Program, add_call, location, substitute
 from fxdp.reporting import Row
-from fxdp.runtime.ops.grouped import grouped_product, groups_of_rows
+from fxdp.runtime.ops.grouped import grouped_product, groups_of_rows, is_grouped_mm
 
 NAME = "grouped products"
-
-_OPERATORS = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
 
 
 def split_grouped_products(program: Program) -> list[Row]:
@@ -30,8 +26,7 @@ def split_grouped_products(program: Program) -> list[Row]:
 
 def _operands(node: Any) -> list[Any] | None:
     """The rows, the matrices and the offsets, if it is such a product and has no further option."""
-    is_function = node.target is F.grouped_mm or node.target is _torch.grouped_mm
-    if not (is_function or (node.op == "call_function" and str(node.target).startswith(_OPERATORS))):
+    if not (node.op == "call_function" and is_grouped_mm(node.target)):
         return None
     given = [value for value in (*node.args, *node.kwargs.values()) if value is not None]
     is_usual = len(node.args) >= 2 and len(given) == 3 and (node.kwargs.get("offs") or node.args[2:3] == (given[2],))

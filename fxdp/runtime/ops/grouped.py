@@ -1,13 +1,16 @@
 """The product of rows with their group's matrix, as a mixture of experts takes it, without waiting for the device."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fxdp import _torch
 
+_OPERATORS = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
 _NATIVE_CAPABILITIES = (9, 10)  # NVIDIA's Hopper and Blackwell
 
 
@@ -25,6 +28,23 @@ def grouped_product(x: Tensor, matrices: Tensor, groups: Tensor) -> Tensor:
         if _has_native_kernel(x):
             return F.grouped_mm(x, matrices, offs=starts[1:].int())
         return _InTiles.apply(x, matrices, _Tiles.of(groups, starts))
+
+
+def is_grouped_mm(function: Any) -> bool:
+    return function is F.grouped_mm or function is _torch.grouped_mm or str(function).startswith(_OPERATORS)
+
+
+class GroupedProductsWithoutWaiting(TorchFunctionMode):
+    """Within ``with``, `grouped_product` replaces a ``grouped_mm`` that would read its offsets on the host."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (len(args) == 3 or "offs" in kwargs) and isinstance(args[0], Tensor) and is_grouped_mm(func):
+            x, *others = (value for value in (*args, *kwargs.values()) if value is not None)
+            is_usual = x.dim() == 2 and [getattr(value, "ndim", None) for value in others] == [3, 1]
+            if is_usual and not (_has_native_kernel(x) or _torch.is_fake(x)):
+                return grouped_product(x, others[0], groups_of_rows(others[1], len(x)))
+        return func(*args, **kwargs)
 
 
 def _has_native_kernel(x: Tensor) -> bool:

@@ -107,6 +107,15 @@ def test_a_llama(devices, place, is_tied):
     assert_pipelines_like_one_device(build, devices, text, place=place, rows=(7, 1, 12))
 
 
+def test_the_experts_of_a_mixture_sort_each_shards_tokens(devices, monkeypatch):
+    hf, histc = pytest.importorskip("transformers"), torch.histc
+    monkeypatch.setattr(torch, "histc", lambda x, **options: histc(x.float(), **options))  # the CPU counts no integers
+    sizes = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    config = hf.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=3)
+    options = {"rows": (4,), "longest": 0.7, "call": lambda model, **batch: model(**batch).loss}
+    assert_pipelines_like_one_device(lambda: hf.MixtralForCausalLM(config), devices[:2], text, **options)
+
+
 def test_several_forwards_before_a_backward_and_a_second_derivative(devices):
     def call(model, x):
         (slope,) = torch.autograd.grad(model(x.requires_grad_()).square().sum(), x, create_graph=True)
