@@ -74,8 +74,12 @@ class _PipelineEmitter(Emitter):
         """Call each part for each shard, and add their results to ``shards``."""
         given = {part: self._add_part(part) for part in parts}
         launches = [(part, shard) for part in parts for shard in range(self._count)]
-        # Within a tick the transfers come first, and the parts that are furthest along.
-        for part, shard in sorted(launches, key=lambda job: (job[0].tick + job[1], not job[0].is_transfer, job[1])):
+        # Within a tick the transfers come first, and the parts that are furthest along. A part that may make the host
+        # wait comes last, when the other devices have their work.
+        traces = self._analysis.traces
+        waits = {part: any(op.needs_host for node in part.nodes for op in traces[node].ops) for part in parts}
+        launches.sort(key=lambda job: (job[0].tick + job[1], not job[0].is_transfer, waits[job[0]], job[1]))
+        for part, shard in launches:
             name, *held = given[part]
             call = self._graph.call_module(name, (self._split, shard, *held, *(shards[f][shard] for f in part.feeds)))
             for position, node in enumerate(part.results):

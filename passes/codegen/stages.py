@@ -12,6 +12,9 @@ from fxdp.passes.program import Program
 from fxdp.reporting import Row
 
 _ON_REPLICAS = (Where.SPREAD, Where.REDUCED, Where.FIRST)
+# A pipeline's stage ends before an operator that needs the host only if at most this share of the work follows it.
+# That work overlaps with none before it, which soon costs more than a CUDA graph for the earlier work gains.
+_MOST_AFTER_HOST = 0.1
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def schedule_stages(program: Program) -> list[Row]:
     levels: dict[int, list[fx.Node]] = defaultdict(list)
     versions = {}
     last_draw = latest_stage = first_with_host = last_message = barrier = 0
-    block = None
+    block, ends_before_host = None, not program.is_pipeline or _share_after_host(program) <= _MOST_AFTER_HOST
     for node in program.graph.nodes:
         where, trace = analysis.where(node), analysis.traces[node]
         if node.op == "placeholder" or where is Where.SHARED or _is_unused(node, trace):
@@ -96,7 +99,7 @@ def schedule_stages(program: Program) -> list[Row]:
             bounds += levels
         elif where is Where.FIRST:
             bounds.append(latest_stage)  # beside its layer, in case that is checkpointed
-        elif on_replicas and any(op.needs_host for op in trace.ops):
+        elif on_replicas and ends_before_host and any(op.needs_host for op in trace.ops):
             first_with_host = first_with_host or latest_stage + 1  # what comes before can still be a CUDA graph
             bounds.append(first_with_host)
         elif Meta(node).across_processes:  # every process must send its messages in the same order
@@ -124,6 +127,17 @@ def schedule_stages(program: Program) -> list[Row]:
     for stage in program.schedule.stages:
         stage.results = results_of(program, stage)
     return []
+
+
+def _share_after_host(program: Program) -> float:
+    """The share of the multiply-adds that depend on a per-sample operator which needs the host."""
+    analysis, after = program.analysis, set[fx.Node]()
+    for node in program.graph.nodes:
+        needs_host = analysis.where(node) in _ON_REPLICAS and any(op.needs_host for op in analysis.traces[node].ops)
+        if needs_host or not after.isdisjoint(node.all_input_nodes):
+            after.add(node)
+    total = sum(trace.multiply_adds for trace in analysis.traces.values())
+    return sum(analysis.traces[node].multiply_adds for node in after) / (total or 1)
 
 
 def _is_unused(node: fx.Node, trace: Trace) -> bool:

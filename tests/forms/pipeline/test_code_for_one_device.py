@@ -136,7 +136,7 @@ def test_recurrent_and_declared_layers_are_brought_their_inputs(devices):
 
     fxdp.per_sample(Declared, in_dims={"x": 0})
     build = chain_of(forward, b=lambda: nn.RNN(WIDTH, WIDTH, batch_first=True), c=lambda: Declared(WIDTH, WIDTH))
-    assert_pipelines_like_one_device(build, devices, rows=(12,), longest=0.9)  # declared code begins a new stage
+    assert_pipelines_like_one_device(build, devices, rows=(12,))
 
 
 def test_a_model_that_was_built_on_the_cpu_and_stores_that_device(devices):
