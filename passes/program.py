@@ -90,6 +90,11 @@ class Program:
         """Where the model's own weights lie."""
         return self.devices if self.is_pipeline else self.devices[:1]
 
+    @property
+    def unit(self) -> str:
+        """What the report calls that which runs the per-sample work on some of the rows."""
+        return "shard" if self.is_pipeline else "replica"
+
     def has_batch_axis(self, node: Any) -> bool:
         """Whether an axis of ``node`` depends on the batch size, or on the data, as a selection's does."""
         value = node.meta.get("example_value") if isinstance(node, fx.Node) else None

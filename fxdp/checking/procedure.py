@@ -18,6 +18,7 @@ from fxdp.checking.steps import TOLERANCES
 from fxdp.checking.trial import Run, Trial
 from fxdp.errors import FxdpError, FxdpWarning
 from fxdp.module import ParallelModule
+from fxdp.reporting.outcome import NO_OVERLAP
 
 _FINDINGS = {
     "input": "The first layer that shows it is {}: its input differs, so the cause is in the code just before it.",
@@ -97,7 +98,7 @@ def _check(trial: Trial) -> CheckResult:
         tuple(notes),
         actual.report,
         actual.error,
-        trial.call.rows != 1,
+        trial.call.rows != 1 and not (actual.report and actual.report.reason.startswith(NO_OVERLAP)),
     )
 
 
@@ -128,7 +129,7 @@ def _notes(trial: Trial, actual: Run, expected: Run, precision: torch.dtype) -> 
         where, dtype = ", ".join(map(str, devices)), str(precision).removeprefix("torch.")
         yield f"Compared {calls}{f' of {rows} rows' * (rows > 1)} in {dtype}: {form} on {where}{replays}."
     if actual.report and is_single:
-        yield f"Nothing was split: {actual.report.reason}."
+        yield f"Nothing {'overlapped' if trial.options.is_pipeline else 'was split'}: {actual.report.reason}."
     elif len(devices) < 2:
         yield "Nothing was split, so this says little. Check on several devices."
     elif trial.options.is_pipeline:

@@ -57,7 +57,7 @@ class CheckResult:
         notes: How the check was made, and what it did not cover.
         report: `fxdp.report` of the copy that ran; ``None`` if no call succeeded.
         error: What the parallel program raised, where one device did not.
-        is_splittable: False for a batch of a single row.
+        is_splittable: False for a batch of a single row, and for a pipeline whose shards must meet between its devices.
     """
 
     comparisons: tuple[Comparison, ...]
@@ -110,13 +110,15 @@ class CheckResult:
         is_pipeline = self.report is not None and self.report.is_pipeline
         if not self._agrees:
             headline = f"DIFFERS from {'the plain model' if is_pipeline else 'one device'}."
-        elif not self.is_parallel and is_pipeline:
+        elif not self.is_parallel and is_pipeline and self.is_splittable:
             headline = "NOT PARALLEL: the devices took turns, as they do in the plain model."
-        elif not self.is_parallel:
+        elif not self.is_parallel and not is_pipeline:
             headline = "NOT PARALLEL: the call ran on one device, so nothing was checked."
         elif self.not_compared:
             share = f"{len(self.not_compared)} of {len(self.comparisons)}"
             headline = f"No difference found, but {share} values could not be compared."
+        elif not self.is_parallel:
+            headline = "OK: the same as in the plain model, but the devices have to take turns."
         else:
             headline = f"OK: the same as {'in the plain model' if is_pipeline else 'on one device'}."
         explanation = [*filter(None, [self.finding]), *map(str, self.advice)]

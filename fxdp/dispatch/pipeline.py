@@ -111,7 +111,8 @@ class PipelineDispatcher(Dispatcher):
         if (first := next((own for own in islands if own.form == "pipeline"), None)) is None:
             return self._outcomes.of_plain_code(Record(), reason)
         row = Row("pipeline", "model", reason, "runs as plain Python, and its submodules are pipelined")
-        return replace(first, reason=reason, rows=lambda: [row, *(own for part in islands for own in part.rows())])
+        found = replace(first, reason=reason, uncounted=tuple(sorted({n for own in islands for n in own.uncounted})))
+        return replace(found, rows=lambda: [row, *(own for part in islands for own in part.rows())])
 
     def _for_the_user(self, result: Any, arguments: Any) -> Any:
         """The results of a model that fxdp has placed go to the first device, where the script expects them."""

@@ -15,6 +15,7 @@ import fxdp
 from fxdp.errors import FxdpWarning
 from fxdp.reporting import Form, Row
 
+NO_OVERLAP = "no per-sample work passes from one device to another without an operation on the whole batch between"
 ONE_ROW = "the batch has a single row"
 
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, fxdp))

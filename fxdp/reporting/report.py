@@ -52,7 +52,7 @@ class Report:
         fxdp: How it goes under fxdp.
         code: The source of the parallel program.
         calls: How many calls of the whole run took each form.
-        uncounted: The operators that ran on the first device, and whose work fxdp cannot count.
+        uncounted: The operators that ran on the whole batch, and whose work fxdp cannot count.
         advice: The one thing to change, in words.
         is_pipeline: The model's layers lie on several devices, whatever form the latest call took.
     """
@@ -149,7 +149,7 @@ class Report:
         return [(label, text) for label, text in lines if text]
 
     def _spread_in_words(self) -> str:
-        count = len(self.devices)
+        count, names = len(self.devices), ", ".join(self.uncounted)
         if self.form is None:
             return "not known"
         if self.reason == NO_CALL:
@@ -160,9 +160,10 @@ class Report:
             return "not in the latest call" if self.calls.keys() - {"single"} else "no"
         if self.form == "pipeline":
             found = [f" of {row.found}, in which {row.done}" for row in self.rows if row[:2] == ("pipeline", "batch")]
+            if self.uncounted:
+                return f"an unknown share, as the work of {names} runs on the whole batch and cannot be counted"
             return "yes, as a pipeline" + (found[0] if len(set(found)) == 1 else "")
         if self.uncounted:
-            names = ", ".join(self.uncounted)
             return f"an unknown share, as the work of {names} runs on the first device and cannot be counted"
         if self.form == "replica":
             return "yes, each replica runs the whole model on its shard"

@@ -28,13 +28,14 @@ def analyse_batch(program: Program) -> list[Row]:
         if (argument := program.arguments.get(node)) and argument.axis is not None:
             rows.append(Row(NAME, argument.name, f"input with the batch on axis {argument.axis}", "scattered"))
         elif argument:
-            rows.append(Row(NAME, argument.name, "input without a batch axis", "goes whole to every replica"))
+            rows.append(Row(NAME, argument.name, "input without a batch axis", f"goes whole to every {program.unit}"))
         elif placement.mixes:
             rows.append(Row(NAME, place, f"{name} may mix samples", "runs once, on the gathered batch"))
         elif isinstance(node.target, DeclaredCall) and placement.where is Where.SPREAD:
             rows.append(Row(NAME, place, f"{name} is declared per sample", "runs as it is on each shard"))
         elif placement.where is Where.REDUCED:
-            rows.append(Row(NAME, place, f"{name} over the batch", "a partial result per device, then combined"))
+            done = f"a partial result per {'shard' if program.is_pipeline else 'device'}, then combined"
+            rows.append(Row(NAME, place, f"{name} over the batch", done))
         elif node in analysis.shard_statistics:
             hint = "; sync_batchnorm=True uses the whole batch's" if len(program.devices) > 1 else ""
             rows.append(Row(NAME, "model", "BatchNorm in training mode", f"uses each shard's statistics{hint}"))
@@ -44,13 +45,16 @@ def analyse_batch(program: Program) -> list[Row]:
     uncounted = analysis.uncounted  # which any figure would hide
     if not uncounted and (bottleneck := find_bottleneck(analysis)):
         node, share = bottleneck
-        done = f"keeps {share:.0%} of the multiply-adds on the first device"
+        where = "on the whole batch" if program.is_pipeline else "on the first device"
+        done = f"keeps {share:.0%} of the multiply-adds {where}"
         rows.append(Row(NAME, location(node), f"{operator_name(node)} is not split by sample", done))
     counts = Counter(analysis.where(node) for node, trace in analysis.traces.items() if trace.ops)
     found = (
         f"{counts[Where.SPREAD]} per-sample, {counts[Where.SHARED]} shared and {counts[Where.ONCE]} other operations"
     )
-    done = f"{analysis.spread_share:.0%} of the multiply-adds are spread"
+    done = (
+        f"{analysis.spread_share:.0%} of the multiply-adds are {'cut into shards' if program.is_pipeline else 'spread'}"
+    )
     return [*rows, Row(NAME, "model", found, f"the work of {', '.join(uncounted)} is not known" if uncounted else done)]
 
 

@@ -27,7 +27,9 @@ def lower_attributes(program: Program) -> list[Row]:
         else:
             program.state[node] = readable_source(source)
         if not references.is_registered(value):
-            rows.append(Row(NAME, program.state[node], _describe(references, value), "made an input of every replica"))
+            rows.append(
+                Row(NAME, program.state[node], _describe(references, value), f"made an input of every {program.unit}")
+            )
     return rows + _device_rows(references, "follows each replica's device")
 
 

@@ -33,7 +33,7 @@ def _open(module: fx.GraphModule, numbers: Iterator[int], rows: list[Row]) -> No
         if not isinstance(node.target, _torch.HigherOrderOperator):
             continue
         if node.target.name() == "tag_activation_checkpoint":
-            rows.append(Row(NAME, location(node), "checkpointed block", "analysed inside, checkpointed per replica"))
+            rows.append(Row(NAME, location(node), "checkpointed block", "analysed inside, checkpointed per shard"))
             _inline(module, node, numbers, rows)
         elif node.target.name() == "autograd_function_apply" and not node.kwargs.get("dirty_idx"):
             rows.append(Row(NAME, location(node), "custom autograd function", "analysed in forward and backward"))

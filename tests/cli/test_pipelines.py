@@ -52,6 +52,13 @@ def test_check_under_a_device_maps_hooks_leaves_the_model_alone(devices, release
     assert [weight.grad for weight in model.parameters()] == [None] * 6
 
 
+def test_check_passes_a_pipeline_whose_devices_have_to_take_turns(devices):
+    model = nn.Sequential(nn.Linear(12, 12), nn.BatchNorm1d(12), nn.Tanh(), nn.Linear(12, 12))
+    result = fxdp.check(fxdp.parallelize(model, devices[:2], pipeline=True), vectors(7)["x"])
+    assert result.ok and not result.is_parallel and "have to take turns" in str(result), result
+    assert "such as batch_norm" in result.report.reason
+
+
 def test_check_catches_a_faulty_pipeline(devices, mixed_up_shards):
     result = fxdp.check(fxdp.parallelize(chain_of(in_order)(), devices, pipeline=True), **vectors(7))
     assert str(result).startswith("DIFFERS from the plain model") and result.layer == "a", result

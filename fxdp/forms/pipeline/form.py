@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxdp.capture.declared import tracing_a_pipeline
 from fxdp.devices.links import copy_into
 from fxdp.devices.memory import free_bytes, transient_bytes
 from fxdp.devices.randomness import separate_generators
@@ -23,9 +24,9 @@ from fxdp.passes.codegen.emit_pipeline import pipeline_for
 from fxdp.passes.codegen.parts import parts_of, results_of_stage
 from fxdp.passes.codegen.pipeline_regions import find_pipeline_regions
 from fxdp.passes.codegen.replay_key import ReplayKey, plans_for_each_shape
-from fxdp.passes.program import Program
+from fxdp.passes.program import Program, location, operator_name
 from fxdp.reporting import Row
-from fxdp.reporting.outcome import Outcome
+from fxdp.reporting.outcome import NO_OVERLAP, Outcome
 from fxdp.runtime.conditions import Conditions
 from fxdp.runtime.cuda_graphs.recording import GraphPlan
 from fxdp.runtime.cuda_graphs.replay import ReplayStep
@@ -35,12 +36,18 @@ from fxdp.runtime.shards import Split
 
 NAME = "pipeline"
 
-_NO_OVERLAP = "no per-sample work passes from one device to another without an operation on the whole batch between"
 _ONE_SHARD = "the batch has too little work to repay the launches of several shards"
 _WATCHED = "the model returns hidden states or a cache, and a backward may have asked for their gradients"
 
 
 class PipelineForm(GraphForm):
+    def call(self, request: Request, keep_output: bool) -> Any:
+        token = tracing_a_pipeline.set(True)
+        try:
+            return super().call(request, keep_output)
+        finally:
+            tracing_a_pipeline.reset(token)
+
     def redirect(self) -> Redirect:
         return MeetAtWeights.of(self._options)
 
@@ -96,9 +103,9 @@ class PipelineExecutable(Executable):
         shards, overlap = len(split.sizes), self._balance.overlap
         rows = functools.partial(_rows, self._rows, self._balance, shards)
         if shards > 1 and overlap:
-            return Outcome("pipeline", "captured as one graph", module, rows, self._spread)
-        reason = _WATCHED if self._is_watched else _ONE_SHARD if overlap else _NO_OVERLAP
-        return Outcome("single", reason, module, rows, 0.0)
+            return Outcome("pipeline", "captured as one graph", module, rows, self._spread, self.workload.uncounted)
+        reason = _WATCHED if self._is_watched else _ONE_SHARD if overlap else NO_OVERLAP + _first_meeting(self._program)
+        return Outcome("single", reason, module, rows, 0.0, self.workload.uncounted)
 
     def _step(self, split: Split, request: Request, args: Sequence[Any]) -> Step:
         """Replay the call if that is possible. It then takes more shards, since their launches cost less."""
@@ -141,6 +148,11 @@ class PipelineExecutable(Executable):
 def _leave(tensor: Tensor, device: Any, **options: Any) -> Tensor:
     """Takes the place of a copy, since the parts fetch what they need."""
     return tensor
+
+
+def _first_meeting(program: Program) -> str:
+    node = next((node for node, placement in program.analysis.placements.items() if placement.mixes), None)
+    return "" if node is None else f", such as {operator_name(node)} ({location(node)})"
 
 
 def _rows(of_passes: list[Row], balance: Balance, shards: int) -> list[Row]:

@@ -211,7 +211,8 @@ def _lend(detour: _Detour, place: _Place, grads: Grads) -> Tensor | None:
         if torch.is_grad_enabled():
             _link_exits(detour, place)
     number, previous = len(place.earlier) - 1, place.earlier[-1]
-    total = reduce(_sum, detour.owed.pop(number, ()), [None] * len(previous.shapes))
+    nothing: Grads = [None] * len(previous.shapes)
+    total = reduce(_sum, detour.owed.pop(number, ()), nothing)
     if (like := next((grad for grad in total if grad is not None), None)) is None:
         return None
     detour.lent[number].append(total)

@@ -116,6 +116,27 @@ def test_the_report_gives_each_devices_layers_bytes_and_work(devices):
     assert ("batch", "12 shards", "each device waits for about 14% of the time") in rows
 
 
+@torch.library.custom_op("fxdp_tests::pipeline_scale", mutates_args=())
+def scaled(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x * weight
+
+
+scaled.register_fake(lambda x, weight: torch.empty_like(x))
+
+
+def test_the_report_names_work_that_it_cannot_count_and_no_replica(devices):
+    class Scaled(nn.Sequential):
+        def forward(self, x, gain):
+            return scaled(super().forward(x * gain), self[-1].bias)
+
+    net = fxdp.parallelize(Scaled(*stack(3)), devices, pipeline=True, in_dims={"gain": None})
+    with torch.no_grad():
+        net(torch.randn(6, 16), torch.randn(16))
+    report = fxdp.report(net)
+    assert report.uncounted == ("fxdp_tests::pipeline_scale",) and "per_sample" in report.advice
+    assert report.form == "pipeline" and "replica" not in str(report) and "first device" not in str(report)
+
+
 def offloaded():
     model = stack().to("vdev:0")
     model[5].to("meta")
