@@ -33,6 +33,8 @@ class CostModel:
     plain_bytes: int = 4 * _MIB
     # From this size on, running a function of a lazy tensor as an island is faster than gathering the tensor.
     lazy_function_bytes: int = 32 * _MIB
+    # The copies of this many large plain operands, such as dense targets, stay on the devices for further functions.
+    kept_operands: int = 2
 
     # Below this size, sending tensors again is faster than checking whether they have changed, as the host must wait
     # for the answer.

@@ -10,6 +10,7 @@ from torch import Tensor
 from fxdp._torch.names import declare, find
 
 without_subclass_functions = find("torch._C.DisableTorchFunctionSubclass")
+has_subclass_functions = find("torch._C._is_torch_function_enabled")
 without_dispatch_modes = find("torch.utils._python_dispatch._disable_current_modes")
 NO_TORCH_FUNCTION = find("torch._C._disabled_torch_function_impl")
 CAST = find("torch.ops.aten._to_copy.default")
@@ -24,7 +25,8 @@ ENCODER_CHECK = "_nested_tensor_from_mask_left_aligned"  # nn.TransformerEncoder
 declare(
     """
     torch._C._functorch.is_legacy_batchedtensor torch._C._functorch.is_functorch_wrapped_tensor
-    torch._C._storage_Use_Count torch.Tensor._make_subclass torch.Tensor._make_wrapper_subclass
+    torch._C._dispatch_key_for_device torch._C._storage_Use_Count
+    torch.Tensor._make_subclass torch.Tensor._make_wrapper_subclass
     torch._C._set_storage_data_ptr_access_error_msg torch._C._dispatch_has_kernel_for_dispatch_key
     torch.ops.aten._has_compatible_shallow_copy_type.default._op_dk
     torch._dynamo.guards.GuardBuilder.CONSTANT_MATCH torch._dynamo.guards.install_guard torch._dynamo.source.AttrSource
@@ -34,9 +36,11 @@ declare(
 )
 
 
-def without_data(subclass: type[Tensor], length: int, like: Tensor, complaint: str) -> Tensor:
+def without_data(
+    subclass: type[Tensor], length: int, dtype: torch.dtype, device: torch.device, complaint: str
+) -> Tensor:
     """A flat plain tensor that has no memory. Native code that asks for its address raises ``complaint``."""
-    return _unreadable(subclass, (length,), None, like.dtype, like.device, complaint)
+    return _unreadable(subclass, (length,), None, dtype, device, complaint)
 
 
 def tensor_without_data(
@@ -108,6 +112,19 @@ def before_data_assignment(prepare: Callable[[Tensor], object]) -> Any:
 
     library = torch.library.Library("aten", "IMPL")  # the cache keeps it alive
     library.impl(op, check, "PythonTLSSnapshot")
+    return library
+
+
+@functools.cache
+def before_composite(op: Any, device_type: str, attempt: Callable[..., Any]) -> Any:
+    """Have ``attempt`` serve a composite operator on these devices, unless it returns ``NotImplemented``."""
+
+    def kernel(*args: Any) -> Any:
+        result = attempt(*args)
+        return call_composite(op, *args) if result is NotImplemented else result
+
+    library = torch.library.Library("aten", "IMPL")  # the cache keeps it alive
+    library.impl(op, kernel, "Autograd" + torch._C._dispatch_key_for_device(device_type))
     return library
 
 

@@ -22,8 +22,10 @@ from fxdp.runtime.copies.record import copy_parts, join_parts, own_copy
 from fxdp.runtime.lazy.autograd import gather_lazily, gather_with, may_stay, scatter_as, scatter_lazily
 from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.lazy.operators import Operand
+from fxdp.runtime.lazy.sent import Placement, SentOperands
 from fxdp.runtime.lazy.tensor import LazyTensor, plain
 from fxdp.runtime.profiling import profiled
+from fxdp.runtime.weights.buckets import is_plain
 from fxdp.runtime.weights.store import WeightStore
 
 Shards = Sequence[Tensor]
@@ -47,6 +49,8 @@ class Split:
         send: Copies a tensor to a device. Use it only for values that the user cannot reach, such as statistics.
         spreader: Serves the functions of lazy results; without one, all results are plain.
         store: Where `replicate` keeps its copies of weights from call to call, if anywhere.
+        is_pure: The program writes to nothing and is not replayed, so it may share its shards with lazy tensors.
+        follows: If it follows a lazy tensor of only some devices' rows, the first of all the devices.
         origins: Within one call, each small result that is to be scattered again, by ``id``, with the shards it is of.
     """
 
@@ -57,6 +61,8 @@ class Split:
     send: Callable[..., Tensor] = field(default=links.send, compare=False, repr=False)
     spreader: Spreader | None = field(default=None, compare=False, repr=False)
     store: WeightStore | None = field(default=None, compare=False, repr=False)
+    is_pure: bool = field(default=False, compare=False, repr=False)
+    follows: torch.device | None = field(default=None, compare=False, repr=False)
     origins: dict[int, tuple[Tensor, Operand]] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
@@ -70,6 +76,11 @@ class Split:
         while sum(sizes) > rows:
             sizes[max((i for i in range(count) if sizes[i] > least), key=lambda i: sizes[i] - ideal[i])] -= 1
         return cls(tuple(devices[:count]), tuple(sizes))
+
+    @property
+    def home(self) -> torch.device:
+        """The device of the user's tensors."""
+        return self.follows or self.devices[0]
 
     @property
     def rows(self) -> int:
@@ -91,7 +102,24 @@ class Split:
         cut = functools.partial(self._cut, dim=dim, outer=outer)
         if outer == 1 and (parts := self._where_it_lies(value, dim)) is not None:
             return copy_parts(value, lambda _: parts, cut)
+        if outer == 1 and self.is_pure and self.spreader and not value.requires_grad and is_plain(plain(value)):
+            return self._scatter_once(plain(value), dim, self.spreader.operands)
         return self.scatter_by(value, cut)
+
+    def _scatter_once(self, value: Tensor, dim: int, operands: SentOperands) -> Shards:
+        """Scatter a tensor whose copies an earlier function may have made, and a later one may use."""
+        storage = _torch.storage_id(value)
+
+        def cut(whole: Tensor) -> Shards:
+            operands.forget(storage)  # an edit is about to be passed on to the copies
+            return self._cut(whole, dim, 1)
+
+        with profiled("scatter"):
+            return copy_parts(value, lambda _: operands.shards(value, dim, self._placement(value, dim)), cut)
+
+    def _placement(self, value: Tensor, dim: int) -> Placement:
+        per_row = value.shape[dim] // self.rows
+        return [(device, size * per_row) for device, size in zip(self.devices, self.sizes, strict=True)]
 
     def scatter_by(self, value: Tensor, cut: Cut) -> Shards:
         """Copy the parts that ``cut`` makes of ``value`` to the devices, one to each."""
@@ -103,8 +131,7 @@ class Split:
         _, origin = self.origins.pop(id(value), (None, None))
         if origin is None and (type(value) is not LazyTensor or self.conditions.is_watched):
             return None
-        per_row = value.shape[dim] // self.rows
-        placement = [(device, size * per_row) for device, size in zip(self.devices, self.sizes, strict=True)]
+        placement = self._placement(value, dim)
         if origin and self.spreader and (origin.axis, origin.placement) == (dim, placement):
             return scatter_as(value, origin, self.spreader)
         return scatter_lazily(value, dim, placement)
@@ -128,7 +155,7 @@ class Split:
 
     def replicate(self, value: Tensor) -> Shards:
         """Copy the whole of ``value`` to each device."""
-        if self.store and value.device == self.devices[0] and _is_weight(value):
+        if self.store and value.device == self.home and _is_weight(value):
             return [own[0] for own in self.replicate_weights([value])]
         count = len(self.devices)
         return self.scatter_by(value, lambda whole: [whole] * count)
@@ -163,18 +190,21 @@ class Split:
             order = None  # it was that of a fake tensor, and the real kernel has made another
 
         def join(parts: Shards) -> Tensor:
-            return self._join([self.send(part, self.devices[0], dtype=dtype) for part in parts], dim, outer, order)
+            return self._join([self.send(part, self.home, dtype=dtype) for part in parts], dim, outer, order)
 
         def join_lazily(parts: Shards) -> Tensor:
             assert self.spreader is not None
             if is_large:
-                return gather_lazily([part.clone() for part in parts], dim, order, self.spreader)
+                return gather_lazily(
+                    parts if self.is_pure else [part.clone() for part in parts], dim, order, self.spreader
+                )
             whole = gather_with(lambda: join(parts).data, parts, dim)  # a view could not be written to afterwards
             self.origins[id(whole)] = whole, Operand([part.detach().clone() for part in parts], dim)
             return whole
 
         is_large = lazy and self.spreader and sum(part.nbytes for part in parts) > self.spreader.costs.plain_bytes
-        is_lazy = lazy and self.spreader and outer == 1 and (returns or is_large) and may_stay(parts, dim)
+        is_spread = len(parts) > 1 or self.follows is not None
+        is_lazy = lazy and self.spreader and outer == 1 and is_spread and (returns or is_large) and may_stay(parts, dim)
         cut: Cut = functools.partial(self._cut, dim=dim, outer=outer)
         if outer == 1:  # the shards of a selection have other lengths than the batch's
             cut = functools.partial(torch.split, split_size_or_sections=[part.shape[dim] for part in parts], dim=dim)
@@ -198,7 +228,7 @@ class Split:
         """Each replica's partial result, stacked on the first device."""
 
         def stack(parts: Shards) -> Tensor:
-            return unpacking_first(torch.stack([self.send(part, self.devices[0]) for part in parts]))[0]
+            return unpacking_first(torch.stack([self.send(part, self.home) for part in parts]))[0]
 
         with profiled("gather"):
             return join_parts(parts, stack, None)

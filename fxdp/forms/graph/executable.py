@@ -71,6 +71,7 @@ class Request:
         spreader: Serves the functions of its lazy results; ``None`` to have plain ones.
         is_island: The arguments come from the user's own code, and stay where they are.
         stores_arguments: It only reads its arguments, so the store may keep the copies of weights among them.
+        is_pure: Its ``check`` lets no program run that writes to anything, and it has no ``graphs``.
         site: Tells it from the like layers that share its planner.
         judge: Sees the program's spread and workload, and raises to have another axis or islands tried.
         check: Sees the program and its work before it runs, and may raise `Declined`.
@@ -90,6 +91,7 @@ class Request:
     compile_only: bool = False
     is_island: bool = False
     stores_arguments: bool = False
+    is_pure: bool = False
     site: Hashable = None
     judge: Callable[[float, Workload], None] | None = None
     check: Callable[["Executable", Work], None] | None = None
@@ -125,7 +127,7 @@ class Executable:
         self._written = [positions[node] for node in self.effects.written]
         lazy_inputs = [node for node, value in program.examples.items() if type(value) is lazy.LazyTensor]
         axes = {node: argument.axis for node, argument in program.arguments.items() if node not in self.effects.written}
-        self._lazy_batches = [(positions[node], axes[node]) for node in lazy_inputs if axes.get(node) is not None]
+        self._lazy_batches = [(positions[node], axis) for node in lazy_inputs if (axis := axes.get(node)) is not None]
         self._lazy_state = [positions[n] for n in lazy_inputs if n in program.state or n in self.effects.written]
         program.examples = dict.fromkeys(program.examples)  # the traced batch must not stay alive
         del program.references
@@ -194,7 +196,7 @@ class Executable:
 
     def _new_record(self, split: Split) -> CopyRecord:
         program = self._program
-        devices = program.devices if program.is_pipeline else split.devices
+        devices = program.devices if program.is_pipeline else (split.home, *split.devices)
         return CopyRecord(devices, program.costs, is_opened=False, is_pipeline=program.is_pipeline)
 
     def _emitted(self, count: int) -> fx.GraphModule:
@@ -219,22 +221,35 @@ class Executable:
         """The split of this call, with what the call may use."""
         split = request.split or self._split(args[self._batch_size])
         if request.is_island and not conditions.has_saving_hooks:  # a checkpoint's second run may find no shards
-            split = self._split_of_lazy_argument(split, args)
+            split = self._split_of_lazy_argument(split, args, request.is_pure)
         spreader = request.spreader if conditions.allows_lazy_tensors and not request.split else None
         store = request.weights if request.stores_arguments and conditions.allows_stored_weights else None
-        return replace(split, conditions=conditions, spreader=spreader, store=store, origins={})
+        return replace(
+            split, conditions=conditions, spreader=spreader, store=store, is_pure=request.is_pure, origins={}
+        )
 
-    def _split_of_lazy_argument(self, split: Split, args: Sequence[Any]) -> Split:
-        """The split that a lazy argument has already, if any. Its rows may have been merged or cut."""
+    def _split_of_lazy_argument(self, split: Split, args: Sequence[Any], is_pure: bool) -> Split:
+        """The split that a lazy argument has already, if any. Its rows may have been merged, cut or selected."""
         for position, axis in self._lazy_batches:
             if lazy.split_axis(value := args[position]) == axis:
-                memory, per_row = lazy.memory_of(value), value.shape[axis] // split.rows
-                sizes = tuple(length // per_row for length in memory.lengths(value.stride(axis)))
-                is_usable = sum(sizes) == split.rows and min(sizes) >= self._least_rows
-                if is_usable and memory.devices == self._options.devices[: len(sizes)]:
+                devices, lengths = zip(*lazy.placement_of(value, axis), strict=True)
+                sizes = tuple(length // (value.shape[axis] // split.rows) for length in lengths)
+                if sum(sizes) != split.rows or min(sizes) < self._least_rows:
+                    continue
+                if is_pure and self._runs_anywhere and set(devices) <= set(self._options.devices):
+                    return Split(devices, sizes, follows=split.home)
+                if devices == self._options.devices[: len(sizes)]:
                     # Fewer devices than usual are worth it only for cheap work.
-                    return Split(memory.devices, sizes) if len(sizes) == len(split.sizes) or self._is_cheap else split
+                    return Split(devices, sizes) if len(sizes) == len(split.sizes) or self._is_cheap else split
         return split
+
+    @functools.cached_property
+    def _runs_anywhere(self) -> bool:
+        """Whether it is cheap, and any replica's code could run on any device, with no weights and no exchange."""
+        program = self._program
+        has_exchange = any(map(program.analysis.is_collective, program.graph.nodes))
+        is_pinned = any(len({body.code for body in bodies}) > 1 for bodies in program.bodies)
+        return self._is_cheap and not (program.state or has_exchange or is_pinned)
 
     def _snapshot(self, args: Sequence[Any]) -> Snapshot | None:
         """What it takes to make the call again as plain Python, where an error must stop it at the right line."""

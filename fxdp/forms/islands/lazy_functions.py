@@ -19,6 +19,8 @@ from fxdp.options import Options
 from fxdp.runtime.conditions import Conditions
 from fxdp.runtime.lazy import tensor as lazy
 from fxdp.runtime.lazy.functions import ARITHMETIC, computes, operator_name
+from fxdp.runtime.lazy.sent import Placement, SentOperands
+from fxdp.runtime.shards import Split
 
 
 class LazyFunctions:
@@ -27,8 +29,13 @@ class LazyFunctions:
     def __init__(self, options: Options) -> None:
         exact = {"sync_batchnorm": True, "compile": False, "cuda_graphs": False, "shares": options.shares}
         self._options = replace(Options.plain(options.devices, 0), **exact)  # type: ignore[arg-type]
-        self.costs = cost_model(options.devices[0])
+        self.home, self.costs = options.devices[0], cost_model(options.devices[0])
+        self.operands = SentOperands(self.costs)
         self._planners: dict[Callable, Planner] = {}
+
+    def usual_placement(self, rows: int) -> Placement:
+        split = Split.of(rows, self._options.devices, self._options.shares)
+        return list(zip(split.devices, split.sizes, strict=True))
 
     def __call__(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The result, or ``NotImplemented`` if nothing has run."""
@@ -39,10 +46,11 @@ class LazyFunctions:
             return NotImplemented
         if function not in self._planners:
             self._planners[function] = Planner(self._options)
-        planner, home = self._planners[function], self._options.devices[0]
-        call = island_call(args, kwargs, home)
-        request = Request(FunctionCall(function), call, is_island=True, spreader=self, check=_refuse_others)
-        with as_current(home), InIsland():
+        planner, call = self._planners[function], island_call(args, kwargs, self.home)
+        request = Request(
+            FunctionCall(function), call, is_island=True, is_pure=True, spreader=self, check=_refuse_others
+        )
+        with as_current(self.home), InIsland():
             result, plan = planner.run(request)
         if plan.failure is None:
             return result

@@ -14,6 +14,7 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.costs import CostModel
 from fxdp.devices.links import copy_into
+from fxdp.runtime.lazy.memory import Geometry
 from fxdp.runtime.lazy.tensor import memory_of, plain, split_axis
 from fxdp.runtime.weights.fingerprint import Fingerprinter
 
@@ -61,22 +62,28 @@ class Original:
     """A tensor of the user's, of which backward reads copies."""
 
     def __init__(self, tensor: Tensor, version: int, copies: CopyTree, costs: CostModel) -> None:
-        self._tensor, self._known_version, self._copies = tensor.detach(), version, copies
-        self._contents = _Contents(costs.compared_bytes)
+        self._known_version, self._copies, self._contents = version, copies, _Contents(costs.compared_bytes)
+        self._data: Tensor | None = None
         if split_axis(tensor) is None:
-            self._contents.watch(plain(self._tensor))
-        else:  # nobody can edit it while it lies in shards
-            memory_of(tensor).on_gather.append(self._contents.watch)  # type: ignore[arg-type]
+            self._versioned = self._data = plain(tensor.detach())
+            self._contents.watch(self._data)
+        else:  # nobody can edit it while it lies in shards, so those are not kept alive
+            self._versioned = _torch.plain_alias(tensor)
+            memory_of(tensor).on_gather.append(self._watch_gathered)  # type: ignore[arg-type]
+
+    def _watch_gathered(self, whole: Tensor) -> None:
+        self._data = whole.as_strided(*Geometry.of(self._versioned))
+        self._contents.watch(whole)
 
     def pass_on(self) -> None:
         """Refill the copies if the tensor may have been edited.
 
         An edit that autograd has seen is not passed on, since one device's backward refuses it.
         """
-        may_differ = split_axis(self._tensor) is None and _torch.versions([self._tensor]) == [self._known_version]
-        with torch.no_grad():
-            if may_differ and self._copies.are_saved and self._contents.have_changed():
-                self._copies.refill(plain(self._tensor))
+        if self._data is not None and _torch.versions([self._versioned]) == [self._known_version]:
+            with torch.no_grad():
+                if self._copies.are_saved and self._contents.have_changed():
+                    self._copies.refill(self._data)
 
 
 class _Contents:

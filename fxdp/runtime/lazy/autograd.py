@@ -12,16 +12,16 @@ from fxdp.devices.links import send
 from fxdp.devices.streams import are_default_streams
 from fxdp.runtime.lazy import tensor as lazy
 from fxdp.runtime.lazy.memory import Spreader
+from fxdp.runtime.lazy.one_hot import expect_one_hot
 from fxdp.runtime.lazy.operators import Operand
+from fxdp.runtime.lazy.sent import Placement
 from fxdp.runtime.unreached import skip_hooks
 from fxdp.runtime.weights.buckets import is_plain
-
-Placement = Sequence[tuple[torch.device, int]]  # each shard's device and length
 
 
 def may_stay(shards: Sequence[Tensor], dim: int) -> bool:
     """Whether a lazy tensor could hold ``shards``."""
-    if len(shards) < 2 or not is_plain(shards[0]):
+    if not is_plain(shards[0]):
         return False
     has_entries = sum(shard.shape[dim] for shard in shards) > 1 and any(shard.numel() for shard in shards)
     return has_entries and len({shard.device.type for shard in shards}) == 1
@@ -34,7 +34,9 @@ def gather_with(make: Callable[[], Tensor], shards: Sequence[Tensor], dim: int) 
 
 def gather_lazily(shards: Sequence[Tensor], dim: int, order: Sequence[int] | None, spreader: Spreader) -> Tensor:
     """The lazy tensor that ``shards`` make up along ``dim``. Nothing may write to them afterwards."""
-    return gather_with(lambda: lazy.lazy_tensor(shards, dim, order, spreader), shards, dim)
+    whole: Any = gather_with(lambda: lazy.lazy_tensor(shards, dim, order, spreader), shards, dim)
+    expect_one_hot(lazy.memory_of(whole))
+    return whole
 
 
 def scatter_as(value: Tensor, found: Operand, spreader: Spreader) -> Sequence[Tensor]:
@@ -88,8 +90,18 @@ class _LazyScatter(torch.autograd.Function):
         ]
         is_followed = _torch.is_being_watched() or _torch.is_batched(known)
         if is_followed or not are_default_streams(device for _, device in ctx.outlines):
-            return torch.cat([send(shard, shards[0].device) for shard in shards], ctx.dim), None, None
-        return gather_lazily(shards, ctx.dim, None, ctx.spreader), None, None
+            return torch.cat([send(shard, ctx.spreader.home) for shard in shards], ctx.dim), None, None
+        return _lazy_gradient(shards, ctx.dim, ctx.spreader), None, None
+
+
+def _lazy_gradient(shards: Sequence[Tensor], dim: int, spreader: Spreader) -> Tensor:
+    """The lazy tensor that ``shards`` make up. Where they are expanded, as a sum's gradient is, it is expanded too."""
+    is_expanded = [axis != dim and not any(own.stride(axis) for own in shards) for axis in range(shards[0].dim())]
+    if not any(is_expanded):
+        return gather_lazily(shards, dim, None, spreader)
+    once = tuple(slice(1 if flag else None) for flag in is_expanded)
+    shape = [size if flag else -1 for size, flag in zip(shards[0].shape, is_expanded, strict=True)]
+    return gather_lazily([shard[once] for shard in shards], dim, None, spreader).expand(shape)
 
 
 def _dense(grad: Tensor) -> Tensor:

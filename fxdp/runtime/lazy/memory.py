@@ -13,6 +13,7 @@ from fxdp.costs import CostModel
 from fxdp.devices.links import copy_into
 from fxdp.devices.streams import Completion, default_streams, is_capturing
 from fxdp.errors import FxdpError
+from fxdp.runtime.lazy.sent import Placement, SentOperands
 
 _IN_CAPTURE = (
     "This tensor is a result of fxdp that still lies in shards on several devices, and a CUDA graph cannot gather it. "
@@ -21,9 +22,18 @@ _IN_CAPTURE = (
 
 
 class Spreader(Protocol):
-    """Serves the torch functions of one net's lazy results."""
+    """Serves the torch functions of one net's lazy results.
+
+    Attributes:
+        home: The device on which they seem to lie, and are gathered.
+    """
 
     costs: CostModel
+    home: torch.device
+    operands: SentOperands
+
+    def usual_placement(self, rows: int) -> Placement:
+        """How the net splits a batch of so many rows."""
 
     def __call__(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Run ``function`` on the shards of its lazy operands, or return ``NotImplemented``."""
@@ -57,13 +67,15 @@ class ShardedMemory:
     Nothing writes to the shards: a write gathers them first, and from then on the whole is the only copy.
 
     Attributes:
+        devices: The one on which it is gathered, and then those of the shards.
         geometry: That of the tensor that the shards make up.
         on_gather: Functions that are given the flat whole, once there is one.
     """
 
     def __init__(self, shards: Sequence[Tensor], dim: int, order: Sequence[int], spreader: Spreader) -> None:
         first, self.spreader = shards[0], spreader
-        self.devices = tuple(shard.device for shard in shards)
+        self._shard_devices = [shard.device for shard in shards]
+        self.devices = tuple(dict.fromkeys([spreader.home, *self._shard_devices]))
         shape = [sum(shard.shape[dim] for shard in shards) if axis == dim else n for axis, n in enumerate(first.shape)]
         strides = [math.prod(shape[faster] for faster in order[order.index(axis) + 1 :]) for axis in range(len(shape))]
         self.geometry, self.length = Geometry(shape, strides, 0), math.prod(shape)
@@ -81,27 +93,54 @@ class ShardedMemory:
         return self._shards is None
 
     def split_axis(self, view: Geometry) -> int | None:
-        """The axis along which the devices share ``view``, if there is one."""
-        axes = [(axis, size, stride) for axis, (size, stride) in enumerate(zip(*view[:2], strict=True)) if size > 1]
-        found = next(((axis, stride) for axis, size, stride in axes if size * stride == self._block), None)
-        if found is None or 0 in view.shape or any(span % found[1] for span in self._spans):
+        """The axis along which the devices share ``view``, if there is one. It may have only some of the entries."""
+        steps = enumerate(zip(*view[:2], strict=True))
+        in_block = [(stride, size, axis) for axis, (size, stride) in steps if size > 1 and stride % self._block]
+        if not in_block or 0 in view.shape:
             return None
-        within_entry = sum((size - 1) * step for axis, size, step in axes if axis != found[0] and step % self._block)
-        return found[0] if view.offset % self._block + within_entry < found[1] else None
+        *faster, (stride, size, axis) = sorted(in_block)
+        first, start = divmod(view.offset % self._block, stride)
+        is_in_entry = start + sum((own - 1) * step for step, own, _ in faster) < stride
+        if not is_in_entry or (first + size) * stride > self._block or any(span % stride for span in self._spans):
+            return None
+        return axis if size * stride == self._block or self._is_worth_selecting(view, axis) else None
 
-    def lengths(self, stride: int) -> tuple[int, ...]:
-        """How many entries each device has on a split axis with this stride."""
-        return tuple(span // stride for span in self._spans)
+    def _is_worth_selecting(self, view: Geometry, axis: int) -> bool:
+        """Whether a view of only some entries is so large that its functions will run on the shards."""
+        costs, nbytes = self.spreader.costs, self.spanned_bytes(view, axis)
+        return view.strides[axis] > 1 and nbytes > costs.plain_bytes and nbytes >= costs.lazy_function_bytes
+
+    def spanned_bytes(self, view: Geometry, axis: int) -> int:
+        """The size of the entries that ``view`` has any part of."""
+        return self.nbytes * view.shape[axis] * view.strides[axis] // self._block
+
+    def _ranges(self, view: Geometry, axis: int) -> list[tuple[int, int, int]]:
+        """For each shard that takes part in ``view``: its number, how many entries it skips, and how many it has."""
+        stride, ranges = view.strides[axis], []
+        start = view.offset % self._block // stride
+        is_whole = view.shape[axis] * stride == self._block  # which has the empty shards too
+        for number, span in enumerate(self._spans):
+            skipped, length = max(start, 0), span // stride
+            if (count := min(start + view.shape[axis], length) - skipped) > 0 or is_whole:
+                ranges.append((number, skipped, count))
+            start -= length
+        return ranges
+
+    def placement(self, view: Geometry, axis: int) -> Placement:
+        """The device and the length of each part of ``view``, whose `split_axis` is ``axis``."""
+        return [(self._shard_devices[number], count) for number, _, count in self._ranges(view, axis)]
 
     def shards(self, view: Geometry, axis: int) -> list[Tensor] | None:
         """Each device's part of ``view``, whose `split_axis` is ``axis``; ``None`` once they have been gathered."""
         if (shards := self._shards) is None:
             return None
-        parts, (blocks, start) = [], divmod(view.offset, self._block)
-        for shard, span in zip(shards, self._spans, strict=True):
-            shape = [span // view.strides[axis] if own == axis else size for own, size in enumerate(view.shape)]
+        parts, stride, blocks = [], view.strides[axis], view.offset // self._block
+        for number, skipped, count in self._ranges(view, axis):
+            shard, span = shards[number], self._spans[number]
+            shape = [count if own == axis else size for own, size in enumerate(view.shape)]
             strides = [step if step % self._block else step // self._block * span for step in view.strides]
-            parts.append(shard.as_strided(shape, strides, int(shard.storage_offset()) + blocks * span + start).detach())
+            offset = int(shard.storage_offset()) + blocks * span + skipped * stride + view.offset % stride
+            parts.append(shard.as_strided(shape, strides, offset).detach())
         return parts
 
     def gather(self) -> Tensor:
@@ -120,7 +159,7 @@ class ShardedMemory:
     def _join(self) -> Tensor:
         assert self._shards is not None
         with torch.inference_mode(self._is_inference), torch.no_grad():
-            whole = self._shards[0].new_empty(self.length)
+            whole = self._shards[0].new_empty(self.length, device=self.devices[0])
             for place, shard in zip(whole.view(-1, self._block).split(self._spans, 1), self._shards, strict=True):
                 copy_into(place, shard.view(place.shape))
         return whole

@@ -16,6 +16,7 @@ from fxdp.devices.streams import are_default_streams
 from fxdp.runtime.lazy.functions import may_call_operators
 from fxdp.runtime.lazy.memory import Geometry, ShardedMemory, Spreader, memory_order
 from fxdp.runtime.lazy.operators import Operand, run_on_shards, runs_on_shards
+from fxdp.runtime.lazy.sent import Placement
 
 _NO_DATA = (
     "This tensor is a result of fxdp that still lies in shards on several devices, so compiled code cannot read its "
@@ -135,7 +136,7 @@ def lazy_tensor(shards: Sequence[Tensor], dim: int, order: Sequence[int] | None,
     _torch.before_data_assignment(gathered)
     order = order or memory_order(max(shards, key=Tensor.numel))
     memory = ShardedMemory(shards, dim, order, spreader)
-    empty = _torch.without_data(LazyTensor, memory.length, shards[0], _NO_DATA)
+    empty = _torch.without_data(LazyTensor, memory.length, shards[0].dtype, spreader.home, _NO_DATA)
     return _wrap(empty.as_strided(*memory.geometry), memory, dim)
 
 
@@ -158,6 +159,11 @@ def memory_of(tensor: LazyTensor) -> ShardedMemory:
 def split_axis(value: Any) -> int | None:
     """The axis along which ``value`` still lies in shards, if it does."""
     return value._fxdp_axis if type(value) is LazyTensor and not value._fxdp_memory.is_gathered else None
+
+
+def placement_of(tensor: LazyTensor, axis: int) -> Placement:
+    """The device and the length of each shard of a tensor whose `split_axis` is ``axis``."""
+    return tensor._fxdp_memory.placement(Geometry.of(tensor), axis)
 
 
 def sharded_among(values: Sequence[Any]) -> Iterator[LazyTensor]:
@@ -233,12 +239,13 @@ def _without_gathering(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return op(outline, *args[1:], **kwargs | {"device": kwargs.get("device") or first.device})
     if not runs_on_shards(op):
         return None
-    result = run_on_shards(op, _torch.tree_map_only(LazyTensor, _operand, args), kwargs)
+    spreader = first._fxdp_memory.spreader
+    result = run_on_shards(op, _torch.tree_map_only(LazyTensor, _operand, args), kwargs, spreader)
     if result is None:
         return None
-    whole = lazy_tensor(result.shards, result.axis, None, first._fxdp_memory.spreader)
+    whole = lazy_tensor(result.shards, result.axis, None, spreader)
     # A small gradient stays in shards, as it is on its way to a large tensor's.
-    is_large = whole.nbytes > first._fxdp_memory.spreader.costs.plain_bytes
+    is_large = whole.nbytes > spreader.costs.plain_bytes
     return whole if is_large or _torch.is_in_backward() else _torch.plain_alias(gathered(whole))
 
 

@@ -91,9 +91,10 @@ def _extent(tensor: Tensor) -> int:
 
 def _spans(tensors: Sequence[Tensor]) -> list[Tensor]:
     bounds = [(tensor.data_ptr(), tensor.data_ptr() + _extent(tensor) * tensor.itemsize) for tensor in tensors]
-    pieces = [(at, min(at + _SPAN_BYTES, end)) for start, end in bounds for at in range(start, end, _SPAN_BYTES)]
     with torch.inference_mode(False):
-        table = send(torch.tensor(pieces, dtype=torch.int64, device=CPU), tensors[0].device)
+        starts = [torch.arange(start, end, _SPAN_BYTES, device=CPU) for start, end in bounds]
+        ends = [(own + _SPAN_BYTES).clamp(max=end) for own, (_, end) in zip(starts, bounds, strict=True)]
+        table = send(torch.stack([torch.cat(starts), torch.cat(ends)], 1), tensors[0].device)
         return [*table.split(1, 1), torch.arange(_LANES, device=table.device)]
 
 
