@@ -1,8 +1,15 @@
 """The tables in which a module keeps its parts."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from fxdp._torch.names import declare
+
+declare("torch._C.ParameterDict torch._C.ModuleDict")
 
 _TABLES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set)))
 
@@ -23,3 +30,18 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], recu
         module._apply(convert)
     else:
         nn.Module._apply(module, convert, recurse=False)
+
+
+def hooks_on(modules: Sequence[nn.Module]) -> list[Any]:
+    """The forward and backward hooks of these modules, and those of all modules."""
+    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    tables = [getattr(torch.nn.modules.module, f"_global{name}") for name in names]
+    tables += [table for module in modules for name in names if (table := vars(module).get(name))]
+    return [hook for table in tables for hook in table.values()]
+
+
+def first_weight_of_script(module: Any) -> Tensor | None:
+    """A parameter of the compiled module that is the ``owner`` of a ``ScriptMethod``, or of one within it."""
+    own = (weight for _, weight in torch._C.ParameterDict(module).items())
+    inner = (first_weight_of_script(child) for _, child in torch._C.ModuleDict(module).items())
+    return next((weight for weight in itertools.chain(own, inner) if weight is not None), None)

@@ -6,14 +6,14 @@ spans devices is pipelined if it can be.
 
 import functools
 import weakref
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fxdp import _torch, tree
+from fxdp import _torch
 from fxdp.arguments.call import Call
 from fxdp.arguments.moving import remote_tensors
 from fxdp.capture.observer import NO_OPERATION
@@ -26,10 +26,10 @@ from fxdp.forms.graph.planner import Planner
 from fxdp.forms.islands.interception import OutsideScope
 from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import callee_of
+from fxdp.forms.pipeline.delivery import Delivery
 from fxdp.forms.pipeline.form import PipelineForm
 from fxdp.forms.pipeline.placement import accelerators_of, placement_rows
 from fxdp.forms.pipeline.places import restore_if_collapsed
-from fxdp.forms.pipeline.results import bring_home
 from fxdp.forms.pipeline.scope import PlainPipeline
 from fxdp.generation.arguments import is_cache
 from fxdp.model.method import follow
@@ -38,12 +38,6 @@ from fxdp.reporting.outcome import Outcome
 
 _DECODING = "decoding steps have too little work to be cut into shards"
 _CHECKPOINTED = "it is called within a checkpoint or under saved-tensor hooks"
-
-
-def _entries_of(arguments: Any) -> list[tuple[Any, Any, Any]]:
-    """What the dicts and lists among ``arguments`` hold, since a model may write its results into them."""
-    containers = (value for value in arguments if isinstance(value, (MutableMapping, list)) and not is_cache(value))
-    return [(own, key, value) for own in containers for key, value in (tree.children(own) or {}).items()]
 
 
 class PipelineDispatcher(Dispatcher):
@@ -70,6 +64,10 @@ class PipelineDispatcher(Dispatcher):
 
     def _dispatch(self, call: Call) -> Any:
         self._restore_places()
+        delivery = Delivery(self.model, self.model, self.options)
+        return delivery.of(self._run(call), call.values.values())
+
+    def _run(self, call: Call) -> Any:
         if reason := self._why_single(call) or self._why_plain(call.values.values()):
             return self._run_plain_model(call, reason, pipelines_parts=False)
         request = Request(self._callee, call, self._resources.graphs)
@@ -80,7 +78,7 @@ class PipelineDispatcher(Dispatcher):
             with PlainPipeline(self.options, moves_operands=True):
                 result = self.options.result_of(self._criterion(result, call), result)
         self._outcomes.show(request.outcome or self._outcomes.of_plain_code(Record(), NO_OPERATION))
-        return self._for_the_user(result, call.values.values())
+        return result
 
     def _why_plain(self, arguments: Any) -> str | None:
         """Why no part of this call may be pipelined."""
@@ -104,7 +102,7 @@ class PipelineDispatcher(Dispatcher):
             result = _torch.uncompiled(self._callee)(*call.args, **call.kwargs)
             result = self.options.result_of(self._criterion(result, call), result) if call.target_key else result
         self._outcomes.show(self._outcome_of(outcomes, reason))
-        return self._for_the_user(result, call.values.values())
+        return result
 
     def _outcome_of(self, islands: list[Outcome], reason: str) -> Outcome:
         """Describe a call that ran as plain Python, apart from these ``islands``."""
@@ -113,33 +111,6 @@ class PipelineDispatcher(Dispatcher):
         row = Row("pipeline", "model", reason, "runs as plain Python, and its submodules are pipelined")
         found = replace(first, reason=reason, uncounted=tuple(sorted({n for own in islands for n in own.uncounted})))
         return replace(found, rows=lambda: [row, *(own for part in islands for own in part.rows())])
-
-    def _for_the_user(self, result: Any, arguments: Any) -> Any:
-        """The results of a model that fxdp has placed go to the first device, where the script expects them."""
-        if self.options.layout != "placed" and not self.options.is_output_stated:
-            return result
-        # A cache stays with its layers, and the caller's own objects are not replaced by copies.
-        kept = tuple(map(id, (*arguments, *filter(is_cache, (tree.children(result) or {}).values()))))
-        found: dict[int, Tensor] = {}
-
-        def note(leaf: Any) -> Any:
-            is_result = isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter)
-            if (
-                is_result
-                and leaf.device in self.options.devices
-                and not (id(leaf) in kept and leaf.device == self._home)
-            ):
-                found[id(leaf)] = leaf
-            return leaf
-
-        tree.map_leaves(note, result, kept)
-        written = _entries_of(arguments) if self.options.layout == "placed" else []
-        for _, _, value in written:
-            note(value)
-        copies = bring_home(list(found.values()), self.options.devices, self.model)
-        for container, key, value in (entry for entry in written if id(entry[2]) in copies):
-            container[key] = copies[id(value)]
-        return tree.map_leaves(lambda leaf: copies.get(id(leaf), leaf), result, kept)
 
     # --- Submodules ---
 
@@ -163,7 +134,7 @@ class PipelineDispatcher(Dispatcher):
 
     def call_part(self, part: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         self._restore_places()
-        outcomes: list[Outcome] = []
+        delivery, outcomes = Delivery(self.model, part, self.options), list[Outcome]()
         islands = functools.partial(self._island, outcomes, None)
         with as_current(self._home), PlainPipeline(self.options, self.options.moves_operands, islands) as scope:
             result = (scope.handler_of(part) or functools.partial(_torch.call_without_dispatch, part))(*args, **kwargs)
@@ -174,4 +145,4 @@ class PipelineDispatcher(Dispatcher):
         self._outcomes.count(outcome)
         # The code that calls a part of a model which came on several devices expects the result where it was made.
         is_moved = self.options.moves_operands or part is self.model
-        return self._for_the_user(result, (*args, *kwargs.values())) if is_moved else result
+        return delivery.of(result, (*args, *kwargs.values())) if is_moved else result

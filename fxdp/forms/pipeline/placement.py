@@ -115,6 +115,7 @@ def _layers(module: nn.Module, most_work: float, uses: Counter[int], is_root: bo
     # An encoder and a decoder that share an embedding would otherwise have to lie on one device.
     is_tied = any(count < uses[tensor] for tensor, count in _uses(module).items())
     is_cut = is_root or is_tied or isinstance(module, _CONTAINERS) or _work(module) > most_work
+    is_cut = is_cut and not isinstance(module, torch.jit.ScriptModule)  # within which nothing could move an operand
     yield _Layer([(module, not is_cut)], _work(module, not is_cut))
     for child in module.children() if is_cut else ():
         yield from _layers(child, most_work, uses)

@@ -9,11 +9,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fxdp import _torch
+from fxdp import _torch, tree
 from fxdp.devices.randomness import generator_of
 from fxdp.devices.redirect import EagerRedirect, spans_accelerators
 from fxdp.forms.graph import recomputation
-from fxdp.forms.islands.interception import Intercepting
+from fxdp.forms.islands.interception import COMPILED_CALLS, Intercepting
 from fxdp.forms.pipeline.aliases import Aliases
 from fxdp.forms.pipeline.meeting import MeetAtWeights
 from fxdp.forms.pipeline.placement import tensors_of
@@ -42,11 +42,14 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         self._outer_hooks = len(_torch.saving_hooks())
         if self._moves_operands:
             EagerRedirect.__enter__(self)
+            COMPILED_CALLS.add(self)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         _torch.remove_mode(self)
+        if self._moves_operands:
+            COMPILED_CALLS.discard(self)
         self._aliases.clear()
 
     def handler_of(self, module: nn.Module) -> Callable | None:
@@ -64,29 +67,46 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
 
     def _call_layer(self, layer: nn.Module, weight: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Bring a layer its inputs beforehand, since a compiled kernel within it would not ask for them."""
-        moved = [self._brought(value, weight) for value in args]
-        copies = [(given, copy) for given, copy in zip(args, moved, strict=True) if copy is not given]
-        if not copies:
+        if not spans_accelerators([weight, *args, *kwargs.values()]):
             return _torch.call_without_dispatch(layer, *args, **kwargs)
-        with _torch.without_torch_function():
-            self._resume_in_backward(args)
-            for given, copy in copies:
-                self._aliases.add(given, copy)
-        seen = self._aliases.writes
-        result = _torch.call_without_dispatch(layer, *moved, **kwargs)
-        with _torch.without_torch_function():
-            for given, copy in copies if self._aliases.writes == seen else ():
-                if _torch.versions([copy]) != [0]:  # a kernel has written to it
-                    given.copy_(copy)
-        return result
 
-    def _brought(self, value: Any, weight: Tensor) -> Any:
-        if not (isinstance(value, Tensor) and spans_accelerators([value, weight])):
-            return value
+        def run(brought: Callable) -> Any:
+            named = {name: brought(value) for name, value in kwargs.items()}
+            return _torch.call_without_dispatch(layer, *map(brought, args), **named)
+
+        return self._run_beside(weight, [*args, *kwargs.values()], run)
+
+    def call_script(self, script: Any, plain: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Run TorchScript on one device, since no mode sees its operators."""
+        with _torch.without_torch_function():
+            given = tree.tensors([args, kwargs]) if self._moves_operands else []
+            weight = _torch.first_weight_of_script(script.owner) if given and hasattr(script, "owner") else None
+            if weight is None and spans_accelerators(given):
+                weight = next((own for own in given if own.device == self.meeting_device(plain, given)), None)
+
+        def run(brought: Callable) -> Any:
+            return plain(*tree.map_leaves(brought, args), **tree.map_leaves(brought, kwargs))
+
+        return plain(*args, **kwargs) if weight is None else self._run_beside(weight, given, run)
+
+    def _run_beside(self, weight: Tensor, given: Sequence[Any], run: Callable[[Callable], Any]) -> Any:
+        """Call ``run`` with a function that gives each of the ``given`` tensors on the device of ``weight``."""
         has_grad = torch.is_grad_enabled()
-        # In inference mode the copy would have no version.
-        with _torch.without_torch_function(), torch.inference_mode(False), torch.set_grad_enabled(has_grad):
-            return self.move(value, weight.device)
+        with _torch.without_torch_function():
+            away = {id(own): own for own in given if isinstance(own, Tensor) and spans_accelerators([own, weight])}
+            with torch.inference_mode(False), torch.set_grad_enabled(has_grad):  # or a copy would have no version
+                copies = {key: self.move(own, weight.device) for key, own in away.items()}
+            if copies:
+                self._resume_in_backward(given)
+            for key, copy in copies.items():
+                self._aliases.add(away[key], copy)
+        seen = self._aliases.writes
+        result = run(lambda value: copies.get(id(value), value))
+        with _torch.without_torch_function():
+            for key, copy in copies.items() if self._aliases.writes == seen else ():
+                if _torch.versions([copy]) != [0]:  # a kernel has written to it
+                    away[key].copy_(copy)
+        return result
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import fxdp
 from tests.forms.pipeline.support import WIDTH, assert_pipelines_like_one_device, chain_of, in_order
 from tests.support.parity import assert_same
+from tests.support.torchscript import script
 
 
 def writing_through_a_view(self, x):
@@ -137,6 +138,71 @@ def test_recurrent_and_declared_layers_are_brought_their_inputs(devices):
     fxdp.per_sample(Declared, in_dims={"x": 0})
     build = chain_of(forward, b=lambda: nn.RNN(WIDTH, WIDTH, batch_first=True), c=lambda: Declared(WIDTH, WIDTH))
     assert_pipelines_like_one_device(build, devices, rows=(12,))
+
+
+def mixing(first: torch.Tensor, others: list[torch.Tensor]) -> torch.Tensor:
+    return first.mul_(2) * others[0]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_torchscript_gets_its_operands_on_one_device(devices):
+    def forward(self, x):
+        mixed = mix(first := self.a(x), others=[self.b(x).sin()])
+        return self.d.forward(mixed), self.c(first)
+
+    mix, layers, x = script(mixing), [nn.Linear(WIDTH, WIDTH) for _ in range(2)], torch.randn(1, WIDTH)
+    model = chain_of(as_plain_python(forward), d=lambda: script(nn.Sequential(*layers)))()
+    expected = tuple(result.to(devices[0]) for result in model(x))
+    assert_same(fxdp.parallelize_(model, devices, pipeline=True, shares=[1, 2, 2])(x.to(devices[0])), expected)
+    assert [next(part.parameters()).device for part in (model.a, model.b, model.d)] == list(devices)
+
+
+def keeping_things(self, x):
+    hidden = self.b(self.a(x).tanh())
+    self.b.penalty, self.b.seen = hidden.square().mean(), [(hidden.detach().sin(), "hidden")]
+    return self.c(hidden.tanh()), self.c.bias
+
+
+@pytest.mark.parametrize("form", [lambda forward: forward, as_plain_python], ids=["traced", "plain"])
+def test_what_a_call_stores_and_the_weights_that_it_returns_reach_the_first_device(devices, form):
+    def call(model, x):
+        outputs = {}
+        with model.b.register_forward_hook(lambda layer, _, output: outputs.update(b=output)):
+            result, bias = model(x)
+        return result * bias + model.b.penalty + outputs["b"] * model.b.seen[0][0]
+
+    longest = None if form is as_plain_python else 0.65
+    assert_pipelines_like_one_device(chain_of(form(keeping_things)), devices, call=call, rows=(12,), longest=longest)
+
+
+class Saliency:
+    def keep_output(self, layer, inputs, output):
+        self.output = output
+        output.retain_grad()
+
+    def keep_gradient(self, layer, of_inputs, of_outputs):
+        self.gradients = of_outputs
+
+
+def test_the_gradients_that_hooks_store_lie_beside_their_outputs(devices):
+    def call(model, x):
+        found = Saliency()
+        with model.b.register_forward_hook(found.keep_output), model.c.register_full_backward_hook(found.keep_gradient):
+            model(x).square().sum().backward()
+        return found.output.detach() * found.output.grad * found.gradients[0] * x
+
+    assert_pipelines_like_one_device(chain_of(in_order), devices, call=call, rows=(5,), longest=None)
+
+
+def test_a_tensor_that_the_script_has_put_beside_a_layer_stays_its_own(devices):
+    def forward(self, x):
+        self.c.total += (result := in_order(self, x)).detach().sum()
+        return result
+
+    model = fxdp.parallelize_(chain_of(forward)(), devices, pipeline=True)
+    total = model.c.total = torch.zeros((), device=devices[2])
+    result = model(torch.ones(6, WIDTH).to(devices[0]))
+    assert model.c.total is total and total.item() == pytest.approx(result.sum().item(), rel=1e-4)
 
 
 def test_a_model_that_was_built_on_the_cpu_and_stores_that_device(devices):
