@@ -1,7 +1,7 @@
 """Train for many steps, with changing shapes and switches between training and evaluation, and watch what grows.
 
 It fails if memory, threads or traces still grow in the last quarter, or if deleting the net does not free them.
-Two replicas run on the GPUs where there are any, else on the CPU. A pipeline needs two GPUs.
+Two replicas run on the GPUs where there are any, else on the CPU. Without two GPUs, a pipeline has virtual devices.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import random
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,9 +76,9 @@ def soak(devices: Sequence[torch.device], capture: str, steps: int) -> dict[str,
             optimizer.step()
         if step % max(steps // 8, 1) == 0:
             samples[f"step {step}"] = usage(net)
-    print(
-        f"capture={capture}: last loss {loss.item():.4f}, {model.calls} calls, {fxdp.report(net).graph_replays} replays"
-    )
+    report = fxdp.report(net)
+    print(f"capture={capture}: last loss {loss.item():.4f}, {model.calls} calls, {report.graph_replays} replays")
+    print(f"Its calls by form: {dict(report.calls)}")
     return samples
 
 
@@ -110,7 +111,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     faults = []
     for capture in options.capture:
         start = after_deletion()
-        samples = soak(devices, capture, options.steps)
+        with fxdp.virtual_devices(2) if capture == "pipeline" and count < 2 else nullcontext(devices) as used:
+            samples = soak(used, capture, options.steps)
         *_, earlier, _, last = samples.values()
         samples["deleted"] = after_deletion()
         print(tabulate([[name, *sample] for name, sample in samples.items()], ["", *Usage._fields], floatfmt=".1f"))
