@@ -100,12 +100,12 @@ class _PipelineEmitter(Emitter):
         return tuple(self._positions[node] for node in dict.fromkeys(nodes))
 
     def _describe(self, parts: Sequence[PartPlan]) -> Stage | None:
-        if (number := self._findings[parts[0].stage].region) is None or self._count == 1:
+        if self._count == 1:
             return None
         local = self._in_state([node for part in parts for node in part.weights])
         owned = self._in_state([node for part in parts for node in part.owned])
         draws = any(self._analysis.traces[node].draws for part in parts for node in part.nodes)
-        return Stage(number, (), owned, (), draws, False, (), is_region=True, local=local, is_pipeline=True)
+        return Stage(0, (), owned, (), draws, False, (), is_region=True, local=local, is_pipeline=True)
 
     def _hand_on(self, results: Sequence[fx.Node], found: fx.Node) -> None:
         """Make a stage's results available to the later work, and join those that the user gets from its middle."""

@@ -5,7 +5,7 @@ To the back end it is a region, all of whose weights are local.
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -60,12 +60,18 @@ class PipelineStage(ProgramPart):
     """A stage in an emitted pipeline. Its body takes the split, the state and its other inputs.
 
     Args:
-        stage: Describes it to the back end; ``None`` if it cannot be replayed.
+        stage: Describes it to the back end, apart from its number. ``None`` for a single shard.
     """
 
     def __init__(self, body: fx.GraphModule, stage: Stage | None, findings: Findings) -> None:
         super().__init__()
-        self.body, self.stage, self._findings = body, stage, findings
+        self.body, self._stage, self._findings = body, stage, findings
+
+    @functools.cached_property
+    def stage(self) -> Stage | None:
+        """``None`` if it cannot be replayed, which is found only after the first program has been emitted."""
+        region = self._findings.region
+        return None if self._stage is None or region is None else replace(self._stage, index=region)
 
     def forward(self, step: Step, split: Split, state: Sequence[Tensor], *inputs: Any) -> tuple[Results]:
         replayed = self._replay(step, split, state, inputs) if self.stage and isinstance(step, ReplayStep) else None

@@ -51,6 +51,10 @@ def test_each_step_is_one_forward_and_one_backward_replay(cards, name):
     assert (fxdp.report(model).form, fxdp.report(model).graph_replays) == ("pipeline", before + 2)
 
 
+def test_as_many_shards_as_devices_are_replayed_too(cards):
+    follows_with_replays(chain_of(in_order), cards, rows=(6,) * 3, microbatches=len(cards))
+
+
 def test_a_llama_under_a_device_map_whose_loss_leaves_out_its_other_results(cards):
     options = {"place": under_a_device_map, "call": lambda model, **batch: model(**batch).loss, "rows": (4,) * 4}
     assert fxdp.report(follows_with_replays(llama, cards, text, **options)).graph_replays == 2 * 2
