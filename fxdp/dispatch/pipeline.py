@@ -20,13 +20,13 @@ from fxdp.capture.observer import NO_OPERATION
 from fxdp.devices.links import send_all
 from fxdp.devices.naming import as_current
 from fxdp.dispatch.base import Dispatcher
+from fxdp.dispatch.delivery import Delivery
 from fxdp.forms.graph.batch_axes import island_call
 from fxdp.forms.graph.executable import Request, refuse_effects
 from fxdp.forms.graph.planner import Planner
 from fxdp.forms.islands.interception import OutsideScope
 from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import callee_of
-from fxdp.forms.pipeline.delivery import Delivery
 from fxdp.forms.pipeline.form import PipelineForm
 from fxdp.forms.pipeline.placement import accelerators_of, placement_rows
 from fxdp.forms.pipeline.places import restore_if_collapsed

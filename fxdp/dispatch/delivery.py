@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from fxdp import _torch, tree
 from fxdp.devices.links import send
+from fxdp.dispatch.stored import StoredTensors, replace_in
 from fxdp.forms.pipeline.results import bring_home
-from fxdp.forms.pipeline.stored import StoredTensors, replace_in
 from fxdp.generation.arguments import is_cache
 from fxdp.options import Options
 
