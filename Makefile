@@ -31,9 +31,11 @@ lint: $(VENV)/installed
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
 
+# pip would compile every file on one core, also the libraries' own tests. A few of torch's files need a later Python.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install -e ".[test,lint]" $(if $(TORCH),"torch==$(TORCH).*")
+	$(VENV)/bin/python -m pip install --no-compile -e ".[test,lint]" $(if $(TORCH),"torch==$(TORCH).*")
+	$(VENV)/bin/python -m compileall -qq -j 0 -x /tests/ $(VENV)/lib fxdp passes benchmarks || true
 	touch $@
 
 .venv-demo/installed: pyproject.toml

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -6,9 +8,11 @@ from fxdp import in_place
 from tests.support.costs import change_costs
 from tests.support.simulated_graphs import simulate_graphs
 
-pytest_plugins = ["tests.support.foreign_memory"]
+pytest_plugins = ["tests.support.foreign_memory", "tests.support.upkeep"]
 
+# Threads spin while they wait, and the tests run side by side. The processes that tests start inherit the variable.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.hookimpl(tryfirst=True)  # before ``-m`` selects

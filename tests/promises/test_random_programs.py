@@ -4,7 +4,6 @@
 """
 
 import functools
-import logging
 import os
 from collections import Counter
 from unittest import mock
@@ -115,9 +114,7 @@ def shrink(program, devices, fault, compare):
     return program
 
 
-def outcomes_of(strategy, devices, monkeypatch, compare=compare, count=PROGRAMS):
-    # pytest would keep every record of every trace.
-    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+def outcomes_of(strategy, devices, compare=compare, count=PROGRAMS):
     outcomes = Counter()
 
     @seed(SEED)
@@ -143,8 +140,8 @@ def outcomes_of(strategy, devices, monkeypatch, compare=compare, count=PROGRAMS)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_random_programs_match_one_device(devices, monkeypatch):
-    outcomes = outcomes_of(programs(), devices, monkeypatch)
+def test_random_programs_match_one_device(devices):
+    outcomes = outcomes_of(programs(), devices)
     assert outcomes["refused"] <= 0.3 * PROGRAMS, outcomes
     assert outcomes["fully spread"] >= 0.35 * PROGRAMS, outcomes
 
@@ -152,31 +149,31 @@ def test_random_programs_match_one_device(devices, monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 def test_random_programs_under_cuda_graphs(devices, monkeypatch, simulated_graphs):
     change_costs(monkeypatch.setattr, stages_per_region=2)
-    outcomes = outcomes_of(programs(), devices, monkeypatch, functools.partial(compare, repeats=3))
+    outcomes = outcomes_of(programs(), devices, functools.partial(compare, repeats=3))
     assert outcomes["replayed"] >= 0.35 * PROGRAMS, outcomes
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_random_trees_of_modules_with_an_uncapturable_line_match_one_device(devices, monkeypatch):
-    outcomes = outcomes_of(tree_programs(), devices, monkeypatch)
+def test_random_trees_of_modules_with_an_uncapturable_line_match_one_device(devices):
+    outcomes = outcomes_of(tree_programs(), devices)
     assert outcomes["fully spread"] + outcomes["partly spread"] >= 0.9 * PROGRAMS, outcomes
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_random_trees_of_modules_with_lazy_tensors_between_their_islands(devices, monkeypatch, all_lazy):
-    outcomes = outcomes_of(tree_programs(), devices, monkeypatch)
+def test_random_trees_of_modules_with_lazy_tensors_between_their_islands(devices, all_lazy):
+    outcomes = outcomes_of(tree_programs(), devices)
     assert outcomes["fully spread"] + outcomes["partly spread"] >= 0.9 * PROGRAMS, outcomes
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_random_scripts_on_lazy_tensors_match_one_device(devices, monkeypatch, all_lazy):
-    outcomes = outcomes_of(programs(), devices, monkeypatch, compare_as_script)
+def test_random_scripts_on_lazy_tensors_match_one_device(devices, all_lazy):
+    outcomes = outcomes_of(programs(), devices, compare_as_script)
     assert outcomes["in shards"] >= 0.3 * PROGRAMS, outcomes
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", [Program, MovingProgram, TreeProgram])
-def test_random_programs_with_their_layers_on_random_devices(devices, monkeypatch, kind):
+def test_random_programs_with_their_layers_on_random_devices(devices, kind):
     strategy = programs(layers=8).map(lambda program: kind(**vars(program)))
-    outcomes = outcomes_of(strategy, devices, monkeypatch, compare_as_pipeline, PROGRAMS // 6)
+    outcomes = outcomes_of(strategy, devices, compare_as_pipeline, PROGRAMS // 6)
     assert kind is TreeProgram or outcomes["pipeline"] >= 0.2 * outcomes.total(), outcomes
