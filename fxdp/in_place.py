@@ -19,6 +19,7 @@ from fxdp.errors import FxdpError
 from fxdp.forms.graph import recomputation
 from fxdp.forms.islands.interception import OutsideScope, stop_watching, watch_calls
 from fxdp.model.exporting import is_exporting
+from fxdp.model.function import named_arguments, reached_modules
 from fxdp.model.location import other_device
 from fxdp.module import ParallelModule
 from fxdp.reporting.outcome import Warnings
@@ -77,25 +78,25 @@ class InPlace(_torch.Attachment):
             return dispatcher.call_part(module, args, kwargs)
         return _call_plainly(module, args, kwargs)
 
-    def handler_of_compiled(self, wrapper: nn.Module, original: nn.Module) -> Callable | None:
-        """What runs in place of a ``torch.compile`` around ``original``, if that would keep the model on one device.
+    def serves(self, module: nn.Module) -> bool:
+        """Whether a call of ``module`` would be spread, if it ran as plain Python.
 
-        Dynamo follows a module's ``forward`` without calling the module, so fxdp would never see the call.
+        Dynamo follows a module's ``forward`` without calling the module, so fxdp would never see a compiled call.
         """
-        devices, model = self.net._dispatcher.options.devices, self.net.module
-        holds_model = any(module is model for module in original.modules())
-        if len(devices) < 2 or not (holds_model or self.has_part(original)) or other_device(model, devices[0]):
+        devices = self.net._dispatcher.options.devices
+        is_related = self.has_part(module) or self._lies_in(module)
+        return is_related and len(devices) > 1 and not other_device(self.net.module, devices[0])
+
+    def _lies_in(self, holder: nn.Module) -> bool:
+        return any(module is self.net.module for module in holder.modules())
+
+    def handler_of_compiled(self, wrapper: nn.Module, original: nn.Module) -> Callable | None:
+        """What runs in place of a ``torch.compile`` around ``original``, which then means ``compile=True``."""
+        if not self.serves(original):
             return None
-        if (handler := _torch.call_past_compile(wrapper)) is None:
-            self._warnings.once(
-                "compiled",
-                f"The compiled {type(original).__name__} runs on one device, because its forward has been replaced, "
-                "as accelerator.prepare does. Call torch.compile after that, or pass compile=True to "
-                "fxdp.parallelize_ instead.",
-            )
-        elif holds_model and _torch.is_compiled(wrapper):
+        if self._lies_in(original) and _torch.is_compiled(wrapper):
             self.net._start_compiling()
-        return handler
+        return _torch.call_past_compile(wrapper)
 
     def _spreads(self, module: nn.Module, arguments: tuple) -> bool:
         options = self.net._dispatcher.options
@@ -155,7 +156,7 @@ class _Models:
         self._living = list(map(weakref.ref, living))
         if living and self._registration_hook is None:
             self._registration_hook = register_module_module_registration_hook(self._note_new_child)
-            watch_calls(self._handler_of)
+            watch_calls(self._handler_of, self._is_spread)
         elif not living and self._registration_hook is not None:
             hook, self._registration_hook = self._registration_hook, None
             hook.remove()
@@ -165,6 +166,13 @@ class _Models:
         if not torch.compiler.is_dynamo_compiling():
             for own in self.living():
                 own.forget_parts_below(parent)
+
+    def _is_spread(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+        """Whether a compiled function reaches one of the models. fxdp's own tracer is such a function too."""
+        if str(getattr(function, "__module__", "")).startswith("fxdp.") or is_exporting():
+            return False
+        reached = reached_modules(function, named_arguments(function, args, kwargs)).values()
+        return any(own.serves(module) for own in self.living() for module in reached)
 
     def _handler_of(self, module: nn.Module) -> Callable | None:
         if not (living := self.living()):  # not in a finalizer, which could change nn.Module in the middle of a trace

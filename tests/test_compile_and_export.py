@@ -1,5 +1,7 @@
 """``torch.compile`` around a model that is parallel in place, and the exporters around each way to call fxdp."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import fx, nn
@@ -70,12 +72,52 @@ def test_a_compiled_model_trains_on_all_devices_and_keeps_the_wrappers_hooks(dev
         fxdp.report(model)
 
 
-def test_a_compiled_model_whose_forward_was_replaced_keeps_it_and_warns(devices):
+def test_a_compiled_model_whose_forward_was_replaced_keeps_it_and_is_spread(devices):
     model, twin = pair(devices)
-    compiled, x = torch.compile(model, backend="eager"), batch(devices[0])
+    compiled = torch.compile(model, backend="eager")
     compiled.forward = lambda x, inner=compiled.forward: inner(x) * 2
-    with pytest.warns(fxdp.FxdpWarning, match="compiled Model runs on one device"):
-        assert_same(compiled(x), twin(x) * 2)
+    assert_agree(model, twin, lambda module, x: compiled(x) if module is model else twin(x) * 2, devices)
+
+
+def holding(model):
+    return SimpleNamespace(models={"student": model})
+
+
+# Each makes the function that a script compiles, and the arguments that it takes before the batch.
+FUNCTIONS = {
+    "closure": lambda model: (lambda x: model(x).square(), ()),
+    "argument": lambda model: (lambda given, x: given(x).square(), (model,)),
+    "attribute": lambda model: (lambda state, x: state.models["student"](x).square(), (holding(model),)),
+    "forward": lambda model: (model.forward, ()),
+}
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("how", FUNCTIONS)
+def test_a_compiled_function_spreads_the_model_that_it_calls(devices, how, fullgraph):
+    def call(module, x):
+        function, given = FUNCTIONS[how](module)
+        return (torch.compile(function, backend="eager", fullgraph=fullgraph) if module is model else function)(
+            *given, x
+        )
+
+    model, twin = pair(devices)
+    assert_agree(model, twin, call, devices)
+
+
+def test_other_functions_are_still_compiled_and_so_is_one_whose_model_is_released(devices):
+    (model, twin), graphs, x = pair(devices), [], batch(devices[0])
+    call = torch.compile(lambda given: given(x), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_same(call(model), twin(x))
+    assert not graphs
+    assert_same(call(twin), twin(x))
+    assert len(graphs) == 1
+    virtual.products.clear()
+    call(model)  # although Dynamo's guards would take it for its twin
+    assert set(virtual.products) == {0, 1, 2}
+    virtual.products.clear()
+    call(fxdp.release(model))
+    assert set(virtual.products) == {0}
 
 
 def test_torch_compile_serves_a_model_that_has_left_its_devices(devices):

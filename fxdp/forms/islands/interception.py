@@ -31,27 +31,38 @@ def _run_script(script: Any, plain: Callable, args: tuple, kwargs: dict[str, Any
     return handler(script, plain, args, kwargs) if handler else plain(*args, **kwargs)
 
 
-def _note_compiled(function: Any) -> None:
-    if handler := getattr(_current.get(), "note_compiled", None):
+def _may_compile(function: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+    scope: Any = _current.get(_NO_CALL)
+    if scope is _NO_CALL:
+        return not any(is_spread(function, args, kwargs) for is_spread in tuple(_watchers.values()))
+    if handler := getattr(scope, "note_compiled", None):
         handler(function)
+    return True
 
 
-COMPILED_CALLS = _torch.CompiledCalls(_run_script, _note_compiled)
+SCRIPT_CALLS = _torch.script_calls(_run_script)
+COMPILED_CALLS = _torch.compiled_calls(_may_compile)
 DECLARED_CALLS = DeclaredCalls(_call_declared)
 _MODULE_CALLS = _torch.ModuleCalls(_handler_of)
 _NO_CALL = object()  # within a call of fxdp the scope is set, if only to None
-_watchers: set[Callable] = set()
+_watchers: dict[Callable, Callable] = {}
 
 
-def watch_calls(handler_of: Callable[[nn.Module], Callable | None]) -> None:
-    """Ask ``handler_of`` about each call of a module, on any thread, that is not within a call of fxdp."""
-    _watchers.add(handler_of)
+def watch_calls(handler_of: Callable[[nn.Module], Callable | None], is_spread: Callable[..., bool]) -> None:
+    """Watch the calls, on any thread, that are not within a call of fxdp.
+
+    ``handler_of`` is asked about each call of a module. ``is_spread`` gets each compiled function with its arguments,
+    and the function runs as plain Python if it says yes.
+    """
+    _watchers[handler_of] = is_spread
     _MODULE_CALLS.add(handler_of)
+    COMPILED_CALLS.add(handler_of)
 
 
 def stop_watching(handler_of: Callable) -> None:
-    _watchers.discard(handler_of)
+    _watchers.pop(handler_of, None)
     _MODULE_CALLS.discard(handler_of)
+    COMPILED_CALLS.discard(handler_of)
 
 
 class Intercepting:

@@ -17,7 +17,7 @@ from fxdp.forms.graph.executable import Declined, Executable, Request, refuse_ef
 from fxdp.forms.graph.planner import Plan
 from fxdp.forms.islands import hidden_work
 from fxdp.forms.islands.declared import site_key, with_declared_axes
-from fxdp.forms.islands.interception import COMPILED_CALLS, DECLARED_CALLS, InIsland, OutsideScope
+from fxdp.forms.islands.interception import COMPILED_CALLS, DECLARED_CALLS, SCRIPT_CALLS, InIsland, OutsideScope
 from fxdp.forms.islands.one_device import OneDevice
 from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import Registry, Site, callee_of
@@ -59,14 +59,14 @@ class Scope(OneDevice):
     def __enter__(self) -> Self:
         self._backward = _torch.backward_id()
         libraries.load()
-        DECLARED_CALLS.add(self)
-        COMPILED_CALLS.add(self)
+        for calls in (DECLARED_CALLS, SCRIPT_CALLS, COMPILED_CALLS):
+            calls.add(self)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        DECLARED_CALLS.discard(self)
-        COMPILED_CALLS.discard(self)
+        for calls in (DECLARED_CALLS, SCRIPT_CALLS, COMPILED_CALLS):
+            calls.discard(self)
         self.edits.finish(self._registry.weights.invalidate)
 
     # --- Modules ---

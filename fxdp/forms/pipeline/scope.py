@@ -13,7 +13,7 @@ from fxdp import _torch, tree
 from fxdp.devices.randomness import generator_of
 from fxdp.devices.redirect import EagerRedirect, spans_accelerators
 from fxdp.forms.graph import recomputation
-from fxdp.forms.islands.interception import COMPILED_CALLS, Intercepting
+from fxdp.forms.islands.interception import SCRIPT_CALLS, Intercepting
 from fxdp.forms.pipeline.aliases import Aliases
 from fxdp.forms.pipeline.meeting import MeetAtWeights
 from fxdp.forms.pipeline.placement import tensors_of
@@ -42,14 +42,14 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         self._outer_hooks = len(_torch.saving_hooks())
         if self._moves_operands:
             EagerRedirect.__enter__(self)
-            COMPILED_CALLS.add(self)
+            SCRIPT_CALLS.add(self)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         _torch.remove_mode(self)
         if self._moves_operands:
-            COMPILED_CALLS.discard(self)
+            SCRIPT_CALLS.discard(self)
         self._aliases.clear()
 
     def handler_of(self, module: nn.Module) -> Callable | None:
