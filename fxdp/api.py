@@ -5,7 +5,6 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from itertools import chain
 from typing import Any, Literal, TypeVar, cast
 
 from torch import nn
@@ -17,6 +16,7 @@ from fxdp.errors import FxdpError
 from fxdp.forms.pipeline.choice import as_pipeline, bring_together, redirect_device_map, refuse_offloading
 from fxdp.function import ParallelFunction
 from fxdp.model.function import Function
+from fxdp.model.location import tensors_of
 from fxdp.model.references import References
 from fxdp.model.wrappers import refuse_inner_data_parallel, unwrap
 from fxdp.module import ParallelModule
@@ -252,7 +252,7 @@ def require_module(model: Any, function: str) -> None:
     if isinstance(model, ParallelModule):
         raise FxdpError(f"{function} was given a module that is parallel already. Pass its .module instead.")
     refuse_offloading(model)
-    if any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers())):
+    if any(tensor.is_meta for tensor in tensors_of(model)):
         raise FxdpError(
             f"{function} was given a model on the meta device, which has no values. Load its weights first."
         )
@@ -270,7 +270,7 @@ def _example_call(example_inputs: Any) -> tuple[tuple, dict[str, Any]] | None:
 
 
 def _thinks_it_is_on_the_cpu(model: nn.Module) -> bool:
-    stored = {str(device) for _, device in References(model).stored_devices()}
+    stored = {str(device) for _, device in References(model).stored_devices}
     return stored == {"cpu"} and all(parameter.is_cpu for parameter in model.parameters())
 
 

@@ -5,19 +5,19 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from itertools import chain
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fxdp import in_place
 from fxdp.forms.pipeline.choice import as_pipeline
 from fxdp.model.exporting import is_called_from, is_exporting
 from fxdp.model.function import Function, leads_to_modules, named_arguments, reached_modules
+from fxdp.model.location import tensors_of
 from fxdp.module import ParallelModule
 from fxdp.reporting import Report, Row
 
@@ -100,7 +100,7 @@ class ParallelFunction:
         return new
 
     def _is_home(self, module: nn.Module) -> bool:
-        return any(tensor.device == self.net._dispatcher.options.devices[0] for tensor in _tensors(module))
+        return any(tensor.device == self.net._dispatcher.options.devices[0] for tensor in tensors_of(module))
 
     def holding_models(self, args: tuple, kwargs: dict[str, Any]) -> tuple[ParallelModule, tuple, dict[str, Any]]:
         """The same call as one of a net that holds the models among the arguments, so that a copy of it has them."""
@@ -144,14 +144,10 @@ class ParallelFunction:
         return f"ParallelFunction(devices=[{devices}], function={self._model.forward!r})"
 
 
-def _tensors(module: nn.Module) -> Iterator[Tensor]:
-    return chain(module.parameters(), module.buffers())
-
-
 def _is_movable(module: nn.Module) -> bool:
     """One that is parallel already has its own first device."""
     is_parallel = isinstance(module, ParallelModule) or in_place.net_of(module) is not None
-    return not is_parallel and not any(tensor.is_meta for tensor in _tensors(module))
+    return not is_parallel and not any(tensor.is_meta for tensor in tensors_of(module))
 
 
 def _mode(module: nn.Module) -> str:

@@ -56,7 +56,7 @@ def _fail(options: argparse.Namespace, message: str, status: int) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fxdp" if Path(sys.argv[0]).stem == "fxdp" else "python -m fxdp",
-        description="A compile-time rechoice for torch.nn.DataParallel. A model file that you name is executed.",
+        description="A compile-time replacement for torch.nn.DataParallel. A model file that you name is executed.",
         epilog="Exit codes: 0 fine, 1 a check or a run failed, 2 bad usage.",
     )
     parser.add_argument("--version", action="version", version=f"fxdp {__version__}")

@@ -66,14 +66,3 @@ def with_fake_gpus(devices: Sequence[torch.device], work: Callable[[], T]) -> tu
                 if not fake_gpus.was_asked or error.__cause__ is None:
                     raise
     return work(), False
-
-
-@contextlib.contextmanager
-def while_running(asks_for_gpus: bool, count: int) -> Iterator[None]:
-    """Enter `as_if_on_gpus` around calls that may be traced, if the model's ``forward`` asks for GPUs."""
-    with contextlib.ExitStack() as stack:
-        if asks_for_gpus:
-            # At its first trace Dynamo lists torch's functions, and must find the real ones.
-            torch.compile(lambda: torch.ones(1), backend="eager")()
-            stack.enter_context(as_if_on_gpus(count))
-        yield

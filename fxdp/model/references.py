@@ -23,6 +23,8 @@ class References:
 
     Attributes:
         objects: Each node's object, nearest to the model first.
+        stored_devices: Each device or name of a device that the model holds, with its path.
+        aliases: Paths at which a plain list or tuple holds a module.
     """
 
     def __init__(self, model: nn.Module, criterion: Any = None, walked: Container[int] = ()) -> None:
@@ -32,8 +34,8 @@ class References:
         self._paths: dict[int, str] = {}
         self._holders: dict[int, str] = {}
         self._registered: set[int] = set()
-        self._devices: list[tuple[str, Any]] = []
-        self._aliases: list[str] = []
+        self.stored_devices: list[tuple[str, Any]] = []
+        self.aliases: list[str] = []
         self._walk(model, "")
         if not objects.is_opaque(criterion):
             self._walk(criterion, "criterion")
@@ -61,13 +63,6 @@ class References:
 
     def hidden_tensors(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors() if not self.is_registered(tensor)]
-
-    def stored_devices(self) -> list[tuple[str, Any]]:
-        return self._devices
-
-    def aliases(self) -> list[str]:
-        """Paths at which a plain list or tuple holds a module."""
-        return self._aliases
 
     def bound_callables(self) -> list[tuple[str, Any]]:
         """The outermost callables that lead to a module or a tensor."""
@@ -146,14 +141,14 @@ class References:
             value, owner = pending.popleft()
             for child, path, holder in self._members(value, owner):
                 if type(child) is torch.device or (type(child) is str and _is_device_name(child)):
-                    self._devices.append((path, child))
+                    self.stored_devices.append((path, child))
                 if id(child) not in self._walked and (
                     objects.is_opaque(child)
                     or (child is not objects.attributes(value) and objects.is_bulk(child, sizes))
                 ):
                     continue
                 if is_a(child, nn.Module) and is_a(value, (list, tuple)) and holder != "a closure":
-                    self._aliases.append(path)
+                    self.aliases.append(path)
                 if child not in self:
                     self._add(child, path, holder)
                     pending.append((child, holder if child is objects.attributes(value) else ""))

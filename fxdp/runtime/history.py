@@ -1,4 +1,7 @@
-"""Walking and differentiating an autograd history."""
+"""Walking and differentiating an autograd history.
+
+Walking a history changes nothing, and `differentiate` returns its gradients without adding them to any ``.grad``.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence

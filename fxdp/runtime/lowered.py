@@ -1,4 +1,7 @@
-"""The module that `fxdp.lower` returns, and what its code calls."""
+"""The module that `fxdp.lower` returns, and what its code calls.
+
+Pickles refer to the names in this module, so they must not move or change.
+"""
 
 import copy
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Running one operator, block or autograd function the way the user's code asked."""
+"""Running one operator, block or autograd function the way the user's code asked.
+
+The caller's grad and autocast modes are restored even after an error. Pickles refer to the names in this module, so
+they must not move or change.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack

@@ -1,4 +1,7 @@
-"""Named ranges for ``torch.profiler``, which cost nothing while no profiler runs."""
+"""Named ranges for ``torch.profiler``, which cost nothing while no profiler runs.
+
+Open every range of the runtime with `profiled`, so that all their names start with ``fxdp::``.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 

@@ -38,7 +38,7 @@ def attribute_rows(references: References) -> list[Row]:
     done = "copied to each replica"
     rows = [Row(NAME, references.path(t), _describe(references, t), done) for t in references.hidden_tensors()]
     rows += [
-        Row(NAME, path, "module outside the module tree", "rebuilt in each replica") for path in references.aliases()
+        Row(NAME, path, "module outside the module tree", "rebuilt in each replica") for path in references.aliases
     ]
     return rows + _device_rows(references, "means each replica's device")
 
@@ -62,4 +62,4 @@ def _describe(references: References, tensor: Tensor) -> str:
 
 
 def _device_rows(references: References, done: str) -> list[Row]:
-    return [Row(NAME, path, f"stored device {device}", done) for path, device in references.stored_devices()]
+    return [Row(NAME, path, f"stored device {device}", done) for path, device in references.stored_devices]

@@ -2,12 +2,13 @@
 
 import argparse
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
 from fxdp.cli import running
-from fxdp.cli.target import add_target_options, load_target
+from fxdp.cli.target import add_target_options, count_of, load_target
 
 if TYPE_CHECKING:
     from fxdp.cli.bench.steps import Timing
@@ -21,17 +22,12 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     parser = subparsers.add_parser("bench", help="time a model beside stock and one device", description=DESCRIPTION)
     add_target_options(parser, running.DEVICES_BY_DEFAULT)
     running.add_parallel_options(parser)
+    steps = partial(count_of, "steps", 20)
     parser.add_argument(
-        "--steps", type=_steps, metavar="N", help="how many steps to time (default: 3 to 30, for about 3 s)"
+        "--steps", type=steps, metavar="N", help="how many steps to time (default: 3 to 30, for about 3 s)"
     )
     parser.set_defaults(run=run)
     return parser
-
-
-def _steps(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of steps. Give one such as 20")
-    return int(text)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -107,6 +107,6 @@ def _parts_source(program: Any, prefix: str) -> Iterator[str]:
 def hidden_tensors(report: Report, model: nn.Module) -> list[str]:
     """The paths of the tensors that travel with the weights, although they are neither parameters nor buffers."""
     references = References(model)
-    others = {*references.aliases(), *dict(references.stored_devices())}  # which the same pass reports
+    others = {*references.aliases, *dict(references.stored_devices)}  # which the same pass reports
     rows = (row for row in report.rows if row.pass_name == ATTRIBUTES and row.location not in others)
     return [row.location for row in fold(rows)]

@@ -5,6 +5,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,9 +48,13 @@ class Target:
     @contextlib.contextmanager
     def running(self, count: int) -> Iterator[None]:
         """The context in which to call the model on ``count`` devices."""
-        from fxdp.cli.virtual_gpus import while_running
+        import torch
 
-        with chatter_to_stderr(), while_running(self.asks_for_gpus, count):
+        from fxdp.cli.virtual_gpus import as_if_on_gpus
+
+        if self.asks_for_gpus:  # at its first trace Dynamo lists torch's functions, and must find the real ones
+            torch.compile(lambda: torch.ones(1), backend="eager")()
+        with chatter_to_stderr(), as_if_on_gpus(count) if self.asks_for_gpus else contextlib.nullcontext():
             yield
 
 
@@ -87,12 +92,14 @@ def add_target_options(parser: argparse.ArgumentParser, default_devices: str = s
         "its target is --input target=SHAPE[:DTYPE], else a guess from the output",
     )
     group.add_argument("--eval", action="store_true", help="put the model in eval mode")
-    group.add_argument("--devices", type=_count, metavar="N", help=f"how many devices (default: {default_devices})")
+    count = partial(count_of, "devices", 2)
+    group.add_argument("--devices", type=count, metavar="N", help=f"how many devices (default: {default_devices})")
 
 
-def _count(text: str) -> int:
+def count_of(things: str, example: int, text: str) -> int:
+    """Parse a flag's value, which must be a positive number of ``things``."""
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of devices. Give one such as 2")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of {things}. Give one such as {example}")
     return int(text)
 
 

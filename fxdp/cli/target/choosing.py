@@ -15,7 +15,7 @@ from fxdp.checking.twins import twin_of
 from fxdp.cli.errors import InputError, UsageError, describe
 from fxdp.cli.memory import require_room
 from fxdp.cli.target.guessing import guess_inputs, guess_targets
-from fxdp.cli.target.inputs import TARGET, Inputs, Spec, filled, inputs_in
+from fxdp.cli.target.inputs import IGNORED, ROWS_PER_DEVICE, TARGET, Inputs, Spec, filled, inputs_in
 from fxdp.cli.target.loading import ModelFile
 from fxdp.devices.links import send_all
 from fxdp.devices.naming import CPU
@@ -25,8 +25,6 @@ from fxdp.forms.pipeline.choice import as_pipeline
 from fxdp.forms.pipeline.scope import PlainPipeline
 from fxdp.options import Options
 
-_ROWS_PER_DEVICE = 2
-_IGNORED = -100  # torch's own default
 _LIVE_STEPS = 2  # one device's, and the one that is compared with it
 _SMALL_INPUT = 2**16  # entries
 HOW_TO_GIVE_INPUTS = "pass --input [NAME=]SHAPE[:DTYPE] for each input, or define example_inputs in the file"
@@ -65,7 +63,7 @@ def choose_inputs(
             return inputs if is_own_target else trial.with_ignored_labels(inputs, [TARGET])
         # In a file with several models, the examples may be meant for another.
         reasons.append("The file's example_inputs do not fit the arguments of this model's forward.")
-    guesses = [replace(guess, kwargs=target) for guess in guess_inputs(model, _ROWS_PER_DEVICE * len(devices))]
+    guesses = [replace(guess, kwargs=target) for guess in guess_inputs(model, ROWS_PER_DEVICE * len(devices))]
     if guesses:
         try:
             guess = trial.with_ignored_labels(trial.first_that_works(guesses), [TARGET])
@@ -147,7 +145,7 @@ class _DryRun:
 
     def with_ignored_labels(self, inputs: Inputs, names: list[str]) -> Inputs:
         """Have the last of these made-up labels ignored, where the loss allows it. A mean of means then shows."""
-        ignored, kwargs = getattr(inputs.criterion, "ignore_index", _IGNORED), dict(inputs.kwargs)
+        ignored, kwargs = getattr(inputs.criterion, "ignore_index", IGNORED), dict(inputs.kwargs)
         names = [
             name for name in names if name in kwargs and kwargs[name].dtype == torch.int64 and kwargs[name].numel() > 2
         ]
@@ -157,9 +155,8 @@ class _DryRun:
             kwargs[name] = kwargs[name].clone()
             kwargs[name].view(-1)[-(kwargs[name].numel() // 3) :] = ignored
         changed = replace(inputs, origin=f"{inputs.origin}, some labels ignored", kwargs=kwargs)
-        on_host = _DryRun(
-            self._model, self._file, None, Options.plain((CPU,), 0)
-        )  # a bad label would end all use of a GPU
+        # A bad label would end all use of a GPU.
+        on_host = _DryRun(self._model, self._file, None, Options.plain((CPU,), 0))
         try:
             output = on_host._call(self._model, *changed.args, **changed.model_kwargs)
             if changed.criterion is not None:

@@ -13,6 +13,8 @@ from fxdp.cli.memory import require_room
 from fxdp.cli.target.loading import ModelFile
 
 TARGET = "target"
+ROWS_PER_DEVICE = 2  # of the inputs that fxdp makes up
+IGNORED = -100  # the label that torch's losses skip by default
 _MOST_LISTED = 8
 _COPIES = 4  # of an input: the original, the first device's, the shards, and the first layer's result
 

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from fxdp.cli.errors import UsageError
+from fxdp.cli.target.inputs import IGNORED, ROWS_PER_DEVICE
 from fxdp.cli.target.loading import ModelFile
 
-_ROWS_PER_DEVICE = 2
 _LENGTH = 16
-_IGNORED = -100
 _WHERE_TO_LOAD = ("cache_dir", "local_files_only", "revision", "subfolder", "trust_remote_code")
 
 
@@ -52,7 +51,7 @@ def load_pretrained(
             "Check the name and each --arg, or name the Python file that holds the model."
         ) from error
     module = ModuleType("pretrained")
-    if inputs := _text_inputs(model, _ROWS_PER_DEVICE * len(devices)):
+    if inputs := _text_inputs(model, ROWS_PER_DEVICE * len(devices)):
         vars(module)["example_inputs"] = inputs
     return ModelFile(target, Path(inspect.getfile(type(model))), module), type(model).__name__, model
 
@@ -65,7 +64,7 @@ def _text_inputs(model: Any, rows: int) -> dict[str, Tensor]:
     mask = torch.arange(_LENGTH) < _LENGTH - torch.arange(rows)[:, None] % (_LENGTH // 2)
     inputs, taken = {"input_ids": tokens, "attention_mask": mask.long()}, inspect.signature(model.forward).parameters
     if "labels" in taken and model.get_output_embeddings() is not None:
-        inputs["labels"] = tokens.masked_fill(~mask, _IGNORED)
+        inputs["labels"] = tokens.masked_fill(~mask, IGNORED)
     elif model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = tokens.clone()
     return {name: value for name, value in inputs.items() if name in taken}

@@ -1,12 +1,12 @@
 """Running the user's plain code on the first device, as it would run without fxdp."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import chain
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fxdp import _torch, tree
 from fxdp.arguments.origins import Origins
@@ -15,6 +15,7 @@ from fxdp.devices.naming import accelerators
 from fxdp.devices.redirect import EagerRedirect
 from fxdp.forms.graph import recomputation
 from fxdp.forms.islands.interception import Intercepting, OutsideScope
+from fxdp.model.location import tensors_of
 from fxdp.options import Options
 from fxdp.runtime.lazy.tensor import pass_for_plain
 
@@ -56,7 +57,7 @@ class OneDevice(Intercepting, EagerRedirect):
         return _torch.call_past_compile(module)
 
     def _call_script(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        has_weights_here = any(tensor.device == self.device for tensor in _tensors_of(module))
+        has_weights_here = any(tensor.device == self.device for tensor in tensors_of(module))
         if has_weights_here and all(tensor.device != self.device for tensor in tree.tensors((args, kwargs))):
             args, kwargs = self.bring_together(type(module).__call__, args, kwargs)
         return self.call_module(module, *args, **kwargs)
@@ -88,7 +89,7 @@ class OneDevice(Intercepting, EagerRedirect):
     def _nameable(self) -> dict[int, torch.device]:
         """The accelerators that exist, by index. Hard-coded models name number 0, so it counts only if it is in use."""
         found = dict(enumerate(accelerators()))
-        held = (tensor.device for tensor in _tensors_of(self._model))
+        held = (tensor.device for tensor in tensors_of(self._model))
         if found and found[0] not in chain(self._options.devices, held):
             del found[0]
         return found
@@ -110,7 +111,3 @@ class OneDevice(Intercepting, EagerRedirect):
     def resumed(self) -> Callable[[], "OneDevice"]:
         """Makes the mode of a block that runs again in backward. It must not keep this one alive."""
         return functools.partial(OneDevice, self._options, self._model)
-
-
-def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
-    return chain(module.parameters(), module.buffers())

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from fxdp import _torch
 from fxdp.devices.memory import free_bytes
 from fxdp.errors import FxdpError
+from fxdp.model.location import tensors_of
 from fxdp.reporting import Row
 from fxdp.reporting.sizes import in_words
 
@@ -26,10 +27,6 @@ _WORK_OF_A_TABLE = 0.01  # against a matrix of its size; it only breaks ties
 _LARGEST_LAYER = 1.2  # of one device's share of the work; a larger module is placed child by child
 # Room for this many copies of each trained weight: with its gradient and Adam's state, with its gradient, or alone.
 TRAINING_COPIES = (4, 2, 1)
-
-
-def tensors_of(module: nn.Module, recurse: bool = True) -> Iterator[Tensor]:
-    return chain(module.parameters(recurse), module.buffers(recurse))
 
 
 def accelerators_of(module: nn.Module) -> list[torch.device]:

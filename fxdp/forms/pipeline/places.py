@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxdp import _torch
-from fxdp.forms.pipeline.placement import accelerators_of, move, tensors_of
+from fxdp.forms.pipeline.placement import accelerators_of, move
+from fxdp.model.location import tensors_of
 
 _PLACES = weakref.WeakKeyDictionary[nn.Module, dict[str, torch.device]]()
 

@@ -16,7 +16,7 @@ from fxdp.forms.graph import recomputation
 from fxdp.forms.islands.interception import SCRIPT_CALLS, Intercepting
 from fxdp.forms.pipeline.aliases import Aliases
 from fxdp.forms.pipeline.meeting import MeetAtWeights
-from fxdp.forms.pipeline.placement import tensors_of
+from fxdp.model.location import tensors_of
 from fxdp.options import Options
 from fxdp.runtime.modes import beside_inputs, devices_of
 

@@ -1,4 +1,7 @@
-"""`ReplicaWeights` as a node of ordinary autograd, for replicas that do not replay CUDA graphs."""
+"""`ReplicaWeights` as a node of ordinary autograd, for replicas that do not replay CUDA graphs.
+
+The copies are recorded as they are made, so a caller need do nothing about later edits to the weights.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,7 @@
-"""The CUDA graphs of one program at one input shape, and the memory that all recordings share."""
+"""The CUDA graphs of one program at one input shape, and the memory that all recordings share.
+
+All recordings of a pool reuse the same memory, so none may be replayed while another's backward is pending.
+"""
 
 import weakref
 from collections import Counter

@@ -1,4 +1,8 @@
-"""One replica's stream, memory pool and random generator."""
+"""One replica's stream, memory pool and random generator.
+
+Call `ReplicaStream.claim` before writing to its static memory, and `ReplicaStream.join` before reading what a replay
+wrote.
+"""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator

@@ -1,4 +1,7 @@
-"""Testing, before its first use, whether one CUDA graph can span the devices of this machine."""
+"""Testing, before its first use, whether one CUDA graph can span the devices of this machine.
+
+Ask `can_span` before capturing across devices. The test runs in a second process if it can, and its answer is kept.
+"""
 
 import functools
 import json

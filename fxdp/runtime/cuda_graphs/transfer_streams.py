@@ -1,4 +1,8 @@
-"""A device's side streams, on which weights and gradients travel while the replicas compute."""
+"""A device's side streams, on which weights and gradients travel while the replicas compute.
+
+Transfers begin with `open`. The caller's stream is current again after `release`, and may read what has arrived only
+after `close`.
+"""
 
 import functools
 from typing import Any

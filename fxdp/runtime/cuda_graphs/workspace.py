@@ -1,4 +1,7 @@
-"""The streams that CUDA graphs are captured on, and cuBLAS's workspace for each, which must outlive them."""
+"""The streams that CUDA graphs are captured on, and cuBLAS's workspace for each, which must outlive them.
+
+Capture only on a stream from `lend_stream`, and call `pin_workspace` on it before a capture that uses cuBLAS.
+"""
 
 import weakref
 from collections import defaultdict

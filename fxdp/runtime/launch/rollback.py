@@ -1,4 +1,7 @@
-"""Undoing a program that has failed half way, so that its call can be made again as plain Python."""
+"""Undoing a program that has failed half way, so that its call can be made again as plain Python.
+
+A `Snapshot` undoes only the writes to the tensors that it was given, and only if it `is_complete`.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,7 @@
-"""``scaled_dot_product_attention``, steered around two slow paths on CUDA."""
+"""``scaled_dot_product_attention``, steered around two slow paths on CUDA.
+
+These functions take torch's own arguments and differ only in the kernel that runs.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Training-mode BatchNorm with the statistics of all shards, and of all processes where the layer asks for that."""
+"""Training-mode BatchNorm with the statistics of all shards, and of all processes where the layer asks for that.
+
+The results and the running statistics are those of the whole batch. Each shard stays on its device.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence

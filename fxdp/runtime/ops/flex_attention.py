@@ -1,4 +1,7 @@
-"""torch's ``flex_attention`` on one shard, with the graphs that a trace has made of its two functions."""
+"""torch's ``flex_attention`` on one shard, with the graphs that a trace has made of its two functions.
+
+On a GPU the call is compiled. If that fails, it warns once and runs uncompiled, with the same result.
+"""
 
 import functools
 import threading
@@ -27,9 +30,8 @@ class Variant(NamedTuple):
 
 
 _unfusable: set[Variant] = set()
-_TRACING = (
-    threading.Lock()
-)  # the operator traces with fx, and a checkpoint calls it on each device's thread of backward
+# The operator traces with fx, and a checkpoint calls it on each device's thread of backward.
+_TRACING = threading.Lock()
 
 
 def attend(

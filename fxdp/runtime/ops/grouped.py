@@ -1,4 +1,7 @@
-"""The product of rows with their group's matrix, as a mixture of experts takes it, without waiting for the device."""
+"""The product of rows with their group's matrix, as a mixture of experts takes it, without waiting for the device.
+
+The rows must be sorted by group. Each row names its own group, so the rows can be cut anywhere.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

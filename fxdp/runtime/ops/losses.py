@@ -1,4 +1,7 @@
-"""The terms and denominators of the standard losses."""
+"""The terms and denominators of the standard losses.
+
+These functions reduce nothing, so the passes can add up the shards' terms before they divide.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""LSTM, GRU and RNN layers as one node of a graph at any sequence length, and on packed sequences."""
+"""LSTM, GRU and RNN layers as one node of a graph at any sequence length, and on packed sequences.
+
+Dropout between the layers is applied here and not by cuDNN, so it follows each replica's seed.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
