@@ -42,6 +42,6 @@ def hooks_on(modules: Sequence[nn.Module]) -> list[Any]:
 
 def first_weight_of_script(module: Any) -> Tensor | None:
     """A parameter of the compiled module that is the ``owner`` of a ``ScriptMethod``, or of one within it."""
-    own = (weight for _, weight in torch._C.ParameterDict(module).items())
+    own = (weight for _, weight in torch._C.ParameterDict(module).items())  # type: ignore[attr-defined]
     inner = (first_weight_of_script(child) for _, child in torch._C.ModuleDict(module).items())
     return next((weight for weight in itertools.chain(own, inner) if weight is not None), None)

@@ -1,4 +1,7 @@
-"""The memory behind a lazy tensor and its views, and which part of a view each device has."""
+"""The memory behind a lazy tensor and its views, and which part of a view each device has.
+
+Nothing writes to the shards. A write gathers them first, and the whole is then the only copy.
+"""
 
 import math
 import threading
