@@ -20,6 +20,8 @@ _WRITES_FIRST = tuple(
     if name in ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
 )
 _CROSSES_DEVICES = (Tensor.copy_, Tensor.to, Tensor.type_as)
+# `EagerRedirect` changes the calls of any other function only if they name a device, or raise.
+ALWAYS_REDIRECTED = frozenset([Tensor.cuda, Tensor.numpy, Tensor.__array__, _torch.pack_padded_sequence])
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
@@ -50,7 +52,7 @@ class Redirect(TorchFunctionMode):
         return self.call(func, args, kwargs)
 
     def call(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
-        if _spans_devices(args, kwargs) and not self.crosses_devices(func):
+        if spans_devices(args, kwargs) and not self.crosses_devices(func):
             args, kwargs = self.bring_together(func, args, kwargs)
         return func(*args, **kwargs)
 
@@ -108,7 +110,7 @@ class EagerRedirect(Redirect):
         try:
             return func(*args, **kwargs)
         except RuntimeError:
-            if not _spans_devices(args, kwargs):
+            if not spans_devices(args, kwargs):
                 raise
         args, kwargs = self.bring_together(func, args, kwargs)
         return func(*args, **kwargs)
@@ -122,7 +124,7 @@ def operands_in(values: Any) -> Iterator[Tensor]:
             yield from operands_in(value)
 
 
-def _spans_devices(args: Any, kwargs: dict[str, Any]) -> bool:
+def spans_devices(args: Any, kwargs: dict[str, Any]) -> bool:
     devices = [tensor.device for tensor in operands_in([*args, *kwargs.values()])]
     return any(device != devices[0] for device in devices)
 

@@ -1,4 +1,4 @@
-"""torchvision: deformable convolution."""
+"""torchvision: deformable convolution, and the pooling of boxes."""
 
 import math
 from typing import Any
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fxdp.declared.counts import count_operators
 from fxdp.declared.registry import declare
+from fxdp.runtime.lazy.functions import SPREAD_BY_HAND
+from fxdp.runtime.ops.box_pooling import pool_boxes
 
 
 def _multiply_adds(input: Tensor, weight: Tensor, offset: Tensor, *_: Any) -> int:
@@ -22,3 +24,4 @@ if hasattr(torch.ops.torchvision, "deform_conv2d"):  # torchvision can be built 
         multiply_adds=_multiply_adds,
         is_replayable=True,
     )
+    SPREAD_BY_HAND[torch.ops.torchvision.roi_align] = pool_boxes

@@ -1,4 +1,4 @@
-"""torchvision's deformable convolution is spread, and gives one device's result."""
+"""torchvision's deformable convolution and its pooling of boxes are spread, and give one device's result."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from torch import nn
 
 import fxdp
 from fxdp import virtual
+from fxdp.runtime.lazy.tensor import split_axis
 from tests.support.parity import assert_trains_like_one_device, model_of
 
 ops = pytest.importorskip("torchvision.ops")
@@ -32,3 +33,24 @@ def test_deformable_convolution(devices, form):
     assert (report.form, report.spread) == (form, 1)
     (done,) = (row.done for row in report.rows if "deform_conv2d" in row.location + row.found)
     assert done in ("runs as it is on each shard", "an island: spread over the devices")
+
+
+@pytest.mark.parametrize("images", [[0, 0, 1, 5, 6, 6], [4], [6, 0, 3]], ids=["sorted", "one box", "unsorted"])
+@pytest.mark.parametrize("place", ["model", "script"])
+def test_boxes_are_pooled_where_their_images_lie(devices, all_lazy, images, place):
+    def pooled(features):
+        corners = torch.arange(4.0 * len(images)).view(-1, 4).remainder(7).cumsum(1)
+        boxes = torch.cat([torch.tensor(images)[:, None], corners], 1).to(features.device)
+        result = ops.roi_align(features, boxes, 2, sampling_ratio=2)
+        boxes.data[:, 1:] += 0.5  # which backward reads
+        assert (split_axis(features) == 0) == (type(features) is not torch.Tensor and images == sorted(images))
+        return result
+
+    def forward(self, x):
+        return self.conv(x) if place == "script" else x.sum().item() and pooled(self.conv(x))
+
+    def call(net, model, x):
+        return pooled(net(x)) if place == "script" else net(x)
+
+    build, batch = model_of(forward, conv=lambda _: nn.Conv2d(1, 4, 1)), lambda rows: (torch.randn(rows, 1, 16, 16),)
+    assert_trains_like_one_device(build, devices, batch, rows=(7, 7), capture="auto", call=call)

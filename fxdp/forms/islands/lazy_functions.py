@@ -1,5 +1,6 @@
 """Running a torch function of lazy tensors, such as the script's loss, as an island on their shards."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -17,8 +18,9 @@ from fxdp.forms.islands.interception import InIsland
 from fxdp.forms.islands.registry import FunctionCall
 from fxdp.options import Options
 from fxdp.runtime.conditions import Conditions
+from fxdp.runtime.copies.record import CopyRecord, run_recording_copies
 from fxdp.runtime.lazy import tensor as lazy
-from fxdp.runtime.lazy.functions import ARITHMETIC, computes, operator_name
+from fxdp.runtime.lazy.functions import ARITHMETIC, SPREAD_BY_HAND, computes, operator_name
 from fxdp.runtime.lazy.sent import Placement, SentOperands
 from fxdp.runtime.shards import Split
 
@@ -39,6 +41,8 @@ class LazyFunctions:
 
     def __call__(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The result, or ``NotImplemented`` if nothing has run."""
+        if function in SPREAD_BY_HAND and not kwargs and self._may_trace():
+            return self._spread_by_hand(function, args)
         if not computes(function, args, kwargs) or not self._may_trace():
             return NotImplemented
         first = next(lazy.sharded_among((*args, *kwargs.values())))
@@ -59,6 +63,16 @@ class LazyFunctions:
         except Exception:
             planner.forget(request)  # the fault lies in these arguments
             raise
+
+    def _spread_by_hand(self, function: Callable, args: tuple) -> Any:
+        if lazy.split_axis(args[0]) != 0 or lazy.memory_of(args[0]).nbytes < self.costs.lazy_function_bytes:
+            return NotImplemented
+        devices, sizes = zip(*lazy.placement_of(args[0], 0), strict=True)
+        split = Split(devices, sizes, Conditions.now(self._options.devices), follows=self.home)
+        record = CopyRecord((self.home, *devices), self.costs, is_opened=False)
+        with InIsland():
+            run = functools.partial(SPREAD_BY_HAND[function], function, split, *args)
+            return run_recording_copies(lambda: [run()], args, record, split.conditions)[0]
 
     def _pays(self, function: Callable, first: lazy.LazyTensor, operands: list[Tensor]) -> bool:
         """Whether an island costs less than gathering ``first`` and scattering its gradient."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fxdp import _torch, libraries, tree
 from fxdp.declared.registry import Declaration, declaration_of
+from fxdp.devices.redirect import ALWAYS_REDIRECTED, spans_devices
 from fxdp.forms.graph import recomputation
 from fxdp.forms.graph.batch_axes import island_call
 from fxdp.forms.graph.executable import Declined, Executable, Request, refuse_effects
@@ -28,6 +29,7 @@ from fxdp.runtime.ops import recurrent
 from fxdp.runtime.shards import Split
 
 _NOT_RUN: Any = object()
+_TO = Tensor.to
 _DATA_ACCESS = (Tensor.data.__get__, Tensor.data.__set__, Tensor.numpy, Tensor.__array__)  # type: ignore[attr-defined]
 _WATCHED = frozenset([*HEAVY_FUNCTIONS, *_DATA_ACCESS])
 
@@ -53,6 +55,7 @@ class Scope(OneDevice):
         self.edits = CopyRecord(registry.options.devices, registry.costs, is_opened=True)
         self._redirects = self.device.type != "cpu"
         self._spreads = True
+        self._ordinary: set[Callable] = set()  # functions that matter only if they name a device, or raise
         self._occurrences: Counter[Site] = Counter()
         self._running: list[Declaration] = []  # the declared code that the current line stands in
 
@@ -114,8 +117,22 @@ class Scope(OneDevice):
     # --- Functions ---
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Opened code may call thousands of functions, so an ordinary one takes the shortest way."""
         if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile is tracing
             return func(*args, **(kwargs or {}))
+        named = args[1] if func is _TO and len(args) > 1 else kwargs.get("device") if kwargs else None
+        is_here = named is None or type(named) is torch.dtype or (type(named) is torch.device and named == self.device)
+        if not (is_here and func in self._ordinary):
+            return self._intercept(func, types, args, kwargs)
+        try:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        except RuntimeError:
+            if not (self._redirects and _torch.backward_id() == self._backward and spans_devices(args, kwargs or {})):
+                raise
+        args, kwargs = self.bring_together(func, args, kwargs or {})
+        return func(*args, **kwargs)
+
+    def _intercept(self, func: Callable, types: Any, args: Any, kwargs: Any) -> Any:
         if _torch.backward_id() != self._backward:  # on torch 2.10 a backward that starts here keeps this mode
             return func(*args, **(kwargs or {}))
         if declaration := declaration_of(func):
@@ -124,6 +141,8 @@ class Scope(OneDevice):
             return self._call_operator(func, *args, **(kwargs or {}))
         if func is Tensor.data_ptr:
             self.record.work += hidden_work.of_address_reader()
+        elif not (self.origins or func in _WATCHED or func in ALWAYS_REDIRECTED):
+            self._ordinary.add(func)
         if func not in _WATCHED:
             return (
                 super().__torch_function__(func, types, args, kwargs)

@@ -97,7 +97,7 @@ class _LazyScatter(torch.autograd.Function):
 def _lazy_gradient(shards: Sequence[Tensor], dim: int, spreader: Spreader) -> Tensor:
     """The lazy tensor that ``shards`` make up. Where they are expanded, as a sum's gradient is, it is expanded too."""
     is_expanded = [axis != dim and not any(own.stride(axis) for own in shards) for axis in range(shards[0].dim())]
-    if not any(is_expanded):
+    if torch.is_grad_enabled() or not any(is_expanded):  # a second derivative tells the entries apart
         return gather_lazily(shards, dim, None, spreader)
     once = tuple(slice(1 if flag else None) for flag in is_expanded)
     shape = [size if flag else -1 for size, flag in zip(shards[0].shape, is_expanded, strict=True)]

@@ -17,6 +17,10 @@ _OPERATORS |= {"__truediv__": "div", "__rdiv__": "reciprocal"}
 # In-place functions, and those that read a shape alone or only copy.
 _NOT_COMPUTING = re.compile(r"_$|^new_|_like$|_as$|^clone$")
 
+# For functions that no trace can spread: code that takes the function, the `Split` in which the rows of its first
+# argument lie, and the arguments. It may return ``NotImplemented``.
+SPREAD_BY_HAND: dict[Callable, Callable[..., Any]] = {}
+
 
 def operator_name(function: Callable) -> str:
     name = getattr(function, "__name__", "").partition(".")[0]  # an overload is named as in "add.Tensor"

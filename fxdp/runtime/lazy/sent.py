@@ -44,6 +44,8 @@ class SentOperands:
         geometry = value.storage_offset(), value.shape, value.stride(), value.dtype, axis % value.dim()
         key = _torch.storage_id(value), *geometry, *placement, torch.is_inference_mode_enabled()
         kept = self._kept.pop(key, None)
+        if kept is None and _torch.is_in_backward():  # a gradient is used only once
+            return list(map(send, parts, devices))
         if kept is None or not torch.equal(kept.fingerprint, kept.fingerprinter([value])):
             copies = [
                 None if own == value.device else send(part, own) for part, own in zip(parts, devices, strict=True)

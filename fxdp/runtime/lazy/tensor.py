@@ -26,6 +26,10 @@ _NO_DATA = (
 _OTHER_FOR_SUBCLASSES = ("ctc_loss", "one_hot")  # torch then moves no lengths to the device, and checks no classes
 _BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _FIRST_GRADIENTS = ("gradient", "grad_tensors", "grad_outputs")
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_nested", "is_cuda")
+# These are called often, and read nothing but a tensor's description.
+_OUTLINE = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
+_OUTLINE |= {Tensor.size, Tensor.dim, Tensor.stride, Tensor.storage_offset, Tensor.numel, Tensor.is_floating_point}
 _OWN_ATTRIBUTES = ("_fxdp_memory", "_fxdp_axis", "__torch_function__")
 
 
@@ -48,6 +52,9 @@ class LazyTensor(Tensor):
         if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile must not trace fxdp
             return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func in _OUTLINE:
+            with _torch.without_subclass_functions():
+                return func(*args, **kwargs)
         if name in _READERS and args and isinstance(args[0], LazyTensor):  # called as Tensor.numpy(x)
             return getattr(args[0], name)(*args[1:], **kwargs)
         if func in _BACKWARD_PASSES:  # autograd may take the address of a gradient that it starts from

@@ -169,3 +169,15 @@ def test_random_views_of_some_rows(devices, rows):
             found.append((result, square, torch.autograd.grad(square, model.weight, torch.ones_like(square))))
         assert_same(*found, tolerance=1e-4)
     assert lazy > 3
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_loss_on_gpus(graph_devices, name):
+    if graph_devices[0].type != "cuda":
+        pytest.skip("needs a GPU")
+    model, batch = model_and_batch(6, graph_devices[0])
+    net = fxdp.parallelize(model, graph_devices)
+    for _ in range(3):
+        batch[2].data.sqrt_()
+        losses = [LOSSES[name](subject, *batch) for subject in (net, model)]
+        assert_same(*((loss, torch.autograd.grad(loss, model.weight)) for loss in losses), tolerance=1e-4)
