@@ -28,6 +28,7 @@ from fxdp.forms.islands.interception import OutsideScope
 from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import callee_of
 from fxdp.forms.pipeline.form import PipelineForm
+from fxdp.forms.pipeline.loops import Loop, Loops
 from fxdp.forms.pipeline.placement import accelerators_of, placement_rows
 from fxdp.forms.pipeline.places import restore_if_collapsed
 from fxdp.forms.pipeline.scope import PlainPipeline
@@ -114,27 +115,44 @@ class PipelineDispatcher(Dispatcher):
 
     # --- Submodules ---
 
-    def _island(self, outcomes: list[Outcome], root: Any, part: nn.Module) -> Callable | None:
-        is_candidate = part is not root and part in self._planners
-        return functools.partial(self._call_island, outcomes, part) if is_candidate else None
+    @functools.cached_property
+    def _loops(self) -> Loops:
+        return Loops(self._planners)
 
-    def _call_island(self, outcomes: list[Outcome], part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _island(self, outcomes: list[Outcome], root: Any, part: nn.Module) -> Callable | None:
+        if self._loops.has_run(part):
+            return self._loops.pass_on
+        if (loop := self._loops.begun_by(part)) is not None and not self._why_plain(()):
+            return functools.partial(self._call_island, outcomes, part, loop)
+        is_candidate = part is not root and part in self._planners
+        return functools.partial(self._call_island, outcomes, part, None) if is_candidate else None
+
+    def _call_island(
+        self, outcomes: list[Outcome], part: nn.Module, loop: Loop | None, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Pipeline ``part``, or the whole ``loop`` that it begins, if that can be captured."""
         with OutsideScope():
-            call = island_call(args, kwargs, self._home, part)
+            call = island_call(args, kwargs, self._home, part, self.options.devices)
             if call.rows > 1 and not self._why_plain(call.values.values()):
-                request = Request(callee_of(part), call, self._resources.graphs, is_island=True, check=refuse_effects)
-                result, plan = self._planners[part].run(request)
+                callee, planner = loop or callee_of(part), self._planners[loop.layers if loop else part]
+                request = Request(callee, call, self._resources.graphs, is_island=True, check=refuse_effects)
+                result, plan = planner.run(request)
                 if not plan.failure:
                     outcomes += filter(None, [request.outcome])
+                    if loop:
+                        self._loops.note_run(loop)
                     return result
         return _torch.call_without_dispatch(part, *args, **kwargs)
 
     def has_work(self, part: nn.Module, kwargs: dict[str, Any]) -> bool:
-        return self.options.moves_operands or part is self.model or part in self._planners
+        return self.options.moves_operands or part is self.model or self._island([], None, part) is not None
 
     def call_part(self, part: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self._loops.has_run(part):
+            return self._loops.pass_on(*args, **kwargs)
         self._restore_places()
-        delivery, outcomes = Delivery(self.model, part, self.options), list[Outcome]()
+        loop = self._loops.begun_by(part)
+        delivery, outcomes = Delivery(self.model, loop or part, self.options), list[Outcome]()
         islands = functools.partial(self._island, outcomes, None)
         with as_current(self._home), PlainPipeline(self.options, self.options.moves_operands, islands) as scope:
             result = (scope.handler_of(part) or functools.partial(_torch.call_without_dispatch, part))(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Guessing where a call has its batch. Every guess gives the same result, so only speed is at stake."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -90,15 +90,21 @@ class BatchSearch:
         return self._best[1] if self._best else None
 
 
-def island_call(args: tuple, kwargs: dict[str, Any], home: torch.device, module: nn.Module | None = None) -> Call:
+def island_call(
+    args: tuple,
+    kwargs: dict[str, Any],
+    home: torch.device,
+    module: nn.Module | None = None,
+    others: Sequence[torch.device] = (),
+) -> Call:
     """An island's arguments.
 
     Its batch is taken to be the axis along which one lies in shards, or else the first of any length, and its like
-    in the others. It lies on ``home``, unless none does and ``module`` is there.
+    in the others. It lies on ``home`` or one of the ``others``, unless none does and ``module`` is at home.
     """
     values = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
     slots = [Slot(path, leaf, None) for name, value in values.items() for path, leaf in tree.leaves(value, (name,))]
-    splittable = [_may_hold_batch(slot.value) and slot.value.device == home for slot in slots]
+    splittable = [_may_hold_batch(slot.value) and slot.value.device in (home, *others) for slot in slots]
     if not any(splittable) and module is not None and other_device(module, home) is None:
         splittable = [_may_hold_batch(slot.value) for slot in slots]
     tensors = [slot.value for slot, flag in zip(slots, splittable, strict=True) if flag]
