@@ -191,6 +191,7 @@ class Segment:
 
     def can_replay(self, grads: Grads, must_keep_activations: bool) -> bool:
         is_expected = [grad is None for grad in grads] == [grad is None for grad in self._output_grads]
+        is_expected = is_expected and not any(grad is not None and _torch.is_batched(grad) for grad in grads)
         return self._backward is not None and is_expected and self._keeps_activations >= must_keep_activations
 
     def backward(self, grads: Grads) -> None:

@@ -76,7 +76,11 @@ def with_later_edits(model, x):
     return result
 
 
-@pytest.mark.parametrize("call", [several_forwards, without_gradients, with_later_edits])
+def with_a_batch_of_gradients(model, x):
+    return torch.autograd.grad(model(x).sum(0)[:2], model.a.weight, torch.eye(2).to(x.device), is_grads_batched=True)
+
+
+@pytest.mark.parametrize("call", [several_forwards, without_gradients, with_later_edits, with_a_batch_of_gradients])
 def test_ways_to_call(cards, call):
     follows_with_replays(chain_of(lambda self, x: in_order(self, x).sigmoid()), cards, call=call)
 
