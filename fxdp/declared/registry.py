@@ -126,9 +126,9 @@ def declare(target: Any, in_dims: InDims, out_dims: OutDims = 0, **facts: Any) -
     _record(declaration)
 
 
-def replace(target: Any, replacement: Callable) -> None:
+def replace(target: Any, replacement: Callable, **facts: Any) -> None:
     """Have fxdp call and trace ``replacement`` for ``target``, to put the arguments into a form that can be split."""
-    _record(Declaration(target, *_describe(target), replacement=replacement))
+    _record(Declaration(target, *_describe(target), replacement=replacement, **facts))
 
 
 def declarations() -> list[Declaration]:

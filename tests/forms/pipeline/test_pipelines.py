@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import fxdp
 from fxdp.virtual import counters
@@ -114,6 +114,14 @@ def test_the_experts_of_a_mixture_sort_each_shards_tokens(devices, monkeypatch):
     config = hf.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=3)
     options = {"rows": (4,), "longest": 0.7, "call": lambda model, **batch: model(**batch).loss}
     assert_pipelines_like_one_device(lambda: hf.MixtralForCausalLM(config), devices[:2], text, **options)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_sequence_of_checkpoints(devices, reentrant):
+    def forward(self, x):
+        return checkpoint_sequential([self.b, torch.tanh, self.c, torch.sin, torch.cos], 2, self.a(x), reentrant)
+
+    assert_pipelines_like_one_device(chain_of(forward), devices, rows=(6,))
 
 
 def test_several_forwards_before_a_backward_and_a_second_derivative(devices):
