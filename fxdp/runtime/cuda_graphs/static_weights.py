@@ -44,7 +44,7 @@ class ReplicaBucket:
     def gradients(self) -> Any:
         """Flat, and made for the first backward. The first replica's lie among its activations instead."""
         is_needed = self.bucket.trainable and self.weights is not None
-        return self.bucket.allocate(self.transfers.device, for_gradients=True) if is_needed else None
+        return self.bucket.allocate(self.transfers.device) if is_needed else None
 
 
 class StaticWeights(ReplicaWeights):
@@ -148,18 +148,8 @@ class StaticWeights(ReplicaWeights):
             # A local bucket is complete only late in backward, and would hold up the others.
             for number in sorted(trainable, key=lambda number: (number >= shared, -number)):
                 chain = self._chain(number)
-                bucket, flats = chain[0].bucket, [self._staging[number], *(part.gradients for part in chain[1:])]
-                views = {
-                    i: view for i, view in zip(bucket.members, bucket.views(flats[0]), strict=True) if i in grads[0]
-                }
-                if views:
-                    chain[0].transfers.receiving(chain[0].computed)
-                    _torch.copy_all(list(views.values()), [grads[0][position] for position in views])
-                    if can_use_nccl(flats):
-                        _reduce_with_nccl(chain, flats)
-                    else:
-                        _add_along(chain, flats, room)
-                    totals |= views
+                if not grads[0].keys().isdisjoint(chain[0].bucket.members):
+                    totals |= _sum_bucket(chain, grads[0], self._staging[number], room)
         return totals
 
     def wait(self) -> None:
@@ -202,6 +192,31 @@ class WeightsInPlace(StaticWeights):
         pending, self._pending = self._pending, ()
         for device in {grad.device for _, grad in pending}:
             _torch.copy_all(*map(list, zip(*(pair for pair in pending if pair[1].device == device), strict=True)))
+
+
+def _sum_bucket(
+    chain: Sequence[ReplicaBucket], own: Mapping[int, Tensor], total: Tensor, room: int
+) -> dict[int, Tensor]:
+    """Sum one bucket's gradients into ``total``, given the first replica's ``own``. Returns the sums by weight.
+
+    Autocast computes the gradient of a cast weight in the smaller type, so it travels and is summed in that type too.
+    """
+    bucket = chain[0].bucket
+
+    def by_weight(flat: Tensor) -> dict[int, Tensor]:
+        return {at: view for at, view in zip(bucket.members, bucket.views(flat), strict=True) if at in own}
+
+    chain[0].transfers.receiving(chain[0].computed)
+    first = total.new_empty(room, dtype=bucket.cast)[: len(total)] if bucket.cast else total
+    views, flats = by_weight(first), [first, *(part.gradients for part in chain[1:])]
+    _torch.copy_all(list(views.values()), [own[position] for position in views])
+    if can_use_nccl(flats):
+        _reduce_with_nccl(chain, flats)
+    else:
+        _add_along(chain, flats, room)
+    if bucket.cast:
+        _torch.copy_all([total], [first])
+    return by_weight(total) if bucket.cast else views
 
 
 def _pass_along(chain: Sequence[ReplicaBucket], flats: Sequence[Tensor]) -> None:

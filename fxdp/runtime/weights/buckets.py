@@ -18,7 +18,7 @@ class Bucket:
     """Where some tensors of one type lie in a flat buffer. Each keeps its memory format.
 
     Attributes:
-        cast: The type in which they travel, if not their own. Their gradients keep that.
+        cast: The type in which they and their gradients travel, if not their own.
     """
 
     def __init__(self, first: Tensor, cast: torch.dtype | None) -> None:
@@ -38,8 +38,8 @@ class Bucket:
     def nbytes(self) -> int:
         return self.length * self.dtype.itemsize
 
-    def allocate(self, device: torch.device, for_gradients: bool = False) -> Tensor:
-        return torch.empty(self.length, dtype=self.dtype if for_gradients else self.cast or self.dtype, device=device)
+    def allocate(self, device: torch.device, in_own_type: bool = False) -> Tensor:
+        return torch.empty(self.length, dtype=self.dtype if in_own_type else self.cast or self.dtype, device=device)
 
     def pieces(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Flat aliases of dense ``tensors``, with padding between them, that ``torch.cat`` packs in one call."""
