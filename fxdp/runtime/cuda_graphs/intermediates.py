@@ -16,7 +16,6 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.runtime.given_results import GivenResult
 from fxdp.runtime.history import differentiate
-from fxdp.runtime.lazy.tensor import plain
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.unreached import skip_calls_with_none
 
@@ -125,6 +124,6 @@ def _cut(
         return shards
     skip_calls_with_none(given.hooks)  # a link may be all that leads to it
     options = {name: value for name, value in given.options.items() if name != "lazy"}
-    cuts[number] = plain(given.alias).clone()
+    cuts[number] = given.alias.clone()
     cuts[number].data.copy_(split.gather([shard.detach() for shard in shards], **options))
     return split.scatter(cuts[number], options["dim"], options.get("outer", 1))
