@@ -46,7 +46,7 @@ def mark_chunks(program: Program, stages: Sequence[tuple[StagePlan, StageBody, A
         for _, body, _, nodes in chunks
     ]
     cache, names = CodeCache(program.costs), Counter[str]()
-    for plan, body, device, nodes in itertools.compress(chunks, mergeable(program, inside)):
+    for plan, body, device, nodes in itertools.compress(chunks, mergeable(program, inside, keeps_apart=True)):
         sources = [body.sources[node] for node in nodes]
         layer = next(filter(None, map(layers.get, sources)), None)
         name = getattr(layer[1], "__name__", "a layer") if layer else "operators outside like layers"

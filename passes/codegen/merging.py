@@ -16,9 +16,12 @@ from fxdp.passes.program import Program
 Group = Collection[fx.Node]
 
 
-def mergeable(program: Program, groups: Sequence[Group]) -> list[bool]:
-    """For each group of nodes, whether it can be merged together with the mergeable groups before it."""
-    reach = _Reach(program)
+def mergeable(program: Program, groups: Sequence[Group], keeps_apart: bool = False) -> list[bool]:
+    """For each group of nodes, whether it can be merged together with the mergeable groups before it.
+
+    With ``keeps_apart``, results that can each have a backward must not come to share a node either.
+    """
+    reach = _Reach(program, keeps_apart)
     if reach.is_unchanged_by(groups):
         return [True] * len(groups)
     merged: list[Group] = []
@@ -34,7 +37,7 @@ def _numbered(nodes: Iterable[fx.Node]) -> dict[fx.Node, int]:
 class _Reach:
     """Which of the tensors that the user can see a backward from each result reaches, as the bits of an integer."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, keeps_apart: bool) -> None:
         self._traces = traces = program.analysis.traces
         self._nodes = [node for node in program.graph.nodes if traces[node].written or self._has_gradient(node)]
         self._results = list(filter(self._has_gradient, program.graph.output_node().all_input_nodes))
@@ -48,6 +51,7 @@ class _Reach:
         ]
         if not all(first & second for first, second in itertools.combinations(products, 2)):
             watched |= {user for own in weights for user in own.users if program.analysis.where(user) is Where.ONCE}
+            watched |= weights if keeps_apart else set()
         self._bits = _numbered(watched)
         self._exact = self._from_results([])
 

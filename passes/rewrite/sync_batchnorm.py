@@ -39,12 +39,20 @@ def sync_batchnorm(program: Program) -> list[Row]:
 
 
 def _is_usual(node: fx.Node, given: dict[str, Any]) -> bool:
-    """Whether the layer is outside any checkpoint, and has constant settings, some values and valid types."""
+    """Whether the layer is outside any checkpoint, and has constant settings, valid types and a usual input."""
     x, *vectors = (own.meta["example_value"] for name in _TENSORS if (own := given.get(name)) is not None)
     is_constant = not any(isinstance(given[name], fx.Node) for name in ("momentum", "eps"))
-    has_values = all(size.node.hint if isinstance(size, torch.SymInt) else size for size in x.shape)
     allowed = x.dtype, torch.promote_types(x.dtype, torch.float32)
-    return is_constant and has_values and all(own.dtype in allowed for own in vectors) and Meta(node).block is None
+    has_types = all(own.dtype in allowed for own in vectors)
+    # For any other input, torch's kernels give a result in another layout than the formula does.
+    strides = [_hint(stride) for stride in x.stride()]
+    is_dense = strides == sorted(strides, reverse=True) or (x.dim() > 3 and strides[1] == 1)
+    return is_constant and all(map(_hint, x.shape)) and has_types and is_dense and Meta(node).block is None
+
+
+def _hint(size: Any) -> int:
+    """The value in the traced call, or zero if it depends on the data."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def _take_apart(node: fx.Node, given: dict[str, Any]) -> None:

@@ -185,6 +185,13 @@ def test_batchnorm_keeps_the_whole_batchs_statistics(compiling_devices, compiled
     assert all_have_run(compiled)
 
 
+def test_batchnorm_of_a_transposed_input_has_one_devices_layout(compiling_devices):
+    build = model_of(lambda self, x: self.norm(self.a(x).transpose(1, 2)), norm=lambda _: nn.BatchNorm1d(4))
+    net = fxdp.parallelize(model := build(compiling_devices[0]), compiling_devices, compile=True)
+    x = torch.randn(6, 3, 4, device=compiling_devices[0])
+    assert [net(x).stride() for _ in range(3)] == [model(x).stride()] * 3
+
+
 def test_images_are_channels_last_only_where_nobody_sees_it(compiling_devices, compiled, monkeypatch):
     home, layouts, run = compiling_devices[0], set(), Chunk.forward
 
@@ -261,6 +268,22 @@ def test_any_backward_may_follow_a_compiled_forward(compiling_devices, compiled,
     options = {"call": lambda *args: next(calls)(*args), "rows": (8,) * 4, "compile": True}
     assert_trains_like_one_device(model_of(two_heads), compiling_devices, **options)
     assert all_have_run(compiled)
+
+
+def test_outputs_that_share_no_work_may_each_have_a_backward(compiling_devices, compiled, request):
+    def call(net, model, x):
+        first, second = net(x)
+        first.square().sum().backward()
+        return second
+
+    if not torch.cuda.is_available():
+        request.getfixturevalue("simulated_graphs")
+    build = lambda _: nn.Sequential(Layer(), Layer())  # noqa: E731
+    towers = model_of(lambda self, x: (self.left(x).tanh(), self.right(x).tanh()), left=build, right=build)
+    net = assert_trains_like_one_device(
+        towers, compiling_devices, call=call, rows=(6,) * 5, compile=True, tolerance=1e-3
+    )
+    assert all_have_run(compiled) and fxdp.report(net).graph_replays
 
 
 def test_a_penalty_in_every_step_is_not_compiled(compiling_devices, compiled):
