@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fxdp
 from tests.support.parity import assert_trains_like_one_device, model_of
@@ -124,3 +126,13 @@ def test_two_towers_with_their_own_work_on_weights_may_each_have_a_backward(grap
         return second
 
     assert_trains_like_one_device(model_of(forward), graph_devices, call=call, rows=(7,) * 4)
+
+
+def test_a_checkpoint_updates_its_statistics_again_in_a_backward_that_no_graph_serves(graph_devices):
+    def forward(self, x):
+        hidden = checkpoint(lambda x: self.norm(self.a(x)).tanh(), x, use_reentrant=False)
+        return hidden.sin(), self.b(hidden)
+
+    build = model_of(forward, norm=lambda _: nn.BatchNorm1d(4))
+    net = assert_trains_like_one_device(build, graph_devices, call=lambda net, _, x: net(x)[0], rows=(7,) * 4)
+    assert fxdp.report(net).graph_replays > 0

@@ -254,6 +254,8 @@ class Replay:
                 restoring = segment.activations.restoring(launch.weights, set(chain(*static)), check)
                 with autocast.on(launch.split.devices[index]), restoring:
                     outputs += launch.call(index, body, copies, buffers, inputs)
+                for buffer, own in zip(buffers, launch.buffers(index), strict=False) if not options else ():
+                    buffer.data = own.data  # a checkpoint updates it once more in backward, as on one device
         return sources, outputs
 
 
