@@ -68,6 +68,8 @@ class CostModel:
     idle_calls: int = 256
     # How many backwards may have to run their forward again before fxdp stops replaying or compiling that forward.
     tolerated_reruns: int = 3
+    # Whether Inductor can generate kernels for this kind of device.
+    has_inductor: bool = True
     # How often Inductor may compile one chunk, for sizes or numbers that its earlier code does not serve.
     compilations_per_chunk: int = 8
 
@@ -115,7 +117,10 @@ class CostModel:
 GPU = CostModel()
 # Replicas on the CPU and on virtual devices serve to test small models, so everything is spread there.
 CPU = replace(GPU, island_multiply_adds=0, lazy_function_bytes=0, rows_per_matrix=0)
-BY_DEVICE_TYPE = {"cpu": CPU, "vdev": replace(CPU, compared_bytes=0, compared_calls=CPU.comparison_period)}
+BY_DEVICE_TYPE = {
+    "cpu": CPU,
+    "vdev": replace(CPU, compared_bytes=0, compared_calls=CPU.comparison_period, has_inductor=False),
+}
 
 
 def cost_model(home: torch.device) -> CostModel:

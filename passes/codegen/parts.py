@@ -14,6 +14,7 @@ from torch import fx
 
 from fxdp.passes.analysis.facts import Trace
 from fxdp.passes.analysis.tracing import is_projection
+from fxdp.passes.codegen.chunks import mark_chunks
 from fxdp.passes.codegen.pin_devices import finish_body
 from fxdp.passes.codegen.stage_body import StageBody
 from fxdp.passes.codegen.stages import StagePlan, results_of
@@ -68,16 +69,19 @@ def cut_into_parts(program: Program) -> list[Row]:
 
 def build_parts(program: Program) -> list[Row]:
     """Give each part two bodies: the first shard's, which also updates the buffers, and that of the others."""
-    for plan in parts_of(program):
-        graph = StageBody(program, plan).graph
+    bodies = {plan: StageBody(program, plan) for plan in parts_of(program)}
+    work = [(plan, body, plan.device) for plan, body in bodies.items() if plan.device and not plan.is_transfer]
+    rows = mark_chunks(program, work)
+    for plan, body in bodies.items():
+        graph = body.graph
         if plan.is_transfer:
             _merge_repeats(graph)
-        elif not program.inductor:
+        elif not plan.compiled:
             _sum_in_products(graph)
         first = finish_body(program.module, graph, program.devices[0], is_first=True)
         others = finish_body(program.module, graph, program.devices[0], is_first=False) if plan.owned else first
         program.bodies.append([first, others])
-    return []
+    return rows
 
 
 def _merge_repeats(graph: fx.Graph) -> None:

@@ -15,6 +15,7 @@ from fxdp.arguments.call import Call
 from fxdp.capture.inputs import program_for
 from fxdp.capture.observer import FixedBatchSize, Needs, current_observer
 from fxdp.capture.tracer import Tracer
+from fxdp.costs import cost_model
 from fxdp.devices.links import copy_into
 from fxdp.devices.redirect import Redirect
 from fxdp.errors import CaptureError
@@ -323,14 +324,12 @@ class GraphForm:
         program.sync_batchnorm = options.sync_batchnorm
         # A lazy tensor cannot take on the class of an input that carries metadata.
         program.lazy_results = request.spreader is not None and not current_observer.get().subclasses.inputs
+        program.inductor = options.compile and all(cost_model(device).has_inductor for device in options.devices)
         program.is_placed = options.layout == "placed"
         return functools.partial(GraphForm._run, self._proxy, self._executable(program))
 
     def _executable(self, program: Program) -> Executable:
-        options = self._options
-        # Inductor has no kernels for virtual devices.
-        program.inductor = options.compile and all(device.type != "vdev" for device in options.devices)
-        return Executable(program, run_passes(program, PIPELINE), options)
+        return Executable(program, run_passes(program, PIPELINE), self._options)
 
     def redirect(self) -> Redirect:
         """The mode under which code is traced that does not keep its operands on one device."""

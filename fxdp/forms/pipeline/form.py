@@ -65,8 +65,7 @@ class PipelineExecutable(Executable):
         self._trained = Counter[torch.device]()
         for weight in (own for own in program.examples.values() if isinstance(own, nn.Parameter) and own.requires_grad):
             self._trained[weight.device] += bytes_needed([weight]) * torch.is_grad_enabled()
-        if options.compile:
-            rows.append(Row(NAME, "compile=True", "a pipeline", "its parts are not compiled"))
+        self._without_graphs = GraphPlan(0, False, False)
         super().__init__(program, rows, options)
 
     def _plan_cuda_graphs(self, program: Program, rows: list[Row]) -> list[ReplayKey]:
@@ -113,12 +112,16 @@ class PipelineExecutable(Executable):
         if self.effects.draws:
             separate_generators(devices)
         is_ready = self._plan.has_regions and all(own.reached is not None for own in self._awaited)
-        if request.graphs is None or not is_ready or not self._may_hold_graphs():
+        if request.graphs is None:
             return step
-        if len((replayed := self._split_for(request, args, split.conditions, is_replayed=True)).sizes) > 1:
+        is_wanted = is_ready and self._may_hold_graphs()
+        if is_wanted and len((replayed := self._split_for(request, args, split.conditions, True)).sizes) > 1:
             launched = Split(devices, (1,) * len(devices), split.conditions)
             found = request.graphs.step(launched, self._plan, self._key(replayed, args), lends=False)
-            step, found.batch_split = found if isinstance(found, ReplayStep) else step, replayed
+            step.compilation, found.batch_split = found.compilation, replayed
+            return found if isinstance(found, ReplayStep) else step
+        if self._program.inductor:  # the cache knows whether the shape repeats
+            step.compilation = request.graphs.step(split, self._without_graphs, split.sizes, False).compilation
         return step
 
     def _may_hold_graphs(self) -> bool:

@@ -18,6 +18,7 @@ from fxdp.runtime.cuda_graphs.intermediates import CutRun
 from fxdp.runtime.cuda_graphs.replay import Replay, ReplayStep
 from fxdp.runtime.cuda_graphs.segment import Backward
 from fxdp.runtime.history import aliased
+from fxdp.runtime.launch.chunk import compiling
 from fxdp.runtime.launch.step import Launch, Stage, Step
 from fxdp.runtime.lazy.tensor import plain
 from fxdp.runtime.modes import ProgramPart
@@ -75,7 +76,8 @@ class PipelineStage(ProgramPart):
 
     def forward(self, step: Step, split: Split, state: Sequence[Tensor], *inputs: Any) -> tuple[Results]:
         replayed = self._replay(step, split, state, inputs) if self.stage and isinstance(step, ReplayStep) else None
-        return (replayed or self._run(split, state, inputs),)
+        with compiling(step.compilation):
+            return (replayed or self._run(split, state, inputs),)
 
     def _run(self, split: Split, state: Sequence[Tensor], inputs: Sequence[Any]) -> Results:
         (found,) = self.body.forward(None, split, state, *inputs)
@@ -119,7 +121,7 @@ class PipelineStage(ProgramPart):
         aliases = list(map(aliased, leaves))
         token = capturing_stream.set(stream)
         try:
-            with summing_in_products():
+            with summing_in_products(), compiling(step.compilation):
                 (results,) = self.body.forward(None, split, state, *_torch.tree_unflatten(aliases, layout))
         finally:
             capturing_stream.reset(token)
