@@ -32,12 +32,12 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], recu
         nn.Module._apply(module, convert, recurse=False)
 
 
-def hooks_on(modules: Sequence[nn.Module]) -> list[Any]:
-    """The forward and backward hooks of these modules, and those of all modules."""
+def hooks_on(modules: Sequence[nn.Module]) -> list[tuple[nn.Module | None, Any]]:
+    """The forward and backward hooks of these modules, each with its module. That is ``None`` for a global hook."""
     names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    tables = [getattr(torch.nn.modules.module, f"_global{name}") for name in names]
-    tables += [table for module in modules for name in names if (table := vars(module).get(name))]
-    return [hook for table in tables for hook in table.values()]
+    tables: list[tuple[Any, dict]] = [(None, getattr(torch.nn.modules.module, f"_global{name}")) for name in names]
+    tables += [(module, table) for module in modules for name in names if (table := vars(module).get(name))]
+    return [(module, hook) for module, table in tables for hook in table.values()]
 
 
 def first_weight_of_script(module: Any) -> Tensor | None:

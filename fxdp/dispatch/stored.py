@@ -39,10 +39,15 @@ class StoredTensors:
     """
 
     def __init__(self, model: nn.Module, devices: Sequence[torch.device]) -> None:
-        self._modules, self._devices = list(model.modules()), set(devices)
-        hooks = [hook for hook in _torch.hooks_on(self._modules) if not _is_from_a_library(hook)]
-        forwards = (getattr(kind, "forward", None) for kind in set(map(type, self._modules)))
-        self._code, self.has_hooks = [*hooks, *forwards], bool(hooks)
+        modules, self._devices = list(model.modules()), set(devices)
+        hooks = [(owner, hook) for owner, hook in _torch.hooks_on(modules) if not _is_from_a_library(hook)]
+        kinds = {kind for kind in set(map(type, modules)) if _is_users(kind)}
+        # A large model has thousands of modules, and the user's code is near few of them.
+        near = [own for module in modules if type(module) in kinds for own in (module, *module.children())]
+        near += modules if any(owner is None for owner, _ in hooks) else [own for own, _ in hooks if own is not None]
+        self._modules, self._all = list({id(own): own for own in near}.values()), set(map(id, modules))
+        self._code = [*(hook for _, hook in hooks), *(kind.forward for kind in kinds)]
+        self.has_hooks = bool(hooks)
         self._known = {id(tensor): tensor for entry in self._entries() for tensor in self._tensors_in(entry.value)}
 
     def new_entries(self) -> list[tuple[Entry, list[Tensor]]]:
@@ -59,7 +64,7 @@ class StoredTensors:
 
     def _entries(self) -> Iterator[Entry]:
         """Breadth first, so that the limit on the depth hides nothing that is near."""
-        seen = set(map(id, self._modules))
+        seen = set(self._all)
         level = [entry for module in self._modules for entry in _attributes_of(module)]
         level += [Entry(None, None, code) for code in self._code]
         for _ in range(_DEEPEST):
@@ -116,6 +121,10 @@ def _entries_of(value: Any) -> list[Entry]:
         return [Entry(None, None, part) for part in objects.parts(value).values()]
     found = [Entry(value, *pair) for pair in objects.entries(value).items()] if objects.is_holder(value) else []
     return [*found, Entry(None, None, objects.attributes(value))]
+
+
+def _is_users(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] not in _LIBRARIES
 
 
 def _is_from_a_library(value: Any) -> bool:
