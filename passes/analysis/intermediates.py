@@ -40,10 +40,13 @@ def find_intermediates(program: Program, traces: dict[fx.Node, Trace], reused: C
     candidates = sorted(reused)
     behind, arguments = made_from(program.graph, traces, [*given, *candidates]), (1 << len(given)) - 1
     finals = set(program.graph.output_node().all_input_nodes).intersection(followed).difference(reused)
-    found, earlier = set[fx.Node](), 0
-    for number, node in enumerate(candidates, len(given)):
-        is_in_row = all(behind[final] & earlier == earlier for final in finals if behind[final] >> number & 1)
+    numbered = dict(enumerate(candidates, len(given)))
+    leads_to = {node: {own for own in finals if behind[own] >> number & 1} for number, node in numbered.items()}
+    # Those on the longest way to a final result come first, so that a dead end does not keep them out of the row.
+    main = max(sorted(finals), key=lambda final: behind[final].bit_count(), default=None)
+    found = set[fx.Node]()
+    for node in sorted(candidates, key=lambda node: main not in leads_to[node]):
+        is_in_row = all(leads_to[max(node, own)] <= leads_to[min(node, own)] for own in found)
         if is_in_row and behind[node] & arguments == arguments and traces[node].result.storage not in written:
             found.add(node)
-            earlier |= behind[node] & 1 << number
     return found

@@ -227,6 +227,15 @@ def test_results_that_branch_off_between_hidden_states_do_not_make_the_shards_wa
     assert_pipelines_like_one_device(chain_of(with_side_results), devices, place=by_hand, call=call, **options)
 
 
+def test_a_dead_end_does_not_make_the_shards_wait_at_later_hidden_states(devices):
+    def forward(self, x):
+        unused = self.a.bias * x
+        return unused, unused.sin(), *with_hidden_states(self, x)
+
+    options = {"place": by_hand, "call": lambda model, x: model(x)[-1], "rows": (12,)}
+    assert_pipelines_like_one_device(chain_of(forward), devices, **options)
+
+
 def test_a_placed_model_stays_pipelined_if_a_result_on_its_first_device_is_used_further(devices):
     def forward(self, x):
         hidden = self.b(self.a(x).tanh())
