@@ -30,7 +30,7 @@ def lower_attributes(program: Program) -> list[Row]:
             rows.append(
                 Row(NAME, program.state[node], _describe(references, value), f"made an input of every {program.unit}")
             )
-    return rows + _device_rows(references, "follows each replica's device")
+    return rows + ([] if program.is_pipeline else _device_rows(references, "follows each replica's device"))
 
 
 def attribute_rows(references: References) -> list[Row]:

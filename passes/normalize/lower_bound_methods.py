@@ -12,7 +12,8 @@ NAME = "lower bound methods"
 
 def lower_bound_methods(program: Program) -> list[Row]:
     """Report each bound callable. Tracing has inlined them, so what they hold is among the graph's inputs."""
-    return method_rows(program.references, "inlined into the graph")
+    # They matter only to replicas, and a ``device_map`` puts two on each of its modules.
+    return [] if program.is_pipeline else method_rows(program.references, "inlined into the graph")
 
 
 def method_rows(references: References, done: str = "bound to each replica") -> list[Row]:

@@ -50,6 +50,7 @@ def test_check_under_a_device_maps_hooks_leaves_the_model_alone(devices, release
     result = fxdp.check(fxdp.parallelize_(model), vectors(7)["x"].to(devices[0]))
     assert result.ok and result.report.form == "pipeline" and len(result.comparisons) == 7, result
     assert [weight.grad for weight in model.parameters()] == [None] * 6
+    assert "_hf_hook" not in str(result.report) and "_old_forward" not in str(result.report)
 
 
 def test_check_passes_a_pipeline_whose_devices_have_to_take_turns(devices):
