@@ -5,7 +5,7 @@ import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -13,12 +13,38 @@ from tabulate import tabulate
 
 Rows = dict[str, dict[str, Any]]
 
-TIMES = ("one", "stock", "fxdp", "ddp")
-RATIOS = {
-    "fxdp / one": ("fxdp", "one", "ms"),
-    "fxdp / ddp": ("fxdp", "ddp", "ms"),
-    "slow links / one": ("fxdp_slow", "one", "ms"),
-    "memory / shard": ("fxdp", "shard", "peak_gb"),
+
+class Column(NamedTuple):
+    """A row's figure with this ``key``, or its ratio to that of the row ``below``."""
+
+    row: str
+    key: str = "ms"
+    below: str | None = None
+
+    @property
+    def digits(self) -> str:
+        return ".2f" if self.below else ".1f" if self.key == "ms" else ".0f"
+
+    def of(self, rows: Rows) -> Any:
+        return ratio(rows, self.row, self.below, self.key) if self.below else figure(rows, self.row, self.key)
+
+
+COLUMNS = {
+    "form": Column("fxdp", "form"),
+    **{row: Column(row) for row in ("one", "stock", "fxdp", "ddp")},
+    "fxdp / one": Column("fxdp", below="one"),
+    "fxdp / ddp": Column("fxdp", below="ddp"),
+    "slow links / one": Column("fxdp_slow", below="one"),
+    "memory / shard": Column("fxdp", "peak_gb", "shard"),
+    "warm-up, s": Column("fxdp", "warm_up_s"),
+    "second / first": Column("second", "warm_up_s", "fxdp"),
+}
+COMPILED_COLUMNS = {
+    **{row: Column(row) for row in ("fxdp", "ddp")},
+    "fxdp / ddp": Column("fxdp", below="ddp"),
+    "warm-up, s": Column("fxdp", "warm_up_s"),
+    "warm-up / torch.compile's": Column("fxdp", "warm_up_s", "shard"),
+    "with the cache, s": Column("cached", "warm_up_s"),
 }
 SERIES = {
     "stock": ("nn.DataParallel", "#8a8f98"),
@@ -52,21 +78,15 @@ def conditions(results: dict[str, Any]) -> str:
 
 def table(results: dict[str, Any]) -> str:
     """Milliseconds per step and their ratios, in Markdown. A geometric mean is given only if no recipe is missing."""
-    lines, errors = [], []
-    for name, rows in results["recipes"].items():
-        times, ratios = [figure(rows, row) for row in TIMES], [ratio(rows, *parts) for parts in RATIOS.values()]
-        lines.append([name, figure(rows, "fxdp", "form"), *times, *ratios, figure(rows, "fxdp", "warm_up_s")])
-        errors += [f"{name}, {row}: {found['error']}" for row, found in rows.items() if "error" in found]
-    columns: list[Any] = [[ratio(rows, *parts) for rows in results["recipes"].values()] for parts in RATIOS.values()]
-    means = [statistics.geometric_mean(column) if all(column) else None for column in columns]
-    lines.append(["geometric mean", None, *[None] * len(TIMES), *means, None])
-    headers, digits = (
-        ["recipe", "form", *TIMES, *RATIOS, "warm-up, s"],
-        ["", "", *[".1f"] * len(TIMES), *[".2f"] * len(RATIOS), ".0f"],
-    )
-    return "\n\n".join(
-        [conditions(results), tabulate(lines, headers, "github", floatfmt=digits, missingval="-"), *errors]
-    )
+    recipes, columns = results["recipes"], COMPILED_COLUMNS if results.get("compile") else COLUMNS
+    lines = [[name, *(column.of(rows) for column in columns.values())] for name, rows in recipes.items()]
+    ratios = ([column.below and column.of(rows) for rows in recipes.values()] for column in columns.values())
+    lines.append(["geometric mean", *(statistics.geometric_mean(own) if all(own) else None for own in ratios)])
+    digits = ["", *(column.digits for column in columns.values())]
+    failed = ((name, row, found) for name, rows in recipes.items() for row, found in rows.items() if "error" in found)
+    errors = [f"{name}, {row}: {found['error']}" for name, row, found in failed]
+    text = tabulate(lines, ["recipe", *columns], "github", floatfmt=digits, missingval="-")
+    return "\n\n".join([conditions(results), text, *errors])
 
 
 def draw(results: dict[str, Any], path: Path) -> None:

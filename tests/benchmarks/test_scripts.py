@@ -1,6 +1,7 @@
 """The benchmark of whole scripts, at its tiny size."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ def test_a_recipe_is_captured_whole_and_traced_once(devices, name):
 def test_the_command_measures_each_row_in_a_worker(tmp_path, capsys):
     assert scripts.main(["lstm", "--cpu", "--json", str(tmp_path / "scripts.json")]) == 0
     rows = json.loads((tmp_path / "scripts.json").read_text())["recipes"]["lstm"]
+    assert rows.pop("second")["warm_up_s"] > 0
     assert rows.keys() == {"shard", "one", "fxdp", "stock"} and all(row["ms"] > 0 for row in rows.values())
     assert f"{rows['fxdp']['ms'] / rows['one']['ms']:.2f}" in capsys.readouterr().out
 
@@ -55,6 +57,19 @@ def test_the_summary_takes_the_floor_and_averages_only_what_is_complete(tmp_path
     assert table["geometricmean"][4:] == ["0.50", "-"]
     assert "4 partitions of one card" in printed and "a, stock: it broke" in printed
     assert "floor under eager DDP" in (tmp_path / "out.svg").read_text()
+
+
+def test_compiled_rows_have_processes_and_caches_of_their_own(monkeypatch):
+    def start(command, env, **_):
+        rows = command[command.index("--rows") + 1 :]
+        started.append((*rows, "--compile" in command, env["TORCHINDUCTOR_CACHE_DIR"].rpartition("/")[2]))
+        printed = json.dumps({"rows": {rows[0]: {"ms": 10.0 + len(started), "warm_up_s": 5.0}}})
+        return SimpleNamespace(returncode=0, communicate=lambda timeout: (printed, ""))
+
+    started = []
+    monkeypatch.setattr(scripts.subprocess, "Popen", start)
+    assert scripts.main(["t5", "--cpu", "--compile"]) == 0
+    assert started == [("fxdp", True, "t5-fxdp"), ("shard", True, "t5-shard"), ("cached", True, "t5-fxdp")]
 
 
 def test_the_table_of_pipelines_in_the_manual_has_the_stored_figures():
