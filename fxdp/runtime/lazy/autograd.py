@@ -41,7 +41,7 @@ def gather_lazily(shards: Sequence[Tensor], dim: int, order: Sequence[int] | Non
 
 def scatter_as(value: Tensor, found: Operand, spreader: Spreader) -> Sequence[Tensor]:
     """Shards that are known to hold ``value``, and whose gradients reach it as a lazy tensor."""
-    return _LazyScatter.apply(value, found, spreader)
+    return _LazyScatter.apply(value, found, spreader)[1:]
 
 
 def scatter_lazily(value: Any, dim: int, placement: Placement) -> Sequence[Tensor] | None:
@@ -71,15 +71,21 @@ class _LazyGather(torch.autograd.Function):
 
 
 class _LazyScatter(torch.autograd.Function):
+    """Hands out the shards of a lazy tensor.
+
+    Autograd runs a node on the stream of its first output, and takes the address of a gradient that goes from there to
+    another stream. The first shard may lie on any device, so an empty tensor on the lazy tensor's own comes before it.
+    """
+
     @staticmethod
     def forward(ctx: Any, value: Tensor, found: Operand, spreader: Spreader) -> tuple[Tensor, ...]:
         ctx.dim, ctx.spreader, ctx.value = found.axis, spreader, weakref.ref(value)
         ctx.outlines = [(shard.shape, shard.device) for shard in found.shards]
         ctx.set_materialize_grads(False)
-        return tuple(shard.detach() for shard in found.shards)
+        return torch.empty(0, device=spreader.home), *(shard.detach() for shard in found.shards)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
         known = next((grad for grad in grads if grad is not None), None)
         if known is None:
             skip_hooks(ctx.value())

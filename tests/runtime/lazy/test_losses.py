@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxdp
+from fxdp.runtime.lazy import autograd
 from fxdp.runtime.lazy.tensor import split_axis
 from fxdp.virtual import traffic
 from tests.support.costs import use_gpu_costs
@@ -135,6 +136,15 @@ def test_only_a_one_hot_tensor_that_matches_a_lazy_one_is_lazy(devices):
     others = [F.one_hot(labels), F.one_hot(labels[:6], CLASSES), F.one_hot(labels.view(STEPS, 7), CLASSES)]
     del logits
     assert {type(other) for other in (*others, F.one_hot(labels, CLASSES))} == {torch.Tensor}
+
+
+def test_the_node_that_makes_a_lazy_gradient_belongs_to_the_first_device(devices, monkeypatch):
+    """On GPUs, autograd would otherwise take the gradient's address, to hand it to another stream."""
+    model, (x, *_) = model_and_batch(6, devices[0])
+    outputs, apply = [], autograd._LazyScatter.apply
+    monkeypatch.setattr(autograd._LazyScatter, "apply", lambda *args: outputs.append(apply(*args)) or outputs[-1])
+    fxdp.parallelize(model, devices)(x)[4:].sum()
+    assert [(output.device, output.requires_grad) for output in outputs[0]] == [(devices[0], True), (devices[2], True)]
 
 
 def random_view(tensor, choose):
