@@ -10,6 +10,7 @@ from fxdp._torch.compiled_calls import *
 from fxdp._torch.cuda_graphs import *
 from fxdp._torch.dynamo import *
 from fxdp._torch.eager import *
+from fxdp._torch.fakes import *
 from fxdp._torch.generators import *
 from fxdp._torch.graph import *
 from fxdp._torch.inductor import *

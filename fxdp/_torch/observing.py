@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 
 from fxdp._torch.interpreter import TracedCall, TracePoint, Wrapper, traced_constant
 from fxdp._torch.patches import ThreadPatch
+from fxdp._torch.shortcuts import Shortcuts
 from fxdp._torch.variables import (
     Variable,
     constant_value,
@@ -51,12 +53,19 @@ def _patches() -> list[ThreadPatch]:
         ThreadPatch(InstructionTranslatorBase, "step", _step),
         ThreadPatch(InstructionTranslatorBase, "call_function", _call_function),
         ThreadPatch(torch._dynamo.utils, "warn_once", _warn_once),
+        ThreadPatch(torch._dynamo.utils, "run_node", _by_shortcut(Shortcuts.run_node)),
+        ThreadPatch(torch._dynamo.symbolic_convert, "get_funcname", _by_shortcut(Shortcuts.function_name)),
+        ThreadPatch(traceback.StackSummary, "format_frame_summary", _by_shortcut(Shortcuts.format_frame)),
     ]
+
+
+def _by_shortcut(method: Callable) -> Callable:
+    return lambda *args, **kwargs: method(_current.shortcuts, *args, **kwargs)
 
 
 def start_observing(observer: Observer) -> None:
     """Show this thread's trace to ``observer``, until `stop_observing`. Other threads' traces go on as before."""
-    _current.observer = observer
+    _current.observer, _current.shortcuts = observer, Shortcuts()
     for patch in _patches():
         patch.start()
 
@@ -64,7 +73,7 @@ def start_observing(observer: Observer) -> None:
 def stop_observing() -> None:
     for patch in _patches():
         patch.stop()
-    _current.observer = None
+    _current.observer = _current.shortcuts = None
 
 
 def _step(original: Callable, tx: Any) -> bool:

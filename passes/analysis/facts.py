@@ -41,6 +41,9 @@ class Value:
     def rank(self) -> int:
         return len(self.shape)
 
+    def renamed(self, key: int, storage: int) -> "Value":
+        return Value(key, storage, self.shape, self.example_shape, self.order, self.dtype, self.device, self.requires_grad)
+
 
 def values_in(item: Any) -> Iterator[Value]:
     if isinstance(item, Value):
@@ -99,6 +102,11 @@ class Op:
         return mask if mask and mask.dtype == torch.bool and not others else None
 
     @property
+    def reads_data(self) -> bool:
+        """Whether the numbers in its operands may decide a size or a Python number that it returns."""
+        return torch.Tag.data_dependent_output in self.op.tags or torch.Tag.dynamic_output_shape in self.op.tags
+
+    @property
     def needs_host(self) -> bool:
         """Whether it copies a table from the host, waits for the device, or is unknown and so may do either."""
         if self.name.startswith("lift_fresh"):
@@ -106,8 +114,7 @@ class Op:
         if self.name in ("index", "index_put"):
             masks = [value for name, value in self.operands if name == "indices" and value.dtype == torch.bool]
             return bool(masks) and self.name == "index"
-        waits = torch.Tag.data_dependent_output in self.op.tags or torch.Tag.dynamic_output_shape in self.op.tags
-        return waits or "::" in self.name or self.name in ("_linalg_check_errors", "multinomial")
+        return self.reads_data or "::" in self.name or self.name in ("_linalg_check_errors", "multinomial")
 
     @property
     def multiply_adds(self) -> int:

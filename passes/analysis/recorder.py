@@ -1,7 +1,9 @@
 """Recording the ATen operators that a call runs on fake tensors."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -48,12 +50,36 @@ def _example(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 1
 
 
+@dataclass(eq=False)
+class Deferred:
+    """Stands for a fake tensor that has not been made, since no call has needed more than its description.
+
+    Attributes:
+        layout: How to make it, unless it is a view, which ``make`` makes.
+        fake: The tensor, once it has been made.
+    """
+
+    value: Value
+    kind: Hashable
+    layout: Any
+    make: Callable[[], None] | None = None
+    fake: Tensor | None = None
+
+
 class Recorder(_torch.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.ops: list[Op] = []
         self._alive: list[Tensor] = []  # a key must not be reused
         self._keys: dict[int, int] = {}
+        self._storages: dict[int, int] = {}
+        self.new_name = itertools.count(-1, -1).__next__  # a key or a storage that no address equals
+
+    def adopt(self, deferred: Deferred, fake: Tensor) -> None:
+        """Describe ``fake`` by the names that ``deferred`` has had so far."""
+        deferred.fake, deferred.make = fake, None
+        self._alive.append(fake)
+        self._keys[id(fake)], self._storages[_torch.storage_id(fake)] = deferred.value.key, deferred.value.storage
 
     def describe(self, item: Any) -> Any:
         """``item`` with tensors as `Value` and symbolic numbers as sympy expressions."""
@@ -62,15 +88,18 @@ class Recorder(_torch.TorchDispatchMode):
         if isinstance(item, SYMBOLIC):
             expression = item.node.expr
             return expression if expression.free_symbols else item.node.pytype(expression)
+        if isinstance(item, Deferred):
+            return item.value if item.fake is None else self.describe(item.fake)
         if not isinstance(item, Tensor):
             return item
         self._alive.append(item)
+        storage = _torch.storage_id(item)
         strides = [_example(stride) for stride in item.stride()]
         moving = [dim for dim, size in enumerate(item.shape) if _example(size) != 1 and strides[dim]]
         by_stride = iter(sorted(moving, key=lambda dim: -strides[dim]))
         return Value(
             self._keys.get(id(item), id(item)),
-            _torch.storage_id(item),
+            self._storages.get(storage, storage),
             tuple(self.describe(item.shape)),
             tuple(map(_example, item.shape)),
             tuple(next(by_stride) if dim in moving else dim for dim in range(item.dim())),

@@ -17,6 +17,7 @@ from fxdp.devices.naming import without_cached_casts
 from fxdp.errors import CaptureError
 from fxdp.passes.analysis.facts import Trace, Value, symbols_in, values_in
 from fxdp.passes.analysis.recorder import Recorder
+from fxdp.passes.analysis.repeats import Repeats
 from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program, add_call, location, operator_name, substitute
 from fxdp.runtime.modes import InMode, Mode, apply_function
@@ -49,6 +50,7 @@ class FakeRun:
         self.traces: dict[fx.Node, Trace] = {}
         self.symbols: dict[Any, fx.Node] = {}
         self._program, self._graph, self._recorder = program, program.graph, Recorder()
+        self._repeats = Repeats(self._recorder)
         self._fakes: dict[fx.Node, Any] = {}
         self._numbers: dict[fx.Node, Any] = {}
         self._sizes: dict[Any, fx.Node] = {}
@@ -98,7 +100,7 @@ class FakeRun:
         if operator_name(node).endswith(("vmap_increment_nesting", "lazy_load_decompositions")):
             raise CaptureError(f"vmap, which create_block_mask also uses, cannot be split ({location(node)})")
         self._simplify(node)
-        before = {n: self._recorder.describe(self._fakes[n]) for n in node.all_input_nodes}
+        before = {source: self._described(source) for source in node.all_input_nodes}
         inputs = {source: value for source, value in before.items() if isinstance(value, Value)}
         is_assertion = node.target in _torch.ASSERTIONS
         trace = Trace(None, inputs) if node.op == "output" or is_assertion else self._execute(node, inputs)
@@ -113,30 +115,46 @@ class FakeRun:
             self._check_supported(node, trace)
             self._merge_with_input(node, trace)
 
+    def _described(self, node: fx.Node) -> Any:
+        return self._recorder.describe(self._fakes[node])
+
     def _simplify(self, node: Any) -> None:
         name = operator_name(node)
         position = _TAKES_TYPE_FROM.get(name) if node.op == "call_method" else None
         donor = node.args[position] if position is not None and position < len(node.args) else None
-        if isinstance(donor, fx.Node) and isinstance(fake := self._fakes[donor], Tensor):
+        if isinstance(donor, fx.Node) and isinstance(value := self._described(donor), Value):
             # Only the type and the device are read, and the tensor itself may be on other devices.
-            stand_in = add_call(node, torch.empty, (), dtype=fake.dtype, device=fake.device)
+            stand_in = add_call(node, torch.empty, (), dtype=value.dtype, device=value.device)
             self._visit(stand_in)
             node.update_arg(position, stand_in)
         elif node.target in ("cross", torch.cross) and len(node.args) < 3 and node.kwargs.get("dim") is None:
             # The default is the first axis of length 3, which in a shard may be the batch's.
-            shape = self._recorder.describe(self._fakes[node.args[0] if node.args else node.kwargs["input"]].shape)
+            shape = self._described(node.args[0] if node.args else node.kwargs["input"]).shape
             node.update_kwarg("dim", shape.index(3))
         elif name == "squeeze" and node.args and (node.op == "call_method" or node.target is torch.squeeze):
-            shape = self._fakes[node.args[0]].shape
+            shape = self._described(node.args[0]).shape
             asked = node.args[1:] or (node.kwargs.get("dim", node.kwargs.get("axis", range(len(shape)))),)
             dims = asked if isinstance(asked[0], int) else asked[0]
             if shape and not isinstance(dims, fx.Node):
-                ones = tuple(dim for dim in dims if self._recorder.describe(shape[dim]) == 1)
+                ones = tuple(dim for dim in dims if shape[dim] == 1)
                 node.args, node.kwargs = (node.args[0], ones), {}
 
     def _execute(self, node: fx.Node, inputs: dict[fx.Node, Value]) -> Trace:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self._fakes.__getitem__)
-        call = InMode(node.target, (Meta(node).mode or Mode())._replace(inference=None))
+        function = InMode(node.target, (Meta(node).mode or Mode())._replace(inference=None))
+        call = self._repeats.call(function, *self._arguments(node))
+        if repeated := self._repeats.recall(call):
+            self._fakes[node], ops = repeated
+            return Trace(self._described(node), inputs, ops)
+        self._fakes |= {source: self._repeats.made(self._fakes[source]) for source in node.all_input_nodes}
+        trace = self._run(node, function, inputs)
+        self._repeats.remember(call, self._fakes[node], trace)
+        return trace
+
+    def _arguments(self, node: fx.Node) -> Any:
+        return fx.map_arg((node.args, node.kwargs), self._fakes.__getitem__)
+
+    def _run(self, node: fx.Node, call: InMode, inputs: dict[fx.Node, Value]) -> Trace:
+        args, kwargs = self._arguments(node)
         describe = self._recorder.describe
         if node.target is apply_function:
             self._fakes[node] = call(*args, **kwargs)
