@@ -5,6 +5,7 @@ import torch
 
 import fxdp
 from fxdp import in_place
+from fxdp.capture.traces import CACHE
 from tests.support.costs import change_costs
 from tests.support.simulated_graphs import simulate_graphs
 
@@ -25,6 +26,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_traces():
+    """A test may patch the passes, or count traces."""
+    CACHE.clear()
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ declare(
     """
     torch._dynamo.config._make_closure_patcher
     torch._dynamo.eval_frame.TorchPatcher.patch
+    torch._dynamo.eval_frame._debug_get_cache_entry_list
     torch._dynamo.eval_frame._stance.backend
     torch._dynamo.eval_frame._stance.skip_guard_eval_unsafe
     torch._dynamo.eval_frame._stance.stance
@@ -33,6 +34,7 @@ declare(
     torch.nn.modules.module._global_forward_pre_hooks
     """
 )
+declare("torch._C._dynamo.eval_frame._CacheEntry.guard_manager torch._dynamo.guards.GuardManagerWrapper.check")
 declare_attributes("torch._dynamo.exc.BackendCompilerFailed", "inner_exception")
 declare_attributes("torch._dynamo.side_effects.SideEffects", "id_to_variable is_modified keepalive")
 declare_attributes("torch._subclasses.fake_tensor.FakeTensorMode", "shape_env")
@@ -130,6 +132,13 @@ def forget_compiled(code: Any) -> None:
     from torch._dynamo import reset_code
 
     reset_code(code)
+
+
+def has_trace_for(code: Any, arguments: dict[str, Any]) -> bool:
+    """Whether the guards of a trace of ``code`` hold for these arguments. Asking changes nothing."""
+    from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+
+    return any(entry.guard_manager.check(arguments) for entry in _debug_get_cache_entry_list(code))
 
 
 def stop_skipping(code: Any) -> None:

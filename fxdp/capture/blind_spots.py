@@ -107,6 +107,21 @@ class ExtraGuards:
         """Guard these environment variables, set or not. ``None`` stands for the list of all names."""
         self._environment |= {name: _environment(name) for name in names}
 
+    @property
+    def watches_instances(self) -> bool:
+        """Whether it watches objects of one model, and so would miss the same edit of another."""
+        return bool(self._orders) or any(isinstance(owner, FunctionType) for owner in self._namespaces)
+
+    @property
+    def classes(self) -> list[Any]:
+        return list(self._namespaces)
+
+    def release_attributes(self) -> None:
+        """Keep only the classes' methods alive. Their other attributes may be a model's, and are soon replaced."""
+        self._seen = []
+        for before in self._namespaces.values():
+            before.update({name: None for name, value in before.items() if not hasattr(type(value), "__get__")})
+
     def hold(self) -> bool:
         if self._revision != registry.revision():  # of the per_sample declarations
             return False

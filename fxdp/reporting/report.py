@@ -43,7 +43,7 @@ class Report:
         devices: One name per replica, or per device of a pipeline.
         spread: The share of multiply-adds that runs per device; ``None`` in the replica form, and if some work
             is ``uncounted``.
-        traces: How many fx graphs this module has traced and compiled.
+        traces: How many fx graphs this module has traced and compiled, or has taken over from a like model.
         graph_replays: How many CUDA graphs it has launched.
         graph_bytes: The memory that it holds for CUDA graphs, on the device that holds the most.
         model: Where the model comes from.

@@ -42,7 +42,9 @@ class Value:
         return len(self.shape)
 
     def renamed(self, key: int, storage: int) -> "Value":
-        return Value(key, storage, self.shape, self.example_shape, self.order, self.dtype, self.device, self.requires_grad)
+        return Value(
+            key, storage, self.shape, self.example_shape, self.order, self.dtype, self.device, self.requires_grad
+        )
 
 
 def values_in(item: Any) -> Iterator[Value]:

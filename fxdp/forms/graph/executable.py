@@ -1,11 +1,12 @@
 """The graph form: trace the whole batch once, and run the split graph."""
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -19,6 +20,7 @@ from fxdp.costs import cost_model
 from fxdp.devices.links import copy_into
 from fxdp.devices.redirect import Redirect
 from fxdp.errors import CaptureError
+from fxdp.forms.graph.architecture import kind_of_net
 from fxdp.forms.graph.recomputation import is_checkpointed
 from fxdp.model.references import References
 from fxdp.options import Options
@@ -131,7 +133,6 @@ class Executable:
         self._lazy_batches = [(positions[node], axis) for node in lazy_inputs if (axis := axes.get(node)) is not None]
         self._lazy_state = [positions[n] for n in lazy_inputs if n in program.state or n in self.effects.written]
         program.examples = dict.fromkeys(program.examples)  # the traced batch must not stay alive
-        del program.references
 
     def _plan_cuda_graphs(self, program: Program, rows: list[Row]) -> list[ReplayKey]:
         """Find what CUDA graphs can hold, and add the rows for that. Returns what they would bake in."""
@@ -291,6 +292,13 @@ def refuse_effects(program: Executable, *_: Any) -> None:
         raise Declined("it has side effects, and a checkpoint runs it again in part")
 
 
+class Compiled(NamedTuple):
+    """What the passes have made of a trace. It holds nothing of the model, so that the nets of like models share it."""
+
+    program: Program
+    rows: list[Row]
+
+
 class GraphForm:
     """Compiles what Dynamo captures, and runs it. One call at a time."""
 
@@ -302,16 +310,22 @@ class GraphForm:
         # Through a proxy, so that dropping the net frees its device memory at once.
         self._proxy = weakref.proxy(self)
         needs = Needs(self.needs_symbolic_batch, operation=options.capture != "graph")
-        self.tracer = Tracer(functools.partial(type(self)._compile, self._proxy), needs)
+        backend, bind = (functools.partial(own, self._proxy) for own in (type(self)._compile, type(self)._bind))
+        self.tracer = Tracer(backend, needs, bind)
 
     def call(self, request: Request, keep_output: bool) -> Any:
-        self._request = request
+        self._begin(request)
         try:
             return self.tracer(request.model, request.call, request.criterion, keep_output, request.redirect)
         finally:
             self._request = None
 
-    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
+    def _begin(self, request: Request) -> None:
+        self._request = request
+        if self.tracer.kind is None:
+            self.tracer.kind = type(self), request.spreader is None, kind_of_net(request.model, self._options)
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         request, options = self._request, self._options
         assert request is not None
         results: Any = module.graph.output_node().args[0]
@@ -326,10 +340,22 @@ class GraphForm:
         program.lazy_results = request.spreader is not None and not current_observer.get().subclasses.inputs
         program.inductor = options.compile and all(cost_model(device).has_inductor for device in options.devices)
         program.is_placed = options.layout == "placed"
-        return functools.partial(GraphForm._run, self._proxy, self._executable(program))
+        return Compiled(program, self._run_passes(program))
 
-    def _executable(self, program: Program) -> Executable:
-        return Executable(program, run_passes(program, PIPELINE), self._options)
+    def _run_passes(self, program: Program) -> list[Row]:
+        return run_passes(program, PIPELINE)
+
+    def _bind(self, compiled: Compiled, inputs: Sequence[Any]) -> Callable:
+        """Make this net's own executable, so that nothing which its calls change is shared."""
+        shared = compiled.program
+        vars(shared).pop("references", None)
+        program = copy.copy(shared)
+        program.examples = dict(zip(shared.examples, inputs, strict=True))
+        shared.examples, shared.emitted = dict.fromkeys(shared.examples), {}
+        return functools.partial(self.__class__._run, self._proxy, self._executable(program, list(compiled.rows)))
+
+    def _executable(self, program: Program, rows: list[Row]) -> Executable:
+        return Executable(program, rows, self._options)
 
     def redirect(self) -> Redirect:
         """The mode under which code is traced that does not keep its operands on one device."""

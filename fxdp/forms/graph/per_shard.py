@@ -2,7 +2,7 @@
 
 import dis
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from types import CodeType
 from typing import Any
@@ -17,13 +17,14 @@ from fxdp.capture.inputs import program_for
 from fxdp.devices.links import send
 from fxdp.devices.naming import require_on
 from fxdp.errors import CaptureError
-from fxdp.forms.graph.executable import Executable, GraphForm, Request
+from fxdp.forms.graph.executable import Compiled, Executable, GraphForm, Request
 from fxdp.model import objects
 from fxdp.model.references import References
 from fxdp.options import Options
 from fxdp.passes import PER_SHARD, run_passes
 from fxdp.passes.normalize.lower_attributes import side_effect
 from fxdp.passes.program import Program
+from fxdp.reporting import Row
 from fxdp.runtime.shards import Sharded, Split, has_axis
 
 _DEVICE_QUESTIONS = {"get_device", "current_device", "current_device_index"}
@@ -40,10 +41,10 @@ class ShardExecutable(Executable):
         blanks: What Dynamo is handed for the graph's results. The model's output then shows where each one belongs.
     """
 
-    def __init__(self, program: Program, options: Options, tied: int) -> None:
+    def __init__(self, program: Program, rows: list[Row], options: Options, tied: int) -> None:
         fake_mode = _torch.fake_mode_of(program.graph)
         self.blanks = [torch.empty(0) for _ in program.graph.output_node().args[0]]  # type: ignore[union-attr, arg-type]
-        super().__init__(program, run_passes(program, PER_SHARD), options)
+        super().__init__(program, rows, options)
         self._batch, conditions = program.batch, _torch.conditions_with(fake_mode, program.batch)
         # The batch size may have been found equal to some other size, which another shard's would not be.
         self._is_general = program.batch is not None and _torch.symbols_equal_to(fake_mode, program.batch) <= tied
@@ -68,7 +69,7 @@ class ShardForm(GraphForm):
     def call(self, request: Request, keep_output: bool) -> list[Any]:
         """Run the call, and return each replica's output."""
         assert request.split is not None
-        self._request = request
+        self._begin(request)
         try:
             output = self.tracer(request.model, request.call, None, False, request.redirect)
         finally:
@@ -88,7 +89,7 @@ class ShardForm(GraphForm):
 
         return [tree.map_leaves(functools.partial(part, *place), output) for place in enumerate(request.split.devices)]
 
-    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable:
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         request, options = self._request, self._options
         assert request is not None
         require_on(options.devices[0], request.model)
@@ -103,11 +104,14 @@ class ShardForm(GraphForm):
             raise CaptureError("forward may tell the replicas apart by their devices, and a trace knows only the first")
         program = program_for(module, inputs, request.call, references, options.devices)
         program.per_shard = True
-        return functools.partial(
-            ShardForm._choose, self._proxy, ShardExecutable(program, options, len(request.call.axes))
-        )
+        return Compiled(program, run_passes(program, PER_SHARD))
 
-    def _choose(self, executable: ShardExecutable, *args: Any) -> list[Tensor]:
+    def _executable(self, program: Program, rows: list[Row]) -> Executable:
+        assert self._request is not None
+        return ShardExecutable(program, rows, self._options, len(self._request.call.axes))
+
+    def _run(self, executable: Any, *args: Any) -> list[Tensor]:
+        """Only note the choice. The program runs once the model's output has shown that it fits every shard."""
         self._chosen = executable, args
         return executable.blanks
 

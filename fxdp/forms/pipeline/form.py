@@ -51,9 +51,12 @@ class PipelineForm(GraphForm):
     def redirect(self) -> Redirect:
         return MeetAtWeights.of(self._options)
 
-    def _executable(self, program: Program) -> Executable:
+    def _run_passes(self, program: Program) -> list[Row]:
         program.is_pipeline = True
-        return PipelineExecutable(program, run_passes(program, AS_PIPELINE), self._options)
+        return run_passes(program, AS_PIPELINE)
+
+    def _executable(self, program: Program, rows: list[Row]) -> Executable:
+        return PipelineExecutable(program, rows, self._options)
 
 
 class PipelineExecutable(Executable):
