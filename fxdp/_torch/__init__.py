@@ -21,6 +21,7 @@ from fxdp._torch.names import *
 from fxdp._torch.observing import *
 from fxdp._torch.older_graphs import *
 from fxdp._torch.operators import *
+from fxdp._torch.repeating import *
 from fxdp._torch.retargeting import *
 from fxdp._torch.subclass import *
 from fxdp._torch.torchscript import *

@@ -3,7 +3,7 @@
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -198,10 +198,16 @@ def traced_objects() -> list[tuple[Any, int | None, list[str]]]:
 
 def is_changed(value: Any) -> bool:
     """Whether the traced code has changed this existing object. Call it in a trace or a backend."""
+    return is_any_changed([value])
+
+
+def is_any_changed(values: Iterable[Any]) -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     effects: Any = InstructionTranslator.current_tx().output.side_effects
-    return id(value) in effects.id_to_variable and effects.is_modified(effects.id_to_variable[id(value)])
+    return any(
+        map(effects.is_modified, map(effects.id_to_variable.get, effects.id_to_variable.keys() & map(id, values)))
+    )
 
 
 def traced_side_effects() -> list[str]:

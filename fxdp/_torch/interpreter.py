@@ -75,12 +75,12 @@ class TracePoint:
 
     def finder_of(self, variable: Variable) -> tuple[str, Callable] | None:
         """The expression by which guards find an existing object, and a function of a `root_scope` that does so."""
-        return None if variable.source is None else _finder(variable.source)
+        return None if variable.source is None else finder_of_source(variable.source)
 
     def finder_of_symbol(self, size: Any, symbol: Any) -> Callable | None:
         """A function of a `root_scope` that gives the value of one of the symbols in ``size``."""
         sources = size.node.shape_env.var_to_sources.get(symbol)
-        return _finder(sources[0])[1] if sources else None
+        return finder_of_source(sources[0])[1] if sources else None
 
     def has_value(self, variable: Variable, value: Any) -> bool:
         """Whether ``variable`` is known to equal ``value`` in the call that is being traced."""
@@ -253,7 +253,7 @@ def _is_tensor_operation(node: fx.Node) -> bool:
     return node.op.startswith("call") and not is_number
 
 
-def _finder(source: Any) -> tuple[str, Callable]:
+def finder_of_source(source: Any) -> tuple[str, Callable]:
     expression = expression_of(source)
     return expression, eval(f"lambda L, G: {expression}", dict(torch._dynamo.guards._get_closure_vars()))
 
@@ -288,6 +288,7 @@ class Wrapper:
 
     def __init__(self, builder: Any, value: Any, original: Callable) -> None:
         self._builder, self._value, self._original = builder, value, original
+        self.source = builder.source
 
     def as_usual(self) -> Variable:
         return self._original(self._builder, self._value)

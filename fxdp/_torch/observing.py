@@ -36,6 +36,9 @@ class Observer(Protocol):
     def on_value(self, value: Any, wrap: Wrapper) -> Variable:
         """The stand-in for an existing object that the trace is about to use."""
 
+    def on_use(self, variable: Variable) -> None:
+        """See the stand-in for an existing object that an instruction has left on the stack."""
+
     def on_branch(self, condition: fx.Node) -> bool | None:
         """The truth of a tensor, if it is known."""
 
@@ -78,6 +81,8 @@ def stop_observing() -> None:
 
 def _step(original: Callable, tx: Any) -> bool:
     observer = _current.observer
+    if tx.stack and getattr(tx.stack[-1], "source", None) is not None:
+        observer.on_use(tx.stack[-1])
     if tx.instruction_pointer is not None:
         instruction = tx.instructions[tx.instruction_pointer]
         name = instruction.opname

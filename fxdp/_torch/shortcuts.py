@@ -35,9 +35,9 @@ class Shortcuts:
             return layout.make()
         before = versions(tensors)
         result = original(tracer, node, args, kwargs, module)
-        if isinstance(result, Tensor) and (layout := blank_layout(result)) and versions(tensors) == before:
-            if storage_id(result) not in map(storage_id, tensors):
-                self._results[key] = layout
+        layout = blank_layout(result) if isinstance(result, Tensor) and versions(tensors) == before else None
+        if layout and storage_id(result) not in map(storage_id, tensors):
+            self._results[key] = layout
         return result
 
     def format_frame(self, original: Callable, stack: Any, frame: traceback.FrameSummary, **options: Any) -> str:

@@ -98,6 +98,11 @@ class CachedCalls:
             self._results[site] = result
         return result
 
+    @property
+    def count(self) -> int:
+        """How many calls have been traced whose entry each run of the graph has to check."""
+        return len(self._traced)
+
     def changed_result(self, call: TracedCall) -> str | None:
         """The name of a function whose traced result was changed afterwards. On one device that changes its cache."""
         return next((name for name, result, value in self._traced if not call.has_value(result, value)), None)

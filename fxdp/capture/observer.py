@@ -21,6 +21,7 @@ from fxdp.capture.caches import CachedCalls, NeedsCache, is_cached
 from fxdp.capture.copies import copy_ahead, is_of_a_copy
 from fxdp.capture.declared import trace_declared
 from fxdp.capture.device_hooks import trace_moving_hook
+from fxdp.capture.like_layers import LikeLayers
 from fxdp.capture.mixed_devices import brought_to, mixes_devices
 from fxdp.capture.prepared import Preparations
 from fxdp.capture.subclasses import HiddenSubclasses
@@ -110,7 +111,9 @@ class TraceObserver:
         self._message_states: list[list] = []
         self._batch_size: Any = None
         self._line: str | None = None
-        self._reentrant_depth = self._stores = self._copies = 0
+        self._reentrant_depth = self._stores = self._copies = self._known_branches = 0
+        self._layers = LikeLayers(lambda: (len(self.messages), self._copies, self._known_branches, self.caches.count))
+        self._layers.is_off = bool(self._hidden)
         _torch.start_observing(self)
         return self.name
 
@@ -122,6 +125,7 @@ class TraceObserver:
         if self._batch_size is not None and (rows := self._batch_size.node.expr).is_number:
             self.refusal = FixedBatchSize(int(rows), self._line)
             raise self.refusal
+        self._layers.is_off |= opname in ("STORE_GLOBAL", "DELETE_GLOBAL")
         if is_users(filename):
             self._line = f"{short_path(filename)}:{line}"
             self.has_handlers |= has_handler
@@ -130,9 +134,15 @@ class TraceObserver:
                 self.refuse(f"a block reads {argument}, which use_reentrant=True changes between its two runs")
 
     def on_branch(self, condition: fx.Node) -> bool | None:
-        return known_outcome(condition, self.draws)
+        outcome = known_outcome(condition, self.draws)
+        self._known_branches += outcome is not None
+        return outcome
+
+    def on_use(self, variable: Variable) -> None:
+        self._layers.used.append(variable)
 
     def on_value(self, value: Any, wrap: Wrapper) -> Variable:
+        self._layers.values[wrap.source] = value
         return wrap.as_plain_object() if scripts.is_script_module(value) else self.subclasses.stand_in(value, wrap)
 
     def on_attribute(self, point: TracePoint, owner: Variable, name: str) -> Variable:
@@ -149,7 +159,7 @@ class TraceObserver:
     def on_call(self, call: TracedCall) -> Variable:
         try:
             result = self._rewrite(call)
-            result = call.trace() if result is None else result
+            result = self._layers.trace(call) if result is None else result
         except Exception:
             if not self.failed_call and is_users(call.frames[0].filename):
                 self.failed_call, self.calls_native_code = call.name, _takes_addresses(call.function)

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from fxdp.passes.meta import Meta
 from fxdp.passes.outlining import outline
@@ -16,14 +16,14 @@ from fxdp.runtime.modes import InMode
 _CONSTANTS = (int, float, complex, str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
 
 
-def outline_chunks(root: fx.GraphModule, home: torch.device, pinned: torch.device) -> None:
+def outline_chunks(root: nn.Module, graph: fx.Graph, home: torch.device, pinned: torch.device) -> None:
     """Replace each chunk in the body of a stage, whose work on the device ``home`` has been moved to ``pinned``."""
     chunks: dict[Site, list[fx.Node]] = defaultdict(list)
-    for node in root.graph.nodes:
+    for node in graph.nodes:
         if site := Meta(node).site:
             chunks[site].append(node)
     compiled = {Meta(nodes[0]).block for nodes in chunks.values()}
-    for node in root.graph.nodes:
+    for node in graph.nodes:
         if Meta(node).block in compiled:  # the chunk is the checkpoint now
             Meta(node).block = None
     for number, (site, nodes) in enumerate(chunks.items()):

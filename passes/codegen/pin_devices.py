@@ -53,14 +53,13 @@ def _pin(root: nn.Module, graph: fx.Graph, home: torch.device, device: torch.dev
         elif device != home:
             retarget(copy, home, device)
     apply_modes(pinned, {home.type: device.type})
-    module = fx.GraphModule(root, pinned)
+    parts = nn.Module()  # a GraphModule would write its code before the graph is finished
     for node in pinned.find_nodes(op="get_attr"):
-        inner = getattr(module, str(node.target))
-        setattr(module, str(node.target), _pin(inner, inner.graph, home, device, is_first))
-    outline_chunks(module, home, device)
-    close_blocks(module, pinned)
-    module.recompile()
-    return module
+        inner = getattr(root, str(node.target))
+        setattr(parts, str(node.target), _pin(inner, inner.graph, home, device, is_first))
+    outline_chunks(parts, pinned, home, device)
+    close_blocks(parts, pinned)
+    return fx.GraphModule(parts, pinned)
 
 
 def _is_like(value: Any, home: torch.device, may_be_text: bool) -> bool:
