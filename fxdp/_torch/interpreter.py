@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,10 @@ from fxdp._torch.variables import (
 declare(
     """
     torch._dynamo.guards.GuardBuilder.TYPE_MATCH
+    torch._dynamo.guards.GuardBuilder.ID_MATCH
     torch._dynamo.guards._get_closure_vars
+    torch._dynamo.guards.install_guard
+    torch._dynamo.source.AttrSource
     torch._dynamo.utils.proxy_args_kwargs
     torch._dynamo.utils.warn_once
     torch._dynamo.variables.DeletedVariable
@@ -292,6 +296,15 @@ class Wrapper:
 
     def as_usual(self) -> Variable:
         return self._original(self._builder, self._value)
+
+    def guard_globals(self) -> None:
+        """Guard the globals of a function or a method from the arguments. Dynamo takes them to go with its code."""
+        from torch._dynamo.guards import GuardBuilder, install_guard
+        from torch._dynamo.source import AttrSource
+
+        if expression_of(self.source).startswith("L["):
+            source = AttrSource(self.source, "__func__") if type(self._value) is MethodType else self.source
+            install_guard(AttrSource(source, "__globals__").make_guard(GuardBuilder.ID_MATCH))
 
     def as_plain_tensor(self) -> Variable:
         """The trace treats it as a plain tensor, and its guards still check its real class."""

@@ -20,7 +20,6 @@ from fxdp._torch.variables import UNKNOWN, Variable, example_of, existed_before,
 
 declare(
     """
-    torch._dynamo.guards.install_guard
     torch._dynamo.variables.UnspecializedNNModuleVariable
     torch._dynamo.variables.builder.handle_traced_output
     torch._dynamo.variables.nn_module.record_nn_module_stack

@@ -15,10 +15,12 @@ import torch
 from torch import nn
 
 from fxdp import _torch
-from fxdp._torch import TracedCall
+from fxdp._torch import TracedCall, TracePoint, Variable
+from fxdp.capture.prepared import Preparations
 from fxdp.declared import registry
 from fxdp.errors import CaptureError
 from fxdp.passes.program import is_users
+from fxdp.tree import is_a
 
 _IMMUTABLE_TYPE = 1 << 8  # in ``type.__flags__``
 
@@ -63,6 +65,20 @@ def environment_read_by(call: TracedCall) -> list[str | None]:
         name = _torch.constant_value(call.local("key"))
         return [os.fsdecode(name)] if isinstance(name, (str, bytes)) else []
     return [None] if call.is_in(kind.__iter__) or call.is_in(kind.__len__) else []
+
+
+def guard_order_of_hooks(point: TracePoint, owner: Variable, name: str, preparations: Preparations) -> None:
+    """If the attribute is a table of hooks, guard its order. Dynamo knows only that in which they were added."""
+    module = _torch.peek(owner)
+    table = vars(module).get(name) if is_a(module, nn.Module) else None
+    if type(table) is OrderedDict and len(table) > 1 and (found := point.finder_of(owner)):
+        expression, find = found
+
+        def order(*scope: dict[str, Any]) -> str:
+            inserted, current = _both_orders(getattr(find(*scope), name))
+            return str(list(map(inserted.index, current)))
+
+        preparations.read(point, "order", f"{expression} {name}", order).realize()
 
 
 def users_code() -> list[CodeType]:

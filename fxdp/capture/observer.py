@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -15,7 +16,7 @@ from fxdp import _torch
 from fxdp._torch import TracedCall, TracePoint, Variable, Wrapper
 from fxdp.capture import backward_code, messages, scripts
 from fxdp.capture.batchnorm import rewrite_batch_norm
-from fxdp.capture.blind_spots import environment_read_by, takes_nested_path
+from fxdp.capture.blind_spots import environment_read_by, guard_order_of_hooks, takes_nested_path
 from fxdp.capture.branches import known_outcome
 from fxdp.capture.caches import CachedCalls, NeedsCache, is_cached
 from fxdp.capture.copies import copy_ahead, is_of_a_copy
@@ -143,11 +144,16 @@ class TraceObserver:
 
     def on_value(self, value: Any, wrap: Wrapper) -> Variable:
         self._layers.values[wrap.source] = value
+        function = value.__func__ if type(value) is MethodType else value
+        if type(function) is FunctionType and is_users(function.__code__.co_filename):
+            wrap.guard_globals()
         return wrap.as_plain_object() if scripts.is_script_module(value) else self.subclasses.stand_in(value, wrap)
 
     def on_attribute(self, point: TracePoint, owner: Variable, name: str) -> Variable:
         if self.subclasses.is_revealed_by_attribute(owner, name):
             self.refuse(f"the code reads {name} from a tensor subclass that cannot be traced")
+        if name.endswith("_hooks"):
+            guard_order_of_hooks(point, owner, name, self._preparations)
         if scripts.is_script_module(_torch.peek(owner)):
             return scripts.owner_of_attribute(point, owner, name, self._preparations) or owner
         return owner

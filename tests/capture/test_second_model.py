@@ -80,6 +80,10 @@ def scaled_by(factor):
     return lambda x: torch.tanh(x) * factor
 
 
+def with_globals(**names):
+    return types.FunctionType((lambda x: x * FACTOR).__code__, names)  # noqa: F821
+
+
 def with_hooks(model, prepend):
     model.a.register_forward_hook(lambda _, args, out: out * 2)
     model.a.register_forward_hook(lambda _, args, out: out + 1, prepend=prepend)
@@ -120,6 +124,7 @@ DIFFERENCES = {
     "the order of hooks": (functools.partial(with_hooks, prepend=False), functools.partial(with_hooks, prepend=True)),
     "a subclass": (None, setting("__class__", Doubling)),
     "a closure": (setting("activation", scaled_by(2)), setting("activation", scaled_by(3))),
+    "a function's globals": tuple(setting("activation", with_globals(FACTOR=factor)) for factor in (1.0, 2.0)),
     "a partial": tuple(setting("activation", functools.partial(F.elu, alpha=alpha)) for alpha in (1.0, 2.0)),
     "a patched forward": (None, patched),
     "what a method is bound to": (patched, bound_to_another),
