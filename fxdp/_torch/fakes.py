@@ -28,7 +28,7 @@ def kind_of_arguments(arguments: Any, tensors: list[Any], stand_in: Any = ()) ->
     ``kind`` of a tensor, until it has a ``fake``.
     """
 
-    def kind_of(item: Any) -> Hashable:
+    def kind_of(item: Any) -> Any:
         kind = type(item)
         if kind in _LITERALS:
             return kind, item

@@ -78,7 +78,7 @@ class LayerCall:
         arguments = tuple(map(self._kind_of, call.args)), tuple((k, self._kind_of(v)) for k, v in call.kwargs.items())
         self.kind = arguments, tuple(frame[:3] for frame in call.frames), self.state()
 
-    def _kind_of(self, variable: Variable) -> Hashable:
+    def _kind_of(self, variable: Variable) -> Any:
         """Dynamo guards a value once it is used, so one that is unused so far must come from the same place."""
         known, variable = torch._dynamo.variables, variable.unwrap()
         if type(variable) in (known.TensorVariable, known.SymNodeVariable):
@@ -100,7 +100,7 @@ class LayerCall:
             operand in self.tx.output.side_effects.store_attr_mutations for operand in self.operands
         ):
             raise NotRepeatable
-        shared = list(map(id, self.operands)), list(map(node_of, self.operands)), list(map(storage_id, tensors))
+        shared: Any = list(map(id, self.operands)), list(map(node_of, self.operands)), list(map(storage_id, tensors))
         own = self.tx.symbolic_torch_function_state
         overrides = own.torch_function_subclass_enabled, own.torch_function_mode_enabled, *map(id, own.mode_stack)
         return kind, *(tuple(map(names.index, names)) for names in shared), modes_of(tensors), overrides
@@ -149,7 +149,7 @@ class TracedLayer:
         self._assignments = before, layer.assignments()
         added = list(takewhile(lambda node: node is not last and node.op != "placeholder", reversed(graph.nodes)))
         self._nodes, self._depth = added[::-1], len(layer.tx.nn_module_stack)
-        self._blanks: dict[fx.Node, BlankLayout] = {}
+        self._blanks: dict[Any, BlankLayout] = {}
         self._inputs = {source for node in added for source in node.all_input_nodes} - set(added)
         self._taken = {storage_id(fake) for node in self._inputs if isinstance(fake := _example(node), Tensor)}
         try:
@@ -161,7 +161,7 @@ class TracedLayer:
     def is_repeatable(self) -> bool:
         return self._build is not None
 
-    def _builder(self, variable: Variable) -> Callable[[dict[fx.Node, Variable]], Variable]:
+    def _builder(self, variable: Variable) -> Callable[[dict[Any, Variable]], Variable]:
         """A function that makes a like result, from the variables that stand for this call's nodes."""
         known, variable = torch._dynamo.variables, variable.unwrap()
         if issubclass(type(variable), known.ConstantVariable) and variable.source is None:
@@ -248,7 +248,7 @@ class TracedLayer:
     def _ordered(self) -> list[Any]:
         return list(filter(self.layer.owns, self.layer.tx.output.guard_on_key_order))
 
-    def _wrap(self, layer: LayerCall, moved: "_Move", counterpart: Callable) -> dict[fx.Node, fx.Node]:
+    def _wrap(self, layer: LayerCall, moved: "_Move", counterpart: Callable) -> dict[Any, Any]:
         """Have Dynamo take in the other module's tensors and numbers. Returns each input's counterpart."""
         known, found = torch._dynamo.variables, {}
         for guard, value in ((guard, value) for guard, action, value in self._guards if action == "wrap"):
@@ -266,7 +266,7 @@ class TracedLayer:
                 raise NotRepeatable
         return found
 
-    def _copy_nodes(self, layer: LayerCall, copies: dict[fx.Node, Any]) -> dict[fx.Node, Variable]:
+    def _copy_nodes(self, layer: LayerCall, copies: dict[Any, Any]) -> dict[Any, Variable]:
         """Append the nodes to the graph. Returns the variables of the new tensors that the call returns."""
         from torch._dynamo.variables.builder import handle_traced_output
         from torch._dynamo.variables.nn_module import record_nn_module_stack

@@ -71,7 +71,7 @@ class LikeLayers:
         self.values: dict[Any, Any] = {}
         self.is_off = False
         self._marks = marks
-        self._precedents: dict[Hashable, list[_Precedent]] = {}
+        self._precedents: dict[tuple, list[_Precedent]] = {}
 
     def trace(self, call: TracedCall) -> Variable:
         module = _torch.called_module(call)

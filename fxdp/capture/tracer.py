@@ -60,7 +60,7 @@ class Tracer:
         self.attempts = self.traces = 0
         self.latest, self.may_trace = "", True
         self.preferred: str | None = None
-        self.kind: Hashable = None
+        self.kind: tuple | None = None
         self._backend, self._needs, self._bind = backend, needs, bind
         self._runs = weakref.WeakKeyDictionary[Variant, Callable]()
         self._hidden: frozenset[type] = frozenset()

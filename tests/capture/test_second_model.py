@@ -81,7 +81,7 @@ def scaled_by(factor):
 
 
 def with_globals(**names):
-    return types.FunctionType((lambda x: x * FACTOR).__code__, names)  # noqa: F821
+    return types.FunctionType((lambda x: x * FACTOR).__code__, {"__builtins__": __builtins__, **names})  # noqa: F821
 
 
 def with_hooks(model, prepend):

@@ -310,8 +310,8 @@ class GraphForm:
         # Through a proxy, so that dropping the net frees its device memory at once.
         self._proxy = weakref.proxy(self)
         needs = Needs(self.needs_symbolic_batch, operation=options.capture != "graph")
-        backend, bind = (functools.partial(own, self._proxy) for own in (type(self)._compile, type(self)._bind))
-        self.tracer = Tracer(backend, needs, bind)
+        backend = functools.partial(type(self)._compile, self._proxy)
+        self.tracer = Tracer(backend, needs, functools.partial(type(self)._bind, self._proxy))
 
     def call(self, request: Request, keep_output: bool) -> Any:
         self._begin(request)
