@@ -20,8 +20,10 @@ class CostModel:
     island_multiply_adds: int = 2**32
     # or this many times more in half precision,
     half_precision_gain: int = 8
-    # and the host launches this many operators, which a CUDA graph would save.
+    # the host launches this many operators, which a CUDA graph would save,
     island_operations: int = 60
+    # and PCIe carries this many bytes.
+    island_bytes: int = 16 * _MIB
     # An island without CUDA graphs needs this many times more work, since the host launches it for each replica.
     ungraphed_penalty: int = 8
     # A module that one call runs more often than this is in a loop, and each run would need its own memory pool.
@@ -94,9 +96,12 @@ class CostModel:
         """Whether any multiply-add is worth spreading, so that work need not be counted first."""
         return not self.island_multiply_adds
 
-    def island_pays(self, multiply_adds: int, operations: int, is_half: bool, is_graphed: bool) -> bool:
-        """Whether spreading an island gains more time than its call costs."""
+    def island_pays(
+        self, multiply_adds: int, operations: int, is_half: bool, is_graphed: bool, sent_bytes: float = 0
+    ) -> bool:
+        """Whether spreading an island gains more time than its call costs, and the bytes that are sent only for it."""
         least = self.island_multiply_adds * (self.half_precision_gain if is_half else 1)
+        multiply_adds -= int(least * sent_bytes / self.island_bytes) * (operations < self.island_operations)
         if is_graphed:
             return multiply_adds > 0 and (multiply_adds >= least or operations >= self.island_operations)
         return multiply_adds > 0 and multiply_adds >= least * self.ungraphed_penalty

@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+from torch import fx
 
 from fxdp.passes.analysis import Analysis
 from fxdp.passes.analysis.facts import symbols_in
@@ -44,6 +46,7 @@ class Workload:
         uncounted: See `Analysis.uncounted`.
         is_poorly_split: Whether another axis than the chosen one may be the batch's.
         follows_data: Whether little is spread, and some of the rest has a size that depends on a tensor's values.
+        shrinkage: By what share its results are smaller than the batch that it is given, in the call that was traced.
     """
 
     def __init__(self, analysis: Analysis) -> None:
@@ -60,6 +63,11 @@ class Workload:
         self.is_poorly_split = mixes_midway or mixing > _MOST_MIXING * total or analysis.spread_share < LITTLE_SPREAD
         unspread = symbols_in([factors for is_spread, factors in self._products if not is_spread])
         self.follows_data = analysis.spread_share < LITTLE_SPREAD and not unspread <= analysis.symbols.keys()
+        batch = [
+            node for node in analysis.traces if node.op == "placeholder" and any(analysis.placements[node].layouts)
+        ]
+        results = [node for node in analysis.traces if any(user.op == "output" for user in node.users)]
+        self.shrinkage = max(0.0, 1 - _example_bytes(analysis, results) / max(_example_bytes(analysis, batch), 1))
 
     def at(self, symbols: Mapping[Any, int]) -> Work:
         """The work at these values of the symbols. A size that depends on the data counts as one."""
@@ -72,3 +80,8 @@ class Workload:
             amount = count * math.prod(sizes[size] for size in factors)
             work += Work(amount, amount * is_spread)
         return work
+
+
+def _example_bytes(analysis: Analysis, nodes: Sequence[fx.Node]) -> int:
+    values = (value for node in nodes for value in analysis.traces[node].results)
+    return sum(math.prod(value.example_shape) * value.dtype.itemsize for value in values)

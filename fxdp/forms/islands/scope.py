@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fxdp import _torch, libraries, tree
+from fxdp.arguments.call import Call
 from fxdp.declared.registry import Declaration, declaration_of
 from fxdp.devices.redirect import ALWAYS_REDIRECTED, spans_devices
 from fxdp.forms.graph import recomputation
@@ -25,6 +26,7 @@ from fxdp.forms.islands.registry import Registry, Site, callee_of
 from fxdp.forms.islands.work import HEAVY_FUNCTIONS, multiply_adds
 from fxdp.passes.analysis.work import Work
 from fxdp.runtime.copies.record import CopyRecord
+from fxdp.runtime.lazy.tensor import split_axis
 from fxdp.runtime.ops import recurrent
 from fxdp.runtime.shards import Split
 
@@ -285,7 +287,9 @@ class Scope(OneDevice):
         if is_repeat:
             result, plan = site.planner.repeat(request, recorded), recorded
         else:
-            request.check = functools.partial(self._check, may_draw, is_graphed, self._is_half(args))
+            request.check = functools.partial(
+                self._check, may_draw, is_graphed, self._is_half(args), _bytes_at_home(call)
+            )
             result, plan = site.planner.run(request)
         if plan.declined is TooSmall:
             site.remember_small(shapes, str(plan.failure))
@@ -298,8 +302,12 @@ class Scope(OneDevice):
         record.work += request.work()
         return result, request, plan
 
-    def _check(self, may_draw: bool, is_graphed: bool, is_half: bool, program: Executable, work: Work) -> None:
-        pays = self._registry.costs.island_pays(work.spread, program.workload.operations, is_half, is_graphed)
+    def _check(
+        self, may_draw: bool, is_graphed: bool, is_half: bool, at_home: int, program: Executable, work: Work
+    ) -> None:
+        # Left on the first device, it would leave only its results for a later island to send.
+        costs, workload = self._registry.costs, program.workload
+        pays = costs.island_pays(work.spread, workload.operations, is_half, is_graphed, at_home * workload.shrinkage)
         if not (pays or program.effects.depends_on_split):
             if work.total > work.spread and not work.spread:
                 raise Declined("its work mixes the rows of its arguments, or does not depend on them")
@@ -327,9 +335,14 @@ class Scope(OneDevice):
         return is_autocast or any(isinstance(arg, Tensor) and arg.element_size() == 2 for arg in args[:1])
 
 
+def _bytes_at_home(call: Call) -> int:
+    """The size of the batch, without the tensors that lie in shards already."""
+    return sum(value.numel() * value.element_size() for _, value, _ in call.marks if split_axis(value) is None)
+
+
 def _shapes(values: Any) -> Iterator[Hashable]:
     for value in values:
         if isinstance(value, Tensor):
-            yield None if value.is_nested else value.shape
+            yield None if value.is_nested else (value.shape, type(value))
         elif isinstance(value, (list, tuple, dict)):
             yield from _shapes(value.values() if isinstance(value, dict) else value)

@@ -474,6 +474,18 @@ def test_on_gpus_a_small_cell_in_a_loop_stays_on_one_device(devices, monkeypatch
     assert ("a", "too little work to pay for spreading") in [row[1:3] for row in fxdp.report(net).rows]
 
 
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_on_gpus_a_layer_that_shrinks_a_large_batch_stays_where_that_lies(devices, monkeypatch, is_sharded):
+    use_gpu_costs(monkeypatch.setattr, island_multiply_adds=1000, island_bytes=100, plain_bytes=1000)
+
+    def forward(self, x):
+        hidden = self.wide(x)
+        return self.narrow(hidden if is_sharded else hidden.flip(0))
+
+    build = model_of(opened(forward), wide=lambda _: nn.Linear(4, 999), narrow=lambda _: nn.Linear(999, 1))
+    assert islands_of(trains(build, devices)) == ["wide", "narrow"][: 1 + is_sharded]
+
+
 # --- The report ---
 
 
