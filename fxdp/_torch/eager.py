@@ -14,6 +14,7 @@ BatchNorm: Any = find("torch.nn.modules.batchnorm._BatchNorm")
 copy_all = find("torch._foreach_copy_")
 flatten_tensors = find("torch._utils._flatten_dense_tensors")
 unflatten_tensors = find("torch._utils._unflatten_dense_tensors")
+with_torch_function = find("torch._C._EnableTorchFunction")
 without_torch_function = find("torch._C.DisableTorchFunction")
 next_node_number = find("torch._C._autograd._get_sequence_nr")  # counts a thread's autograd nodes
 elementwise_kernel = find("torch.cuda.jiterator._create_jit_fn")

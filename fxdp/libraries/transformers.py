@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.integrations import moe
 
 from fxdp.declared.registry import declare
-from fxdp.runtime.ops.grouped import GroupedProductsWithoutWaiting
+from fxdp.runtime.ops.grouped import grouped_products_without_waiting
 
 
 def _fake_mixture(self: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -31,6 +31,6 @@ if _experts and _experts.__code__.co_varnames[: _experts.__code__.co_argcount] =
         fake=_fake_mixture,
         multiply_adds=_multiply_adds,
         is_replayable=True,
-        context=GroupedProductsWithoutWaiting,
+        context=grouped_products_without_waiting,
         is_for_pipelines=True,
     )

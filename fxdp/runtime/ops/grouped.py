@@ -3,7 +3,8 @@
 The rows must be sorted by group. Each row names its own group, so the rows can be cut anywhere.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -37,9 +38,14 @@ def is_grouped_mm(function: Any) -> bool:
     return function is F.grouped_mm or function is _torch.grouped_mm or str(function).startswith(_OPERATORS)
 
 
-class GroupedProductsWithoutWaiting(TorchFunctionMode):
-    """Within ``with``, `grouped_product` replaces a ``grouped_mm`` that would read its offsets on the host."""
+@contextmanager
+def grouped_products_without_waiting() -> Iterator[None]:
+    """Have `grouped_product` replace each ``grouped_mm`` that would read its offsets on the host."""
+    with _torch.with_torch_function(), _Replacing():  # a program runs with the modes switched off
+        yield
 
+
+class _Replacing(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (len(args) == 3 or "offs" in kwargs) and isinstance(args[0], Tensor) and is_grouped_mm(func):
