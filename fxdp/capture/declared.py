@@ -68,6 +68,8 @@ def trace_declared(call: TracedCall, batch: Any, checks_devices: bool) -> Variab
         declaration = registry.declaration_of(callee, type(first))
     if declaration is None or declaration.is_traced or (declaration.is_for_pipelines and not tracing_a_pipeline.get()):
         return None
+    if declaration.applies_to and (call.kwargs or not declaration.applies_to(*map(_torch.node_of, args))):
+        return None
     if declaration.replacement:
         result = call.trace_instead(declaration.replacement, *args, **call.kwargs)
         return None if _torch.constant_value(result) is NotImplemented else result

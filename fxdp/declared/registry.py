@@ -37,6 +37,7 @@ class Declaration:
         is_replayable: Whether a CUDA graph can hold it, since it never waits for the device or reads the host.
         is_traced: A trace looks into it as usual, so the declaration only makes it an island of an opened model.
         is_for_pipelines: Only a pipeline's trace uses it, and looks into the code as usual where it cannot.
+        applies_to: Says from the graph's nodes for the positional arguments whether a trace uses the declaration.
         context: Makes the context in which it runs on a shard.
         probes: What each probe has found, by the kind of call.
         is_irregular: Whether a result has had another shape than a probe at other sizes led fxdp to expect.
@@ -54,6 +55,7 @@ class Declaration:
     is_replayable: bool = False
     is_traced: bool = False
     is_for_pipelines: bool = False
+    applies_to: Callable[..., bool] | None = None
     context: Callable[[], AbstractContextManager] = nullcontext
     probes: dict[Any, Any] = field(default_factory=dict)
     is_irregular: bool = False

@@ -46,7 +46,7 @@ class StoredTensors:
         near = [own for module in modules if type(module) in kinds for own in (module, *module.children())]
         near += modules if any(owner is None for owner, _ in hooks) else [own for own, _ in hooks if own is not None]
         self._modules, self._all = list({id(own): own for own in near}.values()), set(map(id, modules))
-        self._code = [*(hook for _, hook in hooks), *(kind.forward for kind in kinds)]
+        self._code = [*(hook for _, hook in hooks), *(getattr(kind, "forward", None) for kind in kinds)]
         self.has_hooks = bool(hooks)
         self._known = {id(tensor): tensor for entry in self._entries() for tensor in self._tensors_in(entry.value)}
 

@@ -9,6 +9,7 @@ from importlib import import_module
 # For each module here, the module of the library that it waits for.
 _WAITING: dict[str, str] = {
     "bitsandbytes": "bitsandbytes.nn",
+    "causal_masks": "transformers.masking_utils",
     "checkpoint": "torch.utils.checkpoint",
     "flex_attention": "torch.nn.attention.flex_attention",
     "torchvision": "torchvision.ops",

@@ -36,7 +36,7 @@ def vectors(rows):
 
 def llama(**settings):
     sizes = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2}
-    return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=3, **settings))
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes | {"num_hidden_layers": 3} | settings))
 
 
 def text(rows):

@@ -1,6 +1,7 @@
 """A model on several devices gives one device's result, and the devices work at the same time."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import fxdp
+from fxdp.in_place import net_of
+from fxdp.runtime.ops import grouped
 from fxdp.virtual import counters
 from tests.forms.pipeline.support import (
     WIDTH,
@@ -112,8 +115,23 @@ def test_the_experts_of_a_mixture_sort_each_shards_tokens(devices, monkeypatch):
     monkeypatch.setattr(torch, "histc", lambda x, **options: histc(x.float(), **options))  # the CPU counts no integers
     sizes = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
     config = hf.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=3)
+    calls, product = [], grouped.grouped_product
+    monkeypatch.setattr(grouped, "grouped_product", lambda *args: calls.append(args) or product(*args))
     options = {"rows": (4,), "longest": 0.7, "call": lambda model, **batch: model(**batch).loss}
     assert_pipelines_like_one_device(lambda: hf.MixtralForCausalLM(config), devices[:2], text, **options)
+    assert len(calls) == 4 * 2 * 2  # for each shard, layer and product, none of which waits for its device
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_attention_gets_a_mask_only_where_the_plain_models_does(devices, is_packed):
+    def inputs(rows):
+        positions = {"position_ids": torch.tensor([0, 1, 0, 1]).repeat(rows, 1)} if is_packed else {}
+        return {"input_ids": torch.randint(16, (rows, 4)), **positions}
+
+    build = functools.partial(llama, num_hidden_layers=2, use_cache=False)
+    model = assert_pipelines_like_one_device(build, devices[:2], inputs, rows=(4,), longest=0.7)
+    parts = (part for part in net_of(model)._dispatcher.program.modules() if isinstance(part, torch.fx.GraphModule))
+    assert {node.kwargs.get("is_causal") for part in parts for node in part.graph.nodes} == {None, not is_packed}
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
