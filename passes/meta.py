@@ -32,6 +32,7 @@ class Meta:
     must_copy: bool = False  # it copies for the whole batch, but might return a view for a shard
     takes_channels_last: bool = False  # a convolution whose input and weight are brought into that layout
     restores_layout: bool = False  # its result is made contiguous, as it would be but for that layout of its input
+    contiguous_gradients: Sequence[fx.Node] = ()  # the inputs that must not get their gradient in that layout
     copied_inputs: Sequence[fx.Node] = ()  # the user's tensors that it copies for the whole batch before it uses them
 
     # In the graphs that are generated from it, which also have `mode`, `block` and `joint_block`.

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fxdp._torch.eager import saved_tensor_hooks
 from fxdp._torch.generators import protecting_cpu_generator
+from fxdp._torch.graph import is_fake
 from fxdp._torch.names import check_inductor, declare_for_inductor, find
 from fxdp._torch.retargeting import on_any_gpu
 
@@ -41,6 +42,13 @@ aten = torch.ops.aten
 def is_being_compiled(tensor: Tensor) -> bool:
     """Whether ``tensor`` is the stand-in on which code is traced for Inductor."""
     return isinstance(tensor, _FunctionalTensor)
+
+
+def needs_stand_in(tensor: Tensor) -> bool:
+    """Whether an operator may compute something else of the same shape, because ``tensor`` is only being analysed."""
+    if is_being_compiled(tensor):
+        raise NotImplementedError("it has an operator that fxdp runs only on real tensors")
+    return is_fake(tensor)
 
 
 def numbers_in(args: Sequence[Any]) -> tuple:
@@ -103,9 +111,15 @@ def _fakes_for(examples: Sequence[Any], varying: Collection[int]) -> tuple[Any, 
         source, fake = LocalSource(f"input_{position}"), value
         if isinstance(value, Tensor):
             kinds = [DimDynamic.DUCK if first + dim in varying else DimDynamic.STATIC for dim in range(value.dim())]
+            # A stride can vary although no size does, as that of the last token of each sequence.
+            implied = set(map(operator.mul, value.shape, value.stride()))
+            strides = [
+                DimDynamic.DUCK if at in varying and stride > 1 and stride not in implied else DimDynamic.INFER_STRIDE
+                for at, stride in enumerate(value.stride(), first + value.dim())
+            ]
             # Shards differ in where they begin, which the code must not depend on.
             like = value.detach().as_strided(value.shape, value.stride(), 0).detach()
-            context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
+            context: Any = StatelessSymbolicContext(dynamic_sizes=kinds, dynamic_strides=strides)
             fake = mode.from_tensor(like.requires_grad_(value.requires_grad), source=source, symbolic_context=context)
         elif type(value) is int and first in varying and value > 1:
             symbol = shapes.create_symbol(value, source, DimDynamic.DUCK)

@@ -15,6 +15,7 @@ from torch import fx
 from fxdp import _torch
 from fxdp.passes.analysis.facts import DeclaredOp, Op, Trace, Value
 from fxdp.passes.analysis.placement import Where
+from fxdp.passes.analysis.tracing import is_projection
 from fxdp.passes.codegen.merging import mergeable
 from fxdp.passes.codegen.stage_body import StageBody
 from fxdp.passes.codegen.stages import StagePlan
@@ -23,8 +24,13 @@ from fxdp.passes.program import Program
 from fxdp.reporting import Row
 from fxdp.runtime.launch.chunk import CodeCache, Site
 from fxdp.runtime.modes import as_leaf
+from fxdp.runtime.ops.grouped import grouped_product
+from fxdp.runtime.ops.recurrent import run_layer
 
 NAME = "compile"
+
+# On fake tensors these run a stand-in for the analysis, which Inductor would take for the operator itself.
+_WITH_STAND_INS = (grouped_product, run_layer)
 
 ModuleCall = tuple[str, Any]  # Dynamo's key for one call of a module, and the module's class
 
@@ -121,6 +127,8 @@ class _Cutter:
         # The backward of each chunk would recompute a checkpointed block that spans stages.
         if Meta(node).first_only or Meta(source).joint_block or source.target in (as_leaf, _torch.DATA_ATTRIBUTE):
             return False
+        if source.target in _WITH_STAND_INS or Meta(source).across_processes:
+            return False
         is_traceable = all(
             op.call.is_traceable if isinstance(op, DeclaredOp) else not op.needs_host for op in trace.ops
         )
@@ -152,14 +160,16 @@ class _Cutter:
         return [list(run) for run in runs if run]
 
     def _misfits(self, chunk: Sequence[fx.Node]) -> set[fx.Node]:
-        """The nodes that hand on something other than a tensor, or that share memory with a write elsewhere."""
+        """The nodes that take a tuple or hand on anything but a tensor, or share memory with a write elsewhere."""
         inside, sources = set(chunk), {self._sources[node] for node in chunk}
         allocated = {s for node in chunk for s in _storages(self._traces[node]) - self._traces[node].read}
         found = set()
         for node in chunk:
             source, trace = self._sources[node], self._traces[node]
             is_tensor = isinstance(trace.result, Value) or self._analysis.where(source) is Where.REDUCED
-            if not (is_tensor or inside.issuperset(node.users)):
+            # Compiled code would keep the tensors in a tuple as constants, which get no gradient.
+            takes_tuple = is_projection(source, self._analysis.traces) and node.args[0] not in inside
+            if takes_tuple or not (is_tensor or inside.issuperset(node.users)):
                 found.add(node)
             for storage in (_storages(trace) & self._last_writers.keys()) - self._owned:
                 last = self._last_writers[storage]

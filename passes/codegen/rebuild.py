@@ -21,14 +21,17 @@ def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) 
     """Append ``node`` with its inputs replaced. Fake tensors stay behind, so that the trace can be freed."""
 
     def operand(source: fx.Node) -> Any:
+        value = lookup(source)
+        if source in Meta(node).contiguous_gradients:  # backward flattens the gradient, which puts it in order
+            value = call("view_as", call("flatten", value), value)
         if Meta(node).takes_channels_last and source in node.args[:2]:
-            return call("contiguous", lookup(source), memory_format=torch.channels_last)
+            return call("contiguous", value, memory_format=torch.channels_last)
         if source in Meta(node).copied_inputs:
-            return call("clone", lookup(source), memory_format=torch.contiguous_format)
-        return lookup(source)
+            return call("clone", value, memory_format=torch.contiguous_format)
+        return value
 
-    def call(method: str, value: fx.Node, **options: Any) -> fx.Node:
-        inherit(added := graph.call_method(method, (value,), options), node)
+    def call(method: str, *values: fx.Node, **options: Any) -> fx.Node:
+        inherit(added := graph.call_method(method, values, options), node)
         return added
 
     args, kwargs = fx.map_arg((node.args, node.kwargs), operand)

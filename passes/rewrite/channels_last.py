@@ -1,7 +1,8 @@
 """Under ``compile=True``, keep images in the layout in which GPUs convolve them in half precision.
 
 Inductor does that within a chunk, but would transpose them back at the end of each. A tensor keeps the new layout only
-if all its uses are blind to layouts, so the user and each view get the strides that one device gives.
+if all its uses are blind to layouts, so the user and each view get the strides that one device gives. So do the
+gradients of arguments, of results and of code that has a backward of its own.
 """
 
 import torch
@@ -14,6 +15,8 @@ from fxdp.passes.program import Program
 from fxdp.reporting import Row
 from fxdp.runtime.modes import apply_function
 from fxdp.runtime.ops.batchnorm_steps import moments, normalize
+
+_PLAIN = (0, 1, 2, 3)  # the order of a contiguous image's axes
 
 
 def choose_channels_last(program: Program) -> list[Row]:
@@ -33,13 +36,34 @@ def choose_channels_last(program: Program) -> list[Row]:
             Meta(node).takes_channels_last = is_convolution
         else:
             Meta(node).restores_layout = not moved.isdisjoint(node.all_input_nodes)
+    if moved:
+        _restore_gradients(program, moved)
     return []
+
+
+def _restore_gradients(program: Program, moved: set[fx.Node]) -> None:
+    """Mark where a gradient in the new layout would flow on to code that may depend on its strides."""
+    exposed, results = set[fx.Node](), set(program.graph.output_node().all_input_nodes)
+    for node in program.graph.nodes:
+        trace, others = program.analysis.traces[node], [own for own in node.all_input_nodes if own not in moved]
+        if node in moved or len(others) < len(node.all_input_nodes):
+            Meta(node).contiguous_gradients = [
+                source
+                for source, value in trace.inputs.items()
+                if source in exposed and value.order == _PLAIN and value.storage not in trace.written
+            ]
+        is_argument = node.op == "placeholder" and node not in program.held_in_place
+        has_own_backward = node.target is apply_function or any("::" in op.name for op in trace.ops)
+        sees_gradient = is_argument or has_own_backward or node in results or not exposed.isdisjoint(others)
+        if sees_gradient and node not in moved and any(value.requires_grad for value in trace.results):
+            exposed.add(node)
+            exposed.update(own for own in others if own in trace.inputs and trace.inputs[own].storage in trace.written)
 
 
 def _is_plain_image(program: Program, node: fx.Node) -> bool:
     value = program.analysis.traces[node].result
     is_spread = program.analysis.where(node) is Where.SPREAD and not program.analysis.is_collective(node)
-    return is_spread and isinstance(value, Value) and value.order == (0, 1, 2, 3)
+    return is_spread and isinstance(value, Value) and value.order == _PLAIN
 
 
 def _is_blind(program: Program, user: fx.Node, image: Value) -> bool:

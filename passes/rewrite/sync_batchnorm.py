@@ -46,7 +46,9 @@ def _is_usual(node: fx.Node, given: dict[str, Any]) -> bool:
     has_types = all(own.dtype in allowed for own in vectors)
     # For any other input, torch's kernels give a result in another layout than the formula does.
     strides = [_hint(stride) for stride in x.stride()]
-    is_dense = strides == sorted(strides, reverse=True) or (x.dim() > 3 and strides[1] == 1)
+    if x.dim() > 3 and strides[1] == 1:  # channels last
+        strides.append(strides.pop(1))
+    is_dense = strides == sorted(strides, reverse=True)
     return is_constant and all(map(_hint, x.shape)) and has_types and is_dense and Meta(node).block is None
 
 

@@ -1,7 +1,9 @@
 """``compile=True`` changes no result. Inductor needs a C++ compiler on the CPU, and Triton on a GPU."""
 
 import copy
+import gc
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from fxdp.runtime.launch.chunk import Chunk
 from fxdp.runtime.launch.compiled_call import CompiledCall
 from tests.support.cards import CARDS
 from tests.support.compiling import skip_kernels, watch_compilations
+from tests.support.costs import change_costs
 from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, layers, model_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::fxdp.FxdpWarning")]
@@ -103,6 +106,14 @@ def test_one_compilation_serves_every_length(compiling_devices, compiled):
     assert len(compiled) == 1 and len(compiled[0].calls) >= 2 * 5 * len(compiling_devices)
 
 
+def test_one_compilation_serves_a_stride_that_varies_alone(compiling_devices, compiled):
+    lengths = (own for own in range(5, 15) for _ in ("twin", "net"))
+    build = model_of(lambda self, x: self.stack(self.a(x)[:, -1]), stack=lambda _: nn.Sequential(Layer(), Layer()))
+    inputs = lambda rows: (torch.randn(rows, next(lengths), 4),)  # noqa: E731
+    assert_trains_like_one_device(build, compiling_devices, inputs, rows=(6,) * 10, compile=True, tolerance=1e-3)
+    assert all_have_run(compiled) and len(compiled) <= 3
+
+
 def test_a_shape_that_comes_once_is_not_compiled(compiling_devices, compiled):
     assert_trains_like_one_device(stack_of({}, {}), compiling_devices, rows=(6, 6, 6, 12), compile=True, tolerance=1e-3)
     assert len(compiled) == 1
@@ -153,10 +164,39 @@ def writing_after_an_exchange(self, x):
     return self.b(hidden).relu_().sin()
 
 
-@pytest.mark.parametrize("forward", [with_host_work, writing_across_layers, writing_after_an_exchange])
+sine_and_cosine = fxdp.per_sample(lambda x: (x.sin(), x.cos()), 0, (0, 0))
+
+
+def using_several_results(self, x):
+    first, second = sine_and_cosine(self.a(x))
+    return self.b(first * second).tanh()
+
+
+@pytest.mark.parametrize(
+    "forward", [with_host_work, writing_across_layers, writing_after_an_exchange, using_several_results]
+)
 def test_what_cannot_be_compiled_runs_between_the_chunks(compiling_devices, compiled, forward):
     build = model_of(forward, stack=lambda _: nn.ModuleList([Layer(), Layer()]))
     assert_trains_like_one_device(build, compiling_devices, rows=(6,) * 4, compile=True, tolerance=1e-3)
+    assert all_have_run(compiled)
+
+
+def recurrent(self, x):
+    outputs, (_, cell) = self.lstm(self.a(x).tanh().expand(3, -1, -1))
+    return self.b(outputs[-1] * cell[0]).tanh()
+
+
+def routed(self, x):
+    experts, order = x[:, 0].gt(0).long().sort(stable=True)
+    offsets = (experts[:, None] <= torch.arange(2, device=x.device)).sum(0, dtype=torch.int32)
+    return F.grouped_mm(x[order].repeat(1, 4).bfloat16(), self.matrices.bfloat16(), offs=offsets).float().tanh()
+
+
+@pytest.mark.parametrize("forward", [recurrent, routed])
+def test_an_operators_stand_in_is_not_compiled_in_its_place(compiling_devices, compiled, monkeypatch, forward):
+    change_costs(monkeypatch.setattr, rows_per_matrix=0)
+    build = model_of(forward, lstm=lambda _: nn.LSTM(4, 4), matrices=lambda _: nn.Parameter(torch.randn(2, 16, 16) / 4))
+    assert_trains_like_one_device(build, compiling_devices, rows=(6,) * 3, compile=True, tolerance=0.03)
     assert all_have_run(compiled)
 
 
@@ -185,10 +225,11 @@ def test_batchnorm_keeps_the_whole_batchs_statistics(compiling_devices, compiled
     assert all_have_run(compiled)
 
 
-def test_batchnorm_of_a_transposed_input_has_one_devices_layout(compiling_devices):
-    build = model_of(lambda self, x: self.norm(self.a(x).transpose(1, 2)), norm=lambda _: nn.BatchNorm1d(4))
+@pytest.mark.parametrize("kind, shape", [(nn.BatchNorm1d, (6, 3, 4)), (nn.BatchNorm2d, (6, 2, 3, 4))])
+def test_batchnorm_of_a_transposed_input_has_one_devices_layout(compiling_devices, kind, shape):
+    build = model_of(lambda self, x: self.norm(self.a(x).transpose(1, -1)), norm=lambda _: kind(4))
     net = fxdp.parallelize(model := build(compiling_devices[0]), compiling_devices, compile=True)
-    x = torch.randn(6, 3, 4, device=compiling_devices[0])
+    x = torch.randn(shape, device=compiling_devices[0])
     assert [net(x).stride() for _ in range(3)] == [model(x).stride()] * 3
 
 
@@ -216,6 +257,29 @@ def test_images_are_channels_last_only_where_nobody_sees_it(compiling_devices, c
         if b.grad is not None
     )
     assert layouts == {True} and all_have_run(compiled)
+
+
+class ViewingGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return (grad.view(grad.shape[0], -1) * 2).view(grad.shape)
+
+
+@pytest.mark.parametrize("first", [torch.tanh, ViewingGradient.apply])
+def test_gradients_that_others_see_are_not_channels_last(compiling_devices, compiled, first):
+    home = compiling_devices[0]
+    model = model_of(lambda self, x: self.conv(first(x)).tanh(), conv=lambda _: nn.Conv2d(3, 8, 1))(home)
+    net, x = fxdp.parallelize(model, compiling_devices, compile=True), images(6)[0].to(home).requires_grad_()
+    for _ in range(3):
+        with torch.autocast(home.type, torch.bfloat16):
+            ours, theirs = (torch.autograd.grad(subject(x).float().sum(), x)[0] for subject in (net, model))
+        assert ours.stride() == theirs.stride()
+        assert_same(ours, theirs, 0.1)
+    assert all_have_run(compiled)
 
 
 def test_weights_travel_in_half_precision_to_compiled_code(compiling_devices, compiled):
@@ -261,13 +325,37 @@ def other_head(net, model, x):
     return net(x)[1]
 
 
-@pytest.mark.parametrize("later", [first_head, twice, other_head, penalty])
+def in_turn(net, model, x):
+    first, second = net(x)
+    torch.autograd.grad(first.sum(), model.a.weight)
+    del first
+    return torch.autograd.grad(second.square().sum(), model.b.weight)
+
+
+def batched(net, model, x):
+    rows = net(x)[0].sum(0)
+    return torch.autograd.grad(rows, model.a.weight, torch.eye(4, device=x.device), is_grads_batched=True)
+
+
+@pytest.mark.parametrize("later", [first_head, twice, other_head, penalty, in_turn, batched])
 def test_any_backward_may_follow_a_compiled_forward(compiling_devices, compiled, later):
     """One device gives the unused head no gradient, and so the comparison would also catch one of zeros."""
     calls = iter([first_head] * 2 * 3 + [later] * 2)  # each step calls the twin and then the net
     options = {"call": lambda *args: next(calls)(*args), "rows": (8,) * 4, "compile": True}
     assert_trains_like_one_device(model_of(two_heads), compiling_devices, **options)
     assert all_have_run(compiled)
+
+
+def test_a_kept_loss_does_not_hold_the_activations_for_an_unused_output(compiling_devices, monkeypatch):
+    calls, losses, run = [], [], CompiledCall.__call__
+    monkeypatch.setattr(CompiledCall, "__call__", lambda own, *args: calls.append(weakref.ref(own)) or run(own, *args))
+    home = compiling_devices[0]
+    net = fxdp.parallelize(model_of(two_heads)(home), compiling_devices, compile=True, cuda_graphs=False)
+    for _ in range(3):
+        losses.append(net(torch.ones(6, 4, device=home))[0].sum())
+        losses[-1].backward()
+    gc.collect()
+    assert calls and not any(call() for call in calls)
 
 
 def test_outputs_that_share_no_work_may_each_have_a_backward(compiling_devices, compiled, request):

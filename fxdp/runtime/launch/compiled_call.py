@@ -1,10 +1,11 @@
 """One call of compiled code as an autograd node, which serves every backward that the uncompiled code would.
 
-The compiled backward runs only if exactly the outputs that it was compiled for get a gradient, and no second derivative
-is asked for. For any other backward, the uncompiled code runs again with the same random numbers.
+The compiled backward runs only if exactly the outputs that it was compiled for get a gradient, and neither a second
+derivative nor a batch of gradients is asked for. Otherwise the uncompiled code runs again with the same random numbers.
 """
 
 import operator
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -25,6 +26,9 @@ _LARGEST_ROUNDING = 0.05  # the relative difference between compiled and uncompi
 
 class CompiledCall:
     """One call of a chunk's compiled code.
+
+    Attributes:
+        left_out: The positions of the differentiable outputs that the compiled backward does not start from.
 
     Args:
         on_rerun: Is shown the gradients of a backward that the compiled code cannot serve.
@@ -48,13 +52,16 @@ class CompiledCall:
         self._leaves = list(filter(is_differentiable, leaves))
         self.outputs = self._compiled(*leaves)
         self._versions = _torch.versions(self.outputs)
-        return _Compiled.apply(self, *filter(is_differentiable, args))
+        self.left_out = {at for at, own in enumerate(self.outputs) if differentiable[at] and not own.requires_grad}
+        outputs = _Compiled.apply(self, *filter(is_differentiable, args))
+        return tuple(_Keeping.apply(self, own) if at in self.left_out else own for at, own in enumerate(outputs))
 
     def backward(self, grads: Grads) -> Grads:
         arrived, expected = [grad is not None for grad in grads], [output.requires_grad for output in self.outputs]
         if not any(arrived):
             return [None] * len(self._leaves)
-        if arrived == expected and not (self._is_freed or torch.is_grad_enabled()):
+        is_batched = any(_torch.is_batched(grad) for grad in grads if grad is not None)
+        if arrived == expected and not (self._is_freed or torch.is_grad_enabled() or is_batched):
             self._is_freed = not _torch.backward_keeps_graph()
             with _torch.without_donated_buffers():
                 return differentiate(self.outputs, grads, self._leaves, retain_graph=not self._is_freed)
@@ -94,7 +101,8 @@ def _differ(compiled: Tensor, uncompiled: Tensor) -> bool:
 class _Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: CompiledCall, *sources: Tensor) -> tuple[Tensor, ...]:
-        ctx.call, ctx.unreached = call, {position for position, flag in enumerate(call.differentiable) if flag}
+        ctx.kept, ctx.call = call, weakref.ref(call)
+        ctx.unreached = {position for position, flag in enumerate(call.differentiable) if flag}
         ctx.set_materialize_grads(False)
         outputs = tuple(output.detach() for output in call.outputs)
         ctx.mark_non_differentiable(*(own for own, flag in zip(outputs, call.differentiable, strict=True) if not flag))
@@ -102,11 +110,25 @@ class _Compiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.call is None:
+        if (call := ctx.call()) is None or not ctx.unreached:
             raise RuntimeError(SECOND_BACKWARD)
-        found = ctx.call.backward(grads)
-        if not _torch.backward_keeps_graph():
+        found = call.backward(grads)
+        if not _torch.backward_keeps_graph():  # the outputs that it has not reached may have a backward of their own
             ctx.unreached -= {position for position, grad in enumerate(grads) if grad is not None}
-            ctx.call = ctx.call if ctx.unreached else None  # the other outputs may have a backward of their own
+            ctx.kept = None if ctx.unreached <= call.left_out else call
         skip_hooks_of_leaves(ctx, found)
         return None, *found
+
+
+class _Keeping(torch.autograd.Function):
+    """Keeps a call alive for as long as one output's history, so that a loss which the user keeps need not hold it."""
+
+    @staticmethod
+    def forward(ctx: Any, call: CompiledCall, output: Tensor) -> Tensor:
+        ctx.kept = call
+        ctx.set_materialize_grads(False)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        return None, grad

@@ -41,7 +41,7 @@ def batch_norm(
         momentum: A tensor is the number of batches so far, for a cumulative average.
         group: The name of the process group whose batches count too.
     """
-    if group is not None and not _torch.is_fake(input):
+    if group is not None and not _torch.needs_stand_in(input):
         alone = Split((input.device,), (len(input),))
         return batch_norm_over_shards(alone, [input], running_mean, running_var, weight, bias, momentum, eps, group)[0]
     if not isinstance(momentum, Tensor) or running_mean is None:

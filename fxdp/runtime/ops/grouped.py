@@ -26,7 +26,7 @@ def groups_of_rows(offsets: Tensor, rows: int) -> Tensor:
 def grouped_product(x: Tensor, matrices: Tensor, groups: Tensor) -> Tensor:
     """``x[i] @ matrices[groups[i]]`` for each row. The ``groups`` are in ascending order."""
     with _torch.without_autocast():
-        if _torch.is_fake(x):  # the shape, the dependencies and the multiply-adds
+        if _torch.needs_stand_in(x):  # the shape, the dependencies and the multiply-adds
             return x @ matrices[0] + groups[:, None].to(x.dtype)
         starts = torch.searchsorted(groups.contiguous(), torch.arange(len(matrices) + 1, device=x.device))
         if _has_native_kernel(x):

@@ -62,7 +62,7 @@ def run_layer(
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
     """``torch.lstm`` and its like. Dropout is applied here, since cuDNN's follows no replica's seed."""
-    one_layer = _stand_in if _torch.is_fake(x) else _one_layer
+    one_layer = _stand_in if _torch.needs_stand_in(x) else _one_layer
     layer = functools.partial(one_layer, kind, has_bias=has_bias, training=training, both=bidirectional)
     x, *states = _stack(layer, x.transpose(0, 1) if batch_first else x, state, weights, depth, dropout * training)
     results = x.contiguous().transpose(0, 1) if batch_first else x.contiguous(), *states

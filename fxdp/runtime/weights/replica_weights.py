@@ -102,7 +102,7 @@ class ReplicaWeights:
         with profiled("sum_gradients"):
             for position, home in enumerate(self._homes):
                 found = {replica: own[position] for replica, own in grads.items() if position in own}
-                if not all(map(is_plain, found.values())):
+                if not all(is_plain(grad) and not _torch.is_batched(grad) for grad in found.values()):
                     totals[position] = functools.reduce(torch.add, (send(grad, home) for grad in found.values()))
                 elif found:
                     alike[tuple(found), home][position] = list(found.values())
