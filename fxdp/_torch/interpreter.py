@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
-from types import MethodType
+from types import MethodDescriptorType, MethodType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -295,6 +295,10 @@ class Wrapper:
         self.source = builder.source
 
     def as_usual(self) -> Variable:
+        is_method = type(self._value) in (MethodDescriptorType, WrapperDescriptorType)
+        if is_method and issubclass(torch.Tensor, self._value.__objclass__) and self._value.__objclass__ is not object:
+            # Older releases do not guard a method that is held as a value, such as ``self.reduce = Tensor.sum``.
+            self._builder.install_guards(torch._dynamo.guards.GuardBuilder.ID_MATCH)
         return self._original(self._builder, self._value)
 
     def guard_globals(self) -> None:

@@ -151,3 +151,10 @@ def test_causal_and_padding_masks_as_long_as_the_batch(devices):
         return torch.randn(rows, 7, 4), torch.ones(7, 7).triu(1).bool(), padding
 
     assert_trains_like_one_device(build, devices, inputs)
+
+
+def test_a_method_of_tensors_that_the_model_holds_may_change():
+    model = model_of(lambda self, x: self.held[0](self.a(x)), held=lambda _: [None])("cpu")
+    net, x = fxdp.parallelize(model, ["cpu"] * 2), torch.randn(6, 4)
+    for model.held[0] in (torch.Tensor.square, torch.Tensor.mean):
+        assert_same(net(x), model(x))
