@@ -164,8 +164,8 @@ def random_view(tensor, choose):
     return choose(views)()
 
 
-@pytest.mark.parametrize("rows", [3, 7])
-def test_random_views_of_some_rows(devices, rows):
+def compare_random_views(devices, rows):
+    """Compare views and their gradients with one device's. Returns how many have stayed in shards."""
     model, (x, *_) = model_and_batch(rows, devices[0])
     net, lazy = fxdp.parallelize(model, devices), 0
     for seed in range(12):
@@ -178,7 +178,12 @@ def test_random_views_of_some_rows(devices, rows):
             square = result * result
             found.append((result, square, torch.autograd.grad(square, model.weight, torch.ones_like(square))))
         assert_same(*found, tolerance=1e-4)
-    assert lazy > 3
+    return lazy
+
+
+@pytest.mark.parametrize("rows", [3, 7])
+def test_random_views_of_some_rows(devices, rows):
+    assert compare_random_views(devices, rows) > 3
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -191,3 +196,11 @@ def test_each_loss_on_gpus(graph_devices, name):
         batch[2].data.sqrt_()
         losses = [LOSSES[name](subject, *batch) for subject in (net, model)]
         assert_same(*((loss, torch.autograd.grad(loss, model.weight)) for loss in losses), tolerance=1e-4)
+
+
+def test_views_and_edits_on_gpus(graph_devices):
+    if graph_devices[0].type != "cuda":
+        pytest.skip("needs a GPU")
+    test_edits_of_a_dense_target_reach_its_copies(graph_devices)
+    for rows in (2, 7):
+        compare_random_views(graph_devices, rows)
