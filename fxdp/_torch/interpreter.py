@@ -51,7 +51,7 @@ for _owner, _names in {
     """,
     "variables.higher_order_ops.CheckpointHigherOrderVariable": "_call_function",
     "variables.builder.GraphArg": "source",
-    "variables.builder.VariableBuilder": "_wrap install_guards source",
+    "variables.builder.VariableBuilder": "_wrap install_guards source tx",
 }.items():
     declare_attributes(f"torch._dynamo.{_owner}", _names)
 declare_attributes("torch.fx.experimental.symbolic_shapes.ShapeEnv()", "var_to_sources")
@@ -293,6 +293,10 @@ class Wrapper:
     def __init__(self, builder: Any, value: Any, original: Callable) -> None:
         self._builder, self._value, self._original = builder, value, original
         self.source = builder.source
+
+    @property
+    def point(self) -> TracePoint:
+        return TracePoint(self._builder.tx)
 
     def as_usual(self) -> Variable:
         is_method = type(self._value) in (MethodDescriptorType, WrapperDescriptorType)

@@ -4,7 +4,6 @@ import dis
 import operator
 import os
 import random
-import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from itertools import chain, pairwise
@@ -16,7 +15,7 @@ from torch import nn
 
 from fxdp import _torch
 from fxdp._torch import TracedCall, TracePoint, Variable
-from fxdp.capture.prepared import Preparations
+from fxdp.capture.prepared import Finder, Preparations
 from fxdp.declared import registry
 from fxdp.errors import CaptureError
 from fxdp.passes.program import is_users
@@ -67,18 +66,21 @@ def environment_read_by(call: TracedCall) -> list[str | None]:
     return [None] if call.is_in(kind.__iter__) or call.is_in(kind.__len__) else []
 
 
+def has_an_order(value: Any) -> bool:
+    return is_a(value, OrderedDict) and len(value) > 1
+
+
+def guard_order(point: TracePoint, expression: str, find: Finder, preparations: Preparations) -> None:
+    """Guard the order of an ``OrderedDict``. Dynamo knows only that of insertion, not what ``move_to_end`` does."""
+    preparations.read(point, "order", expression, lambda *scope: _order(find(*scope))).realize()
+
+
 def guard_order_of_hooks(point: TracePoint, owner: Variable, name: str, preparations: Preparations) -> None:
-    """If the attribute is a table of hooks, guard its order. Dynamo knows only that in which they were added."""
-    module = _torch.peek(owner)
-    table = vars(module).get(name) if is_a(module, nn.Module) else None
-    if type(table) is OrderedDict and len(table) > 1 and (found := point.finder_of(owner)):
+    """`guard_order` for a module's table of hooks, which Dynamo reads by a way of its own."""
+    table = vars(module).get(name) if is_a(module := _torch.peek(owner), nn.Module) else None
+    if has_an_order(table) and (found := point.finder_of(owner)):
         expression, find = found
-
-        def order(*scope: dict[str, Any]) -> str:
-            inserted, current = _both_orders(getattr(find(*scope), name))
-            return str(list(map(inserted.index, current)))
-
-        preparations.read(point, "order", f"{expression} {name}", order).realize()
+        guard_order(point, f"{expression}.{name}", lambda *scope: getattr(find(*scope), name), preparations)
 
 
 def users_code() -> list[CodeType]:
@@ -97,14 +99,13 @@ def _reads_through_instance(code: CodeType, name: str) -> bool:
 
 
 class ExtraGuards:
-    """Guards that Dynamo lacks: on methods, a function's new attributes, ``move_to_end`` and the environment."""
+    """Guards that Dynamo lacks: on methods, a function's new attributes and the environment."""
 
     def __init__(self) -> None:
         self._namespaces: dict[Any, dict[str, Any]] = {}  # by their class or function
         self._revision = registry.revision()
         self._live: list[Iterable[Any]] = []
         self._seen: list[Any] = []
-        self._orders: dict[int, tuple[weakref.ref, list[int], list[int]]] = {}
         self._environment: dict[str | None, Any] = {}
 
     def add_trace(self) -> None:
@@ -115,8 +116,6 @@ class ExtraGuards:
                     self._namespaces[kind] = {}
             if isinstance(value, FunctionType) and stored:
                 self._namespaces[value] = {}
-            if isinstance(value, OrderedDict) and len(value) > 1:
-                self._orders[id(value)] = weakref.ref(value), *_both_orders(value)
         self._remember_namespaces()
 
     def add_environment(self, names: Iterable[str | None]) -> None:
@@ -126,7 +125,7 @@ class ExtraGuards:
     @property
     def watches_instances(self) -> bool:
         """Whether it watches objects of one model, and so would miss the same edit of another."""
-        return bool(self._orders) or any(isinstance(owner, FunctionType) for owner in self._namespaces)
+        return any(isinstance(owner, FunctionType) for owner in self._namespaces)
 
     @property
     def classes(self) -> list[Any]:
@@ -146,10 +145,6 @@ class ExtraGuards:
             if any(_is_patched(vars(owner), before) for owner, before in self._namespaces.items()):
                 return False
             self._remember_namespaces()
-        for reference, inserted, current in self._orders.values():
-            orders = None if (table := reference()) is None else _both_orders(table)
-            if orders and orders[0] == inserted and orders[1] != current:
-                return False
         return all(_environment(name) == value for name, value in self._environment.items())
 
     def _remember_namespaces(self) -> None:
@@ -173,6 +168,7 @@ def _is_patched(now: Mapping[str, Any], before: Mapping[str, Any]) -> bool:
     return False
 
 
-def _both_orders(table: OrderedDict) -> tuple[list[int], list[int]]:
-    """The order of insertion, and the one that ``move_to_end`` changes."""
-    return list(map(id, dict.keys(table))), list(map(id, table))
+def _order(table: OrderedDict) -> str:
+    """For each key, when it was inserted."""
+    inserted = {id(key): number for number, key in enumerate(dict.keys(table))}
+    return str([inserted[id(key)] for key in OrderedDict.keys(table)])

@@ -16,7 +16,13 @@ from fxdp import _torch
 from fxdp._torch import TracedCall, TracePoint, Variable, Wrapper
 from fxdp.capture import backward_code, messages, scripts
 from fxdp.capture.batchnorm import rewrite_batch_norm
-from fxdp.capture.blind_spots import environment_read_by, guard_order_of_hooks, takes_nested_path
+from fxdp.capture.blind_spots import (
+    environment_read_by,
+    guard_order,
+    guard_order_of_hooks,
+    has_an_order,
+    takes_nested_path,
+)
 from fxdp.capture.branches import known_outcome
 from fxdp.capture.caches import CachedCalls, NeedsCache, is_cached
 from fxdp.capture.copies import copy_ahead, is_of_a_copy
@@ -147,6 +153,8 @@ class TraceObserver:
         function = value.__func__ if type(value) is MethodType else value
         if type(function) is FunctionType and is_users(function.__code__.co_filename):
             wrap.guard_globals()
+        if has_an_order(value) and _torch.expression_of(wrap.source):
+            guard_order(wrap.point, *_torch.finder_of_source(wrap.source), self._preparations)
         return wrap.as_plain_object() if scripts.is_script_module(value) else self.subclasses.stand_in(value, wrap)
 
     def on_attribute(self, point: TracePoint, owner: Variable, name: str) -> Variable:

@@ -67,7 +67,7 @@ def _parts(one: Any, other: Any, labels: set[int | str]) -> Iterable[tuple[Any, 
     """The pairs of what two objects of one class hold."""
     kind = type(one)
     if kind in (dict, OrderedDict):
-        _require(kind is dict or len(one) < 2)  # only a traced one is watched for a change of its order
+        _require(kind is dict or len(one) < 2)  # a copied call would lack the guard on its order
         _require(len(one) == len(other) and all(map(_is_same_key, one, other)))
         return _without_labels(zip(one.values(), other.values(), strict=True), labels) if one else ()
     if kind is list:

@@ -1,5 +1,6 @@
 """A second model of the same architecture reuses the first one's traces, and any other model gets its own."""
 
+import collections
 import copy
 import functools
 import gc
@@ -225,3 +226,18 @@ def test_the_cache_drops_the_oldest_traces(devices, compiled, monkeypatch, limit
     for width in (2, 3, 3, 2):
         fxdp.parallelize(nn.Linear(4, width), devices)(torch.randn(6, 4).to(devices[0]))
     assert len(CACHE) == 1 and len(compiled) == 3
+
+
+class Ordered(Net):
+    def __init__(self):
+        super().__init__()
+        self.table = collections.OrderedDict(first=1.0, second=2.0)
+
+    def forward(self, x):
+        return super().forward(x) * next(iter(self.table.values()))
+
+
+def test_an_ordered_dict_is_reused_only_in_the_same_order(devices, compiled):
+    for change, count in ((None, 1), (None, 1), (lambda model: model.table.move_to_end("first"), 2)):
+        train(devices[:2], change, Ordered, steps=1)
+        assert len(compiled) == count

@@ -106,7 +106,7 @@ class Planner:
             kind = _kind(request)
             plan = self._hooked_failure(request, kind) or self._plans.get(kind)
             is_for_cpu = self._options.moved_from_cpu  # under a redirect, no trace could show that it needs them moved
-            plan = plan or Plan(is_for_cpu or self._options.moves_operands, is_for_cpu, failure=_obstacle(request.call))
+            plan = plan or Plan(is_for_cpu or self._options.moves_operands, is_for_cpu, failure=_obstacle(request))
             if plan.failure:
                 return None, plan
             if (kind, request.call.rows) in self._odd_rows:
@@ -290,7 +290,21 @@ def _outline(value: Any) -> Hashable:
     return value if type(value) is bool else None
 
 
-def _obstacle(call: Call) -> str | None:
+def _list_of_samples(call: Call) -> str | None:
+    """The name of an argument that is a list as long as the batch, of tensors that do not hold the batch."""
+    for name, value in call.values.items():
+        if type(value) is list and len(value) == call.rows > 1:
+            slots = [slot for slot in call.slots if slot.path[0] == name and type(slot.value) is Tensor]
+            if slots and all(slot.role is None for slot in slots):
+                return name
+    return None
+
+
+def _obstacle(request: Request) -> str | None:
+    call = request.call
+    has_layers = isinstance(request.model, torch.nn.Module) and bool(_torch.child_table(request.model))
+    if request.is_island and has_layers and not request.stores_arguments and (name := _list_of_samples(call)):
+        return f"{name} has an entry for each sample"  # a trace would go through all, and tie the batch size to them
     for path, value, role in call.slots:
         if role == PACKED or isinstance(value, torch.nn.utils.rnn.PackedSequence):
             return f"{tree.describe(path)} is a PackedSequence"

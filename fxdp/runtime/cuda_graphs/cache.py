@@ -15,7 +15,7 @@ import torch
 from fxdp.errors import FxdpWarning
 from fxdp.runtime.cuda_graphs.recording import GraphPlan, GraphPool, Recording
 from fxdp.runtime.cuda_graphs.replay import ReplayStep, describe_failure
-from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream
+from fxdp.runtime.cuda_graphs.replica_stream import ReplicaStream, without_collection
 from fxdp.runtime.cuda_graphs.segment import capturable
 from fxdp.runtime.launch.step import Step
 from fxdp.runtime.shards import Split
@@ -105,9 +105,12 @@ class CudaGraphCache:
     @contextmanager
     def running(self, step: Step) -> Iterator[None]:
         """Finish ``step`` after the program's run, or recover from its error."""
+        # A collection would age the many objects that live until a capture ends, and so bring on a full one.
+        is_capturing = isinstance(step, ReplayStep) and step.is_capturing
         try:
-            yield
-            step.finish()
+            with without_collection() if is_capturing else nullcontext():
+                yield
+                step.finish()
         except BaseException as error:
             self._recover(step, error)
             raise

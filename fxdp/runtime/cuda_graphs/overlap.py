@@ -72,6 +72,7 @@ class GradientPacker:
         self._most_pending = weights.costs.unpacked_gradient_bytes
         self.loose: dict[int, Tensor] = {}
         self._pending: list[tuple[Tensor, Tensor]] = []
+        self._pending_bytes = 0
         self._missing: dict[int, set[int]] = {}
         self._buckets = buckets
         for number, part in enumerate(buckets):
@@ -90,19 +91,20 @@ class GradientPacker:
     ) -> Any:
         if grad is not None and slot is not None:
             self._pending.append((slot, grad))
+            self._pending_bytes += grad.nbytes
         elif grad is not None:
             is_laid_out = grad.stride() == strides
             self.loose[position] = grad if is_laid_out else grad.new_empty_strided(grad.shape, strides).copy_(grad)
         self._missing[number].discard(position)
         if not self._missing[number]:
             self._complete(number)
-        elif sum(grad.nbytes for _, grad in self._pending) >= self._most_pending:
+        elif self._pending_bytes >= self._most_pending:
             self._pack()
         return None if grad is None else leaf  # autograd would hold on to the original until the end
 
     def _pack(self) -> None:
         copy_pairs(self._pending)
-        self._pending = []
+        self._pending, self._pending_bytes = [], 0
 
     def _complete(self, number: int) -> None:
         self._pack()
