@@ -5,6 +5,7 @@ import torch
 
 import fxdp
 from fxdp import in_place
+from fxdp.capture.known_failures import FAILURES
 from fxdp.capture.traces import CACHE
 from tests.support.costs import change_costs
 from tests.support.simulated_graphs import simulate_graphs
@@ -32,6 +33,7 @@ def seed():
 def no_earlier_traces():
     """A test may patch the passes, or count traces."""
     CACHE.clear()
+    FAILURES.clear()
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """What an observer can ask of Dynamo's bytecode interpreter at one instruction or call of a trace."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 from types import MethodDescriptorType, MethodType, WrapperDescriptorType
@@ -260,6 +260,11 @@ def _is_tensor_operation(node: fx.Node) -> bool:
 def finder_of_source(source: Any) -> tuple[str, Callable]:
     expression = expression_of(source)
     return expression, eval(f"lambda L, G: {expression}", dict(torch._dynamo.guards._get_closure_vars()))
+
+
+def finder_of_all(expressions: Iterable[str]) -> Callable:
+    """A function of a `root_scope` that gives the values of the expressions of some sources."""
+    return eval(f"lambda L, G: [{', '.join(expressions)}]", dict(torch._dynamo.guards._get_closure_vars()))
 
 
 def traced_constant(tx: Any, value: Any) -> Variable:

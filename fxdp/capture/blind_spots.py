@@ -110,12 +110,14 @@ class ExtraGuards:
 
     def add_trace(self) -> None:
         """Inside a backend: guard what the current trace relies on."""
-        for value, _, stored in _torch.traced_objects():
-            for kind in (value if isinstance(value, type) else type(value)).__mro__:
-                if not kind.__flags__ & _IMMUTABLE_TYPE:
-                    self._namespaces[kind] = {}
-            if isinstance(value, FunctionType) and stored:
-                self._namespaces[value] = {}
+        used = _torch.traced_objects()
+        self._namespaces |= {value: {} for value, _, stored in used if isinstance(value, FunctionType) and stored}
+        self.add_classes(value for value, *_ in used)
+
+    def add_classes(self, values: Iterable[Any]) -> None:
+        """Guard the methods of these classes, and of the classes of the other ``values``."""
+        for own in {value if is_a(value, type) else type(value) for value in values}:
+            self._namespaces |= {kind: {} for kind in own.__mro__ if not kind.__flags__ & _IMMUTABLE_TYPE}
         self._remember_namespaces()
 
     def add_environment(self, names: Iterable[str | None]) -> None:

@@ -8,7 +8,7 @@ Code that reaches a certain layer by another way than ``self`` then shows as rea
 import functools
 import gc
 import logging
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -58,19 +58,18 @@ class LikeLayers:
     """The calls of modules in one trace.
 
     Args:
+        values: The object that each source gives, for all that the trace has read so far.
         marks: Gives something that changes whenever the observer has noted what a copy of nodes would leave out.
 
     Attributes:
         used: The observer appends the variable of each existing object that the code uses.
-        values: And it notes here the object that each source gives.
         is_off: No call is to be repeated any more.
     """
 
-    def __init__(self, marks: Callable[[], Hashable]) -> None:
+    def __init__(self, values: Mapping[Any, Any], marks: Callable[[], Hashable]) -> None:
         self.used: list[Variable] = []
-        self.values: dict[Any, Any] = {}
         self.is_off = False
-        self._marks = marks
+        self._values, self._marks = values, marks
         self._precedents: dict[tuple, list[_Precedent]] = {}
 
     def trace(self, call: TracedCall) -> Variable:
@@ -124,7 +123,7 @@ class LikeLayers:
         if any(ARGUMENT in _torch.expression_of(source) for source in own.keys() - before.keys()):
             raise NotRepeatable  # a value has been prepared for this layer alone
         pairs = (pair for variable in (*own.values(), *before.values()) for pair in _torch.sources_of(variable))
-        return _within(self.values.get(source, value) for source, value in pairs if source in own or source in before)
+        return _within(self._values.get(source, value) for source, value in pairs if source in own or source in before)
 
 
 def _within(roots: Iterable[Any]) -> dict[int, Any]:

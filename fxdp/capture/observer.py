@@ -91,6 +91,7 @@ class TraceObserver:
         messages: The log records and warnings, which are emitted once the graph has run.
         caches: Its calls of functions that have a cache.
         subclasses: The tensor subclasses that it has met.
+        values: The existing objects that it has read, by where Dynamo found them.
     """
 
     def __init__(
@@ -119,10 +120,14 @@ class TraceObserver:
         self._batch_size: Any = None
         self._line: str | None = None
         self._reentrant_depth = self._stores = self._copies = self._known_branches = 0
-        self._layers = LikeLayers(lambda: (len(self.messages), self._copies, self._known_branches, self.caches.count))
+        self.values: dict[Any, Any] = {}
+        self._layers = LikeLayers(self.values, self._marks)
         self._layers.is_off = bool(self._hidden)
         _torch.start_observing(self)
         return self.name
+
+    def _marks(self) -> tuple:
+        return len(self.messages), self._copies, self._known_branches, self.caches.count
 
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = CaptureError(reason + (f" ({self._line})" if self._line else ""))
@@ -149,7 +154,7 @@ class TraceObserver:
         self._layers.used.append(variable)
 
     def on_value(self, value: Any, wrap: Wrapper) -> Variable:
-        self._layers.values[wrap.source] = value
+        self.values[wrap.source] = value
         function = value.__func__ if type(value) is MethodType else value
         if type(function) is FunctionType and is_users(function.__code__.co_filename):
             wrap.guard_globals()

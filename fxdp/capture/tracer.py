@@ -19,6 +19,7 @@ from fxdp.capture.blind_spots import refuse_mistakes
 from fxdp.capture.declared import Interrupted
 from fxdp.capture.failures import SwitchedOff, Uncaptured, explain
 from fxdp.capture.garbage import TRACE_GARBAGE
+from fxdp.capture.known_failures import KnownFailures
 from fxdp.capture.observer import Needs, TraceObserver, current_observer
 from fxdp.capture.prepared import Prepared
 from fxdp.capture.subclass_replay import SubclassReplay, with_metadata
@@ -69,6 +70,7 @@ class Tracer:
         self._scope: tuple[Traces, dict[str, Any]] | None = None  # of the call in progress
         self._draws: list[_torch.Draw] = []
         self._traces: Traces | None = None
+        self._failures = KnownFailures()
         _torch.ignore_grad_warning()
         self._apply_settings = _torch.dynamo_settings()
         _torch.trace_as_plain(LazyTensor, lambda: current_observer.get(None) is not None, "_fxdp_has_data")
@@ -105,6 +107,11 @@ class Tracer:
         traces = self._choose_traces(given, axes, redirect)
         if self.preferred:
             vars(skipped).update(dict.fromkeys(traces.messages.keys() - {self.preferred}))
+        # An error of ``capture="graph"`` must be this model's own.
+        shares_failures = self.kind is not None and self._needs.operation and self.may_trace
+        kind = self.kind, call.rows, call.open_axes, call.checks_devices, type(redirect), torch.is_grad_enabled(), hooks
+        if shares_failures and not traces.messages:
+            self._failures.raise_if_known(kind, traces.names(given()))
         name = f"trace_{traces.attempts}" if self.may_trace else None
         observer = TraceObserver(name, self._needs, traces.preparations, call.checks_devices, self._hidden)
         observer.on_start = functools.partial(self._note_start, model)
@@ -113,6 +120,10 @@ class Tracer:
             if observer.has_started:  # a trace without a tensor operation reaches no backend
                 traces.messages[self.latest] = observer.messages
                 traces.guards.add_environment(observer.environment)
+        except Uncaptured as failure:
+            if shares_failures:
+                self._failures.add(kind, failure, observer, traces.namespace)
+            raise
         except _DoesNotFit:
             self._leave()
             self._may_share = False

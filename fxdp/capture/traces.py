@@ -82,9 +82,12 @@ class Traces:
     def is_full(self) -> bool:
         return len(self.messages) >= _MOST_VARIANTS
 
+    def names(self, given: tuple) -> dict[str, Any]:
+        return dict(zip(self.code.co_varnames, given, strict=False))
+
     def scope(self, given: tuple) -> dict[str, Any]:
         """The function's arguments by name, with the values that the traces need to have prepared."""
-        arguments = dict(zip(self.code.co_varnames, given, strict=False))
+        arguments = self.names(given)
         self.preparations.fill(arguments, self.namespace)
         return arguments
 

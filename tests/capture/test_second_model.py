@@ -14,7 +14,8 @@ from torch import nn
 
 import fxdp
 from fxdp import virtual
-from fxdp.capture import traces
+from fxdp.capture import known_failures, traces
+from fxdp.capture.observer import TraceObserver
 from fxdp.capture.traces import CACHE
 from fxdp.forms.graph.executable import GraphForm
 from fxdp.forms.graph.per_shard import ShardForm
@@ -43,7 +44,7 @@ class Doubling(Net):
 
 class Branching(Net):
     def forward(self, x):
-        return self.b(self.a(x) if x.sum() > -1e9 else x)
+        return self.b(self.a(x) if self.config.negates or x.sum() > -1e9 else x)
 
 
 @pytest.fixture
@@ -149,6 +150,31 @@ def test_islands(devices, compiled):
     train(devices, kind=Branching)
     count = len(compiled)
     assert fxdp.report(train(devices, kind=Branching, seed=1)).form == "islands" and 0 < count == len(compiled)
+
+
+def test_a_failure_is_taken_over_unless_its_cause_is_gone(devices, monkeypatch):
+    begun, start = [], TraceObserver.start
+    monkeypatch.setattr(TraceObserver, "start", lambda self: begun.append(1) or start(self))
+    monkeypatch.setattr(known_failures, "_FEWEST_VALUES", 0)
+    first, count = train(devices[:2], kind=Branching), len(begun)
+    second = train(devices[:2], kind=Branching)
+    assert len(begun) == count and fxdp.report(second).reason == fxdp.report(first).reason
+    assert fxdp.report(train(devices[:2], setting("config.negates", True), Branching)).form == "graph"
+    monkeypatch.setattr(Branching, "forward", Net.forward)
+    assert fxdp.report(train(devices[:2], kind=Branching)).form == "graph"
+
+
+def test_an_island_that_gets_a_list_of_samples_is_opened_without_a_trace(devices, compiled):
+    class Head(nn.Sequential):
+        def forward(self, x, boxes):
+            return self[0](x) * torch.stack([own.sum() for own in boxes])[:, None]
+
+    class Detector(Net):
+        def forward(self, x):
+            return self.b(x, [x[row, : 1 + row % 2] for row in range(len(x))] if x.sum() > -1e9 else None)
+
+    report = fxdp.report(train(devices, lambda model: setattr(model, "b", Head(model.a)), Detector))
+    assert (report.form, report.spread, len(compiled)) == ("islands", 1, 1)
 
 
 def test_a_pipeline(devices, compiled):
