@@ -23,6 +23,11 @@ class GivenResult:
             self.hooks = handle.hooks_dict_ref()
 
     @property
+    def is_held(self) -> bool:
+        """Whether the user may still have it, and so may ask for its gradient."""
+        return self._whole() is not None
+
+    @property
     def is_watched(self) -> bool:
         is_retained = (whole := self._whole()) is not None and whole.retains_grad
         return bool(is_retained or self.hooks or _has_hooks(self._node))

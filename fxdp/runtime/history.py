@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxdp import _torch
 
@@ -56,13 +56,6 @@ def nodes_between(first: Iterable[Any], last: Iterable[Any]) -> set[Any]:
             found.add(node)
             pending += users[node]
     return found
-
-
-def leads_only_to_a_weight(node: Any) -> bool:
-    """Whether an autograd node is that of a parameter, or of a view or a copy of one."""
-    while len(children := [child for child, _ in node.next_functions if child is not None]) == 1:
-        node = children[0]
-    return isinstance(getattr(node, "variable", None), nn.Parameter)
 
 
 def independent_outputs(outputs: Sequence[Tensor], reached: Sequence[bool], inputs: Sequence[Any] = ()) -> set[int]:

@@ -26,7 +26,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from fxdp import _torch
 from fxdp.runtime.given_results import GivenResult
-from fxdp.runtime.history import Grads, is_differentiable, leads_only_to_a_weight, nodes_between
+from fxdp.runtime.history import Grads, is_differentiable, nodes_between
 from fxdp.runtime.pipeline.stage import Findings, Results
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.unreached import skip_calls_with_none, skip_hooks
@@ -78,18 +78,21 @@ class _Detour:
     """The state of one backward that leads the gradients through the user's tensors.
 
     Attributes:
+        is_hooked: The user has a hook on an intermediate result, or retains its gradient.
+        has_targets: The backward was asked for certain gradients. With neither, it only links its gradients.
         history: What `Results.history` gives, once a link has needed it.
         owed: For each intermediate result, by its number, the gradients of its shards that are still to be lent.
         lent: Those that have been sent to the joined tensor.
-        exits: The nodes whose gradients are linked.
-        linking: The place for those links.
+        inside: The nodes of the work that follows an intermediate result, as far as links have found them.
+        linking: The place for the links of the gradients that leave that work.
     """
 
     is_hooked: bool = False
+    has_targets: bool = False
     history: Sequence[Any] = ()
     owed: dict[int, list[Grads]] = field(default_factory=lambda: defaultdict(list))
     lent: dict[int, list[Grads]] = field(default_factory=lambda: defaultdict(list))
-    exits: set[Any] = field(default_factory=set)
+    inside: set[Any] = field(default_factory=set)
     linking: _Place | None = None
 
 
@@ -119,9 +122,10 @@ class _Chain:
             self.checked, is_hooked = (number, len(earlier)), any(own.given.is_watched for own in earlier)
             for own in earlier:
                 skip_calls_with_none(own.given.hooks)
-            if is_hooked or _torch.backward_has_targets():
-                self.findings.is_watched = True
-                detour = self.detours.setdefault(number, _Detour())
+            has_targets = _torch.backward_has_targets()
+            self.findings.is_watched |= is_hooked or has_targets
+            if is_hooked or has_targets or torch.is_grad_enabled():
+                detour = self.detours.setdefault(number, _Detour(has_targets=has_targets))
                 detour.is_hooked |= is_hooked
                 _torch.after_backward(lambda: detour)  # its only owner, so that an error frees it too
         return self.detours.get(number)
@@ -202,11 +206,16 @@ def _sum(first: Grads, second: Grads) -> Grads:
 
 def _lend(detour: _Detour, place: _Place, grads: Grads) -> Tensor | None:
     """Note what these gradients will give each earlier result. Returns all that the latest of those is owed."""
+    # There is a link for each weight's gradient, so those lend only while the user can still ask for the result's.
+    may_be_asked = (
+        place.history is None or _torch.backward_id() in _LENDING or any(own.given.is_held for own in place.earlier)
+    )
+    is_seen = detour.is_hooked or (detour.has_targets and may_be_asked)
     if place.history is None:
         detour.history = detour.history or place.links.history()
         place = place._replace(history=detour.history)
     if roots := [(at, grad) for at, grad in zip(place.positions, grads, strict=True) if grad is not None]:
-        for number, found in enumerate(_gradients_of_earlier(place, roots)):
+        for number, found in enumerate(_gradients_of_earlier(place, roots) if is_seen else ()):
             detour.owed[number].append(place.link_gradients(found))
         if torch.is_grad_enabled():
             _link_exits(detour, place)
@@ -239,34 +248,24 @@ def _gradients_of_earlier(place: _Place, roots: Sequence[tuple[int, Tensor]]) ->
 
 
 def _link_exits(detour: _Detour, place: _Place) -> None:
-    """Have this backward link each gradient that leaves the work between the earlier results and this link.
-
-    Each such link costs a later detour a backward of its own, so those of the weights are made only for hooks.
-    """
+    """Have this backward link each gradient that leaves the work between the earlier results and this link."""
     history: Any = place.history
-    last = [history[position].node for position in place.positions]
-    inside = nodes_between([history[position].node for own in place.earlier for position in own.positions], last)
     number = _LINKING.setdefault(detour, _torch.backward_id())
+    last = [history[position].node for position in place.positions]
     if detour.linking is None or len(detour.linking.earlier) < len(place.earlier):
         detour.linking = place
-    is_hooked = any(own.is_hooked for own in _linking_in(number))
-    for node in inside - detour.exits:
-        targets = (target for target, _ in node.next_functions)
-        are_exits = [
-            bool(own) and own not in inside and (is_hooked or not leads_only_to_a_weight(own)) for own in targets
-        ]
-        if any(are_exits):
-            detour.exits.add(node)
+    elif detour.inside.issuperset(last):
+        return
+    inside = nodes_between([history[position].node for own in place.earlier for position in own.positions], last)
+    for node in inside - detour.inside:
+        if any(are_exits := [target is not None and target not in inside for target, _ in node.next_functions]):
             _torch.after_backward(node.register_hook(partial(_link_at_exit, number, are_exits)).remove)
-
-
-def _linking_in(backward: int) -> list[_Detour]:
-    return [detour for detour, number in list(_LINKING.items()) if number == backward]
+    detour.inside |= inside
 
 
 def _link_at_exit(backward: int, are_exits: Sequence[bool], grads: Grads, _: Grads) -> Grads:
     """The copies of a placed model's results have a chain around the stage's, and each chain needs its own links."""
     leaving: Grads = [grad if is_exit else None for grad, is_exit in zip(grads, are_exits, strict=True)]
-    for detour in reversed(_linking_in(backward)):
+    for detour in reversed([detour for detour, number in list(_LINKING.items()) if number == backward]):
         leaving = detour.linking.link_gradients(leaving) if detour.linking else leaving
     return tuple(new if is_exit else old for old, new, is_exit in zip(grads, leaving, are_exits, strict=True))

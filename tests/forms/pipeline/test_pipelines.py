@@ -222,16 +222,42 @@ def hooking_under_a_gradient_penalty(model, x):
 
 def asking_for_their_second_derivatives(model, x):
     first, _, third, *_, last = model(x.requires_grad_())
-    slopes = torch.autograd.grad(last.square().mean(), [x, third], create_graph=True)
+    slopes = torch.autograd.grad(last.square().mean(), [x, third, model.c.weight], create_graph=True)
     return torch.autograd.grad(sum(slope.square().sum().to(x.device) for slope in slopes), [first, third])
 
 
+def asking_only_after_a_first_backward(model, x):
+    first, *_, last = model(x)
+    last.square().mean().backward(create_graph=True)
+    (found,) = torch.autograd.grad(model.c.weight.grad.square().sum(), first)
+    model.zero_grad()
+    return found
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
 @pytest.mark.parametrize("place", [by_hand, None], ids=["by hand", "placed"])
-@pytest.mark.parametrize("call", [hooking_under_a_gradient_penalty, asking_for_their_second_derivatives])
+@pytest.mark.parametrize(
+    "call", [hooking_under_a_gradient_penalty, asking_for_their_second_derivatives, asking_only_after_a_first_backward]
+)
 def test_results_from_the_middle_get_their_second_derivatives(devices, call, place):
     options = {"place": place, "call": call, "rows": (4, 4), "longest": None, "microbatches": 2}
     model = assert_pipelines_like_one_device(chain_of(with_hidden_states), devices, **options)
     assert fxdp.report(model).calls["pipeline"] >= 1
+
+
+def test_a_hessian_vector_product_is_cheaper_if_only_the_loss_is_held(devices, monkeypatch):
+    calls, grad = [], torch.autograd.grad
+    monkeypatch.setattr(torch.autograd, "grad", lambda *args, **kwargs: calls.append(1) or grad(*args, **kwargs))
+    model = fxdp.parallelize_(chain_of(with_hidden_states)(), devices, pipeline=True, microbatches=1)
+
+    def count(held):
+        results, weights = model(torch.randn(4, WIDTH).to(devices[0]))[held], list(model.parameters())
+        slopes = grad(results[-1].square().mean(), weights, create_graph=True)
+        calls.clear()
+        grad(sum(slope.sum().to(devices[0]) for slope in slopes), weights)
+        return len(calls)
+
+    assert count(slice(-1, None)) + 4 <= count(slice(None))  # the weights and biases of two layers
 
 
 def with_side_results(self, x):
