@@ -270,8 +270,8 @@ def _example_call(example_inputs: Any) -> tuple[tuple, dict[str, Any]] | None:
 
 
 def _thinks_it_is_on_the_cpu(model: nn.Module) -> bool:
-    stored = {str(device) for _, device in References(model).stored_devices}
-    return stored == {"cpu"} and all(parameter.is_cpu for parameter in model.parameters())
+    is_there = all(parameter.is_cpu for parameter in model.parameters())
+    return is_there and {str(device) for _, device in References(model).stored_devices} == {"cpu"}
 
 
 def report(net: nn.Module | ParallelFunction) -> Report:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
-from types import MethodDescriptorType, MethodType, WrapperDescriptorType
+from types import FunctionType, MethodDescriptorType, MethodType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,7 @@ declare(
     torch._dynamo.utils.proxy_args_kwargs
     torch._dynamo.utils.warn_once
     torch._dynamo.variables.DeletedVariable
+    torch._dynamo.variables.TorchInGraphFunctionVariable
     torch._dynamo.variables.builder.wrap_fx_proxy
     torch._dynamo.variables.higher_order_ops.CheckpointHigherOrderVariable
     """
@@ -292,6 +293,10 @@ def _name_of(function: Any) -> str:
     return getattr(function, "__name__", "") if callable(function) and not isinstance(function, torch.nn.Module) else ""
 
 
+def _has_closure(value: Any) -> bool:
+    return type(value) is FunctionType and value.__closure__ is not None
+
+
 class Wrapper:
     """The ways to make a stand-in for one existing object."""
 
@@ -308,7 +313,11 @@ class Wrapper:
         if is_method and issubclass(torch.Tensor, self._value.__objclass__) and self._value.__objclass__ is not object:
             # Older releases do not guard a method that is held as a value, such as ``self.reduce = Tensor.sum``.
             self._builder.install_guards(torch._dynamo.guards.GuardBuilder.ID_MATCH)
-        return self._original(self._builder, self._value)
+        variable = self._original(self._builder, self._value)
+        if type(variable) is torch._dynamo.variables.TorchInGraphFunctionVariable and _has_closure(self._value):
+            # Dynamo guards only its code, which such functions as ``F.max_pool2d`` and ``F.adaptive_max_pool2d`` share.
+            self._builder.install_guards(torch._dynamo.guards.GuardBuilder.ID_MATCH)
+        return variable
 
     def guard_globals(self) -> None:
         """Guard the globals of a function or a method from the arguments. Dynamo takes them to go with its code."""

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from fxdp import _torch
 from fxdp.model import objects
 from fxdp.tree import is_a
+
+_TABLES = (dict, OrderedDict, set)
 
 
 class References:
@@ -142,7 +144,8 @@ class References:
             for child, path, holder in self._members(value, owner):
                 if type(child) is torch.device or (type(child) is str and _is_device_name(child)):
                     self.stored_devices.append((path, child))
-                if id(child) not in self._walked and (
+                is_empty = type(child) in _TABLES and not child  # as most of a module's tables are
+                if not (is_empty or id(child) in self._walked) and (
                     objects.is_opaque(child)
                     or (child is not objects.attributes(value) and objects.is_bulk(child, sizes))
                 ):
@@ -151,7 +154,7 @@ class References:
                     self.aliases.append(path)
                 if child not in self:
                     self._add(child, path, holder)
-                    pending.append((child, holder if child is objects.attributes(value) else ""))
+                    pending += [] if is_empty else [(child, holder if child is objects.attributes(value) else "")]
                 self.links.add_edge(id(value), id(child))
 
     def _add(self, value: Any, path: str, holder: str) -> None:

@@ -96,6 +96,10 @@ def setting(path, value):
     return lambda model: setattr(getattr(model, owner) if owner else model, name, value)
 
 
+def pooling_by(function):
+    return setting("activation", lambda x: function(x[:, None], 1)[:, 0].expand(-1, 4))
+
+
 def tied(model):
     model.b.weight = model.a.weight
 
@@ -128,6 +132,7 @@ DIFFERENCES = {
     "a closure": (setting("activation", scaled_by(2)), setting("activation", scaled_by(3))),
     "a function's globals": tuple(setting("activation", with_globals(FACTOR=factor)) for factor in (1.0, 2.0)),
     "a partial": tuple(setting("activation", functools.partial(F.elu, alpha=alpha)) for alpha in (1.0, 2.0)),
+    "a function of torch with the same code": (pooling_by(F.max_pool1d), pooling_by(F.adaptive_max_pool1d)),
     "a patched forward": (None, patched),
     "what a method is bound to": (patched, bound_to_another),
     "the dtype": (None, lambda model: model.double()),
