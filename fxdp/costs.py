@@ -74,6 +74,8 @@ class CostModel:
     has_inductor: bool = True
     # How often Inductor may compile one chunk, for sizes or numbers that its earlier code does not serve.
     compilations_per_chunk: int = 8
+    # After this many calls on all replicas a chunk is compiled, even if a changing number makes each step a new one.
+    uncompiled_calls: int = 128
 
     # A pipeline cuts the batch into at most this many shards for each device. More would gain less than a fifth.
     shards_per_device: int = 4

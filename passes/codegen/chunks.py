@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -98,6 +99,7 @@ class _Cutter:
         last_writers: dict[int, fx.Node],
     ) -> None:
         self._analysis, self._sources, self._last_writers = program.analysis, body.sources, last_writers
+        self._batch = program.batch
         self._traces = {node: program.analysis.traces[source] for node, source in body.sources.items()}
         self._owned = {program.analysis.traces[node].result.storage for node in program.analysis.owned}
         self._groups: dict[fx.Node, Hashable] = {}
@@ -129,6 +131,8 @@ class _Cutter:
             return False
         if source.target in _WITH_STAND_INS or Meta(source).across_processes:
             return False
+        if any(map(self._is_varying_float, source.all_input_nodes)):  # each value would need a compilation
+            return False
         is_traceable = all(
             op.call.is_traceable if isinstance(op, DeclaredOp) else not op.needs_host for op in trace.ops
         )
@@ -139,6 +143,10 @@ class _Cutter:
             and not trace.reshaped
             and bool(trace.results or trace.written or node.op == "get_attr")
         )
+
+    def _is_varying_float(self, source: fx.Node) -> bool:
+        number = self._analysis.traces[source].result
+        return isinstance(number, sympy.Expr) and not number.is_integer and bool(number.free_symbols - {self._batch})
 
     def _runs(self) -> list[list[fx.Node]]:
         """The longest runs of one group. A node that is left out ends a run, unless it can go before it."""

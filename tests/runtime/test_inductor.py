@@ -114,6 +114,16 @@ def test_one_compilation_serves_a_stride_that_varies_alone(compiling_devices, co
     assert all_have_run(compiled) and len(compiled) <= 3
 
 
+def test_a_float_that_changes_in_each_step_costs_no_compilations(compiling_devices, compiled, monkeypatch):
+    def anneal(model, step):
+        model.temperature = 0.9**step
+
+    change_costs(monkeypatch.setattr, uncompiled_calls=len(compiling_devices))
+    build = model_of(lambda self, x: self.b(self.a(x).tanh()) / self.temperature)
+    assert_trains_like_one_device(build, compiling_devices, rows=(6,) * 6, between=anneal, compile=True)
+    assert len(compiled) == 1 and len(compiled[0].calls) >= 3 * len(compiling_devices)
+
+
 def test_a_shape_that_comes_once_is_not_compiled(compiling_devices, compiled):
     assert_trains_like_one_device(stack_of({}, {}), compiling_devices, rows=(6, 6, 6, 12), compile=True, tolerance=1e-3)
     assert len(compiled) == 1

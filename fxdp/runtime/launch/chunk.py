@@ -94,16 +94,18 @@ class Site:
         self.is_off, self.compilations = False, 0
         self._shapes: list[tuple] = []
         self._reached_in: int | None = None
-        self._reruns = 0
+        self._reruns = self._misses = 0
 
     def note_shape(self, numbers: tuple) -> bool:
         """Note the sizes of a call that no code serves. Returns whether so many have come that more will follow."""
-        if numbers not in self._shapes and len(self._shapes) <= self.cache.costs.varying_shapes:
+        costs = self.cache.costs
+        self._misses += 1
+        if numbers not in self._shapes and len(self._shapes) <= costs.varying_shapes:
             self._shapes.append(numbers)
         self.varying.update(
             at for at, pair in enumerate(zip(numbers, self._shapes[0], strict=False)) if pair[0] != pair[1]
         )
-        return len(self._shapes) > self.cache.costs.varying_shapes
+        return len(self._shapes) > costs.varying_shapes or self._misses > costs.uncompiled_calls
 
     def note_gradient(self, position: int, grad: Tensor | None) -> None:
         if self._reached_in != _torch.backward_id():
