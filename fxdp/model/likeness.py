@@ -78,7 +78,7 @@ def _parts(one: Any, other: Any, labels: set[int | str]) -> Iterable[tuple[Any, 
     if is_a(one, Tensor):
         _require(not nn.parameter.is_lazy(one) and one.layout == other.layout == torch.strided and not one.is_nested)
         _require(_metadata(one) == _metadata(other))
-        return [(vars(one), vars(other))]
+        return [(_own_attributes(one), _own_attributes(other))]
     if kind is MethodType:
         return [(one.__func__, other.__func__), (one.__self__, other.__self__)]
     if kind is functools.partial:
@@ -117,6 +117,11 @@ def _is_plain(kind: type) -> bool:
 
 def _metadata(tensor: Tensor) -> tuple:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def _own_attributes(tensor: Tensor) -> dict[str, Any]:
+    """Dynamo marks the tensors that it has traced."""
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("_dynamo_")}
 
 
 def _zipped(one: Any, other: Any) -> Iterable[tuple[Any, Any]]:
