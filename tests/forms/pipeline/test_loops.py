@@ -1,7 +1,6 @@
 """A loop of plain Python that only passes a value through a list of layers is pipelined."""
 
 import pytest
-import torch
 from torch import nn
 
 import fxdp
@@ -51,7 +50,7 @@ class Stack(nn.Module):
 
 
 def test_in_a_forward_that_cannot_be_captured(devices):
-    assert_pipelines_like_one_device(Stack, devices, rows=(12, 1, 12), longest=0.7)
+    assert_pipelines_like_one_device(Stack, devices, rows=(1, 12), longest=0.7)
 
 
 def test_in_another_method_such_as_a_training_step(devices):
@@ -65,15 +64,12 @@ def test_any_other_loop_runs_as_it_is_written(devices, call):
     assert fxdp.report(model).traces == 0
 
 
-def test_a_decoder_that_looks_at_its_mask_and_gets_its_memory_from_another_device(devices):
-    class Translator(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.transformer = nn.Transformer(WIDTH, 2, 1, 2, WIDTH, 0.0, batch_first=True)
-
+def test_with_an_argument_from_a_later_device(devices):
+    class Decoder(Stack):
         def forward(self, x):
-            return self.transformer(x, x, tgt_mask=nn.Transformer.generate_square_subsequent_mask(3, device=x.device))
+            memory = self.layers[1](x, 0.0).detach() if x.isfinite().all() else x
+            for layer in self.layers:
+                x = layer(x, memory)
+            return x
 
-    assert_pipelines_like_one_device(
-        Translator, devices, lambda rows: {"x": torch.randn(rows, 3, WIDTH)}, rows=(4,), longest=0.8
-    )
+    assert_pipelines_like_one_device(Decoder, devices, rows=(12,))

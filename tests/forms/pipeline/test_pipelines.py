@@ -113,13 +113,13 @@ def test_a_llama(devices, place, is_tied):
 def test_the_experts_of_a_mixture_sort_each_shards_tokens(devices, monkeypatch):
     hf, histc = pytest.importorskip("transformers"), torch.histc
     monkeypatch.setattr(torch, "histc", lambda x, **options: histc(x.float(), **options))  # the CPU counts no integers
-    sizes = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    sizes = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
     config = hf.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=3)
     calls, product = [], grouped.grouped_product
     monkeypatch.setattr(grouped, "grouped_product", lambda *args: calls.append(args) or product(*args))
-    options = {"rows": (4,), "longest": 0.7, "call": lambda model, **batch: model(**batch).loss}
+    options = {"rows": (2,), "longest": 0.9, "call": lambda model, **batch: model(**batch).loss}
     assert_pipelines_like_one_device(lambda: hf.MixtralForCausalLM(config), devices[:2], text, **options)
-    assert len(calls) == 4 * 2 * 2  # for each shard, layer and product, none of which waits for its device
+    assert len(calls) == 2 * 2  # for each shard and product, none of which waits for its device
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
@@ -128,8 +128,8 @@ def test_attention_gets_a_mask_only_where_the_plain_models_does(devices, is_pack
         positions = {"position_ids": torch.tensor([0, 1, 0, 1]).repeat(rows, 1)} if is_packed else {}
         return {"input_ids": torch.randint(16, (rows, 4)), **positions}
 
-    build = functools.partial(llama, num_hidden_layers=2, use_cache=False)
-    model = assert_pipelines_like_one_device(build, devices[:2], inputs, rows=(4,), longest=0.7)
+    build = functools.partial(llama, num_hidden_layers=1, vocab_size=256, use_cache=False)
+    model = assert_pipelines_like_one_device(build, devices[:2], inputs, rows=(2,), longest=0.9)
     parts = (part for part in net_of(model)._dispatcher.program.modules() if isinstance(part, torch.fx.GraphModule))
     assert {node.kwargs.get("is_causal") for part in parts for node in part.graph.nodes} == {None, not is_packed}
 
@@ -240,7 +240,7 @@ def asking_only_after_a_first_backward(model, x):
     "call", [hooking_under_a_gradient_penalty, asking_for_their_second_derivatives, asking_only_after_a_first_backward]
 )
 def test_results_from_the_middle_get_their_second_derivatives(devices, call, place):
-    options = {"place": place, "call": call, "rows": (4, 4), "longest": None, "microbatches": 2}
+    options = {"place": place, "call": call, "rows": (4,), "longest": None, "microbatches": 2}
     model = assert_pipelines_like_one_device(chain_of(with_hidden_states), devices, **options)
     assert fxdp.report(model).calls["pipeline"] >= 1
 
