@@ -76,6 +76,6 @@ def _no_packed_sequences(position_ids: Tensor) -> None:
 
 _ignore = getattr(masking_utils, "_ignore_causal_mask_sdpa", None)
 if _has_parameters(_ignore, list(inspect.signature(_is_only_causal).parameters)):
-    replace(_ignore, _is_only_causal, is_for_pipelines=True)
+    replace(_ignore, _is_only_causal)
 if _has_parameters(_find := getattr(masking_utils, "find_packed_sequence_indices", None), ["position_ids"]):
-    replace(_find, _no_packed_sequences, applies_to=_counts_up, is_for_pipelines=True)
+    replace(_find, _no_packed_sequences, applies_to=_counts_up)

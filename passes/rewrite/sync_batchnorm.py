@@ -54,7 +54,7 @@ def _is_usual(node: fx.Node, given: dict[str, Any]) -> bool:
 
 def _hint(size: Any) -> int:
     """The value in the traced call, or zero if it depends on the data."""
-    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def _take_apart(node: fx.Node, given: dict[str, Any]) -> None:
