@@ -13,6 +13,7 @@ from fxdp._torch.eager import *
 from fxdp._torch.fakes import *
 from fxdp._torch.generators import *
 from fxdp._torch.graph import *
+from fxdp._torch.identities import *
 from fxdp._torch.inductor import *
 from fxdp._torch.interpreter import *
 from fxdp._torch.islands import *

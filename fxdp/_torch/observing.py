@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, fx
 
+from fxdp._torch.identities import guard_of_alias, guard_untraced_function
 from fxdp._torch.interpreter import TracedCall, TracePoint, Wrapper, traced_constant
 from fxdp._torch.patches import ThreadPatch
 from fxdp._torch.shortcuts import Shortcuts
@@ -55,6 +56,7 @@ def _patches() -> list[ThreadPatch]:
         ThreadPatch(VariableBuilder, "_wrap", _wrap),
         ThreadPatch(InstructionTranslatorBase, "step", _step),
         ThreadPatch(InstructionTranslatorBase, "call_function", _call_function),
+        ThreadPatch(torch._dynamo.variables.builder, "make_dupe_guard", guard_of_alias),
         ThreadPatch(torch._dynamo.utils, "warn_once", _warn_once),
         ThreadPatch(torch._dynamo.utils, "run_node", _by_shortcut(Shortcuts.run_node)),
         ThreadPatch(torch._dynamo.symbolic_convert, "get_funcname", _by_shortcut(Shortcuts.function_name)),
@@ -122,7 +124,9 @@ def _call_function(original: Callable, tx: Any, callee: Variable, args: list, kw
 
 
 def _wrap(original: Callable, builder: Any, value: Any) -> Variable:
-    return _current.observer.on_value(value, Wrapper(builder, value, original))
+    variable = _current.observer.on_value(value, Wrapper(builder, value, original))
+    guard_untraced_function(value, variable)
+    return variable
 
 
 def _warn_once(original: Callable, message: str, *args: Any, **kwargs: Any) -> None:

@@ -36,7 +36,7 @@ for _owner, _names in {
     "_guards.ChainedSource": "base",
     "_guards.Guard": "_hash create_fn inner_create_fn originating_source",
     "fx.Node": "_erased",
-    "fx.experimental.symbolic_shapes.ShapeEnv()": "var_to_range",
+    "fx.experimental.symbolic_shapes.ShapeEnv()": "var_to_range var_to_sources",
 }.items():
     declare_attributes(f"torch.{_owner}", _names)
 
@@ -122,6 +122,10 @@ class LayerCall:
             return finder_of_source(source)[1](*self.call.root_scope)
         except Exception:
             raise NotRepeatable from None
+
+    def has_symbols(self) -> bool:
+        """Whether the trace has made a symbol of a number or a size within the module, such as a counter."""
+        return any(self.owns(source) for own in self.tx.output.shape_env.var_to_sources.values() for source in own)
 
     def owns(self, source: Any) -> bool:
         """Whether ``source`` leads through the called module."""
@@ -230,6 +234,8 @@ class TracedLayer:
 
         assert self._build is not None
         moved, output = _Move(self.layer.source, layer.source), layer.tx.output
+        if self.layer.has_symbols():  # the nodes and the conditions on them would still be about the traced module
+            raise NotRepeatable
         for guard, action, value in self._guards:
             if action == "compare" and layer.value_at(moved(guard.originating_source)) is not value:
                 raise NotRepeatable

@@ -73,6 +73,8 @@ def trace_declared(call: TracedCall, batch: Any, checks_devices: bool) -> Variab
     if declaration.replacement:
         result = call.trace_instead(declaration.replacement, *args, **call.kwargs)
         return None if _torch.constant_value(result) is NotImplemented else result
+    if receiver is None:
+        _torch.guard_function(callee, call.callee)
     try:
         return _Site(call, declaration, batch).trace(args, call.kwargs, checks_devices)
     except Interrupted:

@@ -8,6 +8,7 @@ Code that reaches a certain layer by another way than ``self`` then shows as rea
 import functools
 import gc
 import logging
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
@@ -135,4 +136,5 @@ def _within(roots: Iterable[Any]) -> dict[int, Any]:
                 raise NotRepeatable
             found[id(value)] = value
             pending += () if is_a(value, _READ_BY_NAME) else gc.get_referents(value)
+            pending += [weakref.ref.__call__(value)] if is_a(value, weakref.ref) else ()  # as in a WeakKeyDictionary
     return found

@@ -239,6 +239,12 @@ class TraceObserver:
                 self.refuse("in inference an nn.TransformerEncoder zeroes its padding, which it does not in a trace")
         elif function is _torch.untranslated:
             self.refuse(f"TorchScript code uses {_torch.constant_value(call.args[0])}, which cannot be traced")
+        elif _torch.is_assumed_constant(function):
+            self._guard_arguments(call)
+        elif function is str or function is repr:
+            for value in filter(_torch.is_preexisting, call.args):
+                if isinstance(_torch.peek(value), nn.Module):  # torch 2.11 guards nothing that the text shows
+                    _torch.guard_identity(value)
         elif call.is_checkpoint:
             return self._checkpoint(call)
         elif is_cached(function):
@@ -259,6 +265,14 @@ class TraceObserver:
         except CaptureError as obstacle:
             self.refusal = self.refusal or obstacle
             raise
+
+    def _guard_arguments(self, call: TracedCall) -> None:
+        """The trace keeps the result of this call, so it must not serve a layer or a model with other arguments."""
+        for value in (call.receiver, *call.args, *call.kwargs.values()):
+            if value is not None and _torch.constant_value(value) is _torch.UNKNOWN:
+                if not _torch.is_preexisting(value) or _torch.example_of(value) is not None:
+                    self.refuse(f"{call.name} is assumed to have a constant result, but gets a value that may vary")
+                _torch.guard_identity(value)
 
     def _defer(self, call: TracedCall) -> Variable:
         if reason := messages.obstacle(call):

@@ -13,7 +13,7 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ from torch import Tensor, nn
 from fxdp import tree
 from fxdp.devices.subclasses import is_wrapper
 from fxdp.tree import is_a
+
+Result = TypeVar("Result")
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size)
 CONTAINERS = (dict, list, deque, set)
@@ -38,6 +40,19 @@ _SHARED_CLASSES = (
     torch.utils.data.DataLoader,
     torch.jit.ScriptModule,
 )
+
+
+def _by_class(function: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    """Cache a function of a class, without keeping that class alive. Its methods may have a model in their closures."""
+    results: dict[int, tuple[Result, weakref.ref]] = {}
+
+    @functools.wraps(function)
+    def cached(kind: Any) -> Result:
+        if (found := results.get(key := id(kind))) is None:
+            found = results[key] = function(kind), weakref.ref(kind, lambda _: results.pop(key, None))
+        return found[0]
+
+    return cached
 
 
 def is_opaque(value: Any) -> bool:
@@ -97,7 +112,7 @@ def _size(value: Any, sizes: dict[int, int], depth: int) -> int:
     return sizes[id(value)]
 
 
-@functools.lru_cache(maxsize=1024)
+@_by_class
 def _is_plain_class(kind: Any) -> bool:
     if kind in (types.SimpleNamespace, argparse.Namespace):
         return True
@@ -111,7 +126,7 @@ def _is_plain_class(kind: Any) -> bool:
         return False
 
 
-@functools.lru_cache(maxsize=1024)
+@_by_class
 def slots(kind: Any) -> tuple[str, ...]:
     declared = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
     return tuple(name for names in declared for name, item in names.items() if type(item) is types.MemberDescriptorType)

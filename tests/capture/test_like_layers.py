@@ -1,6 +1,7 @@
 """A trace copies what it has made of one layer for each further like one, and only where that is exact."""
 
 import types
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.support.parity import assert_trains_like_one_device
 
 LAYERS = 5
 SCALES, SETTINGS = {}, types.SimpleNamespace(scale=1.0)
+WEAK_SCALES = weakref.WeakKeyDictionary()
 counter = 0
 
 
@@ -138,6 +140,10 @@ TOLD_APART = {
     "by identity": {"body": lambda self, x: self.linear(x) * (1 + (self is self.peer)), "change": with_peer(-1)},
     "by another's weight": {"body": lambda self, x: self.linear(x) + self.peer.linear(x), "change": with_peer(2)},
     "by a table": {"body": lambda self, x: self.linear(x) * SCALES[self], "change": in_a_table},
+    "by a weak table": {
+        "body": lambda self, x: self.linear(x) * WEAK_SCALES.get(self, 1.0),
+        "change": lambda layers: WEAK_SCALES.update({layers[-1]: 2.0}),
+    },
     "by a global": {"body": counting},
     "by an effect": {"body": storing, "observe": lambda model: [layer.last for layer in model.layers]},
     "by a changed object": {"body": lambda self, x: self.linear(x) * SETTINGS.scale, "within": set_globally},
@@ -161,3 +167,11 @@ def test_a_layer_that_the_trace_has_changed_is_traced(devices, repeated):
 
 def test_tied_weights_get_the_sum_of_their_gradients(devices):
     train(devices, change=lambda layers: setattr(layers[-1].linear, "weight", layers[1].linear.weight))
+
+
+def test_numbers_that_are_symbols_before_the_call_are_each_layers_own(devices):
+    def schedule(model, step):
+        for layer in model.layers:
+            layer.scale = 2 + step * (layer.number + 1)
+
+    train(devices, within=lambda _, layer: layer.scale > 0, between=schedule, rows=(7, 7))

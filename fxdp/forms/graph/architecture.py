@@ -1,20 +1,45 @@
 """What two nets must have in common to share their traces, beyond what the guards of those traces check."""
 
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxdp.costs import cost_model
+from fxdp.model import objects
 from fxdp.options import Options
+from fxdp.tree import is_a
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_DEPTH = 4  # a model may hold its trainer, and through it most of the program
 
 
 def kind_of_net(model: Any, options: Options) -> Hashable:
     """The options that the passes follow, and the names in the report. It holds nothing of the user's."""
-    parts = model.named_modules() if isinstance(model, nn.Module) else ()
+    parts = list(model.named_modules()) if isinstance(model, nn.Module) else []
     outline = tuple((name, type(part).__qualname__, _group_of(part)) for name, part in parts)
-    return outline, repr(replace(options, criterion=None)), cost_model(options.devices[0])
+    sharing = _count_sharing([part for _, part in parts])
+    return outline, sharing, repr(replace(options, criterion=None)), cost_model(options.devices[0])
+
+
+def _count_sharing(modules: list[nn.Module]) -> Hashable:
+    """How often the modules reach an object once more, by its class. No guard checks that two objects are still two."""
+    level: list[Any] = [value for own in modules for name, value in vars(own).items() if name not in _OF_EVERY_MODULE]
+    seen, sizes, repeats = dict[int, Any](), dict[int, int](), Counter[str]()
+    for _ in range(_DEPTH):
+        values, level = level, []
+        for value in values:
+            if is_a(value, (Tensor, nn.Module)) or objects.is_opaque(value) or objects.is_bulk(value, sizes):
+                continue
+            if id(value) in seen:
+                repeats.update(() if objects.is_composite(value) else [type(value).__qualname__])
+                continue
+            seen[id(value)] = value
+            level += (objects.parts if objects.is_composite(value) else objects.entries)(value).values()
+            level += (objects.attributes(value) or {}).values()
+    return frozenset(repeats.items())
 
 
 def _group_of(part: nn.Module) -> str | None:
