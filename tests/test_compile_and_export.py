@@ -5,13 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import fx, nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import fxdp
 from fxdp import virtual
 from fxdp.model.exporting import DYNAMO_KNOWS_EXPORT
 from tests.support import torchscript
 from tests.support.compiling import skip_kernels, watch_compilations
-from tests.support.parity import assert_same
+from tests.support.parity import assert_same, gradients
 from tests.test_in_place import Model, assert_agree, batch, pair
 
 pytestmark = [pytest.mark.usefixtures("released"), pytest.mark.filterwarnings("error::fxdp.FxdpWarning")]
@@ -103,6 +104,40 @@ def test_a_compiled_function_spreads_the_model_that_it_calls(devices, how, fullg
 
     model, twin = pair(devices)
     assert_agree(model, twin, call, devices)
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.left, self.right = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def biased(self, score, row, head, query, key):
+        return score + self.left.bias[key]
+
+
+def test_fullgraph_does_not_raise_for_a_function_that_only_reads_the_weights():
+    model = fxdp.parallelize_(Branches(), ["cpu", "cpu"])
+    penalty = torch.compile(lambda given: given.left.weight.norm(), backend="eager", fullgraph=True)
+    assert_same(penalty(model), model.left.weight.norm())
+
+
+def test_the_branches_of_torch_cond_get_their_gradients():
+    model, twin, x = fxdp.parallelize_(Branches(), ["cpu", "cpu"]), Branches(), torch.rand(4, 16, requires_grad=True)
+    for module in (model, twin):
+        torch.cond(x.sum() > 0, module.left, module.right, (x,)).sum().backward()
+    assert twin.left.weight.grad.any()
+    assert_same(gradients(model), gradients(twin))
+
+
+@torch.no_grad()
+def test_flex_attention_is_compiled_although_it_gets_a_method_of_the_model():
+    model, twin, x = fxdp.parallelize_(Branches(), ["cpu", "cpu"]), Branches(), torch.rand(2, 1, 4, 16)
+    graphs = []
+    attend = torch.compile(flex_attention, backend=lambda graph, _: graphs.append(graph) or graph)
+    actual = attend(x, x, x, model.biased)
+    assert graphs
+    assert_same(actual, attend(x, x, x, twin.biased))
 
 
 def test_other_functions_are_still_compiled_and_so_is_one_whose_model_is_released(devices):

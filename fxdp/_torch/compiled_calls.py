@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ from fxdp._torch.names import declare
 declare("torch._dynamo.eval_frame._callback_from_stance")
 
 _Patch = tuple[Any, str, Any, Callable]  # the owner, the name, the original and its replacement
+# ``torch.cond`` and its like compile their branches to find the tensors that these close over, which would otherwise
+# get no gradients. FlexAttention does so too, and needs memory for all pairs of positions unless the user compiles it.
+_NEED_COMPILATION = ("torch._higher_order_ops.", "torch.nn.attention.")
+_SET_COUNT = "set_fullgraph_compiled_frame_count"
 
 
 class SharedPatches:
@@ -53,22 +58,40 @@ def script_calls(run_script: Callable) -> SharedPatches:
 def compiled_calls(may_compile: Callable[[Any, tuple, dict[str, Any]], bool]) -> SharedPatches:
     """Ask ``may_compile`` before each call of a wrapper from ``torch.compile``, and run plain Python if it says no.
 
-    It gets the function inside the wrapper, and the arguments.
+    It gets the function inside the wrapper, and the arguments. Torch's higher-order operators are compiled regardless.
     """
 
     def make() -> list[_Patch]:
         from torch._dynamo import eval_frame
 
         choose = eval_frame._callback_from_stance
+        set_count: Any = vars(eval_frame).get(_SET_COUNT)
+        thread = threading.local()
 
         def choose_callback(callback: Any) -> Any:
             wrapper = sys._getframe(1).f_locals if callback else {}
             if "fn" not in wrapper or may_compile(wrapper["fn"], wrapper["args"], wrapper["kwargs"]):
                 return choose(callback)
-            if wrapper.get("fullgraph_count_enabled"):  # later releases raise if such a call has compiled no frame
-                vars(eval_frame)["set_fullgraph_compiled_frame_count"](1)
+            modules = getattr(wrapper["fn"], "__module__", None), _calling_module(sys._getframe(1))
+            if any(str(module).startswith(_NEED_COMPILATION) for module in modules):
+                return choose(callback)
+            if wrapper.get("fullgraph_count_enabled"):
+                thread.is_uncompiled = True
             return None
 
-        return [(eval_frame, "_callback_from_stance", choose, choose_callback)]
+        def swap_count(count: int) -> int:
+            """Later releases end a call with ``fullgraph`` by a count of -1, and raise if it has compiled no frame.
+
+            Torch ignores a new count while one is running, so only the answer at the end can be changed.
+            """
+            earlier = set_count(count)
+            return 1 if count < 0 and vars(thread).pop("is_uncompiled", False) else earlier
+
+        counting = [(eval_frame, _SET_COUNT, set_count, swap_count)] if set_count else []
+        return [(eval_frame, "_callback_from_stance", choose, choose_callback), *counting]
 
     return SharedPatches(make)
+
+
+def _calling_module(frame: FrameType) -> str | None:
+    return frame.f_back.f_globals.get("__name__") if frame.f_back else None  # a new thread may have no caller
