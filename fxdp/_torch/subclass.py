@@ -26,6 +26,7 @@ declare(
     """
     torch._C._functorch.is_legacy_batchedtensor torch._C._functorch.is_functorch_wrapped_tensor
     torch._C._dispatch_key_for_device torch._C._storage_Use_Count
+    torch._C._profiler.gather_traceback torch._C._profiler.symbolize_tracebacks
     torch.Tensor._make_subclass torch.Tensor._make_wrapper_subclass
     torch._C._set_storage_data_ptr_access_error_msg torch._C._dispatch_has_kernel_for_dispatch_key
     torch.ops.aten._has_compatible_shallow_copy_type.default._op_dk
@@ -126,6 +127,12 @@ def before_composite(op: Any, device_type: str, attempt: Callable[..., Any]) -> 
     library = torch.library.Library("aten", "IMPL")  # the cache keeps it alive
     library.impl(op, kernel, "Autograd" + torch._C._dispatch_key_for_device(device_type))
     return library
+
+
+def is_called_by_script() -> bool:
+    """Whether the interpreter of TorchScript is running on this thread."""
+    stack = torch._C._profiler.gather_traceback(python=False, script=True, cpp=False)
+    return any(torch._C._profiler.symbolize_tracebacks([stack]))
 
 
 def trace_as_plain(subclass: type[Tensor], is_own_trace: Callable[[], bool], preparation: str) -> None:

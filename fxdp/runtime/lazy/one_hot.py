@@ -35,7 +35,7 @@ def _one_hot(labels: Tensor, classes: int = -1) -> Any:
     for memory in filter(None, (reference() for reference in _LARGE.valuerefs())):
         if memory.is_gathered or labels.is_nested or not labels.dim() or labels.device != memory.spreader.home:
             continue
-        if memory.length != labels.numel() * classes or not Conditions.now(memory.devices).allows_lazy_tensors:
+        if memory.length != labels.numel() * classes or not _may_be_lazy(memory):
             continue
         per_row = memory.length // len(labels)
         rows = Geometry((len(labels), per_row), (per_row, 1), 0)
@@ -45,3 +45,9 @@ def _one_hot(labels: Tensor, classes: int = -1) -> Any:
             shards = [_torch.call_composite(_ONE_HOT, part, classes) for part in parts]
             return lazy_tensor(shards, 0, range(labels.dim() + 1), memory.spreader)
     return NotImplemented
+
+
+def _may_be_lazy(memory: ShardedMemory) -> bool:
+    """Not where native code may take its address: TorchScript fuses operators, and a gradient goes to any model."""
+    conditions = Conditions.now(memory.devices)
+    return conditions.allows_lazy_tensors and not (conditions.is_in_backward or _torch.is_called_by_script())

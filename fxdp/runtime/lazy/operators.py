@@ -66,7 +66,7 @@ def _fits(value: Any, first: Operand, axis: int, home: torch.device) -> bool:
         return value.axis - value.shards[0].dim() == axis and value.placement == first.placement
     if not isinstance(value, Tensor):
         return True
-    if not is_plain(value):
+    if not is_plain(value) or not value.numel():  # a lazy tensor is never empty
         return False
     if value.requires_grad and torch.is_grad_enabled():  # its gradient would be lazy, and may go to native code
         return False

@@ -138,6 +138,29 @@ def test_only_a_one_hot_tensor_that_matches_a_lazy_one_is_lazy(devices):
     assert {type(other) for other in (*others, F.one_hot(labels, CLASSES))} == {torch.Tensor}
 
 
+def test_a_one_hot_tensor_is_plain_in_backward(devices):
+    model, (x, labels, dense) = model_and_batch(6, devices[0])
+    logits, found = fxdp.parallelize(model, devices)(x), []
+    dense.requires_grad_().register_hook(lambda grad: found.append(grad - F.one_hot(labels, CLASSES)))
+    dense.sum().backward()
+    assert split_axis(logits) == 0 and type(found[0]) is torch.Tensor
+
+
+def test_a_one_hot_tensor_is_plain_in_torchscript(devices):
+    """On GPUs, its fused kernels would take the address."""
+    model, (x, labels, _) = model_and_batch(6, devices[0])
+    graph = "graph(%x : Tensor, %n : int):\n  %y : Tensor = aten::one_hot(%x, %n)\n  return (%y)"
+    script = torch._C._create_function_from_graph("one_hot", torch._C.parse_ir(graph))
+    logits = fxdp.parallelize(model, devices)(x)
+    assert split_axis(logits) == 0 and type(script(labels, CLASSES)) is torch.Tensor
+
+
+def test_an_empty_operand_gives_an_empty_result(devices):
+    model, (x, _, dense) = model_and_batch(6, devices[0])
+    net, empty = fxdp.parallelize(model, devices), dense.new_ones(0)
+    assert_same(net(x)[..., None] * empty, model(x)[..., None] * empty)
+
+
 def test_the_node_that_makes_a_lazy_gradient_belongs_to_the_first_device(devices, monkeypatch):
     """On GPUs, autograd would otherwise take the gradient's address, to hand it to another stream."""
     model, (x, *_) = model_and_batch(6, devices[0])
