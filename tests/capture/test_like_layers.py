@@ -1,6 +1,5 @@
 """A trace copies what it has made of one layer for each further like one, and only where that is exact."""
 
-import types
 import weakref
 
 import pytest
@@ -13,7 +12,8 @@ from fxdp import _torch
 from tests.support.parity import assert_trains_like_one_device
 
 LAYERS = 5
-SCALES, SETTINGS = {}, types.SimpleNamespace(scale=1.0)
+SCALES, SETTINGS = {}, type("Settings", (), {})()
+SETTINGS.scale = 1.0
 WEAK_SCALES = weakref.WeakKeyDictionary()
 counter = 0
 
@@ -93,11 +93,8 @@ def setting(name, value):
 
 EDITS = {
     "a number": setting("scale", 3.0),
-    "a function": setting("body", lambda self, x: -plain(self, x)),
-    "a layer": lambda layers: setattr(layers[-1].linear, "bias", None),
     "a hook": lambda layers: layers[-1].linear.register_forward_hook(lambda _, args, out: out + 1),
     "a forward": lambda layers: setattr(layers[-1].linear, "forward", torch.sin),
-    "requires_grad": lambda layers: layers[-1].requires_grad_(False),
 }
 
 

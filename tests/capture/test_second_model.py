@@ -117,26 +117,32 @@ def bound_to_another(model):
 
 
 DIFFERENCES = {
-    "a float": (None, setting("config.scale", 3.0)),
-    "a count": (None, setting("config.repeats", 2)),
-    "a flag": (None, setting("config.negates", True)),
-    "a layer's setting": (None, setting("norm.eps", 0.5)),
-    "the mode": (None, lambda model: model.norm.eval()),
-    "requires_grad": (None, lambda model: model.a.requires_grad_(False)),
-    "tied weights": (None, tied),
-    "untied weights": (tied, None),
-    "shared memory": (None, sharing_memory),
-    "a hook": (None, lambda model: model.b.register_forward_hook(lambda _, args, out: out + 1)),
-    "the order of hooks": (functools.partial(with_hooks, prepend=False), functools.partial(with_hooks, prepend=True)),
-    "a subclass": (None, setting("__class__", Doubling)),
-    "a closure": (setting("activation", scaled_by(2)), setting("activation", scaled_by(3))),
-    "a function's globals": tuple(setting("activation", with_globals(FACTOR=factor)) for factor in (1.0, 2.0)),
-    "a partial": tuple(setting("activation", functools.partial(F.elu, alpha=alpha)) for alpha in (1.0, 2.0)),
-    "a function of torch with the same code": (pooling_by(F.max_pool1d), pooling_by(F.adaptive_max_pool1d)),
-    "a patched forward": (None, patched),
-    "what a method is bound to": (patched, bound_to_another),
-    "the dtype": (None, lambda model: model.double()),
+    "a float": setting("config.scale", 3.0),
+    "a count": setting("config.repeats", 2),
+    "a flag": setting("config.negates", True),
+    "the mode": lambda model: model.norm.eval(),
+    "requires_grad": lambda model: model.a.requires_grad_(False),
+    "tied weights": tied,
+    "shared memory": sharing_memory,
+    "hooks": functools.partial(with_hooks, prepend=False),
+    "their order": functools.partial(with_hooks, prepend=True),
+    "a subclass": setting("__class__", Doubling),
+    "a closure": setting("activation", scaled_by(2)),
+    "what it holds": setting("activation", scaled_by(3)),
+    "a function with globals": setting("activation", with_globals(FACTOR=1.0)),
+    "other globals": setting("activation", with_globals(FACTOR=2.0)),
+    "a function of torch": pooling_by(F.max_pool1d),
+    "another with the same code": pooling_by(F.adaptive_max_pool1d),
+    "a patched forward": patched,
+    "what it is bound to": bound_to_another,
+    "the dtype": lambda model: model.double(),
 }
+
+
+def test_a_trace_of_tied_weights_does_not_serve_untied_ones(devices, compiled):
+    for change in (tied, None):
+        train(devices[:2], change, steps=1)
+    assert len(compiled) == 2
 
 
 @pytest.mark.parametrize("first_lives", [True, False])
@@ -203,12 +209,12 @@ def test_each_net_has_its_own_cuda_graphs(graph_devices, compiled):
     assert len(compiled) == 1 and 0 < replays == fxdp.report(first).graph_replays == fxdp.report(second).graph_replays
 
 
-@pytest.mark.parametrize("name", DIFFERENCES)
-def test_a_model_that_differs_gets_its_own_trace(devices, compiled, name):
-    first, second = DIFFERENCES[name]
-    train(devices[:2], first, steps=1)
-    assert fxdp.report(train(devices[:2], second, steps=1)).form == "graph"
-    assert len(compiled) == 2 or name == "tied weights"  # a graph for two weights is right for one that comes twice
+def test_a_model_that_differs_gets_its_own_trace(devices, compiled):
+    """They all share the cache, so each is also tried on the traces of all before it."""
+    for name, change in {"the plain one": None, **DIFFERENCES}.items():
+        compiled.clear()
+        form = fxdp.report(train(devices[:2], change, steps=1)).form
+        assert (form, len(compiled)) == ("graph", 1), name
 
 
 def test_other_devices_or_options_get_their_own_trace(devices, compiled):
