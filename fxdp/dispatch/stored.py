@@ -45,7 +45,7 @@ class StoredTensors:
         # A large model has thousands of modules, and the user's code is near few of them.
         near = [own for module in modules if type(module) in kinds for own in (module, *module.children())]
         near += modules if any(owner is None for owner, _ in hooks) else [own for own, _ in hooks if own is not None]
-        self._modules, self._all = list({id(own): own for own in near}.values()), set(map(id, modules))
+        self._near, self._all = list({id(own): own for own in near}.values()), set(map(id, modules))
         self._code = [*(hook for _, hook in hooks), *(getattr(kind, "forward", None) for kind in kinds)]
         self.has_hooks = bool(hooks)
         self._known = {id(tensor): tensor for entry in self._entries() for tensor in self._tensors_in(entry.value)}
@@ -65,7 +65,7 @@ class StoredTensors:
     def _entries(self) -> Iterator[Entry]:
         """Breadth first, so that the limit on the depth hides nothing that is near."""
         seen = set(self._all)
-        level = [entry for module in self._modules for entry in _attributes_of(module)]
+        level = [entry for module in self._near for entry in _attributes_of(module)]
         level += [Entry(None, None, code) for code in self._code]
         for _ in range(_DEEPEST):
             yield from (own for own in level if own.holder is not None and is_a(own.value, (Tensor, tuple)))

@@ -100,7 +100,6 @@ def first_use():
     [
         "torch._dynamo.reset_code",
         "torch._dynamo.config.skip_nnmodule_hook_guards",
-        "torch._inductor.compile",
         "torch.utils._pytree.tree_map_only",
     ],
 )

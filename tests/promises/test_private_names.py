@@ -86,7 +86,19 @@ def test_every_name_in_use_is_declared():
 @pytest.mark.parametrize("name", ["dynamo.py", "interpreter.py", "variables.py"])
 def test_every_attribute_of_dynamos_objects_is_declared(name):
     """Names such as ``tx.stack`` have no underscore, but they are just as private."""
-    of_python = (dict, list, str, CodeType, FunctionType, functools, logging, logging.Logger, threading, warnings)
+    of_python = (
+        dict,
+        list,
+        str,
+        str.join,
+        CodeType,
+        FunctionType,
+        functools,
+        logging,
+        logging.Logger,
+        threading,
+        warnings,
+    )
     of_torch = (torch, torch.cuda, torch.Tensor, fx, fx.Graph(), fx.Graph().placeholder("x"), sympy.Expr)
     public = {name for owner in (*of_python, *of_torch, logging.makeLogRecord({})) for name in dir(owner)}
     used = {node.attr for node in nodes(ROOT / "fxdp/_torch" / name) if isinstance(node, ast.Attribute)}
