@@ -14,8 +14,9 @@ from fxdp import _torch, tree
 ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "neg", "eq", "ne", "lt", "le", "gt", "ge"})
 _OPERATORS = {f"__{side}{name}__": name for name in (*ARITHMETIC, "pow", "matmul", "abs") for side in ("", "r")}
 _OPERATORS |= {"__truediv__": "div", "__rdiv__": "reciprocal"}
-# In-place functions, and those that read a shape alone or only copy.
-_NOT_COMPUTING = re.compile(r"_$|^new_|_like$|_as$|^clone$")
+# In-place functions, and those that read a shape alone or only copy. Dropout either draws random numbers or returns its
+# argument, which a trace on torch 2.11 takes for a copy.
+_NOT_COMPUTING = re.compile(r"_$|^new_|_like$|_as$|^clone$|dropout")
 
 # For functions that no trace can spread: code that takes the function, the `Split` in which the rows of its first
 # argument lie, and the arguments. It may return ``NotImplemented``.

@@ -125,6 +125,13 @@ def test_a_result_that_is_an_alias_of_its_argument_stays_one(devices):
         assert_same(result, dense.mul_(2))
 
 
+def test_dropout_that_drops_nothing_returns_its_argument(devices):
+    model, (x, *_) = model_and_batch(6, devices[0])
+    logits = fxdp.parallelize(model, devices)(x)
+    assert F.dropout(logits, training=False) is logits and torch.dropout(logits, 0.0, True) is logits
+    assert split_axis(logits) == 0
+
+
 def test_only_a_one_hot_tensor_that_matches_a_lazy_one_is_lazy(devices):
     model, (x, labels, _) = model_and_batch(7, devices[0])
     logits, expected = fxdp.parallelize(model, devices)(x), F.one_hot(labels.cpu(), CLASSES)
