@@ -31,6 +31,9 @@ class Observer(Protocol):
     def on_attribute(self, point: TracePoint, owner: Variable, name: str) -> Variable:
         """The object whose attribute is to be read, which is usually ``owner``."""
 
+    def on_identity_test(self, point: TracePoint, left: Variable, right: Variable) -> None:
+        """See the operands of an ``is`` between two existing objects."""
+
     def on_store(self, owner: Variable, name: str) -> None:
         """See an attribute that is about to be set or deleted."""
 
@@ -97,6 +100,8 @@ def _step(original: Callable, tx: Any) -> bool:
             observer.on_store(tx.stack[-1], instruction.argval)
         if name in ("LOAD_ATTR", "LOAD_METHOD"):
             tx.stack[-1] = observer.on_attribute(TracePoint(tx), tx.stack[-1], instruction.argval)
+        if name == "IS_OP" and all(getattr(own, "source", None) is not None for own in tx.stack[-2:]):
+            observer.on_identity_test(TracePoint(tx), *tx.stack[-2:])
         if name.startswith(_BRANCHES) and not name.endswith("NONE"):
             proxy = vars(tx.stack[-1]).get("proxy")
             truth = observer.on_branch(proxy.node) if isinstance(proxy, fx.Proxy) else None

@@ -18,6 +18,8 @@ from fxdp.capture import backward_code, messages, scripts
 from fxdp.capture.batchnorm import rewrite_batch_norm
 from fxdp.capture.blind_spots import (
     environment_read_by,
+    guard_identity_test,
+    guard_leaf,
     guard_order,
     guard_order_of_hooks,
     has_an_order,
@@ -165,11 +167,16 @@ class TraceObserver:
     def on_attribute(self, point: TracePoint, owner: Variable, name: str) -> Variable:
         if self.subclasses.is_revealed_by_attribute(owner, name):
             self.refuse(f"the code reads {name} from a tensor subclass that cannot be traced")
+        if name == "is_leaf":
+            guard_leaf(point, owner, self._preparations)
         if name.endswith("_hooks"):
             guard_order_of_hooks(point, owner, name, self._preparations)
         if scripts.is_script_module(_torch.peek(owner)):
             return scripts.owner_of_attribute(point, owner, name, self._preparations) or owner
         return owner
+
+    def on_identity_test(self, point: TracePoint, left: Variable, right: Variable) -> None:
+        guard_identity_test(point, left, right, self._preparations)
 
     def on_store(self, owner: Variable, name: str) -> None:
         if self.subclasses.is_revealed_by_attribute(owner, name):

@@ -14,6 +14,7 @@ from fxdp.declared import registry
 from tests.support.parity import assert_trains_like_one_device
 
 CONFIG = types.SimpleNamespace(scale=2.0)
+ON, OFF = object(), object()
 
 
 class Net(nn.Module):
@@ -74,6 +75,11 @@ CASES = {
     "allow_in_graph": (applying, lambda: [torch.compiler.allow_in_graph(scaled_by(n)) for n in (2, 3)]),
     "assume_constant_result": (lambda self, x: self.a(x) * self.part.read(), lambda: (Scale(2), Scale(3))),
     "a module's text": (lambda self, x: self.a(x) * len(str(self.part)), lambda: (nn.Softmax(1), nn.Softmax(-1))),
+    "a sentinel": (lambda self, x: self.a(x) * (1 + (self.part is ON)), lambda: (OFF, ON)),
+    "is_leaf": (
+        lambda self, x: self.a(x) * (1 + self.part.is_leaf),
+        lambda: (leaf := torch.ones(1, requires_grad=True), leaf + 1),
+    ),
     "per_sample": (applying, lambda: [declared(scaled_by(n)) for n in (2, 3)]),
 }
 
