@@ -321,12 +321,12 @@ class Wrapper:
 
     def guard_globals(self) -> None:
         """Guard the globals of a function or a method from the arguments. Dynamo takes them to go with its code."""
-        from torch._dynamo.guards import GuardBuilder, install_guard
+        from torch._dynamo.guards import install_guard
         from torch._dynamo.source import AttrSource
 
         if expression_of(self.source).startswith("L["):
             source = AttrSource(self.source, "__func__") if type(self._value) is MethodType else self.source
-            install_guard(AttrSource(source, "__globals__").make_guard(GuardBuilder.ID_MATCH))
+            install_guard(AttrSource(source, "__globals__").make_guard(_match_identity))
 
     def as_plain_tensor(self) -> Variable:
         """The trace treats it as a plain tensor, and its guards still check its real class."""
@@ -347,3 +347,13 @@ def run_while_tracing(function: Callable) -> Callable:
     """``torch.compiler.assume_constant_result``, which would import Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def _match_identity(builder: Any, guard: Any) -> None:
+    """Dynamo's guard of identity. Older releases put the value's ``repr`` into its text, which here is all globals."""
+    namespace = vars(torch._dynamo.guards)
+    namespace["repr"] = object.__repr__
+    try:
+        builder.ID_MATCH(guard)
+    finally:
+        del namespace["repr"]

@@ -139,6 +139,17 @@ DIFFERENCES = {
 }
 
 
+def test_the_guard_on_a_functions_globals_does_not_print_them(devices):
+    class Dataset:
+        def __repr__(self):
+            printed.append(self)
+            return "a large dataset"
+
+    printed = []
+    train(devices[:2], setting("activation", with_globals(FACTOR=1.0, data=Dataset())), steps=1)
+    assert not printed
+
+
 def test_a_trace_of_tied_weights_does_not_serve_untied_ones(devices, compiled):
     for change in (tied, None):
         train(devices[:2], change, steps=1)
