@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 
 def tensors_of(module: nn.Module, recurse: bool = True) -> Iterator[Tensor]:
-    return chain(module.parameters(recurse), module.buffers(recurse))
+    """The parameters and buffers. A model's own ``parameters`` may take no argument, or leave some out."""
+    return chain(nn.Module.parameters(module, recurse), nn.Module.buffers(module, recurse))
 
 
 def other_device(model: nn.Module, home: torch.device) -> torch.device | None:
