@@ -1,6 +1,6 @@
 """What the passes tell each other through ``node.meta``."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import fx
@@ -17,9 +17,10 @@ class Block(NamedTuple):
 
 
 class Meta:
-    """A typed view of ``node.meta``: read or assign ``Meta(node).block``. Only ``example_value`` is Dynamo's own."""
+    """A typed view of ``node.meta``: read or assign ``Meta(node).block``. Only ``example_value`` is read directly."""
 
     # In the captured graph.
+    nn_module_stack: Mapping[str, tuple[str, type]] = {}  # from Dynamo: each module call around it, with path and class
     replaced: bool = False  # a number in whose place capture has put its tensor
     mode: Mode | None = None  # the no_grad, inference_mode and autocast around it
     block: Block | None = None  # the checkpointed block that it is in, which each replica recomputes alone

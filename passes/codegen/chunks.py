@@ -74,8 +74,8 @@ def _find_layers(program: Program) -> dict[fx.Node, ModuleCall | None]:
     stacks: dict[fx.Node, list[ModuleCall]] = {}
     products, stack = Counter[ModuleCall](), list[ModuleCall]()
     for node in program.graph.nodes:
-        if "example_value" in node.meta:  # a node that a pass has added belongs with the one before it
-            stack = [(key, kind) for key, (_, kind) in node.meta.get("nn_module_stack", {}).items()]
+        if node.meta.get("example_value") is not None or Meta(node).nn_module_stack:  # else it goes with the one before
+            stack = [(key, kind) for key, (_, kind) in Meta(node).nn_module_stack.items()]
         stacks[node] = stack
         for call in stack if program.analysis.traces[node].multiply_adds and node in stage_of else ():
             products[call] += 1
