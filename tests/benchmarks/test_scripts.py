@@ -78,3 +78,9 @@ def test_the_table_of_pipelines_in_the_manual_has_the_stored_figures():
     for found in cases.values():
         ratio = f"{found['fxdp']['ms'] / found['plain']['ms']:.2f}"
         assert f"| {found['fxdp']['ms']:.0f} | {ratio} |" in page and ratio in printed
+
+
+@pytest.mark.parametrize("name", ["scripts", "compiled"])
+def test_the_tables_of_scripts_in_the_manual_have_the_stored_figures(name):
+    printed = scripts_summary.table(json.loads((ROOT / f"benchmarks/results/{name}.json").read_text()))
+    assert printed.split("\n\n")[1] in (ROOT / "docs/performance.md").read_text()
