@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -108,13 +109,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         lock = options.lock.open("w")  # stays open, so that the next case begins only once this one's memory is free
         print(json.dumps(run_case(options.cases[0], options.cpu, lock)), flush=True)
         return 0
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(options.cases)) as threads:
         command = [sys.executable, "-m", __spec__.name, f"--lock={folder}/lock", *["--cpu"] * options.cpu]
-        workers = {name: subprocess.Popen([*command, name], stdout=subprocess.PIPE) for name in options.cases}
-        printed = {name: worker.communicate()[0] for name, worker in workers.items()}
-    cases = {name: json.loads(printed[name].splitlines()[-1]) for name, own in workers.items() if not own.returncode}
-    if options.json:
-        options.json.write_text(json.dumps({"versions": versions(), "cases": cases}, indent=2) + "\n")
+        start = partial(subprocess.run, stdout=subprocess.PIPE)
+        workers = {threads.submit(start, [*command, name]): name for name in options.cases}
+        found, cases = dict[str, Any](), dict[str, Any]()
+        for worker in as_completed(workers):
+            if not worker.result().returncode:
+                found[workers[worker]] = json.loads(worker.result().stdout.splitlines()[-1])
+            cases = {name: found[name] for name in options.cases if name in found}
+            if options.json:  # at once, so that a run that is cut short leaves what it has
+                options.json.write_text(json.dumps({"versions": versions(), "cases": cases}, indent=2) + "\n")
     print(table(cases))
     return int(len(cases) < len(workers))
 
