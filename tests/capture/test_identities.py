@@ -1,6 +1,7 @@
 """A trace that relies on one particular object does not serve a model that has another in its place."""
 
 import gc
+import math
 import types
 import weakref
 
@@ -108,6 +109,16 @@ def test_another_object_in_a_second_model_or_after_an_edit(devices, name):
 def test_two_objects_that_are_one_in_a_second_model(devices):
     train(devices, changing_the_first, lambda: [[types.SimpleNamespace(scale=2.0) for _ in range(2)]])
     train(devices, changing_the_first, lambda: [[types.SimpleNamespace(scale=2.0)] * 2])
+
+
+@pytest.mark.parametrize("pair", [((1,), (1.0,)), ((0.0,), (-0.0,))], ids=str)
+def test_numbers_that_are_equal_but_not_the_same_in_a_second_model(devices, pair):
+    def forward(self, x):
+        (number,) = self.part
+        return self.a(x) * (2 if isinstance(number, int) else 3) * math.copysign(1, number)
+
+    for part in pair:
+        train(devices, forward, lambda part=part: [part])
 
 
 def test_a_result_that_is_assumed_constant_follows_a_tensor(devices):

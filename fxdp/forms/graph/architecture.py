@@ -20,17 +20,23 @@ def kind_of_net(model: Any, options: Options) -> Hashable:
     """The options that the passes follow, and the names in the report. It holds nothing of the user's."""
     parts = list(model.named_modules()) if isinstance(model, nn.Module) else []
     outline = tuple((name, type(part).__qualname__, _group_of(part)) for name, part in parts)
-    sharing = _count_sharing([part for _, part in parts])
-    return outline, sharing, repr(replace(options, criterion=None)), cost_model(options.devices[0])
+    unguarded = _find_unguarded([part for _, part in parts])
+    return outline, unguarded, repr(replace(options, criterion=None)), cost_model(options.devices[0])
 
 
-def _count_sharing(modules: list[nn.Module]) -> Hashable:
-    """How often the modules reach an object once more, by its class. No guard checks that two objects are still two."""
+def _find_unguarded(modules: list[nn.Module]) -> Hashable:
+    """How often the modules reach an object once more, by its class, and the types of the numbers that they hold.
+
+    No guard checks that two objects are still two, or tells ``(1,)`` from ``(1.0,)`` and ``0.0`` from ``-0.0``.
+    """
     level: list[Any] = [value for own in modules for name, value in vars(own).items() if name not in _OF_EVERY_MODULE]
     seen, sizes, repeats = dict[int, Any](), dict[int, int](), Counter[str]()
+    numbers: list[str] = []
     for _ in range(_DEPTH):
         values, level = level, []
         for value in values:
+            if type(value) in (bool, int, float):
+                numbers.append("-0.0" if not value and repr(value) == "-0.0" else type(value).__name__)
             if is_a(value, (Tensor, nn.Module)) or objects.is_opaque(value) or objects.is_bulk(value, sizes):
                 continue
             if id(value) in seen:
@@ -39,7 +45,7 @@ def _count_sharing(modules: list[nn.Module]) -> Hashable:
             seen[id(value)] = value
             level += (objects.parts if objects.is_composite(value) else objects.entries)(value).values()
             level += (objects.attributes(value) or {}).values()
-    return frozenset(repeats.items())
+    return frozenset(repeats.items()), tuple(numbers)
 
 
 def _group_of(part: nn.Module) -> str | None:
