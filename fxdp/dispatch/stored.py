@@ -16,7 +16,6 @@ from fxdp.generation.arguments import is_cache
 from fxdp.model import objects
 from fxdp.tree import is_a
 
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 # What their code stores is for their own use.
 _LIBRARIES = frozenset(["torch", "transformers", "accelerate", "peft", "bitsandbytes", "fxdp"])
 _DEEPEST = 7  # as from a hook through its cell, an object, its attributes, a dict, a list and a tuple
@@ -88,7 +87,7 @@ def replace_in(entry: Entry, copies: dict[int, Tensor]) -> None:
 def _attributes_of(module: nn.Module) -> list[Entry]:
     """Without a weight that a hook computes for the layer itself, as under ``weight_norm`` and pruning."""
     own = vars(module)
-    names = (name for name in own.keys() - _OF_EVERY_MODULE if not is_a(own[name], objects.ATOMS))
+    names = (name for name in own.keys() - objects.OF_EVERY_MODULE if not is_a(own[name], objects.ATOMS))
     return [Entry(own, name, own[name]) for name in sorted(names) if not _is_derived_weight(module, name)]
 
 

@@ -31,6 +31,7 @@ CALLABLES = (types.FunctionType, types.MethodType, types.BuiltinMethodType, func
 ABSENT: Any = object()  # the value of an entry that a holder lacks
 
 LARGEST_CONTAINER = 10_000  # anything longer is data, and is neither walked nor copied
+OF_EVERY_MODULE = frozenset(vars(nn.Module()))  # the attributes that torch gives each module
 _DEEPEST_DATA = 8
 _SHARED_CLASSES = (
     type,

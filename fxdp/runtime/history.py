@@ -24,6 +24,11 @@ def is_differentiable(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
+def are_batched(grads: Grads) -> bool:
+    """Whether backward was given a batch of gradients, as by ``is_grads_batched``. No prepared backward takes one."""
+    return any(grad is not None and _torch.is_batched(grad) for grad in grads)
+
+
 def aliased(value: Any) -> Any:
     """An alias of a differentiable tensor. torch warns if a leaf gets its gradient straight from another device."""
     return torch.ops.aten.alias.default(value) if is_differentiable(value) else value

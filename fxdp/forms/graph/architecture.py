@@ -12,7 +12,6 @@ from fxdp.model import objects
 from fxdp.options import Options
 from fxdp.tree import is_a
 
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _DEPTH = 4  # a model may hold its trainer, and through it most of the program
 
 
@@ -29,7 +28,9 @@ def _find_unguarded(modules: list[nn.Module]) -> Hashable:
 
     No guard checks that two objects are still two, or tells ``(1,)`` from ``(1.0,)`` and ``0.0`` from ``-0.0``.
     """
-    level: list[Any] = [value for own in modules for name, value in vars(own).items() if name not in _OF_EVERY_MODULE]
+    level: list[Any] = [
+        value for own in modules for name, value in vars(own).items() if name not in objects.OF_EVERY_MODULE
+    ]
     seen, sizes, repeats = dict[int, Any](), dict[int, int](), Counter[str]()
     numbers: list[str] = []
     for _ in range(_DEPTH):

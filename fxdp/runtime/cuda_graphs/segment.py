@@ -20,7 +20,7 @@ from fxdp.runtime.copies.record import copy_parts
 from fxdp.runtime.cuda_graphs.activations import Activations, address
 from fxdp.runtime.cuda_graphs.overlap import ArrivingWeights, GradientPacker, copy_pairs, leaves_behind
 from fxdp.runtime.cuda_graphs.static_weights import StaticWeights
-from fxdp.runtime.history import Grads, differentiate, independent_outputs, is_differentiable
+from fxdp.runtime.history import Grads, are_batched, differentiate, independent_outputs, is_differentiable
 from fxdp.runtime.kept_draws import keeping_draws
 from fxdp.runtime.launch.step import Body
 from fxdp.runtime.shards import Shards
@@ -191,7 +191,7 @@ class Segment:
 
     def can_replay(self, grads: Grads, must_keep_activations: bool) -> bool:
         is_expected = [grad is None for grad in grads] == [grad is None for grad in self._output_grads]
-        is_expected = is_expected and not any(grad is not None and _torch.is_batched(grad) for grad in grads)
+        is_expected = is_expected and not are_batched(grads)
         return self._backward is not None and is_expected and self._keeps_activations >= must_keep_activations
 
     def backward(self, grads: Grads) -> None:

@@ -18,7 +18,7 @@ from fxdp.devices.naming import Autocast
 from fxdp.devices.randomness import generator_of
 from fxdp.devices.streams import is_capturing
 from fxdp.errors import FxdpError
-from fxdp.runtime.history import SECOND_BACKWARD, Grads, aliased, differentiate, is_differentiable
+from fxdp.runtime.history import SECOND_BACKWARD, Grads, aliased, are_batched, differentiate, is_differentiable
 from fxdp.runtime.unreached import skip_hooks_of_leaves
 
 _LARGEST_ROUNDING = 0.05  # the relative difference between compiled and uncompiled results in half precision
@@ -60,8 +60,7 @@ class CompiledCall:
         arrived, expected = [grad is not None for grad in grads], [output.requires_grad for output in self.outputs]
         if not any(arrived):
             return [None] * len(self._leaves)
-        is_batched = any(_torch.is_batched(grad) for grad in grads if grad is not None)
-        if arrived == expected and not (self._is_freed or torch.is_grad_enabled() or is_batched):
+        if arrived == expected and not (self._is_freed or torch.is_grad_enabled() or are_batched(grads)):
             self._is_freed = not _torch.backward_keeps_graph()
             with _torch.without_donated_buffers():
                 return differentiate(self.outputs, grads, self._leaves, retain_graph=not self._is_freed)

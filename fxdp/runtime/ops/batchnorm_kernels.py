@@ -27,6 +27,12 @@ def along_channels(x: Tensor, *vectors: Tensor) -> list[Tensor]:
     return [vector.view(-1, *[1] * (x.dim() - 2)) for vector in vectors]
 
 
+def shifted(x: Tensor, mean: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    """``x`` centred, scaled and shifted by these vectors, in its own type."""
+    mean, gain, shift = along_channels(x, mean, gain, shift)
+    return ((widen(x) - mean) * gain + shift).to(x.dtype)
+
+
 class Formula:
     """The steps in ordinary operators, so that they run anywhere and have derivatives of every order."""
 
@@ -48,8 +54,7 @@ class Formula:
 
     @staticmethod
     def normalize(x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        mean, gain, bias = along_channels(x, mean, scale * weight, bias)
-        return ((widen(x) - mean) * gain + bias).to(x.dtype)
+        return shifted(x, mean, scale * weight, bias)
 
     @staticmethod
     def gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

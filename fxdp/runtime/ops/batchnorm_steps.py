@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
-from fxdp.runtime.ops.batchnorm_kernels import Formula, Fused, along_channels
+from fxdp.runtime.ops.batchnorm_kernels import Formula, Fused, along_channels, shifted
 from fxdp.runtime.ops.reductions import Dims, widen
 
 
@@ -39,7 +39,7 @@ def normalize(x: Tensor, table: Tensor, weight: Tensor | None, bias: Tensor | No
     mean = origin + (shares * (means - origin)).sum(0)
     scale = (shares * (scales**-2 + (means - mean) ** 2)).sum(0).rsqrt()
     gain, shift = scale if weight is None else scale * weight, torch.zeros_like(mean) if bias is None else bias
-    return (_shifted if _is_watched(x) else _Shifted.apply)(x, mean, gain, shift)
+    return (shifted if _is_watched(x) else _Shifted.apply)(x, mean, gain, shift)
 
 
 def _is_watched(x: Tensor) -> bool:
@@ -67,18 +67,13 @@ class _Moments(torch.autograd.Function):
         return (shift - (widen(x) - mean) * slope).to(x.dtype), None
 
 
-def _shifted(x: Tensor, *vectors: Tensor) -> Tensor:
-    mean, gain, shift = along_channels(x, *vectors)
-    return ((widen(x) - mean) * gain + shift).to(x.dtype)
-
-
 class _Shifted(torch.autograd.Function):
-    """`_shifted`, which saves ``x`` itself and no copy in single precision."""
+    """`shifted`, which saves ``x`` itself and no copy in single precision."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, mean: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
         ctx.save_for_backward(x, mean, gain)
-        return _shifted(x, mean, gain, shift)
+        return shifted(x, mean, gain, shift)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
