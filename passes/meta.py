@@ -1,7 +1,8 @@
 """What the passes tell each other through ``node.meta``."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -49,6 +50,15 @@ class Meta:
 
     def __init__(self, node: fx.Node) -> None:
         self.__dict__ = node.meta
+
+
+def marked(graph: fx.Graph, mark: Callable[[Meta], Any]) -> dict[Any, list[fx.Node]]:
+    """The nodes that have a mark, apart from the output, by that mark."""
+    found = defaultdict(list)
+    for node in graph.nodes:
+        if (group := mark(Meta(node))) is not None and node.op != "output":
+            found[group].append(node)
+    return found
 
 
 def inherit(node: fx.Node, source: fx.Node, same_graph: bool = False) -> None:

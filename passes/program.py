@@ -82,6 +82,11 @@ class Program:
         return self.module.graph
 
     @property
+    def results(self) -> list[fx.Node]:
+        """The nodes whose values the user gets."""
+        return self.graph.output_node().all_input_nodes
+
+    @property
     def costs(self) -> CostModel:
         return cost_model(self.devices[0])
 
@@ -128,6 +133,11 @@ def substitute(node: fx.Node, value: Any) -> None:
 def needs_grad(node: fx.Node) -> bool:
     value = node.meta.get("example_value")
     return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def example_size(size: Any) -> int:
+    """The value of a size in the call that was traced, or one if that is zero or depends on the data."""
+    return size if isinstance(size, int) else size.node.hint or 1
 
 
 def is_users(path: str) -> bool:

@@ -5,46 +5,34 @@ recognises reductions, and ``placement`` decides where each node runs.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
-from fxdp.passes.analysis.facts import Batch, Trace, UnknownOp
+from fxdp.passes.analysis.facts import Batch, UnknownOp
 from fxdp.passes.analysis.per_shard import ShardPlacer
-from fxdp.passes.analysis.placement import Placement, Placer, Where
+from fxdp.passes.analysis.placement import Placer, Where
 from fxdp.passes.analysis.selections import find_selections
 from fxdp.passes.analysis.tracing import FakeRun
 from fxdp.passes.program import Program
 
 
-@dataclass(frozen=True)
 class Analysis:
-    """The findings of `FakeRun` and `Placer`, whose attributes of the same names these are."""
+    """The findings of `FakeRun` and `Placer` about one program, under the names that they have there."""
 
-    batch: Batch
-    traces: dict[fx.Node, Trace]
-    symbols: dict[Any, fx.Node]
-    placements: dict[fx.Node, Placement]
-    gathered: set[fx.Node]
-    intermediates: set[fx.Node]
-    owned: set[fx.Node]
-    written: set[int]
-    shard_statistics: set[fx.Node]
-
-    @classmethod
-    def of(cls, program: Program) -> "Analysis":
+    def __init__(self, program: Program) -> None:
         fake_run = FakeRun(program)
         fake_run.run()
-        known = frozenset(fake_run.symbols)
-        batch = Batch(program.batch, known, find_selections(program.graph, fake_run.traces, known))
-        placer = (ShardPlacer if program.per_shard else Placer)(program, fake_run.traces, batch)
+        self.traces, self.symbols, known = fake_run.traces, fake_run.symbols, frozenset(fake_run.symbols)
+        self.batch = Batch(program.batch, known, find_selections(program.graph, self.traces, known))
+        self.multiply_adds = sum(trace.multiply_adds for trace in self.traces.values())
+        placer = (ShardPlacer if program.per_shard else Placer)(program, self.traces, self.batch)
         placer.run()
         placer.check_blocks()
-        gathered = {node for node in placer.gathered if placer.placements[node].where is Where.SPREAD}
-        intermediates = set(filter(placer.is_split, placer.intermediates))
-        found = placer.placements, gathered, intermediates, placer.owned, placer.written, placer.shard_statistics
-        return cls(batch, fake_run.traces, fake_run.symbols, *found)
+        self.placements, self.owned, self.written = placer.placements, placer.owned, placer.written
+        self.gathered = {node for node in placer.gathered if self.where(node) is Where.SPREAD}
+        self.intermediates = set(filter(self.is_split, placer.intermediates))
+        self.shard_statistics = placer.shard_statistics
 
     def where(self, node: fx.Node) -> Where:
         return self.placements[node].where
@@ -56,12 +44,15 @@ class Analysis:
         """Whether the users of ``node`` find its value in shards."""
         return self.where(node) is Where.SPREAD and node not in self.gathered
 
+    def is_changed(self, node: fx.Node) -> bool:
+        """Whether the program writes in place to the memory of a result of ``node``."""
+        return any(value.storage in self.written for value in self.traces[node].results)
+
     @property
     def spread_share(self) -> float:
         """The share of the multiply-adds that runs per device."""
-        total = sum(trace.multiply_adds for trace in self.traces.values())
         spread = sum(trace.multiply_adds for node, trace in self.traces.items() if self.where(node) is Where.SPREAD)
-        return spread / total if total else 1.0
+        return spread / self.multiply_adds if self.multiply_adds else 1.0
 
     @property
     def uncounted(self) -> tuple[str, ...]:

@@ -18,10 +18,9 @@ NAME = "batch analysis"
 
 
 def analyse_batch(program: Program) -> list[Row]:
-    analysis = program.analysis = Analysis.of(program)
+    analysis = program.analysis = Analysis(program)
     program.held_in_place = {node for node in program.state if _is_held_in_place(program, node)}
     rows = []
-    outputs = program.graph.output_node().all_input_nodes
     for node, placement in analysis.placements.items():
         name = node.target.declaration.name if isinstance(node.target, DeclaredCall) else operator_name(node)
         place = location(node)
@@ -39,7 +38,7 @@ def analyse_batch(program: Program) -> list[Row]:
         elif node in analysis.shard_statistics:
             hint = "; sync_batchnorm=True uses the whole batch's" if len(program.devices) > 1 else ""
             rows.append(Row(NAME, "model", "BatchNorm in training mode", f"uses each shard's statistics{hint}"))
-        if node in analysis.gathered and node in outputs:
+        if node in analysis.gathered and node in program.results:
             done = "gathered, and scattered again where needed, so that gradients pass through it"
             rows.append(Row(NAME, place, f"{name} is kept or returned, and used further", done))
     uncounted = analysis.uncounted  # which any figure would hide
@@ -60,8 +59,8 @@ def analyse_batch(program: Program) -> list[Row]:
 
 def _is_held_in_place(program: Program, node: fx.Node) -> bool:
     """Whether a tensor of the model keeps its address from call to call, and is dense."""
-    tensor, analysis = program.examples[node], program.analysis
-    if analysis.traces[node].result.storage in analysis.written:
+    tensor = program.examples[node]
+    if program.analysis.is_changed(node):
         return True
     is_quantized = has_own_class(tensor) and not tensor.requires_grad  # the trace has inlined what its class does
     if not (is_plain(tensor) or is_quantized) or tensor.device.type != program.devices[0].type:

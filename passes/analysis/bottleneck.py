@@ -30,8 +30,7 @@ def find_bottleneck(analysis: Analysis) -> tuple[fx.Node, float] | None:
         if work:
             cause = causes.get(node, node)
             kept[location(cause)][cause] += work
-    total = sum(trace.multiply_adds for trace in analysis.traces.values())
     heaviest = max(kept.values(), key=Counter.total, default=None)
-    if heaviest is None or heaviest.total() <= _LEAST_SHARE * total:
+    if heaviest is None or heaviest.total() <= _LEAST_SHARE * analysis.multiply_adds:
         return None
-    return heaviest.most_common(1)[0][0], heaviest.total() / total
+    return heaviest.most_common(1)[0][0], heaviest.total() / analysis.multiply_adds

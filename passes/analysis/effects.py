@@ -30,16 +30,16 @@ class Effects:
 
 def find_effects(program: Program) -> Effects:
     traces = program.analysis.traces
-    written = [n for n in program.examples if any(v.storage in program.analysis.written for v in traces[n].results)]
+    written = list(filter(program.analysis.is_changed, program.examples))
     storages = {traces[node].result.storage for node in written}
     writes_late = False
     for node in program.graph.nodes:
-        is_followed = bool(traces[node].ops) and any(value.requires_grad for value in traces[node].results)
+        is_followed = bool(traces[node].ops) and traces[node].requires_grad
         writes_late = not is_followed and (writes_late or not storages.isdisjoint(traces[node].written))
     # A failure in a CUDA kernel ends all use of the GPU, so only what waits for the device can raise there.
     may_raise = (
         program.devices[0].type != "cuda"
-        or any(Meta(node).assertion or any(op.needs_host for op in traces[node].ops) for node in traces)
+        or any(Meta(node).assertion or traces[node].needs_host for node in traces)
         or any(isinstance(program.examples[node], nn.Parameter) for node in written)  # for running out of memory
     )
     # Its message gives the number of the matrix, which must be that in the whole batch.

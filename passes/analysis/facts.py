@@ -218,6 +218,11 @@ class Trace:
         return {value.storage for value in self.inputs.values()}
 
     @functools.cached_property
+    def storages(self) -> set[int]:
+        """The storages of its inputs and of its results."""
+        return self.read | {value.storage for value in self.results}
+
+    @functools.cached_property
     def written(self) -> set[int]:
         """The inputs' storages that it changes."""
         changed = [*self.reshaped, *(value for op in self.ops for value in op.written)]
@@ -236,6 +241,14 @@ class Trace:
     @functools.cached_property
     def draws(self) -> bool:
         return any(op.draws for op in self.ops)
+
+    @functools.cached_property
+    def needs_host(self) -> bool:
+        return any(op.needs_host for op in self.ops)
+
+    @functools.cached_property
+    def requires_grad(self) -> bool:
+        return any(value.requires_grad for value in self.results)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def made_from(graph: fx.Graph, traces: Mapping[fx.Node, Trace], sources: Sequenc
     nodes = [node for node in graph.nodes if node in traces]
     for node in nodes:
         trace = traces[node]
-        if trace.written or any(value.requires_grad for value in trace.results):
+        if trace.written or trace.requires_grad:
             inputs = [*(behind[own] for own in node.all_input_nodes), *(written[storage] for storage in trace.read)]
             behind[node] = functools.reduce(operator.or_, inputs, bits.get(node, 0))
         for storage in trace.written:
@@ -35,11 +35,11 @@ def made_from(graph: fx.Graph, traces: Mapping[fx.Node, Trace], sources: Sequenc
 def find_intermediates(program: Program, traces: dict[fx.Node, Trace], reused: Collection[fx.Node]) -> set[fx.Node]:
     """Those among the ``reused`` results that qualify. All shards have to meet at the others."""
     written = set[int]().union(*(trace.written for trace in traces.values()))
-    followed = [node for node in program.graph.nodes if any(value.requires_grad for value in traces[node].results)]
+    followed = [node for node in program.graph.nodes if traces[node].requires_grad]
     given = [node for node in followed if node.op == "placeholder" and node not in program.state]
     candidates = sorted(reused)
     behind, arguments = made_from(program.graph, traces, [*given, *candidates]), (1 << len(given)) - 1
-    finals = set(program.graph.output_node().all_input_nodes).intersection(followed).difference(reused)
+    finals = set(program.results).intersection(followed).difference(reused)
     numbered = dict(enumerate(candidates, len(given)))
     leads_to = {node: {own for own in finals if behind[own] >> number & 1} for number, node in numbered.items()}
     # Those on the longest way to a final result come first, so that a dead end does not keep them out of the row.

@@ -24,7 +24,7 @@ class ShardPlacer(Placer):
             if any(value.storage in self.written for value in self._traces[node].results):
                 argument = self._program.arguments.get(node)
                 raise CaptureError(f"forward changes {argument.name if argument else self._program.state[node]}")
-        for node in self._program.graph.output_node().all_input_nodes:
+        for node in self._program.results:
             if not self.is_split(node):
                 raise CaptureError(f"forward returns a number or a tensor on the host ({location(node)})")
 

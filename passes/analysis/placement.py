@@ -75,7 +75,7 @@ class Placer:
                     self._sharers[storage].append(node)
         self.placements: dict[fx.Node, Placement] = {}
         self.owned = self._find_owned()
-        self.gathered = {node for node in program.graph.output_node().all_input_nodes if self._escapes(node)}
+        self.gathered = {node for node in program.results if self._escapes(node)}
         self.intermediates = find_intermediates(program, traces, self.gathered) if program.is_pipeline else set()
         self.gathered -= self.intermediates
         self.shard_statistics: set[fx.Node] = set()
@@ -157,7 +157,7 @@ class Placer:
             and node not in self.gathered
             and not Meta(node).collective
             and bool(trace.results)
-            and not (trace.draws or trace.multiply_adds or trace.is_transfer or any(op.needs_host for op in trace.ops))
+            and not (trace.draws or trace.multiply_adds or trace.is_transfer or trace.needs_host)
             and not any(value.storage in self.written or self.is_on_host(value) for value in values)
             and all(n.op == "placeholder" or self.placements[n].where is Where.SHARED for n in node.all_input_nodes)
         )
@@ -292,13 +292,13 @@ class Placer:
             (not writers or user > writers[-1])
             and user.op != "output"
             and self._traces[user].inputs[node].requires_grad
-            and (self._traces[user].written or any(result.requires_grad for result in self._traces[user].results))
+            and (self._traces[user].written or self._traces[user].requires_grad)
             for user in node.users
         )
 
     def _keep_aliases(self) -> None:
         """Make a result that shares memory with an input or another result on the first device, where it can."""
-        outputs = [node for node in self._program.graph.output_node().all_input_nodes if self._traces[node].results]
+        outputs = [node for node in self._program.results if self._traces[node].results]
         for node in outputs:
             if node.target is as_leaf:  # the user may ask for its ``grad``
                 self._forced.add(node)
@@ -320,9 +320,8 @@ class Placer:
         later: set[int] = set()
         for node in reversed(self._nodes) if edited else ():
             trace = self._traces[node]
-            used = trace.read | {value.storage for value in trace.results}
-            is_input = any(self._sharers[storage][0].op == "placeholder" for storage in used & later)
-            if trace.ops and any(value.requires_grad for value in trace.results) and used & later:
+            is_input = any(self._sharers[storage][0].op == "placeholder" for storage in trace.storages & later)
+            if trace.ops and trace.requires_grad and trace.storages & later:
                 (self._forced if is_input else self._saving_edited).add(node)
             later |= trace.written & edited
 

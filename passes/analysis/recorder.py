@@ -14,6 +14,7 @@ from fxdp.declared.call import DeclaredCall
 from fxdp.declared.counts import operator_work
 from fxdp.passes.analysis.facts import CountedOp, DeclaredOp, Op, UnknownOp, Value, operator_family, values_in
 from fxdp.passes.analysis.rules import RESIZING, rule_for
+from fxdp.passes.program import example_size
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -44,10 +45,6 @@ def _changes_nothing(op: _torch.OpOverload, args: Any) -> bool:
     return all(
         is_true(old == new) and (is_true(old == 1) or is_true(step == new_step)) for old, new, step, new_step in axes
     )
-
-
-def _example(size: Any) -> int:
-    return size if isinstance(size, int) else size.node.hint or 1
 
 
 @dataclass(eq=False)
@@ -94,14 +91,14 @@ class Recorder(_torch.TorchDispatchMode):
             return item
         self._alive.append(item)
         storage = _torch.storage_id(item)
-        strides = [_example(stride) for stride in item.stride()]
-        moving = [dim for dim, size in enumerate(item.shape) if _example(size) != 1 and strides[dim]]
+        strides = [example_size(stride) for stride in item.stride()]
+        moving = [dim for dim, size in enumerate(item.shape) if example_size(size) != 1 and strides[dim]]
         by_stride = iter(sorted(moving, key=lambda dim: -strides[dim]))
         return Value(
             self._keys.get(id(item), id(item)),
             self._storages.get(storage, storage),
             tuple(self.describe(item.shape)),
-            tuple(map(_example, item.shape)),
+            tuple(map(example_size, item.shape)),
             tuple(next(by_stride) if dim in moving else dim for dim in range(item.dim())),
             item.dtype,
             item.device,
@@ -116,7 +113,7 @@ class Recorder(_torch.TorchDispatchMode):
         return results
 
     def _counted(self, factors: Sequence[Any]) -> tuple[tuple, tuple]:
-        return tuple(map(_example, factors)), tuple(self.describe(factors))
+        return tuple(map(example_size, factors)), tuple(self.describe(factors))
 
     def take(self) -> list[Op]:
         ops, self.ops = self.ops, []

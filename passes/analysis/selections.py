@@ -44,8 +44,7 @@ def _number_values(traces: dict[fx.Node, Trace], written: set[int]) -> dict[fx.N
     numbers: dict[fx.Node, int] = {}
     seen: dict[Hashable, int] = {}
     for node, trace in traces.items():
-        storages = trace.read | {value.storage for value in trace.results}
-        is_pure = node.op.startswith("call") and not trace.draws and written.isdisjoint(storages)
+        is_pure = node.op.startswith("call") and not trace.draws and written.isdisjoint(trace.storages)
         arguments = repr(fx.map_arg((node.args, node.kwargs), lambda source: ("node", numbers.get(source, id(source)))))
         key = (node.target, arguments, Meta(node).mode) if is_pure else node
         numbers[node] = seen.setdefault(key, len(seen))

@@ -59,8 +59,8 @@ class Workload:
             self.operations += is_spread * sum(not op.op.is_view for op in trace.ops)
             mixing += trace.multiply_adds * analysis.placements[node].mixes
             mixes_midway |= bool(mixing and is_spread and trace.multiply_adds)
-        total = sum(trace.multiply_adds for trace in analysis.traces.values())
-        self.is_poorly_split = mixes_midway or mixing > _MOST_MIXING * total or analysis.spread_share < LITTLE_SPREAD
+        mixes_much = mixing > _MOST_MIXING * analysis.multiply_adds
+        self.is_poorly_split = mixes_midway or mixes_much or analysis.spread_share < LITTLE_SPREAD
         unspread = symbols_in([factors for is_spread, factors in self._products if not is_spread])
         self.follows_data = analysis.spread_share < LITTLE_SPREAD and not unspread <= analysis.symbols.keys()
         batch = [

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from fxdp import _torch
-from fxdp.passes.analysis.facts import DeclaredOp, Op, Trace, Value
+from fxdp.passes.analysis.facts import DeclaredOp, Op, Value
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.analysis.tracing import is_projection
 from fxdp.passes.codegen.merging import mergeable
@@ -61,7 +61,7 @@ def mark_chunks(program: Program, stages: Sequence[tuple[StagePlan, StageBody, A
         names[name] += 1
         for node, source in zip(nodes, sources, strict=True):
             Meta(node).site = site
-            Meta(node).has_gradient = any(value.requires_grad for value in program.analysis.traces[source].results)
+            Meta(node).has_gradient = program.analysis.traces[source].requires_grad
     return [
         Row(NAME, "model", f"{count} x {name}", "compiled once for all that are alike") for name, count in names.items()
     ]
@@ -170,7 +170,7 @@ class _Cutter:
     def _misfits(self, chunk: Sequence[fx.Node]) -> set[fx.Node]:
         """The nodes that take a tuple or hand on anything but a tensor, or share memory with a write elsewhere."""
         inside, sources = set(chunk), {self._sources[node] for node in chunk}
-        allocated = {s for node in chunk for s in _storages(self._traces[node]) - self._traces[node].read}
+        allocated = {s for node in chunk for s in self._traces[node].storages - self._traces[node].read}
         found = set()
         for node in chunk:
             source, trace = self._sources[node], self._traces[node]
@@ -179,7 +179,7 @@ class _Cutter:
             takes_tuple = is_projection(source, self._analysis.traces) and node.args[0] not in inside
             if takes_tuple or not (is_tensor or inside.issuperset(node.users)):
                 found.add(node)
-            for storage in (_storages(trace) & self._last_writers.keys()) - self._owned:
+            for storage in (trace.storages & self._last_writers.keys()) - self._owned:
                 last = self._last_writers[storage]
                 if not (source > last or (last in sources and storage in allocated)):
                     found.add(node)
@@ -194,10 +194,6 @@ class _Cutter:
                 members[block].append(node)
         whole = {frozenset(chunk) for chunk in chunks if not any(self._traces[n].written & self._owned for n in chunk)}
         return {node for nodes in members.values() if frozenset(nodes) not in whole for node in nodes} - self._left_out
-
-
-def _storages(trace: Trace) -> set[int]:
-    return trace.read | {value.storage for value in trace.results}
 
 
 def _can_be_fused(op: Op) -> bool:

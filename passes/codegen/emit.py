@@ -97,12 +97,9 @@ class Emitter:
                 if node in self._analysis.gathered and not block:  # the region has ended
                     self._whole_value(node)
         apply_modes(self._graph, {})
-        join_rounds(self._root, self._graph, [self._step, self._split, self._state], self._written_state())
+        written = {position for node, position in self._positions.items() if self._analysis.is_changed(node)}
+        join_rounds(self._root, self._graph, [self._step, self._split, self._state], written)
         return fx.GraphModule(self._root, self._graph, self.class_name)
-
-    def _written_state(self) -> set[int]:
-        traces, written = self._analysis.traces, self._analysis.written
-        return {position for node, position in self._positions.items() if traces[node].result.storage in written}
 
     def _emit_node(self, node: fx.Node) -> None:
         lookup = functools.partial(self._whole_value, user=node)
@@ -198,15 +195,12 @@ class Emitter:
 
     def _is_given(self, node: fx.Node) -> bool:
         """Whether it is an argument that can go to the replicas at any time, straight from where it lies."""
-        return node in self._program.arguments and not self._changes(node)
+        return node in self._program.arguments and not self._analysis.is_changed(node)
 
     def _may_keep_shards(self, node: fx.Node) -> bool:
         """Whether it is gathered for the user as soon as it is made, and its shards can serve the later stages."""
-        is_unchanged = node in self._analysis.gathered and not self._changes(node)
+        is_unchanged = node in self._analysis.gathered and not self._analysis.is_changed(node)
         return self._program.lazy_results and is_unchanged and not (Meta(node).joint_block or node in self._handed_over)
-
-    def _changes(self, node: fx.Node) -> bool:
-        return self._analysis.traces[node].result.storage in self._analysis.written
 
     def _layout(self, node: fx.Node) -> dict[str, Any]:
         (layout,) = self._analysis.placements[node].layouts
@@ -243,7 +237,7 @@ class Emitter:
             options |= {"lazy": True} | ({"returns": True} if returns else {})
         elif self._program.lazy_results and self._analysis.is_split(node) and any(u.op == "output" for u in node.users):
             options["lazy"] = True
-        if self._analysis.is_split(node) and self._changes(node) and not is_result:
+        if self._analysis.is_split(node) and self._analysis.is_changed(node) and not is_result:
             options["is_final"] = False
         return self._transfer("gather", self._shards[node], **options)
 

@@ -76,8 +76,7 @@ class _PipelineEmitter(Emitter):
         launches = [(part, shard) for part in parts for shard in range(self._count)]
         # Within a tick the transfers come first, and the parts that are furthest along. A part that may make the host
         # wait comes last, when the other devices have their work.
-        traces = self._analysis.traces
-        waits = {part: any(op.needs_host for node in part.nodes for op in traces[node].ops) for part in parts}
+        waits = {part: any(self._analysis.traces[node].needs_host for node in part.nodes) for part in parts}
         launches.sort(key=lambda job: (job[0].tick + job[1], not job[0].is_transfer, waits[job[0]], job[1]))
         for part, shard in launches:
             name, *held = given[part]

@@ -19,14 +19,14 @@ def keep_hidden_copies(program: Program) -> list[Row]:
         return {value.storage for node in nodes for value in traces[node].results}
 
     given = memory_of([node for node in program.examples if node not in program.held_in_place])
-    returned = memory_of(program.graph.output_node().all_input_nodes)
+    returned = memory_of(program.results)
     for node, trace in traces.items():
         if not any(op.name == "clone" for op in trace.ops) or operator_name(node) == "clone" or Meta(node).must_copy:
             continue
         copied = [source for source, value in trace.inputs.items() if _is_only_copied(trace, value.storage)]
         Meta(node).copied_inputs = [source for source in copied if trace.inputs[source].storage in given]
         is_only_a_copy = all(op.name in ("clone", "view", "_unsafe_view") for op in trace.ops)
-        if is_only_a_copy and not Meta(node).copied_inputs and any(value.requires_grad for value in trace.results):
+        if is_only_a_copy and not Meta(node).copied_inputs and trace.requires_grad:
             Meta(node).must_copy = trace.results[0].storage in returned - trace.read
     return []
 

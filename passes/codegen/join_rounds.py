@@ -2,13 +2,12 @@
 
 import functools
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import fx, nn
 
-from fxdp.passes.meta import Meta
+from fxdp.passes.meta import Meta, marked
 from fxdp.passes.outlining import outline
 from fxdp.runtime.cuda_graphs.region import Region
 from fxdp.runtime.launch.stage import Broadcast, JointBlock
@@ -21,24 +20,16 @@ def join_rounds(root: nn.Module, graph: fx.Graph, leading: Sequence[fx.Node], wr
 
     ``leading`` holds the step, the split and the state. ``written`` lists the positions in it that change.
     """
-    for block, nodes in _grouped(graph, lambda meta: meta.joint_block).items():
+    for block, nodes in marked(graph, lambda meta: meta.joint_block).items():
         region, draws = Meta(nodes[0]).region, any(Meta(node).draws for node in nodes)
         call = outline(
             root, f"checkpointed_{block.number}", nodes, leading, functools.partial(_checkpointed, len(leading), draws)
         )
         for node in (call, *call.users):
             Meta(node).region, Meta(node).draws = region, draws
-    for number, nodes in _grouped(graph, lambda meta: meta.region).items():
+    for number, nodes in marked(graph, lambda meta: meta.region).items():
         draws = any(Meta(node).draws for node in nodes)
         outline(root, f"region_{number}", nodes, leading, functools.partial(_region, number, draws, written))
-
-
-def _grouped(graph: fx.Graph, key: Callable[[Meta], Any]) -> dict[Any, list[fx.Node]]:
-    found = defaultdict(list)
-    for node in graph.nodes:
-        if (group := key(Meta(node))) is not None and node.op != "output":
-            found[group].append(node)
-    return found
 
 
 def _checkpointed(leading: int, draws: bool, body: fx.GraphModule, outputs: list[fx.Node]) -> nn.Module:

@@ -39,8 +39,8 @@ class _Reach:
 
     def __init__(self, program: Program, keeps_apart: bool) -> None:
         self._traces = traces = program.analysis.traces
-        self._nodes = [node for node in program.graph.nodes if traces[node].written or self._has_gradient(node)]
-        self._results = list(filter(self._has_gradient, program.graph.output_node().all_input_nodes))
+        self._nodes = [node for node in program.graph.nodes if traces[node].written or traces[node].requires_grad]
+        self._results = [node for node in program.results if traces[node].requires_grad]
         weights = program.held_in_place.intersection(self._nodes)
         watched = {*self._results, *(node for node in self._nodes if node.op == "placeholder" and node not in weights)}
         # A merged node itself skips the hooks of weights. But it would free what their readers on the first device have
@@ -54,9 +54,6 @@ class _Reach:
             watched |= weights if keeps_apart else set()
         self._bits = _numbered(watched)
         self._exact = self._from_results([])
-
-    def _has_gradient(self, node: fx.Node) -> bool:
-        return any(value.requires_grad for value in self._traces[node].results)
 
     def is_unchanged_by(self, groups: Sequence[Group]) -> bool:
         return self._from_results(groups) == self._exact

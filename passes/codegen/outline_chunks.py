@@ -1,14 +1,13 @@
 """Turning the marked nodes of each chunk into one call, and telling which chunks are alike."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from fxdp.passes.meta import Meta
+from fxdp.passes.meta import Meta, marked
 from fxdp.passes.outlining import outline
 from fxdp.runtime.launch.chunk import Chunk, Site
 from fxdp.runtime.modes import InMode
@@ -18,10 +17,7 @@ _CONSTANTS = (int, float, complex, str, type(None), type(...), torch.dtype, torc
 
 def outline_chunks(root: nn.Module, graph: fx.Graph, home: torch.device, pinned: torch.device) -> None:
     """Replace each chunk in the body of a stage, whose work on the device ``home`` has been moved to ``pinned``."""
-    chunks: dict[Site, list[fx.Node]] = defaultdict(list)
-    for node in graph.nodes:
-        if site := Meta(node).site:
-            chunks[site].append(node)
+    chunks = marked(graph, lambda meta: meta.site)
     compiled = {Meta(nodes[0]).block for nodes in chunks.values()}
     for node in graph.nodes:
         if Meta(node).block in compiled:  # the chunk is the checkpoint now

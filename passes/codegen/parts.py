@@ -15,7 +15,7 @@ from torch import fx
 from fxdp.passes.analysis.facts import Trace
 from fxdp.passes.analysis.tracing import is_projection
 from fxdp.passes.codegen.chunks import mark_chunks
-from fxdp.passes.codegen.pin_devices import finish_body
+from fxdp.passes.codegen.pin_devices import pin
 from fxdp.passes.codegen.stage_body import StageBody
 from fxdp.passes.codegen.stages import StagePlan, results_of
 from fxdp.passes.meta import Meta
@@ -71,15 +71,15 @@ def build_parts(program: Program) -> list[Row]:
     """Give each part two bodies: the first shard's, which also updates the buffers, and that of the others."""
     bodies = {plan: StageBody(program, plan) for plan in parts_of(program)}
     work = [(plan, body, plan.device) for plan, body in bodies.items() if plan.device and not plan.is_transfer]
-    rows = mark_chunks(program, work)
+    rows, home = mark_chunks(program, work), program.devices[0]
     for plan, body in bodies.items():
         graph = body.graph
         if plan.is_transfer:
             _merge_repeats(graph)
         elif not plan.compiled:
             _sum_in_products(graph)
-        first = finish_body(program.module, graph, program.devices[0], is_first=True)
-        others = finish_body(program.module, graph, program.devices[0], is_first=False) if plan.owned else first
+        first = pin(program.module, graph, home, home, is_first=True)
+        others = pin(program.module, graph, home, home, is_first=False) if plan.owned else first
         program.bodies.append([first, others])
     return rows
 
@@ -159,4 +159,4 @@ class _Cutter:
 
     def _can_move(self, node: fx.Node) -> bool:
         trace = self._traces[node]
-        return not trace.draws and self._written.isdisjoint({*trace.read, *(value.storage for value in trace.results)})
+        return not trace.draws and self._written.isdisjoint(trace.storages)

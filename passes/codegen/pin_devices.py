@@ -27,7 +27,7 @@ def pin_devices(program: Program) -> list[Row]:
         if plan.compiled:
             cast_before_chunks(program, plan, body)
         variants = [(device, index == 0) for index, device in enumerate(program.devices)]
-        pinned = {variant: _pin(program.module, graph, home, *variant) for variant in set(variants)}
+        pinned = {variant: pin(program.module, graph, home, *variant) for variant in set(variants)}
         program.bodies.append([pinned[variant] for variant in variants])
         for node in graph.nodes:
             if names_device(node, home):
@@ -37,12 +37,8 @@ def pin_devices(program: Program) -> list[Row]:
     return [*rows, Row(NAME, "model and criterion" if has_criterion else "model", "per-sample work", copies)]
 
 
-def finish_body(root: nn.Module, graph: fx.Graph, home: torch.device, is_first: bool) -> fx.GraphModule:
-    """A stage's graph as a module that runs on the devices on which it was traced."""
-    return _pin(root, graph, home, home, is_first)
-
-
-def _pin(root: nn.Module, graph: fx.Graph, home: torch.device, device: torch.device, is_first: bool) -> fx.GraphModule:
+def pin(root: nn.Module, graph: fx.Graph, home: torch.device, device: torch.device, is_first: bool) -> fx.GraphModule:
+    """A stage's graph as a module that does on ``device`` the work which was traced on ``home``."""
     pinned = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     pinned.output(pinned.graph_copy(graph, copies))
@@ -56,7 +52,7 @@ def _pin(root: nn.Module, graph: fx.Graph, home: torch.device, device: torch.dev
     parts = nn.Module()  # a GraphModule would write its code before the graph is finished
     for node in pinned.find_nodes(op="get_attr"):
         inner = getattr(root, str(node.target))
-        setattr(parts, str(node.target), _pin(inner, inner.graph, home, device, is_first))
+        setattr(parts, str(node.target), pin(inner, inner.graph, home, device, is_first))
     outline_chunks(parts, pinned, home, device)
     close_blocks(parts, pinned)
     return fx.GraphModule(parts, pinned)

@@ -94,7 +94,7 @@ class SharedMemory:
 
     def __init__(self, program: Program) -> None:
         self._analysis, self._traces = program.analysis, program.analysis.traces
-        self._outputs = set(program.graph.output_node().all_input_nodes)
+        self._outputs = set(program.results)
         self._holders: dict[int, list[fx.Node]] = defaultdict(list)
         self._writers: dict[int, set[fx.Node]] = defaultdict(set)
         for node in program.graph.nodes:

@@ -98,7 +98,7 @@ class _Dependencies:
     def add_value(self, node: fx.Node) -> None:
         trace = self._analysis.traces[node]
         is_number = not trace.results or all(value.device.type == "cpu" and not value.rank for value in trace.results)
-        if not is_number or trace.draws or any(value.storage in self._analysis.written for value in trace.results):
+        if not is_number or trace.draws or self._analysis.is_changed(node):
             self.obstacle = location(node), "a number or an index that comes through the host"
         elif node.op == "placeholder":
             self.numbers.add(node)
@@ -141,7 +141,7 @@ def _obstacle(program: Program, unit: Unit) -> Obstacle | None:
     for node in nodes_of(unit):
         trace = program.analysis.traces[node]
         stays_out = not is_stage and (trace.draws or _is_on_host(program, node) or Meta(node).assertion)
-        if stays_out or node.op == "output" or any(op.needs_host for op in trace.ops):
+        if stays_out or node.op == "output" or trace.needs_host:
             return location(node), f"{operator_name(node)} needs the host"
         if trace.draws and Meta(node).joint_block:
             return location(node), "random numbers beside BatchNorm in a checkpointed block"

@@ -101,7 +101,7 @@ class StageBody:
             return self._feed(Feed(node, how, version))
         if not isinstance(value, Value) or value.device.type != self._program.devices[0].type:
             return self._feed(Feed(node, "as_is"))
-        if self._is_weight(node):
+        if node in self._program.held_in_place and not analysis.is_changed(node):  # so it can travel in a bucket
             return self.weights.get(node) or self._fetch_weight(node)
         return self._feed(Feed(node, "replicate", version))
 
@@ -111,11 +111,6 @@ class StageBody:
         self.weights[node] = self.graph.create_node("call_function", operator.getitem, args, name=name)
         Meta(self.weights[node]).before_block = True
         return self.weights[node]
-
-    def _is_weight(self, node: fx.Node) -> bool:
-        """Whether ``node`` keeps its address from call to call and is only read, and so can travel in a bucket."""
-        is_held = node in self._program.held_in_place
-        return is_held and self._analysis.traces[node].result.storage not in self._analysis.written
 
     def _feed(self, feed: Feed) -> fx.Node:
         return self._placeholder(self._feeds, feed, feed.node)

@@ -99,7 +99,7 @@ def schedule_stages(program: Program) -> list[Row]:
             bounds += levels
         elif where is Where.FIRST:
             bounds.append(latest_stage)  # beside its layer, in case that is checkpointed
-        elif on_replicas and ends_before_host and any(op.needs_host for op in trace.ops):
+        elif on_replicas and ends_before_host and trace.needs_host:
             first_with_host = first_with_host or latest_stage + 1  # what comes before can still be a CUDA graph
             bounds.append(first_with_host)
         elif Meta(node).across_processes:  # every process must send its messages in the same order
@@ -133,11 +133,10 @@ def _share_after_host(program: Program) -> float:
     """The share of the multiply-adds that depend on a per-sample operator which needs the host."""
     analysis, after = program.analysis, set[fx.Node]()
     for node in program.graph.nodes:
-        needs_host = analysis.where(node) in _ON_REPLICAS and any(op.needs_host for op in analysis.traces[node].ops)
+        needs_host = analysis.where(node) in _ON_REPLICAS and analysis.traces[node].needs_host
         if needs_host or not after.isdisjoint(node.all_input_nodes):
             after.add(node)
-    total = sum(trace.multiply_adds for trace in analysis.traces.values())
-    return sum(analysis.traces[node].multiply_adds for node in after) / (total or 1)
+    return sum(analysis.traces[node].multiply_adds for node in after) / (analysis.multiply_adds or 1)
 
 
 def _is_unused(node: fx.Node, trace: Trace) -> bool:
@@ -145,7 +144,7 @@ def _is_unused(node: fx.Node, trace: Trace) -> bool:
 
     A ``device_map`` copies a layer's input even if the layer reads only its type, and each copy makes two devices wait.
     """
-    has_effect = trace.draws or any(op.needs_host for op in trace.ops)
+    has_effect = trace.draws or trace.needs_host
     return bool(trace.results) and not (node.users or has_effect) and (not trace.inputs or trace.is_transfer)
 
 

@@ -43,7 +43,7 @@ def choose_channels_last(program: Program) -> list[Row]:
 
 def _restore_gradients(program: Program, moved: set[fx.Node]) -> None:
     """Mark where a gradient in the new layout would flow on to code that may depend on its strides."""
-    exposed, results = set[fx.Node](), set(program.graph.output_node().all_input_nodes)
+    exposed, results = set[fx.Node](), set(program.results)
     for node in program.graph.nodes:
         trace, others = program.analysis.traces[node], [own for own in node.all_input_nodes if own not in moved]
         if node in moved or len(others) < len(node.all_input_nodes):
@@ -55,7 +55,7 @@ def _restore_gradients(program: Program, moved: set[fx.Node]) -> None:
         is_argument = node.op == "placeholder" and node not in program.held_in_place
         has_own_backward = node.target is apply_function or any("::" in op.name for op in trace.ops)
         sees_gradient = is_argument or has_own_backward or node in results or not exposed.isdisjoint(others)
-        if sees_gradient and node not in moved and any(value.requires_grad for value in trace.results):
+        if sees_gradient and node not in moved and trace.requires_grad:
             exposed.add(node)
             exposed.update(own for own in others if own in trace.inputs and trace.inputs[own].storage in trace.written)
 

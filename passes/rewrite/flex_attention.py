@@ -14,7 +14,7 @@ from fxdp import _torch, tree
 from fxdp.declared.arguments import Operand
 from fxdp.declared.call import Behaviour, DeclaredCall, Result
 from fxdp.declared.registry import Declaration
-from fxdp.passes.program import Program, add_call
+from fxdp.passes.program import Program, add_call, example_size
 from fxdp.reporting import Row
 from fxdp.runtime.ops.flex_attention import Variant, attend
 
@@ -59,7 +59,9 @@ class _Rewrite:
         template = (*inputs, Variant(score_mod, mask_mod, used), blocks, *settings), dict[str, Any]()
 
         # The result has the heads and the positions in the query's order, which a later ``view`` may rely on.
-        swaps = [not index and _hint(examples[0].stride(1)) < _hint(examples[0].stride(2)) for index in used]
+        swaps = [
+            not index and example_size(examples[0].stride(1)) < example_size(examples[0].stride(2)) for index in used
+        ]
         results = tuple(Result((), examples[index].dtype, examples[index].requires_grad, 0) for index in used)
         run = functools.partial(_swapped, attend, swaps)
         fake = functools.partial(_swapped, functools.partial(_fake, [own.dtype for own in examples]), swaps)
@@ -156,10 +158,6 @@ def _follow_device(graph: fx.Graph, row: fx.Node, home: torch.device) -> None:
                 tuple(map(follow, node.args)),
                 {key: follow(arg) for key, arg in node.kwargs.items()},
             )
-
-
-def _hint(size: Any) -> int:
-    return size if isinstance(size, int) else size.node.hint or 1
 
 
 def _swapped(function: Callable, swaps: list[bool], *args: Any) -> tuple[Tensor, ...]:

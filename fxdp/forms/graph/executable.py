@@ -124,7 +124,7 @@ class Executable:
         self._least_rows = least
         self._split = functools.lru_cache(64)(lambda rows: Split.of(rows, options.devices, options.shares, least))
         workload = self.workload = Workload(program.analysis)
-        self._is_cheap = not any(trace.multiply_adds for trace in program.analysis.traces.values())
+        self._is_cheap = not program.analysis.multiply_adds
         self._work = functools.lru_cache(256)(lambda sizes: workload.at(dict(sizes)))
         self.effects = find_effects(program)
         self._written = [positions[node] for node in self.effects.written]
