@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any, Protocol, Self, TextIO
+from typing import Any, Self, TextIO
 
 SWITCH = "FXDP_PROGRESS"
 DELAY_SECONDS = 2.0
@@ -56,12 +56,6 @@ class Activity:
         self.stop(None if kind is None else kind.__name__)
 
 
-class _Line(Protocol):
-    def show(self, text: str) -> None: ...
-
-    def clear(self) -> None: ...
-
-
 class _TerminalLine:
     """A line that is overwritten in place. It needs no escape codes, which some consoles would print."""
 
@@ -98,6 +92,9 @@ class _NotebookLine:
     def clear(self) -> None:
         if self._handle is not None:
             self._handle.update({"text/plain": ""}, raw=True)
+
+
+_Line = _TerminalLine | _NotebookLine
 
 
 def _columns(stream: TextIO) -> int:

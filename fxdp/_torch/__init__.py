@@ -22,6 +22,7 @@ from fxdp._torch.names import *
 from fxdp._torch.observing import *
 from fxdp._torch.older_graphs import *
 from fxdp._torch.operators import *
+from fxdp._torch.patches import *
 from fxdp._torch.repeating import *
 from fxdp._torch.retargeting import *
 from fxdp._torch.subclass import *

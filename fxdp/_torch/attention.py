@@ -10,7 +10,6 @@ from fxdp._torch.names import declare, find
 attention_backend = find("torch._fused_sdp_choice")
 flash_attention = find("torch._scaled_dot_product_flash_attention")
 efficient_attention = find("torch._scaled_dot_product_efficient_attention")
-with_torch_function = find("torch._C._EnableTorchFunction")
 
 
 declare(

@@ -1,50 +1,29 @@
 """Seeing the calls of TorchScript and of compiled functions, whose operators no torch function mode sees."""
 
+import functools
 import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
 
 from fxdp._torch.names import declare
+from fxdp._torch.patches import Exchange, SharedPatches
 
 declare("torch._dynamo.eval_frame._callback_from_stance")
 
-_Patch = tuple[Any, str, Any, Callable]  # the owner, the name, the original and its replacement
 # ``torch.cond`` and its like compile their branches to find the tensors that these close over, which would otherwise
 # get no gradients. FlexAttention does so too, and needs memory for all pairs of positions unless the user compiles it.
 _NEED_COMPILATION = ("torch._higher_order_ops.", "torch.nn.attention.")
 _SET_COUNT = "set_fullgraph_compiled_frame_count"
 
 
-class SharedPatches:
-    """Patches that are in place, for all threads, while they have a user. ``make`` is called at the first use."""
-
-    def __init__(self, make: Callable[[], list[_Patch]]) -> None:
-        self._make, self._lock = make, threading.Lock()
-        self._users: set[Hashable] = set()
-        self._patches: list[_Patch] = []
-
-    def add(self, user: Hashable) -> None:
-        with self._lock:
-            self._patches = self._patches or self._make()
-            for owner, name, _, replacement in () if self._users else self._patches:
-                setattr(owner, name, replacement)
-            self._users.add(user)
-
-    def discard(self, user: Hashable) -> None:
-        with self._lock:
-            self._users.discard(user)
-            for owner, name, original, _ in () if self._users else self._patches:
-                setattr(owner, name, original)
-
-
 def script_calls(run_script: Callable) -> SharedPatches:
     """Have ``run_script`` make each call of TorchScript. It gets the script, the plain call and the arguments."""
 
-    def patch(kind: type) -> _Patch:
+    def patch(kind: type) -> Exchange:
         original = vars(kind)["__call__"]
 
         def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +31,7 @@ def script_calls(run_script: Callable) -> SharedPatches:
 
         return kind, "__call__", original, call
 
-    return SharedPatches(lambda: list(map(patch, (torch._C.ScriptFunction, torch._C.ScriptMethod))))
+    return SharedPatches(functools.cache(lambda: list(map(patch, (torch._C.ScriptFunction, torch._C.ScriptMethod)))))
 
 
 def compiled_calls(may_compile: Callable[[Any, tuple, dict[str, Any]], bool]) -> SharedPatches:
@@ -61,7 +40,8 @@ def compiled_calls(may_compile: Callable[[Any, tuple, dict[str, Any]], bool]) ->
     It gets the function inside the wrapper, and the arguments. Torch's higher-order operators are compiled regardless.
     """
 
-    def make() -> list[_Patch]:
+    @functools.cache
+    def make() -> list[Exchange]:
         from torch._dynamo import eval_frame
 
         choose = eval_frame._callback_from_stance

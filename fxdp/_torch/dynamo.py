@@ -3,7 +3,7 @@
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -178,14 +178,19 @@ def traced_code() -> list[Any]:
     return TracingContext.get_traced_code() or []
 
 
+def current_output() -> Any:
+    """All that Dynamo has recorded of this thread's trace."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
+
+
 def traced_objects() -> list[tuple[Any, int | None, list[str]]]:
     """Each existing object that the traced code used. Call it inside a backend.
 
     With it come the length that the trace leaves it with, if it is a sequence, and the attributes that the trace sets.
     """
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    effects: Any = InstructionTranslator.current_tx().output.side_effects
+    effects = current_output().side_effects
     found = []
     for value in effects.keepalive:
         variable = effects.id_to_variable.get(id(value))
@@ -196,26 +201,18 @@ def traced_objects() -> list[tuple[Any, int | None, list[str]]]:
     return found
 
 
-def is_changed(value: Any) -> bool:
-    """Whether the traced code has changed this existing object. Call it in a trace or a backend."""
-    return is_any_changed([value])
-
-
-def is_any_changed(values: Iterable[Any]) -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    effects: Any = InstructionTranslator.current_tx().output.side_effects
-    return any(
-        map(effects.is_modified, map(effects.id_to_variable.get, effects.id_to_variable.keys() & map(id, values)))
-    )
+def is_changed(*values: Any) -> bool:
+    """Whether the traced code has changed any of these existing objects. Call it in a trace or a backend."""
+    effects = current_output().side_effects
+    tracked = effects.id_to_variable.keys() & map(id, values)
+    return any(effects.is_modified(effects.id_to_variable[key]) for key in tracked)
 
 
 def traced_side_effects() -> list[str]:
     """The existing objects and attributes that the traced code leaves changed. Call it inside a backend."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables import ConstantVariable, LazyVariableTracker, ListVariable
 
-    effects: Any = InstructionTranslator.current_tx().output.side_effects
+    effects = current_output().side_effects
     originals = {id(effects.id_to_variable.get(id(value))): value for value in effects.keepalive}
     absent = object()
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from fxdp._torch.dynamo import current_output
 from fxdp._torch.patches import ThreadPatch
 
 # One call of a function of Python's ``random``, as Dynamo records it: the function, its arguments and its keywords.
@@ -54,9 +55,7 @@ def _patches() -> dict[str, ThreadPatch]:
 
 def start_protecting_generators() -> list[Draw]:
     """Call this each time that Dynamo starts over on a trace. Returns the list in which it will record its draws."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    draws: Any = InstructionTranslator.current_tx().output.random_calls
+    draws = current_output().random_calls
     vars(_tracing).setdefault("attempts", []).append(draws)
     for patch in _patches().values():
         patch.start()

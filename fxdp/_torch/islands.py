@@ -3,7 +3,6 @@
 import functools
 import inspect
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxdp._torch.eager import COMPILED_CALL, saved_tensor_hooks
 from fxdp._torch.names import declare, find
+from fxdp._torch.patches import SharedPatches
 
 declare(
     """
@@ -65,7 +65,7 @@ class Attachment:
             vars(module)[COMPILED_CALL] = self.compiled
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Reached only from a shallow copy that has outlasted `ModuleCalls`. Torch does not say which module calls."""
+        """Reached only from a shallow copy that has outlasted `module_calls`. Torch does not say which module calls."""
         return call_without_dispatch(sys._getframe(1).f_locals["self"], *args, **kwargs)
 
     def __reduce__(self) -> tuple:
@@ -77,42 +77,28 @@ def is_stock_replica(module: nn.Module) -> bool:
     return vars(module).get("_is_replica", False)
 
 
-class ModuleCalls:
-    """While it has a user, each call of a module first asks ``handler_of`` for a function to run in its place.
+def module_calls(handler_of: Callable[[nn.Module], Callable | None]) -> SharedPatches:
+    """Have each call of a module first ask ``handler_of`` for a function to run in its place.
 
     It uses the slot that ``module.compile()`` fills, but on ``nn.Module`` itself. So no instance changes, and
     neither a copy nor a pickle can take anything along.
     """
 
-    def __init__(self, handler_of: Callable[[nn.Module], Callable | None]) -> None:
-        @torch.jit.unused  # or TorchScript would compile it with every module
-        def read(module: nn.Module) -> Callable | None:
-            if torch.compiler.is_dynamo_compiling():
-                return None
-            own = vars(module).get(COMPILED_CALL)
-            return handler_of(module) or (None if isinstance(own, Attachment) else own)
+    @torch.jit.unused  # or TorchScript would compile it with every module
+    def read(module: nn.Module) -> Callable | None:
+        if torch.compiler.is_dynamo_compiling():
+            return None
+        own = vars(module).get(COMPILED_CALL)
+        return handler_of(module) or (None if isinstance(own, Attachment) else own)
 
-        def write(module: nn.Module, value: Any) -> None:
-            if (attachment := Attachment.of(module)) is None:
-                vars(module)[COMPILED_CALL] = value
-            else:
-                attachment.compiled = value
+    def write(module: nn.Module, value: Any) -> None:
+        if (attachment := Attachment.of(module)) is None:
+            vars(module)[COMPILED_CALL] = value
+        else:
+            attachment.compiled = value
 
-        self._slot = property(read, write, lambda module: vars(module).pop(COMPILED_CALL))
-        self._users: set[object] = set()
-        self._lock = threading.RLock()
-
-    def add(self, user: object) -> None:
-        with self._lock:
-            self._users.add(user)
-            if vars(nn.Module)[COMPILED_CALL] is None:
-                setattr(nn.Module, COMPILED_CALL, self._slot)
-
-    def discard(self, user: object) -> None:
-        with self._lock:
-            self._users.discard(user)
-            if not self._users:
-                setattr(nn.Module, COMPILED_CALL, None)
+    slot = property(read, write, lambda module: vars(module).pop(COMPILED_CALL))
+    return SharedPatches(lambda: [(nn.Module, COMPILED_CALL, None, slot)])
 
 
 def remove_mode(mode: TorchFunctionMode) -> list[TorchFunctionMode]:

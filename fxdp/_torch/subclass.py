@@ -17,7 +17,6 @@ CAST = find("torch.ops.aten._to_copy.default")
 ITEM = find("torch.ops.aten._local_scalar_dense.default")
 UNSAFE_VIEW = find("torch.ops.aten._unsafe_view.default")
 _without_python_dispatch = find("torch._C._DisableTorchDispatch")
-HigherOrderOperator: Any = find("torch._ops.HigherOrderOperator")
 
 PARAMETER_MARK = "_is_param"  # what nn.Parameter sets on an instance of a subclass, in place of converting it
 ENCODER_CHECK = "_nested_tensor_from_mask_left_aligned"  # nn.TransformerEncoder calls it, then chooses its path
@@ -37,28 +36,15 @@ declare(
 )
 
 
-def without_data(
-    subclass: type[Tensor], length: int, dtype: torch.dtype, device: torch.device, complaint: str
-) -> Tensor:
-    """A flat plain tensor that has no memory. Native code that asks for its address raises ``complaint``."""
-    return _unreadable(subclass, (length,), None, dtype, device, complaint)
-
-
-def tensor_without_data(
-    shape: tuple, strides: tuple, dtype: torch.dtype, device: torch.device, complaint: str
-) -> Tensor:
-    """As `without_data`, in any layout."""
-    return _unreadable(_Wrapper, shape, strides, dtype, device, complaint)
-
-
 class _Wrapper(Tensor):
     """Torch makes a tensor without memory only for a class that has this method. No operator gets an instance."""
 
     __torch_dispatch__ = classmethod(lambda *args, **kwargs: NotImplemented)  # type: ignore[assignment]
 
 
-def _unreadable(subclass: type[Tensor], shape: tuple, strides: Any, dtype: Any, device: Any, complaint: str) -> Tensor:
-    wrapper = Tensor._make_wrapper_subclass(subclass, shape, strides, dtype=dtype, device=device)  # type: ignore[attr-defined]
+def without_data(shape: tuple, strides: Any, dtype: torch.dtype, device: torch.device, complaint: str) -> Tensor:
+    """A plain tensor that has no memory. Native code that asks for its address raises ``complaint``."""
+    wrapper = Tensor._make_wrapper_subclass(_Wrapper, shape, strides, dtype=dtype, device=device)  # type: ignore[attr-defined]
     empty = plain_alias(wrapper)
     torch._C._set_storage_data_ptr_access_error_msg(empty.untyped_storage()._cdata, complaint)  # type: ignore[attr-defined]
     return empty

@@ -190,7 +190,7 @@ class _Site:
         self._facts.append(value.__code__ if isinstance(value, FunctionType) else type(value))
         found = dict(tensors_within(value))
         references = References(value)
-        if any(map(_torch.is_changed, references.objects.values())):
+        if _torch.is_changed(*references.objects.values()):
             raise CaptureError(f"the code before it changes {name}")
         if hidden := {id(tensor) for tensor in references.tensors()} - set(map(id, found.values())):
             place = references.path(references.objects[hidden.pop()])

@@ -111,7 +111,7 @@ class LikeLayers:
         apart = [own for one, other in found.pairs.values() if one is not other for own in (one, other)]
         shared = precedent.objects | {key: one for key, (one, other) in found.pairs.items() if one is other}
         could_tell_them_apart = not shared.keys().isdisjoint(map(id, apart))
-        if could_tell_them_apart or _torch.is_any_changed(apart) or not precedent.traced.finds_unchanged(layer, shared):
+        if could_tell_them_apart or _torch.is_changed(*apart) or not precedent.traced.finds_unchanged(layer, shared):
             raise NotRepeatable
         result = precedent.traced.repeat(layer, found.counterpart)
         self.used += precedent.outside.values()  # for the call around this one

@@ -84,7 +84,7 @@ class _StandIns:
         return sum(_torch.alias_count(tensor) for tensor, _ in self._pairs.values())
 
     def _add(self, fake: Tensor) -> Tensor:
-        tensor = _torch.tensor_without_data(*_Layout.of(fake), _NO_DATA)
+        tensor = _torch.without_data(*_Layout.of(fake), _NO_DATA)
         self._pairs[_torch.storage_id(tensor)] = tensor, fake
         return tensor
 

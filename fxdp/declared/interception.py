@@ -6,13 +6,13 @@ Operators need none of this, since a torch function mode sees them.
 
 import functools
 import inspect
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 
+from fxdp import _torch
 from fxdp.declared import registry
 from fxdp.declared.registry import Declaration
 
@@ -23,36 +23,25 @@ HOOKS: dict[int, Callable] = {}
 _originals: dict[CodeType | None, FunctionType] = {}  # by the code that has taken their place
 
 
-class DeclaredCalls:
+class DeclaredCalls(_torch.SharedPatches):
     """While it has a user, each call of a declared function, on any thread, goes to ``handler``."""
 
     def __init__(self, handler: Handler) -> None:
-        self._handler, self._lock = handler, threading.Lock()
-        self._users: set[Hashable] = set()
-        self._undo: list[Callable[[], None]] = []
+        super().__init__(self._exchanges)
+        self._handler = handler
         self._exchange_for = functools.cache(self._make_exchange)  # the same objects each time, so that guards hold
 
-    def add(self, user: Hashable) -> None:
-        with self._lock:
-            if not self._users:
-                self._install()
-            self._users.add(user)
-
-    def discard(self, user: Hashable) -> None:
-        with self._lock:
-            self._users.discard(user)
-            while self._undo and not self._users:
-                self._undo.pop()()
-
-    def _install(self) -> None:
+    def _exchanges(self) -> Iterator[_torch.Exchange]:
         for declaration in registry.declarations():
             target, function = declaration.target, declaration.function
             if isinstance(target, type) and issubclass(target, torch.autograd.Function):
-                self._replace_apply(target, declaration)
+                yield self._exchange_apply(target, declaration)
             elif isinstance(function, FunctionType) and function.__code__ not in _originals:
-                self._replace_code(function)
+                original, forwarding = self._exchange_for(function, function.__code__)
+                original.__defaults__, original.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+                yield function, "__code__", function.__code__, forwarding
 
-    def _replace_apply(self, target: Any, declaration: Declaration) -> None:
+    def _exchange_apply(self, target: Any, declaration: Declaration) -> _torch.Exchange:
         own = vars(target).get("apply")
 
         def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,15 +49,7 @@ class DeclaredCalls:
                 return self._handler(declaration, declaration.function, args, kwargs)
             return (own.__get__(None, cls) if own else super(target, cls).apply)(*args, **kwargs)  # type: ignore[misc]
 
-        self._undo.append(lambda: setattr(target, "apply", own) if own else delattr(target, "apply"))
-        target.apply = classmethod(apply)
-
-    def _replace_code(self, function: FunctionType) -> None:
-        code = function.__code__
-        original, forwarding = self._exchange_for(function, code)
-        original.__defaults__, original.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-        self._undo.append(lambda: setattr(function, "__code__", code))
-        function.__code__ = forwarding
+        return target, "apply", own or _torch.INHERITED, classmethod(apply)
 
     def _make_exchange(self, function: FunctionType, code: CodeType) -> tuple[FunctionType, CodeType]:
         """A function that keeps ``code``, and the code that takes its place in ``function``."""

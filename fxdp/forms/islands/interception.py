@@ -43,7 +43,7 @@ def _may_compile(function: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
 SCRIPT_CALLS = _torch.script_calls(_run_script)
 COMPILED_CALLS = _torch.compiled_calls(_may_compile)
 DECLARED_CALLS = DeclaredCalls(_call_declared)
-_MODULE_CALLS = _torch.ModuleCalls(_handler_of)
+_MODULE_CALLS = _torch.module_calls(_handler_of)
 _NO_CALL = object()  # within a call of fxdp the scope is set, if only to None
 _watchers: dict[Callable, Callable] = {}
 

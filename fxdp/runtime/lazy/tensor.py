@@ -143,7 +143,7 @@ def lazy_tensor(shards: Sequence[Tensor], dim: int, order: Sequence[int] | None,
     _torch.before_data_assignment(gathered)
     order = order or memory_order(max(shards, key=Tensor.numel))
     memory = ShardedMemory(shards, dim, order, spreader)
-    empty = _torch.without_data(LazyTensor, memory.length, shards[0].dtype, spreader.home, _NO_DATA)
+    empty = _torch.without_data((memory.length,), None, shards[0].dtype, spreader.home, _NO_DATA)
     return _wrap(empty.as_strided(*memory.geometry), memory, dim)
 
 
