@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fxdp import tree
+from fxdp.arguments.call import Call
 from fxdp.arguments.roles import forward_parameters
 from fxdp.devices.naming import accelerators
 from fxdp.errors import FxdpError
@@ -20,7 +21,7 @@ _METHOD_OPTIONS = ("dim", "in_dims", "out_dims", "pad_value", "capture")
 
 @dataclass(frozen=True)
 class Options:
-    """See `parallelize`.
+    """See `parallelize`. The defaults are those of the drop-ins, and what an old pickle means by a missing field.
 
     Attributes:
         moved_from_cpu: The model stores the CPU as its device, but has been moved.
@@ -31,19 +32,19 @@ class Options:
     """
 
     devices: tuple[torch.device, ...]
-    criterion: Callable | None
-    target_key: str
-    return_outputs: bool
     output_device: torch.device
     dim: int
-    in_dims: Mapping[str, Any]
-    out_dims: Any
     shares: Sequence[float]
-    sync_batchnorm: bool
-    capture: str
-    cuda_graphs: bool
-    compile: bool
-    max_graph_bytes: int | None
+    criterion: Callable | None = None
+    target_key: str = "target"
+    return_outputs: bool = False
+    in_dims: Mapping[str, Any] = field(default_factory=dict)
+    out_dims: Any = "auto"
+    sync_batchnorm: bool = False
+    capture: str = "auto"
+    cuda_graphs: bool = True
+    compile: bool = False
+    max_graph_bytes: int | None = None
     moved_from_cpu: bool = False
     pad_value: Any = None
     methods: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -76,25 +77,15 @@ class Options:
         """What a call with a target returns."""
         return (loss, output) if self.return_outputs else loss
 
+    def run(self, model: Callable, criterion: Any, call: Call) -> Any:
+        """Make ``call`` as plain Python: call ``model``, and then ``criterion`` if the call has a target."""
+        output = model(*call.args, **call.kwargs)
+        return self.result_of(criterion(output, call.target), output) if call.target_key else output
+
     @classmethod
     def plain(cls, devices: tuple[torch.device, ...], dim: int) -> "Options":
         """The options of the drop-ins."""
-        return cls(
-            devices=devices,
-            criterion=None,
-            target_key="target",
-            return_outputs=False,
-            output_device=devices[0],
-            dim=dim,
-            in_dims={},
-            out_dims="auto",
-            shares=[1] * len(devices),
-            sync_batchnorm=False,
-            capture="auto",
-            cuda_graphs=True,
-            compile=False,
-            max_graph_bytes=None,
-        )
+        return cls(devices, devices[0], dim, [1] * len(devices))
 
     def of_method(self, path: str) -> "Options":
         """The options of another method.

@@ -50,6 +50,13 @@ class Call:
     open_axes: tuple[tuple[tree.Path, int], ...] = ()
     checks_devices: bool = False
 
+    @classmethod
+    def without_roles(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> "Call":
+        """A call with a slot for each leaf of the arguments, in which no batch has been found yet."""
+        values = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
+        slots = [Slot(path, leaf, None) for name, own in values.items() for path, leaf in tree.leaves(own, (name,))]
+        return cls(values, len(args), slots, 0, None)
+
     @property
     def args(self) -> tuple:
         return tuple(self.values.values())[: self.positional]
@@ -165,14 +172,8 @@ def _cut_sparse(slot: Slot, axis: int, split: Split) -> list[Tensor]:
 
 def two_readings(path: tree.Path, length: int, inner: int | None = None) -> FxdpError:
     """The error for a list that may or may not hold one item per sample."""
-
-    def spec(role: Any) -> str:
-        for key in reversed(path):
-            role = {key: role}
-        return f"in_dims={role!r}"
-
     other = "one value for the whole batch" if inner is None else f"{length} inputs that each hold a batch"
     return FxdpError(
         f"The list {tree.describe(path)} can be read in two ways: as {length} samples, or as {other}. "
-        f"Pass {spec(ITEMS)} for the first, or {spec(inner)} for the second."
+        f"Pass in_dims={tree.nest(path, ITEMS)!r} for the first, or in_dims={tree.nest(path, inner)!r} for the second."
     )

@@ -11,6 +11,7 @@ import torch
 
 from fxdp import _torch
 from fxdp._torch import TracedCall, Variable
+from fxdp.model.function import code_within
 from fxdp.model.objects import ATOMS
 from fxdp.passes.program import is_users
 
@@ -63,7 +64,7 @@ def _is_library(value: type | ModuleType) -> bool:
 def _dotted_names(code: CodeType) -> list[list[str]]:
     names: list[list[str]] = []
     is_open = False
-    for instruction in dis.get_instructions(code):
+    for instruction in (step for own in code_within(code) for step in dis.get_instructions(own)):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
             names.append([instruction.argval])
             is_open = True
@@ -71,4 +72,4 @@ def _dotted_names(code: CodeType) -> list[list[str]]:
             names[-1].append(instruction.argval)
         else:
             is_open = False
-    return names + [name for inner in code.co_consts if isinstance(inner, CodeType) for name in _dotted_names(inner)]
+    return names

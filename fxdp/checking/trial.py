@@ -4,6 +4,7 @@ A pipelined model may not fit one device. For it, "one device" means the plain m
 """
 
 import copy
+import functools
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +17,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxdp import _torch, tree
 from fxdp.api import report
-from fxdp.arguments.call import Call
 from fxdp.arguments.roles import Roles
 from fxdp.checking.noise import FixedNoise, RandomState, switch_dropout_off
 from fxdp.checking.precision import HalfPrecisionWatch, coarsest
@@ -195,13 +195,7 @@ class Trial:
         return net
 
     def _alone(self, model: nn.Module, criterion: Any, arguments: tuple[tuple, dict[str, Any]]) -> Any:
-        def run(call: Call) -> Any:
-            output = _torch.uncompiled(model)(*call.args, **call.kwargs)
-            if not call.target_key:
-                return output
-            loss = criterion(output, call.target)
-            return self.options.result_of(loss, output)
-
+        run = functools.partial(self.options.run, _torch.uncompiled(model), criterion)
         if self.options.is_pipeline:
             with as_current(self.home), PlainPipeline(self.options, moves_operands=True):
                 return run(self._roles.read(*arguments))

@@ -1,12 +1,13 @@
 """`DataParallel` and `data_parallel`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from fxdp.arguments.shards import read_shard
+from fxdp.arguments.call import Call
 from fxdp.compat.devices import device_of, devices_of
 from fxdp.compat.gathering import gather
 from fxdp.compat.replicas import parallel_apply, replicate
@@ -17,6 +18,7 @@ from fxdp.errors import FxdpError
 from fxdp.forms.replica.launch import scripted_weights
 from fxdp.model.exporting import is_exporting
 from fxdp.options import Options
+from fxdp.runtime.shards import has_axis
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -61,7 +63,7 @@ class DataParallel(nn.DataParallel[Module]):
             require_on(self.src_device_obj, self.module)
             outputs = self.parallel_apply(self.replicate(self.module, self.device_ids[: len(shards)]), shards, named)
         else:
-            outputs = dispatcher.call_shards([read_shard(*own, self.dim) for own in zip(shards, named, strict=True)])
+            outputs = dispatcher.call_shards([_read_shard(*own, self.dim) for own in zip(shards, named, strict=True)])
         return self.gather(outputs, self.output_device)
 
     def _overrides(self, method: str) -> bool:
@@ -93,6 +95,13 @@ class DataParallel(nn.DataParallel[Module]):
         """The state without the programs, which are compiled again at the first call."""
         derived = "_dispatcher", "_purpose", "_has_scripts"
         return {name: value for name, value in super().__getstate__().items() if name not in derived}
+
+
+def _read_shard(args: Any, kwargs: dict[str, Any], dim: int) -> Call:
+    """One replica's call. Its rows are those of its first tensor that has the axis ``dim``, or else one."""
+    call = Call.without_roles(args if isinstance(args, (list, tuple)) else (args,), kwargs)
+    sizes = (leaf.shape[dim] for _, leaf, _ in call.slots if isinstance(leaf, torch.Tensor) and has_axis(leaf, dim))
+    return replace(call, rows=next(sizes, 1))
 
 
 def data_parallel(

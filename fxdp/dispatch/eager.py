@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +16,13 @@ from fxdp.devices.naming import as_current
 from fxdp.dispatch.base import uninitialized
 from fxdp.dispatch.outcomes import Outcomes
 from fxdp.forms.graph.executable import Request
-from fxdp.forms.graph.planner import Plan, Planner
+from fxdp.forms.graph.planner import Plan
 from fxdp.forms.islands.one_device import OneDevice
 from fxdp.forms.islands.plain_calls import PlainCalls
 from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import Registry
 from fxdp.forms.islands.scope import Scope
-from fxdp.forms.replica.form import ReplicaForm
+from fxdp.forms.replica.form import ReplicaForm, ReplicaStep
 from fxdp.generation.arguments import generation_config
 from fxdp.generation.policy import GenerationPolicy
 from fxdp.model.method import Method, follow
@@ -46,14 +47,13 @@ class EagerForms:
         resources: Resources,
         outcomes: Outcomes,
         generation: GenerationPolicy,
-        planner: Planner,
+        replica_form: ReplicaForm,
         islands: Registry,
     ) -> None:
         self._model, self._options, self._method, self._resources = model, options, method, resources
-        self._outcomes, self._generation, self._planner, self._islands = outcomes, generation, planner, islands
+        self._outcomes, self._generation, self._replica_form = outcomes, generation, replica_form
         self._callee = Method(model, method) if method else model
-        self._home = options.devices[0]
-        self.replica_form = ReplicaForm(resources.replicas, options, outcomes.warnings, method)
+        self._home, self._islands = options.devices[0], islands
         # transformers' generate moves none of its arguments, and the operators of a script cannot be intercepted.
         moves_all = generation_config(model, method) is not None or isinstance(model, torch.jit.ScriptModule)
         self._plain_calls = PlainCalls(self._home, moves_all=moves_all or self._home.type == "cpu")
@@ -62,11 +62,7 @@ class EagerForms:
     # --- On the first device alone ---
 
     def run_single(self, call: Call, reason: str, redirects: bool = True) -> Any:
-        def run(call: Call) -> Any:
-            output = _torch.uncompiled(self._callee)(*call.args, **call.kwargs)
-            criterion: Any = self._options.criterion
-            return self._options.result_of(criterion(output, call.target), output) if call.target_key else output
-
+        run = partial(self._options.run, _torch.uncompiled(self._callee), self._options.criterion)
         result = self._run_plain(run, call, self._one_device() if redirects else None, record := Record())
         self._outcomes.conclude(self._outcomes.of_plain_code(record, reason))
         return result
@@ -112,13 +108,7 @@ class EagerForms:
         scope = Scope(self._islands, self._model, root)
         scope.record.opened[id(root)] = root, reason
         scope.record.work += hidden
-
-        def run(call: Call) -> Any:
-            output = self._callee(*call.args, **call.kwargs)
-            if not call.target_key:
-                return output
-            return self._options.result_of(scope.call_criterion(self._options.criterion, output, call.target), output)
-
+        run = partial(self._options.run, self._callee, partial(scope.call_criterion, self._options.criterion))
         try:
             result = self._run_plain(run, call, scope, scope.record)
         except TypeError as error:
@@ -173,11 +163,11 @@ class EagerForms:
     # --- The replica form ---
 
     def run_replicas(self, call: Call, reason: str) -> Any:
-        call, join = self._generation.for_replicas(call), self._generation.join
-        step = self.replica_form.step(call, self._apply_criterion, join, self._planner, self._resources.graphs)
-        if names := self.replica_form.copies.lazy_names():  # a layer that was put in later
+        call = self._generation.for_replicas(call)
+        step = ReplicaStep(self._replica_form, call, self._apply_criterion)
+        if names := self._replica_form.copies.lazy_names():  # a layer that was put in later
             return self.run_single(call, uninitialized(names[0]))
-        outcome = self.replica_form.outcome(reason, len(step.split.devices), bool(call.target_key))
+        outcome = self._replica_form.outcome(reason, len(step.split.devices), bool(call.target_key))
         self._outcomes.show(outcome)
         try:
             return step.run(outcome.program)

@@ -19,6 +19,7 @@ from fxdp.forms.islands import hidden_work
 from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import Registry
 from fxdp.forms.pipeline.choice import memory_warning
+from fxdp.forms.replica.form import ReplicaForm
 from fxdp.generation.policy import SHORT_STEPS, is_short_step
 from fxdp.options import Options
 from fxdp.reporting.outcome import ONE_ROW, Outcome
@@ -46,8 +47,12 @@ class ReplicatedDispatcher(Dispatcher):
         self._form = ShardForm if like_stock else GraphForm
         super().__init__(model, options, method, resources)
         self._islands = Registry(options, resources.graphs, resources.weights, self._spreader)
+        outcomes, generation = self._outcomes, self._generation
+        self._replica_form = ReplicaForm(
+            resources.replicas, options, method, outcomes.warnings, generation.join, self._planner, resources.graphs
+        )
         self._eager = EagerForms(
-            model, options, method, resources, self._outcomes, self._generation, self._planner, self._islands
+            model, options, method, resources, outcomes, generation, self._replica_form, self._islands
         )
         self._checks_memory = not method
 
@@ -56,7 +61,7 @@ class ReplicatedDispatcher(Dispatcher):
         return self._planner.traces + self._islands.traces
 
     def _without_a_call(self, reason: str) -> Outcome:
-        return self._eager.replica_form.outcome(reason, len(self.options.devices), self.options.criterion is not None)
+        return self._replica_form.outcome(reason, len(self.options.devices), self.options.criterion is not None)
 
     def _dispatch(self, call: Call) -> Any:
         if reason := self._why_single(call):
@@ -112,9 +117,9 @@ class ReplicatedDispatcher(Dispatcher):
                 self._outcomes.show(request.outcome or self._latest)
                 self._outcomes.count(self._latest)
                 return outputs
-            self._outcomes.show(self._eager.replica_form.outcome(str(reason), len(shards), False))
+            self._outcomes.show(self._replica_form.outcome(str(reason), len(shards), False))
             try:
-                outputs = self._eager.replica_form.run_shards(split, shards)
+                outputs = self._replica_form.run_shards(split, shards)
             except Exception:
                 if request:
                     self._planner.forget(request)  # the fault may lie in this batch alone

@@ -6,7 +6,7 @@ The script of a model that fxdp has placed expects them on the first device, lik
 import functools
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,20 +14,14 @@ from torch import Tensor, nn
 from fxdp import _torch, tree
 from fxdp.generation.arguments import is_cache
 from fxdp.model import objects
+from fxdp.model.function import names_in
+from fxdp.model.objects import Entry
 from fxdp.tree import is_a
 
 # What their code stores is for their own use.
 _LIBRARIES = frozenset(["torch", "transformers", "accelerate", "peft", "bitsandbytes", "fxdp"])
 _DEEPEST = 7  # as from a hook through its cell, an object, its attributes, a dict, a list and a tuple
 _NEWEST_ITEMS = 1000  # of a list that the script lets grow
-
-
-class Entry(NamedTuple):
-    """A place that holds a tensor, or a tuple with tensors in it."""
-
-    holder: Any
-    key: Any
-    value: Any
 
 
 class StoredTensors:
@@ -111,7 +105,7 @@ def _entries_of(value: Any) -> list[Entry]:
     if _is_from_a_library(value) or is_cache(value):
         return []
     if is_a(value, types.FunctionType):
-        names = sorted(_names_in(value.__code__) & value.__globals__.keys())
+        names = sorted(value.__globals__.keys() & names_in(value.__code__))
         found = [Entry(None, None, part) for part in objects.parts(value).values()]
         return found + [Entry(value.__globals__, name, value.__globals__[name]) for name in names]
     if objects.is_opaque(value):
@@ -131,8 +125,3 @@ def _is_from_a_library(value: Any) -> bool:
         value = value.func if is_a(value, functools.partial) else value.__func__
     name = value.__globals__.get("__name__") if is_a(value, types.FunctionType) else type(value).__module__
     return str(name).partition(".")[0] in _LIBRARIES
-
-
-@functools.lru_cache(maxsize=256)
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    return frozenset(code.co_names).union(*(_names_in(own) for own in code.co_consts if is_a(own, types.CodeType)))

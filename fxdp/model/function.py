@@ -81,7 +81,7 @@ def reached_modules(function: Callable, arguments: Mapping[str, Any]) -> dict[st
             found[name if name not in found else f"{name} ({len(found) + 1})"] = cast(nn.Module, value)
         elif depth < _DEEPEST:
             if is_a(value, types.FunctionType):
-                attributes.update(_names(value.__code__)[1])
+                attributes.update(names_in(value.__code__))
             for path, part, is_step in _members(name, value, attributes, package):
                 (pending.append if is_step else pending.appendleft)((path, part, depth + is_step))
     return found
@@ -120,7 +120,7 @@ def _add_those_of_methods(attributes: set[str], kind: type) -> None:
     """The attributes that are read by the methods of ``kind`` among ``attributes``, and by those that they call."""
     members = (member for base in kind.__mro__ for member in vars(base).items())
     methods = [(name, method.__code__) for name, method in members if is_a(method, types.FunctionType)]
-    while new := {read for name, code in methods if name in attributes for read in _names(code)[1]} - attributes:
+    while new := {read for name, code in methods if name in attributes for read in names_in(code)} - attributes:
         attributes |= new
 
 
@@ -133,7 +133,7 @@ def named_arguments(function: Callable, args: tuple, kwargs: Mapping[str, Any]) 
 def _variables(function: types.FunctionType) -> dict[str, Any]:
     """The globals that ``function`` reads, its closure and its defaults."""
     code, defaults = function.__code__, function.__defaults__ or ()
-    found = {name: function.__globals__[name] for name in _names(code)[0] if name in function.__globals__}
+    found = {name: function.__globals__[name] for name in _globals_in(code) if name in function.__globals__}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
             found[name] = cell.cell_contents
@@ -144,11 +144,20 @@ def _variables(function: types.FunctionType) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that ``code`` and the functions within it read, and all names that they use, attributes included."""
-    inner = [_names(constant) for constant in code.co_consts if is_a(constant, types.CodeType)]
-    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    return (*own, *(n for names, _ in inner for n in names)), (*code.co_names, *(n for _, ns in inner for n in ns))
+def names_in(code: types.CodeType) -> frozenset[str]:
+    """All names that ``code`` and the functions within it use, attributes included."""
+    return frozenset(name for own in code_within(code) for name in own.co_names)
+
+
+@functools.lru_cache(maxsize=256)
+def _globals_in(code: types.CodeType) -> tuple[str, ...]:
+    steps = (step for own in code_within(code) for step in dis.get_instructions(own))
+    return tuple(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+
+
+def code_within(code: types.CodeType) -> list[types.CodeType]:
+    """``code``, and that of the functions which it defines at any depth."""
+    return [code, *(own for inner in code.co_consts if is_a(inner, types.CodeType) for own in code_within(inner))]
 
 
 def _package(function: Any) -> str:

@@ -13,7 +13,7 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +41,14 @@ _SHARED_CLASSES = (
     torch.utils.data.DataLoader,
     torch.jit.ScriptModule,
 )
+
+
+class Entry(NamedTuple):
+    """A place in a holder, and the value that is there."""
+
+    holder: Any
+    key: Any
+    value: Any
 
 
 def _by_class(function: Callable[[Any], Result]) -> Callable[[Any], Result]:

@@ -102,8 +102,8 @@ def island_call(
     Its batch is taken to be the axis along which one lies in shards, or else the first of any length, and its like
     in the others. It lies on ``home`` or one of the ``others``, unless none does and ``module`` is at home.
     """
-    values = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
-    slots = [Slot(path, leaf, None) for name, value in values.items() for path, leaf in tree.leaves(value, (name,))]
+    call = Call.without_roles(args, kwargs)
+    slots = call.slots
     splittable = [_may_hold_batch(slot.value) and slot.value.device in (home, *others) for slot in slots]
     if not any(splittable) and module is not None and other_device(module, home) is None:
         splittable = [_may_hold_batch(slot.value) for slot in slots]
@@ -118,7 +118,7 @@ def island_call(
             broadcast = (axis + slot.value.dim() - first.dim(),) if sharded else ()
             found = (own for own in (axis, *broadcast, 0) if own >= 0 and slot.value.shape[own : own + 1] == (rows,))
             slots[index] = slot._replace(role=next(found, None))
-    return Call(values, len(args), slots, rows, None)
+    return Call(call.values, call.positional, slots, rows, None)
 
 
 def other_guesses(call: Call, tries_other_sizes: bool) -> list[OpenAxes]:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -31,25 +32,30 @@ _TOKEN_TYPES = (torch.int32, torch.int64)
 Join = Callable[[Call, Split, Sequence[Any]], Any]
 
 
+@dataclass(eq=False)
 class ReplicaForm:
-    """Runs the model itself, or its ``method`` if that is not empty."""
+    """Runs the model itself, or its ``method`` if that is not empty.
 
-    def __init__(self, replicas: Replicas, options: Options, warnings: Warnings, method: str) -> None:
-        self.replicas, self.options, self.warnings, self.method = replicas, options, warnings, method
+    Attributes:
+        planner: Traces the criterion, whose CUDA graphs are kept in ``cuda_graphs``.
+        output_axes: The batch axes of the outputs, as far as earlier calls have shown them.
+    """
+
+    replicas: Replicas
+    options: Options
+    method: str
+    warnings: Warnings
+    join: Join
+    planner: Planner
+    cuda_graphs: CudaGraphCache
+
+    def __post_init__(self) -> None:
         self.output_axes: dict[tree.Path, int] = {}
-        self._program = cache(partial(_emit, options))
+        self._program = cache(partial(_emit, self.options))
 
     @property
     def copies(self) -> ModelCopies:
         return self.replicas.copies
-
-    def step(
-        self, call: Call, whole: Callable[[Any, Any], Any], join: Join, planner: Planner, cuda_graphs: CudaGraphCache
-    ) -> "ReplicaStep":
-        self.copies.update()
-        least = 1 if self.options.syncs_replica_form else self.copies.least_rows
-        split = Split.of(call.rows, self.options.devices, self.options.shares, least)
-        return ReplicaStep(self, call, split, whole, join, planner, cuda_graphs)
 
     def launch(self, split: Split, call: Call, shards: Sequence[Call]) -> ThreadedLaunch:
         """Copy the weights to the replicas, ready to run ``shards``, which were cut from ``call``."""
@@ -60,7 +66,7 @@ class ReplicaForm:
         require_on(split.devices[0], self.replicas.model)
         self.copies.update()
         # Objects that the replicas share are theirs to change, as under stock, so the launch is not told of any.
-        with closing(self.launch(split, Call({}, 0, [], 0, None), shards)) as launch:
+        with closing(self.launch(split, Call.without_roles((), {}), shards)) as launch:
             return list(launch.join(*(launch.start(index, shard) for index, shard in enumerate(shards))))
 
     def outcome(self, reason: str, count: int, has_criterion: bool) -> Outcome:
@@ -82,20 +88,13 @@ class ReplicaForm:
 
 
 class ReplicaStep:
-    """What the emitted program calls, for one batch."""
+    """What the emitted program calls, for one batch. ``whole`` applies the criterion to a gathered output."""
 
-    def __init__(
-        self,
-        form: ReplicaForm,
-        call: Call,
-        split: Split,
-        whole: Callable,
-        join: Join,
-        planner: Planner,
-        cuda_graphs: CudaGraphCache,
-    ) -> None:
-        self.split, self._cuda_graphs, self._join_known = split, cuda_graphs, join
-        self._form, self._call, self._whole, self._planner = form, call, whole, planner
+    def __init__(self, form: ReplicaForm, call: Call, whole: Callable[[Any, Call], Any]) -> None:
+        self._form, self._call, self._whole = form, call, whole
+        form.copies.update()
+        least = 1 if form.options.syncs_replica_form else form.copies.least_rows
+        self.split = Split.of(call.rows, form.options.devices, form.options.shares, least)
         self._output: list[Any] = []
         self._launch: ThreadedLaunch | None = None
 
@@ -115,10 +114,8 @@ class ReplicaStep:
 
     def criterion(self, outputs: Sequence[Any]) -> Any:
         # An output that is returned must be the one that the loss depends on.
-        if not self._form.options.return_outputs:
-            loss = loss_on_shards(
-                self._planner, partial(self._join, outputs), self._call, self.split, self._cuda_graphs
-            )
+        if not (form := self._form).options.return_outputs:
+            loss = loss_on_shards(form.planner, partial(self._join, outputs), self._call, self.split, form.cuda_graphs)
             if loss is not NotImplemented:
                 return loss
         return self._whole(self.gather(outputs), self._call)
@@ -129,7 +126,7 @@ class ReplicaStep:
         return self._output[0]
 
     def _join(self, outputs: Sequence[Any], defer: Callable | None = None) -> Any:
-        if (joined := self._join_known(self._call, self.split, outputs)) is not NotImplemented:
+        if (joined := self._form.join(self._call, self.split, outputs)) is not NotImplemented:
             return joined
         form, options = self._form, self._form.options
         has_items = any(slot.role == ITEMS for slot in self._call.slots)

@@ -5,21 +5,16 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from fxdp.forms.replica.clone import Clone
 from fxdp.forms.replica.watch import HolderWatch
 from fxdp.model import objects
+from fxdp.model.objects import Entry
 from fxdp.model.references import References
 from fxdp.tree import is_a
 
 _MOST_ARRAYS = 32  # more, or longer ones than a container may be, are data that all replicas share
-
-
-class Entry(NamedTuple):
-    holder: Any
-    key: Any
-    value: Any
 
 
 class OpaqueState:
