@@ -46,6 +46,10 @@ class Resources:
         self.call_log = CallLog()
         self._names = tuple(map(str, devices))
 
+    def __del__(self) -> None:
+        if graphs := vars(self).get("graphs"):
+            graphs.drop_finished()
+
     @property
     def lock(self) -> AbstractContextManager:
         """The lock by which calls take turns."""

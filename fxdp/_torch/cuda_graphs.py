@@ -64,6 +64,14 @@ def will_run(node: Any) -> bool:
     return torch._C._will_engine_execute_node(node)
 
 
+def is_wanted(node: Any) -> bool:
+    """Whether this backward needs the gradients of ``node``, which may be a leaf's."""
+    try:
+        return will_run(node)
+    except RuntimeError:  # torch refuses to answer for a leaf whose gradient ``autograd.grad`` is to return
+        return True
+
+
 def is_being_watched() -> bool:
     """Whether a dispatch mode, a functorch transform or forward-mode AD expects to see every operator."""
     has_tangents = torch.autograd.forward_ad._current_level >= 0

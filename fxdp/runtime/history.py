@@ -29,6 +29,13 @@ def are_batched(grads: Grads) -> bool:
     return any(grad is not None and _torch.is_batched(grad) for grad in grads)
 
 
+def unwanted(edges: Iterable[tuple[Any, int]]) -> set[int]:
+    """The positions among a node's ``next_functions`` that this backward leaves out, as it has other targets."""
+    if not _torch.backward_has_targets():
+        return set()
+    return {position for position, (node, _) in enumerate(edges) if node is not None and not _torch.is_wanted(node)}
+
+
 def aliased(value: Any) -> Any:
     """An alias of a differentiable tensor. torch warns if a leaf gets its gradient straight from another device."""
     return torch.ops.aten.alias.default(value) if is_differentiable(value) else value
@@ -68,11 +75,23 @@ def independent_outputs(outputs: Sequence[Tensor], reached: Sequence[bool], inpu
 
     A backward frees the saved tensors of each node that it runs, so these outputs share no such node with it.
     """
-    others = [position for position, flag in enumerate(reached) if not flag and outputs[position].requires_grad]
-    stop = list(filter(is_differentiable, inputs))
-    roots = [output for output, flag in zip(outputs, reached, strict=True) if flag]
-    freed = set(filter(_torch.saves_tensors, nodes_behind(roots, stop))) if others else set()
+    others, freed = _left_and_freed(outputs, reached, stop := list(filter(is_differentiable, inputs)))
     return {position for position in others if freed.isdisjoint(nodes_behind([outputs[position]], stop))}
+
+
+def leaves_a_head(outputs: Sequence[Tensor], reached: Sequence[bool], inputs: Sequence[Any] = ()) -> bool:
+    """Whether another output can still be differentiated by some weight or input, after such a backward."""
+    others, freed = _left_and_freed(outputs, reached, stop := list(filter(is_differentiable, inputs)))
+    ends = {tensor.grad_fn for tensor in stop}
+    intact = nodes_from([outputs[position].grad_fn for position in others], freed)
+    return any(node in ends or not node.next_functions for node in intact)
+
+
+def _left_and_freed(outputs: Sequence[Tensor], reached: Sequence[bool], stop: list[Tensor]) -> tuple[list[int], set]:
+    """The positions of the differentiable outputs that are not ``reached``, and if there are any, the freed nodes."""
+    others = [position for position, flag in enumerate(reached) if not flag and outputs[position].requires_grad]
+    roots = [output for output, flag in zip(outputs, reached, strict=True) if flag]
+    return others, set(filter(_torch.saves_tensors, nodes_behind(roots, stop))) if others else set()
 
 
 def differentiate(outputs: Sequence[Tensor], grads: Grads, sources: Sequence[Any], **options: bool) -> list:

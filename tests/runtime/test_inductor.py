@@ -352,7 +352,6 @@ def test_any_backward_may_follow_a_compiled_forward(compiling_devices, compiled,
     """One device gives the unused head no gradient, and so the comparison would also catch one of zeros."""
     calls = iter([first_head] * 2 * 3 + [later] * 2)  # each step calls the twin and then the net
     options = {"call": lambda *args: next(calls)(*args), "rows": (8,) * 4, "compile": True}
-    options["cuda_graphs"] = later is not in_turn  # after a replay, the first of the two needs retain_graph
     assert_trains_like_one_device(model_of(two_heads), compiling_devices, **options)
     assert all_have_run(compiled)
 

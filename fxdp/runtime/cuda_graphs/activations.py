@@ -4,6 +4,7 @@ A backward that no CUDA graph serves runs the forward again, to get an autograd 
 then, so that run's saved tensors are overwritten with those of the replay, which still lie in static memory.
 """
 
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from fxdp import _torch
 from fxdp.runtime.copies.later_edits import overwrite
+from fxdp.runtime.history import SECOND_BACKWARD
 
 
 def address(tensor: Tensor) -> int:
@@ -41,22 +43,31 @@ class Activations:
 
     Attributes:
         read: The addresses of those that a backward has read.
+        freed: The numbers of those whose memory the backward CUDA graphs may reuse.
     """
 
     def __init__(self, device_type: str) -> None:
         self.device_type = device_type
         self.places: list[_Place] = []
         self.read: set[int] = set()
+        self.freed: set[int] = set()
+        self._packed: list[weakref.ref] = []
 
     def recording(self) -> Any:
         """A context in which the body runs."""
         return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
 
     def _pack(self, tensor: Tensor) -> Tensor:
+        packed = tensor.detach()
         if tensor.numel():
+            self._packed.append(weakref.ref(packed))
             storage, geometry = tensor.untyped_storage(), (tensor.shape, tensor.stride(), tensor.storage_offset())
             self.places.append(_Place(storage.data_ptr(), storage.nbytes(), tensor.device, tensor.dtype, *geometry))
-        return tensor.detach()
+        return packed
+
+    def note_freed(self) -> None:
+        """Once backward has been captured, note which tensors the history no longer holds."""
+        self.freed, self._packed = {number for number, ref in enumerate(self._packed) if ref() is None}, []
 
     def _unpack(self, tensor: Tensor) -> Tensor:
         self.read.add(address(tensor))
@@ -68,7 +79,11 @@ class Activations:
 
     @contextmanager
     def restoring(
-        self, weights: Sequence[Tensor], static_weights: Collection[int], check: Callable[[Sequence[int]], None]
+        self,
+        weights: Sequence[Tensor],
+        static_weights: Collection[int],
+        check: Callable[[Sequence[int]], None],
+        lost: Collection[int],
     ) -> Iterator[None]:
         """Give the tensors that the block saves the values that the replay has saved. Saved weights stay as they are.
 
@@ -76,17 +91,21 @@ class Activations:
             weights: The user's weights that the block reads.
             static_weights: The addresses of the weights that the replay has read.
             check: Is given the positions of the ``weights`` that a backward is about to read, and may raise.
+            lost: The numbers of the tensors that static memory no longer has. A backward that reads one raises.
         """
         positions: dict[int, list[int]] = {}
         for position, weight in enumerate(weights):
             positions.setdefault(address(weight), []).append(position)
         saved: list[Tensor] = []
 
-        def pack(tensor: Tensor) -> Tensor:
+        def pack(tensor: Tensor) -> tuple[Tensor, bool]:
             saved.extend([tensor.detach()] if tensor.numel() else [])
-            return tensor.detach()
+            return tensor.detach(), tensor.numel() > 0 and len(saved) - 1 in lost
 
-        def unpack(tensor: Tensor) -> Tensor:
+        def unpack(packed: tuple[Tensor, bool]) -> Tensor:
+            tensor, is_lost = packed
+            if is_lost:
+                raise RuntimeError(SECOND_BACKWARD)
             check(positions.get(address(tensor), ()))
             return tensor
 
@@ -94,7 +113,8 @@ class Activations:
             yield
         if len(saved) != len(self.places):  # other kernels have run, so the second run is right only for these weights
             check(range(len(weights)))
-        for tensor, place in zip(saved, self.places, strict=True) if len(saved) == len(self.places) else ():
+        pairs = zip(saved, self.places, strict=True) if len(saved) == len(self.places) else ()
+        for tensor, place in (pair for number, pair in enumerate(pairs) if number not in lost):
             # Attention keeps its seed on the host unless it is captured, and has drawn the same one.
             is_alike = (tensor.device, tensor.dtype, tensor.shape) == (place.device, place.dtype, place.shape)
             is_static = tensor.device.type == self.device_type and place.address not in static_weights

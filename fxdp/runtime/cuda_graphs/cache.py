@@ -205,6 +205,12 @@ class CudaGraphCache:
             )
             warnings.warn(message, FxdpWarning, stacklevel=2)
 
+    def drop_finished(self) -> None:
+        """Drop the finished replays of it and its siblings. Each refers to its pool, which would await a collection."""
+        for cache in self._family:
+            if cache._pool:
+                cache._pool.finished.clear()
+
     def release(self) -> None:
         """Drop every CUDA graph and its memory. Shapes that repeat are captured again."""
         if self._pool:

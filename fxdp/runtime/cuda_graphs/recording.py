@@ -48,6 +48,7 @@ class GraphPool:
 
     Attributes:
         pending_backwards: The replays whose static memory a backward may still read.
+        finished: By their nodes, the replays that a backward with targets may follow until the pool is used again.
         warmed_up: For each program, on how many replicas' streams it has run.
     """
 
@@ -60,6 +61,7 @@ class GraphPool:
         self.transfer_streams = {index: by_device[stream.device] for index, stream in self.streams.items()}
         self._devices, self._joint_streams = devices, dict[int, JointStream | None]()
         self.pending_backwards: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.finished = weakref.WeakKeyDictionary[Any, Any]()
         self.warmed_up = weakref.WeakKeyDictionary[GraphPlan, int]()
         self._weights: weakref.WeakValueDictionary[tuple, StaticWeights] = weakref.WeakValueDictionary()
 
@@ -85,6 +87,7 @@ class GraphPool:
 
     def drain(self) -> None:
         """Have the caller's streams wait for whatever still runs, before its memory is freed."""
+        self.finished.clear()
         for joint in filter(None, self._joint_streams.values()):
             joint.claim()
         for stream in self.streams.values():

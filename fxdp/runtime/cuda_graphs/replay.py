@@ -6,8 +6,9 @@ backward may still read them. A backward that no CUDA graph serves runs the laun
 
 import dataclasses
 import functools
+import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from itertools import chain
 from typing import Any
 
@@ -19,7 +20,15 @@ from fxdp.devices.streams import CallerStreams
 from fxdp.runtime.copies.record import record_static_memory, record_weights, recording_into
 from fxdp.runtime.cuda_graphs.recording import GraphPool, RecordedStage, Recording
 from fxdp.runtime.cuda_graphs.segment import Backward, Segment, capturable
-from fxdp.runtime.history import SECOND_BACKWARD, Grads, differentiate, independent_outputs, is_differentiable
+from fxdp.runtime.history import (
+    SECOND_BACKWARD,
+    Grads,
+    differentiate,
+    independent_outputs,
+    is_differentiable,
+    leaves_a_head,
+    unwanted,
+)
 from fxdp.runtime.launch.step import Body, Launch, Stage, Step
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.unreached import skip_hooks_of_leaves
@@ -35,6 +44,9 @@ class ReplayStep(Step):
     Args:
         has_regions: It replays the program's regions. Otherwise it replays the first stages, one by one.
         after_capture: Is called when the capture has ended, whether or not it has succeeded.
+
+    Attributes:
+        reused_from: The first stage whose freed activations a backward CUDA graph may have overwritten.
     """
 
     def __init__(
@@ -49,7 +61,8 @@ class ReplayStep(Step):
         self.pool, self.recording, self._after_capture = pool, recording, after_capture
         self.has_regions, self.has_static_results = has_regions, not has_regions
         self.streams = {index: stream for index, stream in pool.streams.items() if index < len(split.devices)}
-        self.is_capturing = not recording.stages
+        self.is_capturing, self.reused_from = not recording.stages, math.inf
+        pool.finished.clear()
         self._stages = [] if self.is_capturing else recording.stages
         if self.is_capturing:
             is_new_to_a_stream = pool.warmed_up.get(recording.plan, 0) < len(split.devices)
@@ -73,11 +86,13 @@ class ReplayStep(Step):
             self._after_capture(self.recording)
 
     def _capture_backward(self) -> None:
-        for recorded in reversed(self._stages):
+        keeps = [bool((own := self.recording.expected(r.stage)) and own.keeps_activations) for r in self._stages]
+        for number, recorded in reversed(list(enumerate(self._stages))):
             for segment in recorded.segments.values():
                 expected = self.recording.expected(recorded.stage) or Backward(recorded.usually_reached(segment))
+                # An earlier stage's backward reuses whatever this one frees, and may run before another of this stage.
                 if any(expected.reached):
-                    segment.capture_backward(expected)
+                    segment.capture_backward(Backward(expected.reached, any(keeps[: number + 1])))
         for recorded in self._stages:
             for segment in recorded.segments.values():
                 segment.lend_memory()
@@ -100,6 +115,7 @@ class Replay:
     Attributes:
         cut_runs: For each backward that watches a region's intermediate results, the second run that it uses.
         checked_in: The backward that last looked whether it needs such a run.
+        leaves_work: Its backwards have left out layers, through which one device would allow a further one.
     """
 
     def __init__(self, step: ReplayStep, recorded: RecordedStage) -> None:
@@ -109,7 +125,7 @@ class Replay:
         self._bodies: dict[int, Callable] = {}
         self._given: dict[int, Sequence[Any]] = {}
         self._inputs: dict[int, Sequence[Any]] = {}
-        self._has_sent = False
+        self._has_sent = self.leaves_work = False
 
     # --- Forward ---
 
@@ -192,15 +208,20 @@ class Replay:
         """Whether the static memory is still this call's, for a backward that may come."""
         return self in self.step.pool.pending_backwards
 
-    def backward(self, grads: Grads) -> Grads:
-        """The gradients of the weights, and then those of each part's inputs."""
+    def backward(self, grads: Grads, left_out: Set[int]) -> Grads:
+        """The gradients of the weights, and then those of each part's inputs. Those ``left_out`` are not needed."""
         if all(grad is None for grad in grads):
             return [None] * (len(self.launch.weights) + sum(map(len, self._inputs.values())))
-        by_part, keeps_graph = self._by_part(grads), _torch.backward_keeps_graph()
+        by_part, keeps_graph, pool = self._by_part(grads), _torch.backward_keeps_graph(), self.step.pool
+        if left_out:  # one device keeps the activations of the layers that this backward does not go through
+            trained = {position for position, weight in enumerate(self.launch.weights) if weight.requires_grad}
+            pool.store.backwards.has_selective |= bool(trained & left_out and trained - left_out)
+            self.leaves_work = True
         # A backward CUDA graph that frees its activations also reuses the memory of all later stages.
-        must_keep = keeps_graph or any(own.stage.index > self.stage.index for own in self.step.pool.pending_backwards)
+        is_shared = any(own.stage.index > self.stage.index for own in pool.pending_backwards)
+        must_keep = keeps_graph or is_shared or bool(left_out)
         cut_run = self.cut_runs.get(_torch.backward_id())
-        is_usual = cut_run is None and not torch.is_grad_enabled()  # grad mode is on only under create_graph
+        is_usual = self.is_pending and cut_run is None and not torch.is_grad_enabled()  # as it is under create_graph
         if is_usual and all(own.can_replay(by_part[index], must_keep) for index, own in self._segments.items()):
             found, independent = self._replay_backward(by_part)
         else:
@@ -210,13 +231,16 @@ class Replay:
                 if self.stage.compiled:  # its warm-up has not run this backward
                     self.step.pool.warmed_up.pop(self.step.recording.plan, None)
             sources, outputs = (cut_run.sources, cut_run.outputs) if cut_run else self.rerun()
-            independent = independent_outputs(outputs, [grad is not None for grad in grads], sources)
+            arrived = [grad is not None for grad in grads]
+            independent = independent_outputs(outputs, arrived, sources)
+            self.leaves_work |= leaves_a_head(outputs, arrived, sources)
+            sources = [None if position in left_out else source for position, source in enumerate(sources)]
             found = differentiate(outputs, grads, sources, create_graph=torch.is_grad_enabled())
         if not keeps_graph:
             self._open_outputs &= independent
         if not self._open_outputs:
-            self.step.pool.pending_backwards.discard(self)
-            self._inputs = {}
+            pool.pending_backwards.discard(self)
+            self._inputs = self._inputs if self.leaves_work else {}
         return found
 
     def _replay_backward(self, grads: dict[int, Grads]) -> tuple[Grads, set[int]]:
@@ -227,6 +251,8 @@ class Replay:
             segment.stream.claim()
         for index, segment in reversed(segments.items()):  # the sum starts from the last
             segment.backward(grads[index])
+            self.leaves_work |= segment.leaves_a_head
+        self.step.reused_from = min(self.step.reused_from, self.stage.index)
         totals = weights.sum_gradients({0: segments[0].weight_grads})
         self._wait()
         of_inputs = [grad for segment in segments.values() for grad in segment.input_grads()]
@@ -251,7 +277,8 @@ class Replay:
                 sources, buffers = [*sources, *inputs], [buffer.clone() for buffer in segment.earlier_buffers]
                 body, static = functools.partial(self._bodies[index], **options), segment.weight_addresses.values()
                 check = functools.partial(_check_unchanged, launch.weights, self._versions)
-                restoring = segment.activations.restoring(launch.weights, set(chain(*static)), check)
+                lost = segment.activations.freed if self.step.reused_from <= self.stage.index else ()
+                restoring = segment.activations.restoring(launch.weights, set(chain(*static)), check, lost)
                 with autocast.on(launch.split.devices[index]), restoring:
                     outputs += launch.call(index, body, copies, buffers, inputs)
                 for buffer, own in zip(buffers, launch.buffers(index), strict=False) if not options else ():
@@ -290,10 +317,17 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if (replay := ctx.replay) is None:
+        if (replay := ctx.replay or (ctx.finished() or {}).get(ctx)) is None:
             raise RuntimeError(SECOND_BACKWARD)
+        left_out: set[int] = set()
+        if _torch.backward_has_targets():
+            positions = [position for position, is_tensor in enumerate(ctx.are_tensors) if is_tensor]
+            left_out = {positions[number] for number in unwanted(ctx.next_functions)}
         with replay.streams.fenced():
-            found = replay.backward(grads)
-        ctx.replay = replay if replay.is_pending else None  # or a loss that the script keeps would keep the pool
+            found = replay.backward(grads, left_out)
+        if not replay.is_pending:  # a loss that the script keeps must not keep the pool
+            ctx.replay, ctx.finished = None, weakref.ref(finished := replay.step.pool.finished)
+            if replay.leaves_work:
+                finished[ctx] = replay
         skip_hooks_of_leaves(ctx, (grad for grad, is_tensor in zip(found, ctx.are_tensors, strict=True) if is_tensor))
         return None, *found

@@ -20,7 +20,14 @@ from fxdp.runtime.copies.record import copy_parts
 from fxdp.runtime.cuda_graphs.activations import Activations, address
 from fxdp.runtime.cuda_graphs.overlap import ArrivingWeights, GradientPacker, copy_pairs, leaves_behind
 from fxdp.runtime.cuda_graphs.static_weights import StaticWeights
-from fxdp.runtime.history import Grads, are_batched, differentiate, independent_outputs, is_differentiable
+from fxdp.runtime.history import (
+    Grads,
+    are_batched,
+    differentiate,
+    independent_outputs,
+    is_differentiable,
+    leaves_a_head,
+)
 from fxdp.runtime.kept_draws import keeping_draws
 from fxdp.runtime.launch.step import Body
 from fxdp.runtime.shards import Shards
@@ -60,6 +67,7 @@ class Segment:
         weight_grads: The first replica's static gradients, by weight. The others' lie in their buckets.
         earlier_buffers: Static copies of the owned buffers as forward found them, for a second run.
         independent: The outputs that can still have a backward after the captured one.
+        leaves_a_head: Whether a backward with targets can still follow the captured one.
     """
 
     def __init__(
@@ -83,6 +91,7 @@ class Segment:
         self.weight_grads: dict[int, Tensor] = {}
         self.earlier_buffers: list[Any] = []
         self.independent: set[int] = set()
+        self.leaves_a_head = False
         self._is_saved: list[bool] = []  # for each input, then each output
         self._forward: Any = None
         self._backward: Any = None
@@ -142,7 +151,7 @@ class Segment:
 
     def capture_backward(self, expected: Backward) -> None:
         (weights, inputs, roots), reached = self._history, expected.reached
-        self.independent = independent_outputs(roots, reached)
+        self.independent, self.leaves_a_head = independent_outputs(roots, reached), leaves_a_head(roots, reached)
         self._keeps_activations = expected.keeps_activations or bool(self.independent)
         leaves = leaves_behind([root for root, flag in zip(roots, reached, strict=True) if flag])
         packers = {replica: GradientPacker(own, self._weights, replica, leaves) for replica, own in weights.items()}
@@ -161,6 +170,7 @@ class Segment:
 
     def lend_memory(self) -> None:
         """Once all is captured, let other recordings use the same memory of the pool. They never run meanwhile."""
+        self.activations.note_freed()
         self._history = {}, [], ()
         self.weight_grads = {position: self.stream.borrow(grad) for position, grad in self.weight_grads.items()}
         self._inputs = [value if i in self._copied else None for i, value in enumerate(self._inputs)]

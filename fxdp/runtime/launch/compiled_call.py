@@ -18,7 +18,15 @@ from fxdp.devices.naming import Autocast
 from fxdp.devices.randomness import generator_of
 from fxdp.devices.streams import is_capturing
 from fxdp.errors import FxdpError
-from fxdp.runtime.history import SECOND_BACKWARD, Grads, aliased, are_batched, differentiate, is_differentiable
+from fxdp.runtime.history import (
+    SECOND_BACKWARD,
+    Grads,
+    aliased,
+    are_batched,
+    differentiate,
+    is_differentiable,
+    unwanted,
+)
 from fxdp.runtime.unreached import skip_hooks_of_leaves
 
 _LARGEST_ROUNDING = 0.05  # the relative difference between compiled and uncompiled results in half precision
@@ -112,7 +120,8 @@ class _Compiled(torch.autograd.Function):
         if (call := ctx.call()) is None or not ctx.unreached:
             raise RuntimeError(SECOND_BACKWARD)
         found = call.backward(grads)
-        if not _torch.backward_keeps_graph():  # the outputs that it has not reached may have a backward of their own
+        # The outputs that it has not reached may have a backward of their own, and so may the weights that it skips.
+        if not (_torch.backward_keeps_graph() or unwanted(ctx.next_functions)):
             ctx.unreached -= {position for position, grad in enumerate(grads) if grad is not None}
             ctx.kept = None if ctx.unreached <= call.left_out else call
         skip_hooks_of_leaves(ctx, found)

@@ -100,11 +100,12 @@ class ReplicaWeights:
         totals: dict[int, Tensor] = {}
         alike: dict[tuple, dict[int, list[Tensor]]] = defaultdict(dict)  # by their replicas, and the weight's device
         with profiled("sum_gradients"):
-            for position, home in enumerate(self._homes):
+            for position in sorted(set[int]().union(*grads.values())):
+                home = self._homes[position]
                 found = {replica: own[position] for replica, own in grads.items() if position in own}
                 if not all(is_plain(grad) and not _torch.is_batched(grad) for grad in found.values()):
                     totals[position] = functools.reduce(torch.add, (send(grad, home) for grad in found.values()))
-                elif found:
+                else:
                     alike[tuple(found), home][position] = list(found.values())
             for (_, home), parts in alike.items():
                 totals |= self._sum_in_buckets(parts, home)
@@ -164,6 +165,8 @@ class ReplicaWeights:
         The script may have edited them through ``.data``, or another call may have filled the copies with other values.
         """
         backward = _torch.backward_id()
+        if self._store:
+            self._store.backwards.has_any = True
         due = [n for n in numbers if self.copies[n].checked_in != backward or not self._is_everywhere(n)]
         prints = self._fingerprints(self._worth_comparing(due))
         unchanged = self._matching({number: new for number, new in prints.items() if self._may_match(number)})

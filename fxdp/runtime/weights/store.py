@@ -6,6 +6,7 @@ The store only owns that memory. It never says that a copy is up to date: `Repli
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -42,11 +43,24 @@ class BucketCopies:
         self.watchers: list[weakref.ref] = []
 
 
+@dataclass
+class SeenBackwards:
+    """What the backwards of one net have shown so far. It holds no tensor, so an autograd node may keep it for long.
+
+    Attributes:
+        has_any: There has been a backward.
+        has_selective: One has asked for the gradients of only some of the weights that travel together.
+    """
+
+    has_any: bool = False
+    has_selective: bool = False
+
+
 class WeightStore:
     """The copies that all stages, islands and calls of one net share. It keeps no weight alive."""
 
     def __init__(self, devices: Sequence[torch.device], costs: CostModel) -> None:
-        self._devices, self.costs = devices, costs
+        self._devices, self.costs, self.backwards = devices, costs, SeenBackwards()
         self._kept: dict[Hashable, BucketCopies] = {}
         self._known = weakref.WeakValueDictionary[Hashable, BucketCopies]()  # also those that only CUDA graphs hold
         self._streams: CallerStreams | None = None
