@@ -122,6 +122,11 @@ class Op:
     def multiply_adds(self) -> int:
         return math.prod(self.factors(False) or (0,))
 
+    @property
+    def is_outer_product(self) -> bool:
+        """Whether it multiplies a column by a row, as for rotary angles. That costs what a pointwise operator does."""
+        return self.name in ("mm", "bmm") and self.factors(True)[-1] == 1
+
     def factors(self, is_symbolic: bool) -> tuple[Size, ...]:
         """The sizes whose product is its number of multiply-adds, as symbols or as in the traced call."""
 

@@ -157,7 +157,8 @@ class Placer:
             and node not in self.gathered
             and not Meta(node).collective
             and bool(trace.results)
-            and not (trace.draws or trace.multiply_adds or trace.is_transfer or trace.needs_host)
+            and not (trace.draws or trace.is_transfer or trace.needs_host)
+            and all(op.is_outer_product for op in trace.ops if op.multiply_adds)
             and not any(value.storage in self.written or self.is_on_host(value) for value in values)
             and all(n.op == "placeholder" or self.placements[n].where is Where.SHARED for n in node.all_input_nodes)
         )

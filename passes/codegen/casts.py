@@ -5,6 +5,7 @@ import inspect
 import torch
 from torch import fx
 
+from fxdp.passes.analysis.placement import Where
 from fxdp.passes.codegen.stage_body import StageBody
 from fxdp.passes.codegen.stages import StagePlan
 from fxdp.passes.meta import Meta
@@ -17,9 +18,13 @@ def cast_types(program: Program, plan: StagePlan) -> tuple[torch.dtype | None, .
     """For each of the stage's weights, the smaller type in which it could be given that weight, if any."""
     inside = set(plan.nodes)
 
-    def common_type(weight: fx.Node) -> torch.dtype | None:
+    def is_product_elsewhere(node: fx.Node) -> bool:
         # Shared nodes are in no stage's list, and run in each stage that needs them.
-        users = [user for user in weight.users if user in inside or not program.analysis.traces[user].multiply_adds]
+        is_elsewhere = node not in inside and program.analysis.where(node) is not Where.SHARED
+        return is_elsewhere and program.analysis.traces[node].multiply_adds > 0
+
+    def common_type(weight: fx.Node) -> torch.dtype | None:
+        users = [user for user in weight.users if not is_product_elsewhere(user)]
         # The gradients of several uses would be summed in the smaller type.
         return _cast_by(program, users[0], weight) if len(users) == 1 else None
 

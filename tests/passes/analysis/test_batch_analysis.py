@@ -1,3 +1,5 @@
+from operator import matmul
+
 from fxdp.passes.analysis.batch_analysis import analyse_batch
 from fxdp.passes.analysis.facts import Layout
 from fxdp.passes.analysis.placement import Where
@@ -13,6 +15,16 @@ def test_each_node_is_shared_spread_reduced_or_run_once():
     expected = {"exp": Where.SHARED, "mul": Where.SPREAD, "softmax": Where.ONCE, "sum": Where.REDUCED}
     assert {name: program.analysis.where(node_named(program.graph, name)) for name in expected} == expected
     assert "softmax may mix samples" in [row.found for row in rows]
+
+
+def test_a_product_without_the_batch_is_shared_only_if_it_is_an_outer_one():
+    def forward(self, x):
+        angles = self.a.bias[:, None] @ self.b.bias[None]
+        return x @ angles.mm(self.b.weight).cos()
+
+    program, _ = after(analyse_batch, forward)
+    (outer, _), inner = program.graph.find_nodes(op="call_function", target=matmul), node_named(program.graph, "mm")
+    assert [program.analysis.where(node) for node in (outer, inner)] == [Where.SHARED, Where.ONCE]
 
 
 def test_the_batch_axis_is_followed_through_views():
