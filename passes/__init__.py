@@ -12,6 +12,7 @@ from fxdp.passes.codegen.parts import build_parts, cut_into_parts
 from fxdp.passes.codegen.pin_devices import pin_devices
 from fxdp.passes.codegen.stages import schedule_stages
 from fxdp.passes.normalize.dead_numbers import drop_dead_numbers
+from fxdp.passes.normalize.empty_literals import replace_empty_literals
 from fxdp.passes.normalize.lower_attributes import lower_attributes
 from fxdp.passes.normalize.lower_bound_methods import lower_bound_methods
 from fxdp.passes.normalize.move_indices import move_indices
@@ -32,6 +33,7 @@ LOWERING: list[Pass] = [lower_attributes, lower_bound_methods, open_blocks, drop
 PIPELINE: list[Pass] = [
     declare_flex_attention,
     *LOWERING,
+    replace_empty_literals,
     find_assertions,
     choose_attention,
     split_criterion,
