@@ -109,6 +109,9 @@ class StaticWeights(ReplicaWeights):
             leaves[position] = leaves[position].new_empty((), dtype=dtype).expand_as(leaves[position])
         return [leaf.data.requires_grad_(own.requires_grad) for leaf, own in zip(leaves, self._aliases, strict=False)]
 
+    def hold_memory(self) -> None:
+        """Its masters are aliases already, which no assignment to ``.data`` reaches."""
+
     def buffers(self) -> list[Tensor]:
         """The memory that it holds besides the store's."""
         parts = itertools.chain.from_iterable(self.by_replica.values())
