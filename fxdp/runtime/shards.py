@@ -179,37 +179,46 @@ class Split:
         lazy: bool = False,
         returns: bool = False,
         is_final: bool = True,
+        copies: Shards | None = None,
     ) -> Tensor:
         """The inverse of `scatter`, in fresh memory on the first device.
 
         If ``lazy``, a large one stays in shards. ``returns`` says that it will be scattered again, unchanged.
         ``order`` lists the axes from the slowest in memory to the fastest, where that is not the usual order.
-        Unless it ``is_final``, the shards may still be written to.
+        Unless it ``is_final``, the shards may still be written to. If `copy_for_gathers` has made ``copies`` of them,
+        the values are taken from those.
         """
         if order is not None and _is_usual(parts[0]) and not parts[0].permute(*order).is_contiguous():
             order = None  # it was that of a fake tensor, and the real kernel has made another
 
-        def join(parts: Shards) -> Tensor:
+        def join_plainly(parts: Shards) -> Tensor:
             return self._join([self.send(part, self.home, dtype=dtype) for part in parts], dim, outer, order)
 
-        def join_lazily(parts: Shards) -> Tensor:
-            assert self.spreader is not None
-            if is_large:
-                return gather_lazily(
-                    parts if self.is_pure else [part.clone() for part in parts], dim, order, self.spreader
-                )
-            whole = gather_with(lambda: join(parts).data, parts, dim)  # a view could not be written to afterwards
+        def join(parts: Shards) -> Tensor:
+            if lazy and self.spreader and outer == 1 and self.is_lazy(parts, dim):
+                values = copies or [part.detach().clone() for part in parts if not self.is_pure]
+                return gather_lazily(parts, dim, order, self.spreader, values)
+            if copies:  # here and below, a view could not be written to afterwards
+                return gather_with(lambda: self._join(copies, dim, outer, order).data, parts, dim)
+            if not (lazy and returns and outer == 1 and self._may_stay(parts, dim)):
+                return join_plainly(parts)
+            whole = gather_with(lambda: join_plainly(parts).data, parts, dim)
             self.origins[id(whole)] = whole, Operand([part.detach().clone() for part in parts], dim)
             return whole
 
-        is_large = lazy and self.spreader and sum(part.nbytes for part in parts) > self.spreader.costs.plain_bytes
-        is_spread = len(parts) > 1 or self.follows is not None
-        is_lazy = lazy and self.spreader and outer == 1 and is_spread and (returns or is_large) and may_stay(parts, dim)
         cut: Cut = functools.partial(self._cut, dim=dim, outer=outer)
         if outer == 1:  # the shards of a selection have other lengths than the batch's
             cut = functools.partial(torch.split, split_size_or_sections=[part.shape[dim] for part in parts], dim=dim)
         with profiled("gather"):
-            return join_parts(parts, join_lazily if is_lazy else join, cut if is_final else None)
+            return join_parts(parts, join, cut if is_final else None)
+
+    def is_lazy(self, parts: Shards, dim: int) -> bool:
+        """Whether a result that may be lazy is large enough to stay in these shards, and can."""
+        is_large = self.spreader is not None and sum(part.nbytes for part in parts) > self.spreader.costs.plain_bytes
+        return is_large and self._may_stay(parts, dim)
+
+    def _may_stay(self, parts: Shards, dim: int) -> bool:
+        return self.spreader is not None and (len(parts) > 1 or self.follows is not None) and may_stay(parts, dim)
 
     def _join(self, parts: Shards, dim: int, outer: int, order: Sequence[int] | None) -> Tensor:
         if order is not None:

@@ -10,6 +10,7 @@ import transformers as hf
 from torch import nn
 
 import fxdp
+from fxdp.runtime.cuda_graphs import bulk_gather
 from tests.support.costs import change_costs
 from tests.support.parity import assert_same, assert_trains_like_one_device, gradients, model_of
 
@@ -221,3 +222,17 @@ def test_an_encoder_and_decoder_with_position_biases_is_replayed(graph_devices):
 
     options = {"call": lambda net, model, **batch: net(**batch).loss, "rows": (4,) * 3, "tolerance": 1e-3}
     assert fxdp.report(assert_trains_like_one_device(build, graph_devices, inputs, **options)).graph_replays == 4
+
+
+@pytest.mark.parametrize("script", ["a second loss", "a penalty"])
+def test_small_ones_leave_each_device_in_one_copy(devices, simulated_graphs, monkeypatch, script):
+    steps, sent, send = {}, [], bulk_gather.send
+    monkeypatch.setattr(bulk_gather, "send", lambda value, device: sent.append(value.device) or send(value, device))
+
+    def call(net, model, x):
+        step = steps[model] = steps.get(model, -1) + 1
+        found = (SCRIPTS[script] if step == 2 else loss_alone)(*(outputs := net(x)))
+        return [(tensor.detach(), tensor.stride()) for tensor in outputs], found
+
+    assert_trains_like_one_device(build(), devices, call=call, rows=(7,) * 3, tolerance=1e-3, spread=False)
+    assert sent == 2 * list(devices[1:])

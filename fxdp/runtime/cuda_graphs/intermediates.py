@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.runtime.cuda_graphs.bulk_gather import copy_for_gathers
 from fxdp.runtime.given_results import GivenResult
 from fxdp.runtime.history import differentiate
 from fxdp.runtime.shards import Shards, Split
@@ -62,9 +63,11 @@ def hand_over(replay: Any, split: Split, outputs: list[Tensor]) -> list[Tensor]:
         return _torch.apply_directly(_Link, (replay, positions, earlier), last.alias, *values)
 
     with _torch.without_torch_function():
-        for positions, options in replay.recorded.intermediates:
-            rest.difference_update(positions)  # type: ignore[arg-type]
-            wholes.append(whole := split.gather(link(positions), **options))  # type: ignore[arg-type]
+        results = replay.recorded.intermediates
+        static = [([outputs[position] for position in positions], options) for positions, options in results]
+        for (positions, options), copies in zip(results, copy_for_gathers(split, static), strict=True):
+            rest.difference_update(positions)
+            wholes.append(whole := split.gather(link(positions), **options, copies=copies))
             given.append(GivenResult(whole, options) if whole.requires_grad else None)
         for position, output in zip(sorted(rest), link(sorted(rest)), strict=True):
             outputs[position] = output

@@ -29,12 +29,17 @@ def may_stay(shards: Sequence[Tensor], dim: int) -> bool:
 
 def gather_with(make: Callable[[], Tensor], shards: Sequence[Tensor], dim: int) -> Tensor:
     """The tensor that ``make`` builds of ``shards``, with a backward that takes a lazy gradient as it lies."""
-    return _LazyGather.apply(make, dim, *shards)
+    return _torch.apply_directly(_LazyGather, make, dim, *shards)
 
 
-def gather_lazily(shards: Sequence[Tensor], dim: int, order: Sequence[int] | None, spreader: Spreader) -> Tensor:
-    """The lazy tensor that ``shards`` make up along ``dim``. Nothing may write to them afterwards."""
-    whole: Any = gather_with(lambda: lazy.lazy_tensor(shards, dim, order, spreader), shards, dim)
+def gather_lazily(
+    shards: Sequence[Tensor], dim: int, order: Sequence[int] | None, spreader: Spreader, copies: Sequence[Tensor] = ()
+) -> Tensor:
+    """The lazy tensor that ``shards`` make up along ``dim``. It holds their ``copies``, or else the shards themselves.
+
+    Nothing may write to what it holds.
+    """
+    whole: Any = gather_with(lambda: lazy.lazy_tensor(copies or shards, dim, order, spreader), shards, dim)
     expect_one_hot(lazy.memory_of(whole))
     return whole
 

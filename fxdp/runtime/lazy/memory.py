@@ -63,6 +63,11 @@ def memory_order(tensor: Tensor) -> list[int]:
     return order if tensor.permute(order).is_contiguous() else usual
 
 
+def _in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """A contiguous tensor whose axes are those of ``tensor`` in this order."""
+    return (tensor if sorted(order) == list(order) else tensor.permute(*order)).contiguous()
+
+
 class ShardedMemory:
     """The storage of a dense tensor, while each device holds some entries of one axis.
 
@@ -86,7 +91,7 @@ class ShardedMemory:
         self.on_gather: list[Callable[[Tensor], None]] = []
         self._spans = [shard.shape[dim] * strides[dim] for shard in shards]
         self._block = sum(self._spans)
-        self._shards: list[Tensor] | None = [shard.detach().permute(*order).contiguous() for shard in shards]
+        self._shards: list[Tensor] | None = [_in_order(shard.detach(), order) for shard in shards]
         self._whole: tuple[Tensor, Completion] | None = None
         self._is_inference = torch.is_inference_mode_enabled()
         self._lock = threading.RLock()
