@@ -27,14 +27,15 @@ def nccl_reduce(parts: Sequence[Tensor], total: Tensor) -> None:
         torch.cuda.nccl.reduce(parts, total)
 
 
-def can_use_nccl(buffers: Sequence[Tensor]) -> bool:
-    return _takes_nccl(buffers[0], tuple(buffer.device for buffer in buffers), may_set_up=True)
+def can_use_nccl(buffers: Sequence[Tensor], waits: bool = True) -> bool:
+    """Whether NCCL is to carry these buffers. A broadcast need not wait for its trial: copies give the same bits."""
+    return _takes_nccl(buffers[0], tuple(buffer.device for buffer in buffers), waits=waits)
 
 
-def _takes_nccl(like: Tensor, devices: tuple[torch.device, ...], may_set_up: bool) -> bool:
+def _takes_nccl(like: Tensor, devices: tuple[torch.device, ...], **options: bool) -> bool:
     """Whether NCCL is to carry a buffer such as ``like`` among ``devices``. It needs distinct GPUs."""
     is_supported = like.dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64) and like.numel() > 0
-    return _are_own_gpus(devices) and is_supported and transport.choose(devices, like.nbytes, may_set_up).uses_nccl
+    return _are_own_gpus(devices) and is_supported and transport.choose(devices, like.nbytes, **options).uses_nccl
 
 
 def _are_own_gpus(devices: tuple[torch.device, ...]) -> bool:
@@ -49,7 +50,7 @@ def expect(weights: Iterable[Tensor], devices: tuple[torch.device, ...]) -> None
 
 def fan_out(buffers: Sequence[Tensor]) -> None:
     """Fill the other flat buffers from the first, each from the one before it."""
-    if can_use_nccl(buffers):
+    if can_use_nccl(buffers, waits=False):
         nccl_broadcast(buffers)
         return
     for source, target in itertools.pairwise(buffers):

@@ -7,6 +7,7 @@ path and imports nothing of fxdp, so that it starts sooner.
 import faulthandler
 import itertools
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ PREFIX = "fxdp nccl trial: "  # NCCL may write to standard output too
 LONGEST_SECONDS = 45
 
 _ELEMENTS = 2**22  # 16 MiB, as a bucket has
-_REPEATS = 3
+_REPEATS = 6  # the first forward may be using the cards meanwhile
 
 Exchange = Callable[[Sequence[Tensor]], None]
 
@@ -61,6 +62,7 @@ def main(names: Sequence[str]) -> None:
     devices = list(map(torch.device, names))
     times = [seconds_for(exchange, devices) for exchange in (with_nccl, with_copies)]
     print(f"\n{PREFIX}{json.dumps(times)}", flush=True)
+    os._exit(0)  # an orderly exit takes a second, for which a backward may be waiting
 
 
 if __name__ == "__main__":

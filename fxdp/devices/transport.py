@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,11 +43,12 @@ def declare(devices: Sequence[torch.device]) -> None:
     _declared.add(tuple(devices))
 
 
-def choose(devices: tuple[torch.device, ...], size: int, may_set_up: bool = True) -> Choice:
+def choose(devices: tuple[torch.device, ...], size: int, may_set_up: bool = True, waits: bool = True) -> Choice:
     """How to send ``size`` bytes among these distinct GPUs.
 
     Args:
         may_set_up: Whether NCCL may be used for a list of devices that has no communicator yet.
+        waits: Whether to wait for the trial. A sum must, or the order of its terms would depend on a clock.
     """
     setting = os.environ.get(SWITCH) or "auto"
     if choice := _without_trial(setting, size):
@@ -55,11 +56,15 @@ def choose(devices: tuple[torch.device, ...], size: int, may_set_up: bool = True
     if devices not in _declared and any(set(devices) < set(whole) for whole in tuple(_declared)):
         return Choice(False, "these are only some of a net's devices")
     key = devices, setting
-    if key not in _choices and not may_set_up:
-        return Choice(False, "these devices have no communicator")
     with _CHOOSING.current:
         if key not in _choices:
+            if not (may_set_up or devices in _trials):
+                return Choice(False, "these devices have no communicator")
+            prepare(devices, size)
+            if not waits and setting == "auto" and devices in _trials and not _trials[devices].is_over:
+                return Choice(False, "NCCL is still being tested")
             _choices[key] = _decide(devices, is_forced=setting == "1")
+            _trials.pop(devices, None)
         return _choices[key]
 
 
@@ -68,7 +73,15 @@ def prepare(devices: tuple[torch.device, ...], size: int) -> None:
     if (os.environ.get(SWITCH) or "auto") == "auto" and not _without_trial("auto", size):
         with _CHOOSING.current, suppress(OSError, RuntimeError):  # `choose` meets the error again, and reports it
             if (devices, "auto") not in _choices and devices not in _trials:
-                _trials[devices] = Trial(TRIAL, devices)
+                _trials[devices] = _start_trial(devices)
+
+
+def _start_trial(devices: tuple[torch.device, ...]) -> Trial:
+    return Trial(TRIAL, devices, nccl_trial.PREFIX, nccl_trial.LONGEST_SECONDS, _are_two_times)
+
+
+def _are_two_times(answer: Any) -> bool:
+    return isinstance(answer, list) and list(map(type, answer)) == [float, float]
 
 
 def _without_trial(setting: str, size: int) -> Choice | None:
@@ -90,8 +103,7 @@ def _decide(devices: tuple[torch.device, ...], is_forced: bool) -> Choice:
     if is_forced:
         return Choice(True, f"{SWITCH}=1")
     try:
-        trial = _trials.pop(devices, None) or Trial(TRIAL, devices)
-        nccl, copies = trial.result(nccl_trial.PREFIX, nccl_trial.LONGEST_SECONDS)
+        nccl, copies = (_trials.get(devices) or _start_trial(devices)).result()
     except (OSError, RuntimeError) as error:
         warnings.warn(
             f"NCCL does not work here ({error}), so fxdp uses plain copies. Set {SWITCH}=0 to skip this test. "

@@ -11,6 +11,7 @@ from fxdp.arguments.call import Call
 from fxdp.capture.observer import NO_OPERATION
 from fxdp.devices import collectives
 from fxdp.devices.naming import as_current
+from fxdp.devices.preloading import preloading
 from fxdp.dispatch.base import ASKED_FOR, Dispatcher
 from fxdp.dispatch.eager import EagerForms
 from fxdp.forms.graph.executable import GraphForm, Request
@@ -24,7 +25,7 @@ from fxdp.generation.policy import SHORT_STEPS, is_short_step
 from fxdp.options import Options
 from fxdp.reporting.outcome import ONE_ROW, Outcome
 from fxdp.resources import Resources
-from fxdp.runtime.cuda_graphs.spanning_trial import expect_regions
+from fxdp.runtime.cuda_graphs.spanning_trial import expect_regions, foretells_regions
 from fxdp.runtime.shards import Split
 
 
@@ -72,10 +73,17 @@ class ReplicatedDispatcher(Dispatcher):
             return self._eager.run_islands(call, ONE_ROW)
         if self._generation.is_loop:
             return self._generation.run(call, self._eager, self._islands)
-        if self._resources.outcome is None and call.rows >= len(self.options.devices):
-            collectives.expect(self.model.parameters(), tuple(self.options.devices))
-            if self.options.cuda_graphs and self.options.sync_batchnorm:
-                expect_regions(self.model, self.options.devices)
+        if self._resources.outcome is not None or call.rows < len(self.options.devices):
+            return self._spread(call)
+        # The GPUs are tested and set up while the first call is traced.
+        collectives.expect(self.model.parameters(), tuple(self.options.devices))
+        if self.options.cuda_graphs and self.options.sync_batchnorm and foretells_regions(self.model):
+            expect_regions(self.options.devices)
+        with preloading(self.model, self.options.devices):
+            return self._spread(call)
+
+    def _spread(self, call: Call) -> Any:
+        """Run the call as one graph, or else in the next best form."""
         if self._checks_memory and torch.is_grad_enabled():
             self._checks_memory = False
             if message := memory_warning(self.model, self.options):

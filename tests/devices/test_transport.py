@@ -1,6 +1,7 @@
 """NCCL is used where it works and is not slower than copies, and its test cannot hang the program."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -10,15 +11,16 @@ from torch import nn
 
 import fxdp
 from fxdp import _torch
-from fxdp.devices import collectives, nccl_trial, transport
+from fxdp.devices import collectives, nccl_trial, saved_trials, transport
 from fxdp.forms.graph.executable import GraphForm
-from tests.support.parity import assert_trains_like_one_device, layers, model_of
+from tests.support.parity import assert_same, assert_trains_like_one_device, layers, model_of
 
 LARGE = 2**24
 
 
 @pytest.fixture(autouse=True)
-def undecided(monkeypatch):
+def undecided(monkeypatch, tmp_path):
+    monkeypatch.setenv("FXDP_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(transport, "_choices", {})
     monkeypatch.setattr(transport, "_trials", {})
     monkeypatch.setattr(transport, "_declared", set())
@@ -33,7 +35,7 @@ def trial(monkeypatch):
 
 
 def reporting(nccl, copies):
-    return f"print('noise'); print({nccl_trial.PREFIX + str([nccl, copies])!r})"
+    return f"print('noise'); print({nccl_trial.PREFIX + str([float(nccl), float(copies)])!r})"
 
 
 @pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
@@ -124,6 +126,73 @@ def nccl_calls(monkeypatch):
     monkeypatch.setattr(torch.cuda.nccl, "broadcast", broadcast)
     monkeypatch.setattr(torch.cuda.nccl, "reduce", reduce)
     return calls
+
+
+def test_only_a_sum_waits_for_the_trial(devices, trial, nccl_calls, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    trial(f"open({str(gate)!r}).read(); {reporting(1, 5)}")
+    net, x = fxdp.parallelize(nn.Linear(4, 2**17).to(devices[0]), devices), torch.randn(6, 4).to(devices[0])
+    assert_same(output := net(x), net.module(x))
+    assert not nccl_calls
+    gate.write_text("")
+    output.sum().backward()
+    assert nccl_calls == {("reduce", *devices)}
+    collectives.fan_out([torch.zeros(2**18, device=device) for device in devices])
+    assert ("broadcast", *devices) in nccl_calls
+
+
+@pytest.mark.filterwarnings("error::fxdp.FxdpWarning")
+def test_the_trial_outlives_ctrl_c(devices, trial, monkeypatch):
+    trial(f"import os; assert os.getpgrp() != {os.getpgrp()}; {reporting(1, 5)}")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(subprocess.Popen, "wait", lambda *args: signal.default_int_handler(signal.SIGINT, None))
+        transport.choose(tuple(devices), LARGE)
+    trial("raise SystemExit(1)")
+    assert transport.choose(tuple(devices), LARGE).uses_nccl
+
+
+@pytest.fixture
+def next_run(devices, monkeypatch, tmp_path):
+    """Chooses as a new process would, on cards that have identities. Returns the choice, and whether a trial ran."""
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(a) or start(*a, **k))
+    monkeypatch.setattr(saved_trials, "_card_ids", lambda devices: list(map(str, devices)))
+    monkeypatch.setattr(saved_trials, "_BOOT_ID", tmp_path / "boot")
+    saved_trials._BOOT_ID.write_text("first")
+
+    def choose(cards=devices):
+        transport._choices.clear()
+        started.clear()
+        return transport.choose(tuple(cards), LARGE).uses_nccl, bool(started)
+
+    return choose
+
+
+def test_a_pass_serves_later_runs_until_something_changes(devices, trial, next_run, monkeypatch, tmp_path):
+    def write(text):
+        return lambda: [path.write_text(text) for path in tmp_path.glob("trials/*")]
+
+    trial(reporting(1, 5))
+    for change in (
+        lambda: None,
+        lambda: saved_trials._BOOT_ID.write_text("second"),
+        lambda: monkeypatch.setenv("NCCL_P2P_DISABLE", "a value"),
+        lambda: monkeypatch.setattr(saved_trials, "_card_ids", lambda devices: ["another card"]),
+        saved_trials.forget_trials,
+        write('{"half'),
+        write("[]"),
+    ):
+        change()
+        assert [next_run(), next_run()] == [(True, True), (True, False)]
+
+
+def test_no_failure_is_saved_and_no_folder_is_needed(trial, next_run, monkeypatch):
+    trial("raise SystemExit(1)")
+    with pytest.warns(fxdp.FxdpWarning, match="NCCL does not work here"):
+        assert [next_run(), next_run()] == [(False, True)] * 2
+    trial(reporting(1, 5))
+    monkeypatch.setenv("FXDP_CACHE_DIR", str(saved_trials._BOOT_ID))  # a file, in which no folder can be made
+    assert [next_run(), next_run()] == [(True, True)] * 2
 
 
 FORMS = [{"cuda_graphs": False}, {"capture": "eager"}, {}]

@@ -9,6 +9,7 @@ import fxdp
 from fxdp.forms.graph.executable import GraphForm
 from fxdp.runtime.cuda_graphs import spanning_trial
 from fxdp.runtime.cuda_graphs.spanning_trial import can_span
+from tests.support.parity import model_of
 from tests.support.simulated_graphs import SimulatedStream
 
 CARDS = tuple(torch.device("cuda", index) for index in range(3))
@@ -16,7 +17,8 @@ READY = f"print({spanning_trial._READY!r}, flush=True); "
 
 
 @pytest.fixture(autouse=True)
-def untested(monkeypatch):
+def untested(monkeypatch, tmp_path):
+    monkeypatch.setenv("FXDP_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(spanning_trial, "_tests", [])
     monkeypatch.setattr(spanning_trial, "spanning_fault", lambda devices: pytest.fail("it was tested in this process"))
 
@@ -68,6 +70,20 @@ def test_the_trial_runs_beside_the_first_trace_of_batchnorm_in_training(devices,
     monkeypatch.setattr(GraphForm, "_compile", lambda *args: events.append("trace") or trace(*args))
     fxdp.parallelize(torch.nn.BatchNorm1d(4).to(devices[0]).train(is_training), devices)(torch.randn(9, 4))
     assert events == ["trial"] * is_training + ["trace"]
+
+
+@pytest.mark.parametrize("exchanges", [0, 3])
+def test_the_trial_starts_before_the_first_run_of_any_other_region(devices, monkeypatch, exchanges):
+    def forward(self, x):
+        for _ in range(exchanges):
+            x = self.a(x - x.mean(0)).tanh()
+        return self.b(x)
+
+    trials = []
+    monkeypatch.setattr(spanning_trial, "ReplicaStream", SimulatedStream)
+    monkeypatch.setattr(spanning_trial, "Trial", lambda command, devices, *args: trials.append(devices))
+    fxdp.parallelize(model_of(forward)(devices[0]), devices)(torch.randn(9, 4))
+    assert trials == [tuple(devices)] * bool(exchanges)
 
 
 @pytest.mark.gpu

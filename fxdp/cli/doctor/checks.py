@@ -17,6 +17,7 @@ from fxdp.cli.doctor.training import Fault, Untestable, need_gpus
 from fxdp.cli.errors import describe
 from fxdp.cli.running import DeviceChoice, best_devices
 from fxdp.devices import collectives, peers, transport
+from fxdp.devices.saved_trials import forget_trials
 
 _SIZES = (2**10, 2**24)  # in bytes; small and large transfers take different routes
 _SETTINGS = (
@@ -155,6 +156,8 @@ def examine(name: str, choice: DeviceChoice) -> Finding:
 
 def main(names: list[str]) -> None:
     with best_devices(None) as choice:
+        if choice.gpus:
+            forget_trials()
         announce(Finding(READY, OK, ""))
         for name in names:
             announce(examine(name, choice))

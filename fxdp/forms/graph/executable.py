@@ -18,6 +18,7 @@ from fxdp.capture.observer import FixedBatchSize, Needs, current_observer
 from fxdp.capture.tracer import Tracer
 from fxdp.costs import cost_model
 from fxdp.devices.links import copy_into
+from fxdp.devices.preloading import stop_preloading
 from fxdp.devices.redirect import Redirect
 from fxdp.errors import CaptureError
 from fxdp.forms.graph.architecture import kind_of_net
@@ -38,6 +39,7 @@ from fxdp.runtime.copies.record import CopyRecord, current_run, run_recording_co
 from fxdp.runtime.cuda_graphs.cache import CudaGraphCache
 from fxdp.runtime.cuda_graphs.recording import GraphPlan
 from fxdp.runtime.cuda_graphs.replay import ReplayStep
+from fxdp.runtime.cuda_graphs.spanning_trial import expect_regions
 from fxdp.runtime.launch.rollback import Snapshot
 from fxdp.runtime.launch.step import Step
 from fxdp.runtime.lazy import tensor as lazy
@@ -121,7 +123,7 @@ class Executable:
             map(program.analysis.is_collective, program.graph.nodes)
         )
         self._spread, least = program.analysis.spread_share, program.analysis.least_rows
-        self._least_rows = least
+        self._least_rows, self._has_run = least, False
         self._split = functools.lru_cache(64)(lambda rows: Split.of(rows, options.devices, options.shares, least))
         workload = self.workload = Workload(program.analysis)
         self._is_cheap = not program.analysis.multiply_adds
@@ -169,6 +171,8 @@ class Executable:
         request.outcome = self._outcome(request, module, split)
         if request.compile_only:
             raise CompiledOnly
+        if not self._has_run:
+            self._prepare_first_run(request, split)
         for position in self._lazy_state:
             lazy.gathered(args[position])
         inputs, state = self._inputs_of(request, args), [args[i] for i in self._state]
@@ -195,6 +199,13 @@ class Executable:
             raise OperatorFailed(f"an operation raised {type(error).__name__} in the graph") from error
         finally:
             split.origins.clear()  # what an error leaves there is in a cycle through autograd, which is never collected
+
+    def _prepare_first_run(self, request: Request, split: Split) -> None:
+        self._has_run = True
+        stop_preloading()
+        # A pipeline may have no memory to spare for a second process while it runs.
+        if self._plan.has_regions and request.graphs and len(split.devices) > 1 and not self._program.is_pipeline:
+            expect_regions(self._options.devices)
 
     def _new_record(self, split: Split) -> CopyRecord:
         program = self._program

@@ -3,8 +3,10 @@
 Ask `can_span` before capturing across devices. The test runs in a second process if it can, and its answer is kept.
 """
 
+import faulthandler
 import functools
 import json
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -63,11 +65,13 @@ _LONGEST_SECONDS = 60
 
 def run_trial() -> None:
     """The program of the second process, whose arguments are the devices."""
+    faulthandler.dump_traceback_later(2 * _LONGEST_SECONDS, exit=True)  # in case the parent is gone
     devices = list(map(torch.device, sys.argv[1:]))
     for device in devices:
         torch.zeros(1, device=device)
     print(f"\n{_READY}", flush=True)
     print(f"\n{_PREFIX}{json.dumps(spanning_fault(devices))}", flush=True)
+    os._exit(0)  # an orderly exit takes a second, for which a capture may be waiting
 
 
 class _SpanningTest:
@@ -77,7 +81,7 @@ class _SpanningTest:
         self.devices = devices
         self._trial: Trial | None = None
         with suppress(OSError, RuntimeError):
-            self._trial = Trial(_TRIAL, devices)
+            self._trial = Trial(_TRIAL, devices, _PREFIX, _LONGEST_SECONDS, lambda fault: fault is None)
 
     @functools.cached_property
     def passed(self) -> bool:
@@ -90,10 +94,9 @@ class _SpanningTest:
         return not fault
 
     def _fault(self) -> str | None:
-        trial, self._trial = self._trial, None
-        if trial:
+        if trial := self._trial:
             try:
-                return trial.result(_PREFIX, _LONGEST_SECONDS)
+                return trial.result()
             except RuntimeError as error:
                 if _READY in trial.output and "out of memory" not in str(error):
                     return str(error)
@@ -111,11 +114,15 @@ def _test_of(devices: Sequence[torch.device]) -> _SpanningTest:
     return test
 
 
-def expect_regions(model: nn.Module, devices: Sequence[torch.device]) -> None:
-    """If ``model`` has BatchNorm in training, start the test now, so that it runs during the first trace."""
+def foretells_regions(model: nn.Module) -> bool:
+    """Whether ``model`` has BatchNorm in training, which shows before any trace that the test will be needed."""
+    return any(isinstance(module, _torch.BatchNorm) and module.training for module in model.modules())
+
+
+def expect_regions(devices: Sequence[torch.device]) -> None:
+    """Start the test now, so that it runs beside the work that comes before the first capture."""
     distinct = tuple(dict.fromkeys(devices))
-    is_possible = len(distinct) > 1 and all(map(ReplicaStream.supports, distinct))
-    if is_possible and any(isinstance(module, _torch.BatchNorm) and module.training for module in model.modules()):
+    if len(distinct) > 1 and all(map(ReplicaStream.supports, distinct)):
         with _TESTING.current:
             _test_of(distinct)
 

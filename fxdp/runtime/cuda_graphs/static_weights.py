@@ -137,7 +137,7 @@ class StaticWeights(ReplicaWeights):
                 flats = [packed, *(part.weights for part in chain[1:])]
                 chain[0].transfers.receiving()
                 self.pack(number, packed)
-                (_broadcast_with_nccl if can_use_nccl(flats) else _pass_along)(chain, flats)
+                (_broadcast_with_nccl if can_use_nccl(flats, waits=False) else _pass_along)(chain, flats)
                 self.mark_sent(number)
 
     def sum_gradients(self, grads: Gradients) -> dict[int, Tensor]:
