@@ -1,9 +1,10 @@
 """Operators, fake tensors and symbolic sizes: what the passes use."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -47,6 +48,32 @@ declare("torch.ops.aten.add.Tensor._schema")
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+class Signature(NamedTuple):
+    """An operator's name and those of its arguments: all, those that it writes to, and those that must be tensors."""
+
+    name: str
+    arguments: tuple[str, ...]
+    written: tuple[str, ...]
+    tensors: frozenset[str]
+
+
+@functools.cache
+def signature(op: OpOverload) -> Signature:
+    arguments = op._schema.arguments
+    return Signature(
+        name=op._schema.name,
+        arguments=tuple(a.name for a in arguments),
+        written=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
+        tensors=frozenset(a.name for a in arguments if str(a.type) == "Tensor"),
+    )
+
+
+def arguments_by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All the arguments of one call of ``op``, with the defaults of those that were left out."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 def packed_for_cudnn(kind: str, weights: Sequence[Tensor], has_bias: bool, bidirectional: bool) -> list[Tensor]:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -46,24 +46,6 @@ declare(
 )
 if HAS_CUDA:
     declare("torch._C._broadcast_coalesced torch._C._gather torch._C._scatter")
-
-
-class Signature(NamedTuple):
-    name: str
-    arguments: tuple[str, ...]
-    written: frozenset[str]
-    tensors: frozenset[str]
-
-
-@functools.cache
-def signature(op: OpOverload) -> Signature:
-    arguments = op._schema.arguments
-    return Signature(
-        name=op._schema.name,
-        arguments=tuple(a.name for a in arguments),
-        written=frozenset(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
-        tensors=frozenset(a.name for a in arguments if str(a.type) == "Tensor"),
-    )
 
 
 def aten_operator_names() -> list[str]:

@@ -1,7 +1,7 @@
 """Working out which arguments hold the batch."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +24,17 @@ def forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
         return list(inspect.signature(model.forward).parameters.values())
     except ValueError:  # compiled code
         return [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+
+
+def accepts(function: Callable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether these arguments fit the signature of ``function``."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature to read; calling it will tell
+        return True
+    return True
 
 
 class Roles:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from fxdp import _torch
+from fxdp.concurrency.variables import Assigned
 from fxdp.devices.randomness import generator_of
 
 aten = torch.ops.aten
@@ -60,13 +61,9 @@ class FixedNoise:
     @contextmanager
     def applied(self) -> Iterator[None]:
         kernels = {op: _while_current(kernel) for op, kernel in _KERNELS.items()}
-        token = _current.set(self)
-        try:
-            # Checkpointed blocks draw again in backward, which must therefore stay on this thread.
-            with _torch.intercepted(kernels), torch.autograd.set_multithreading_enabled(False):
-                yield
-        finally:
-            _current.reset(token)
+        # Checkpointed blocks draw again in backward, which must therefore stay on this thread.
+        with Assigned(_current, self), _torch.intercepted(kernels), torch.autograd.set_multithreading_enabled(False):
+            yield
 
     def uniform(self, like: Tensor) -> Tensor:
         """Numbers between 0 and 1 that broadcast to ``like``, and are the same on every type of device."""

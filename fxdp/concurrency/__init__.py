@@ -1,1 +1,1 @@
-"""Locks that survive a fork, and holding Ctrl-C back."""
+"""Locks that survive a fork, context variables, and holding Ctrl-C back."""

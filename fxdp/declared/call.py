@@ -1,8 +1,7 @@
 """The target of the node that stands for one call of declared code."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from fxdp import _torch, tree
+from fxdp.concurrency.variables import Assigned
 from fxdp.declared import registry
 from fxdp.declared.arguments import Copies, Operand, fill
 from fxdp.declared.counts import estimated_factors
@@ -22,14 +22,9 @@ from fxdp.errors import FxdpError
 _recorder: ContextVar[Callable | None] = ContextVar("recorder", default=None)
 
 
-@contextmanager
-def recording(recorder: Callable) -> Iterator[None]:
+def recording(recorder: Callable) -> Assigned:
     """Have a `DeclaredCall` on fake tensors pass itself and its operands to ``recorder``, which gives the results."""
-    token = _recorder.set(recorder)
-    try:
-        yield
-    finally:
-        _recorder.reset(token)
+    return Assigned(_recorder, recorder)
 
 
 class UnexpectedResult(FxdpError):

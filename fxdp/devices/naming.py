@@ -90,7 +90,7 @@ class Autocast:
 
     @classmethod
     def current(cls, home: torch.device) -> "Autocast":
-        enabled = [kind for kind in {home.type, "cpu"} if _is_autocasting(kind)]
+        enabled = [kind for kind in {home.type, "cpu"} if is_autocasting(kind)]
         dtypes = tuple((kind, torch.get_autocast_dtype(kind)) for kind in enabled)
         return cls(home.type, dtypes, torch.is_autocast_cache_enabled())
 
@@ -101,12 +101,12 @@ class Autocast:
         with ExitStack() as stack:
             for kind in {device.type, "cpu"}:
                 dtype = dtypes.get(self.home if kind == device.type else kind)
-                if dtype is not None or _is_autocasting(kind):
+                if dtype is not None or is_autocasting(kind):
                     stack.enter_context(torch.autocast(kind, dtype, dtype is not None, self.cached))
             yield
 
 
-def _is_autocasting(kind: str) -> bool:
+def is_autocasting(kind: str) -> bool:
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 

@@ -6,7 +6,6 @@ of which ones. So its constructor is run again on copies, once with the old size
 
 import copy
 import dataclasses
-import inspect
 import logging
 import math
 import warnings
@@ -15,6 +14,7 @@ from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any
 
+from fxdp.arguments.roles import accepts
 from fxdp.errors import FxdpError
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
@@ -43,8 +43,7 @@ def _quiet() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(max(level, logging.WARNING))
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(level)
@@ -96,16 +95,8 @@ def _construct(args: Any, given: dict[str, Any]) -> dict[str, Any]:
     own = {name: copy.copy(value) if type(value) in (list, dict) else value for name, value in given.items()}
     # A subclass that is no dataclass may require arguments that are not among the fields.
     constructors = (vars(base)["__init__"] for base in type(args).__mro__ if "__init__" in vars(base))
-    next(constructor for constructor in constructors if _accepts(constructor, own))(other, **own)
+    next(constructor for constructor in constructors if accepts(constructor, [other], own))(other, **own)
     return vars(other)
-
-
-def _accepts(constructor: Any, given: dict[str, Any]) -> bool:
-    try:
-        inspect.signature(constructor).bind(None, **given)
-    except TypeError:
-        return False
-    return True
 
 
 def _try_to_construct(args: Any, given: dict[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,7 @@
 """Random numbers in a checkpointed block of a CUDA graph. No generator can be rewound there, so they are kept."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,19 +9,15 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.concurrency.variables import Assigned
 
 aten = torch.ops.aten
 
 are_draws_kept = ContextVar("are_draws_kept", default=False)
 
 
-@contextmanager
-def keeping_draws() -> Iterator[None]:
-    token = are_draws_kept.set(True)
-    try:
-        yield
-    finally:
-        are_draws_kept.reset(token)
+def keeping_draws() -> Assigned:
+    return Assigned(are_draws_kept, True)
 
 
 def draws(op: Any, arguments: Mapping[str, Any]) -> bool:
@@ -46,13 +41,10 @@ class _OnDraws(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in op.tags:
             return op(*args, **kwargs)
-        formal = _torch.schema(op).arguments
-        given = {arg.name: arg.default_value for arg in formal} | kwargs
-        given |= {arg.name: value for arg, value in zip(formal, args, strict=False)}
+        given = _torch.arguments_by_name(op, args, kwargs)
         if not draws(op, given):
             return op(*args, **kwargs)
-        written = [given[arg.name] for arg in formal if arg.alias_info and arg.alias_info.is_write]
-        return self.draw(op, args, kwargs, written)
+        return self.draw(op, args, kwargs, [given[name] for name in _torch.signature(op).written])
 
 
 class _Keep(_OnDraws):

@@ -88,9 +88,9 @@ class Op:
 
     @functools.cached_property
     def written(self) -> list[Value]:
-        names = {arg.name for arg in _torch.schema(self.op).arguments if arg.alias_info and arg.alias_info.is_write}
+        names = _torch.signature(self.op).written
         if "batch_norm" in self.name:  # its schemas do not tell
-            names = {"running_mean", "running_var"} if self.args.get("training") else set()
+            names = ("running_mean", "running_var") if self.args.get("training") else ()
         return [value for name, value in self.operands if name in names]
 
     @property

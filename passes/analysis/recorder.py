@@ -135,9 +135,7 @@ class Recorder(_torch.TorchDispatchMode):
             if result is not NotImplemented:
                 return result
             del self.ops[count:]
-        arguments = _torch.schema(op).arguments
-        given = {argument.name: argument.default_value for argument in arguments}
-        given |= dict(zip(given, args, strict=False)) | kwargs
+        given = _torch.arguments_by_name(op, args, kwargs)
         described = {name: self.describe(value) for name, value in given.items()}
         result = op(*args, **kwargs)
         facts, work = (op, described, list(values_in(self.describe(result)))), operator_work(op, args, kwargs)

@@ -1,7 +1,6 @@
 """Chooses the inputs, by trying them on a copy of the model: on one device, or placed as for a pipeline."""
 
 import contextlib
-import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from fxdp.arguments.roles import accepts
 from fxdp.checking.twins import twin_of
 from fxdp.cli.errors import InputError, UsageError, describe
 from fxdp.cli.memory import require_room
@@ -58,7 +58,7 @@ def choose_inputs(
     if examples := inputs_in(file):
         is_own_target = TARGET in examples.kwargs and not target
         examples = replace(examples, kwargs=examples.kwargs | target)
-        if _signature_fits(model, trial.with_criterion(examples)):
+        if accepts(model.forward, examples.args, trial.with_criterion(examples).model_kwargs):
             inputs = trial.first_that_works([examples])
             return inputs if is_own_target else trial.with_ignored_labels(inputs, [TARGET])
         # In a file with several models, the examples may be meant for another.
@@ -94,16 +94,6 @@ def _activation_bytes(model: nn.Module, specs: list[Spec]) -> int:
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), EagerRedirect(meta, True):
             blank(*inputs.args, **inputs.kwargs)
     return sum(storage.nbytes() for storage in saved)
-
-
-def _signature_fits(model: nn.Module, inputs: Inputs) -> bool:
-    try:
-        inspect.signature(model.forward).bind(*inputs.args, **inputs.model_kwargs)
-    except TypeError:
-        return False
-    except ValueError:  # it has no signature to read; calling it will tell
-        return True
-    return True
 
 
 class _DryRun:

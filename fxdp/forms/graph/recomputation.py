@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from fxdp import _torch
+from fxdp.concurrency.variables import Assigned
 
 Context = Callable[[], AbstractContextManager]
 
@@ -24,12 +25,8 @@ class _Recomputation:
         self.context: Context = nullcontext
 
     def __call__(self, *args: Any) -> Any:
-        token = _replaying.set({key: iter(choices) for key, choices in self.choices.items()})
-        try:
-            with self.context():
-                return self.function(*args)
-        finally:
-            _replaying.reset(token)
+        with Assigned(_replaying, {key: iter(choices) for key, choices in self.choices.items()}), self.context():
+            return self.function(*args)
 
 
 def _recomputation_of(frame: Any) -> _Recomputation:

@@ -9,8 +9,7 @@ import functools
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence, Set
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.concurrency.variables import Assigned
 from fxdp.costs import CostModel
 from fxdp.devices.streams import CallerStreams
 from fxdp.runtime.conditions import Conditions
@@ -251,14 +251,9 @@ class ProgramRun:
 current_run: ContextVar[ProgramRun | None] = ContextVar("current_run", default=None)
 
 
-@contextmanager
-def recording_into(run: ProgramRun | None) -> Iterator[None]:
+def recording_into(run: ProgramRun | None) -> Assigned:
     """Record the block's copies in ``run``. A capture passes ``None``, since later captures reuse its memory."""
-    token = current_run.set(run)
-    try:
-        yield
-    finally:
-        current_run.reset(token)
+    return Assigned(current_run, run)
 
 
 def run_recording_copies(

@@ -7,8 +7,7 @@ chunk runs its plain code, with the same result, until it has compiled code or i
 import enum
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from fxdp import _torch
+from fxdp.concurrency.variables import Assigned
 from fxdp.costs import CostModel
 from fxdp.devices.naming import as_current
 from fxdp.devices.streams import is_capturing
@@ -37,14 +37,9 @@ class Use(enum.Enum):
 _use = ContextVar("use", default=Use.NEVER)
 
 
-@contextmanager
-def compiling(use: Use) -> Iterator[None]:
+def compiling(use: Use) -> Assigned:
     """Say how the chunks that run in this block may use compiled code."""
-    token = _use.set(use)
-    try:
-        yield
-    finally:
-        _use.reset(token)
+    return Assigned(_use, use)
 
 
 class CodeCache:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxdp import _torch
-from fxdp.devices.naming import CPU, Autocast, as_current
+from fxdp.devices.naming import CPU, Autocast, as_current, is_autocasting
 from fxdp.devices.randomness import draw_seeds, seeded
 from fxdp.runtime.blame import as_replica
 from fxdp.runtime.copies.refresh import call_on_copies
@@ -36,7 +36,7 @@ def result_dtypes(
     both: bool,
 ) -> tuple[torch.dtype, ...]:
     """The types of a layer's results, given fake arguments. Each backend autocasts in its own way, so it is asked."""
-    if not (torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)):
+    if not is_autocasting(x.device.type):
         return (x.dtype,) * (1 + len(states))
 
     def zeros(like: Tensor, *shape: int) -> Tensor:

@@ -4,8 +4,6 @@ Autograd would write each shard's gradient to memory and add it in a second kern
 all weights for each shard. Autograd functions cost the host more than that, so only code for CUDA graphs uses these.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,18 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxdp import _torch
+from fxdp.concurrency.variables import Assigned
 from fxdp.runtime.weights.buckets import is_plain
 
 _is_on: ContextVar[bool] = ContextVar("sums_in_products", default=False)
 
 
-@contextmanager
-def summing_in_products() -> Iterator[None]:
-    token = _is_on.set(True)
-    try:
-        yield
-    finally:
-        _is_on.reset(token)
+def summing_in_products() -> Assigned:
+    return Assigned(_is_on, True)
 
 
 def for_all_shards(weight: Tensor) -> Tensor:

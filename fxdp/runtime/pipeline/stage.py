@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.autograd.graph import get_gradient_edge
 
 from fxdp import _torch
+from fxdp.concurrency.variables import Assigned
 from fxdp.runtime.cuda_graphs.intermediates import CutRun
 from fxdp.runtime.cuda_graphs.replay import Replay, ReplayStep
 from fxdp.runtime.cuda_graphs.segment import Backward
@@ -119,12 +120,8 @@ class PipelineStage(ProgramPart):
         assert self.stage is not None
         state = self.stage.state_of(state_size, weights[0], owned)
         aliases = list(map(aliased, leaves))
-        token = capturing_stream.set(stream)
-        try:
-            with summing_in_products(), compiling(step.compilation):
-                (results,) = self.body.forward(None, split, state, *_torch.tree_unflatten(aliases, layout))
-        finally:
-            capturing_stream.reset(token)
+        with Assigned(capturing_stream, stream), summing_in_products(), compiling(step.compilation):
+            (results,) = self.body.forward(None, split, state, *_torch.tree_unflatten(aliases, layout))
         reached = self._findings.reached or ()
         flags = [position in reached and own.requires_grad for position, shards in enumerate(results) for own in shards]
         step.recording.plan.backwards.setdefault(self.stage, Backward(flags))
