@@ -22,15 +22,16 @@ from fxdp.devices.naming import as_current
 from fxdp.dispatch.base import Dispatcher
 from fxdp.dispatch.delivery import Delivery
 from fxdp.forms.graph.batch_axes import island_call
-from fxdp.forms.graph.executable import Request, refuse_effects
+from fxdp.forms.graph.executable import CompiledOnly, Request, refuse_effects
 from fxdp.forms.graph.planner import Planner
 from fxdp.forms.islands.interception import OutsideScope
 from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import callee_of
-from fxdp.forms.pipeline.form import PipelineForm
+from fxdp.forms.pipeline.form import PipelineForm, Survey
 from fxdp.forms.pipeline.loops import Loop, Loops
 from fxdp.forms.pipeline.placement import accelerators_of, placement_rows
 from fxdp.forms.pipeline.places import restore_if_collapsed
+from fxdp.forms.pipeline.rebalancing import GAIN_AT_A_CALL, GAIN_FROM_EXAMPLE, is_guessed, rebalance
 from fxdp.forms.pipeline.scope import PlainPipeline
 from fxdp.generation.arguments import is_cache
 from fxdp.model.method import follow
@@ -63,6 +64,30 @@ class PipelineDispatcher(Dispatcher):
         if self.options.layout == "placed":
             restore_if_collapsed(self.model, self._home)
 
+    def prepare(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        call = self._roles.read(args, kwargs)
+        with self._resources.lock, as_current(self._home):
+            if not self._why_single(call):
+                self._rebalance(self._planner, Survey(self._callee, call, spreader=self._spreader), GAIN_FROM_EXAMPLE)
+        super().prepare(args, kwargs)
+
+    @functools.cached_property
+    def _surveyed(self) -> weakref.WeakSet[Planner]:
+        return weakref.WeakSet()
+
+    def _rebalance(self, planner: Planner, survey: Survey, least_gain: float = GAIN_AT_A_CALL) -> None:
+        """Before a planner's first call, place the layers by its trace, if they lie where fxdp has only guessed."""
+        if self.options.layout != "placed" or planner in self._surveyed:
+            return
+        try:
+            if is_guessed(self.model) and planner.run(survey)[1].runs_once:
+                return
+        except CompiledOnly:
+            if rebalance(self.model, survey.uses, least_gain):
+                for name in ("_planners", "_loops"):  # other submodules span devices now
+                    vars(self).pop(name, None)
+        self._surveyed.add(planner)
+
     def _dispatch(self, call: Call) -> Any:
         self._restore_places()
         delivery = Delivery(self.model, self.model, self.options)
@@ -71,6 +96,7 @@ class PipelineDispatcher(Dispatcher):
     def _run(self, call: Call) -> Any:
         if reason := self._why_single(call) or self._why_plain(call.values.values()):
             return self._run_plain_model(call, reason, pipelines_parts=False)
+        self._rebalance(self._planner, Survey(self._callee, call, spreader=self._spreader))
         request = Request(self._callee, call, self._resources.graphs)
         result, plan = self._try_graph(request)
         if plan.failure:
@@ -135,6 +161,7 @@ class PipelineDispatcher(Dispatcher):
             call = island_call(args, kwargs, self._home, part, self.options.devices)
             if call.rows > 1 and not self._why_plain(call.values.values()):
                 callee, planner = loop or callee_of(part), self._planners[loop.layers if loop else part]
+                self._rebalance(planner, Survey(callee, call, is_island=True))
                 request = Request(callee, call, self._resources.graphs, is_island=True, check=refuse_effects)
                 result, plan = planner.run(request)
                 if not plan.failure:

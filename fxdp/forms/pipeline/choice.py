@@ -20,6 +20,7 @@ from fxdp.forms.pipeline.placement import (
     tensors_of,
 )
 from fxdp.forms.pipeline.places import lies_as_placed, remember_places
+from fxdp.forms.pipeline.rebalancing import note_guess
 from fxdp.options import Options
 from fxdp.reporting.sizes import in_words
 
@@ -47,16 +48,19 @@ def as_pipeline(models: Sequence[nn.Module], options: Options) -> Options | None
     if any(_spans(model, devices) for model in models):
         _check(options, "its layers lie on several devices")
         used = tuple(dict.fromkeys(device for model in models for device in accelerators_of(model)))
+        # If fxdp has placed them before, their own code does not know where their layers lie.
+        if is_placed := any(map(lies_as_placed, models)):  # and the work passes through the devices in their order
+            used = tuple(dict.fromkeys([used[0], *(own for own in devices if own in used), *used]))
         output_device = options.output_device if options.is_output_stated else used[0]
         options = replace(options, devices=used, shares=[1] * len(used), output_device=output_device)
-        # If fxdp has placed them before, their own code does not know where their layers lie.
-        return replace(options, layout="placed" if any(map(lies_as_placed, models)) else "given")
+        return replace(options, layout="placed" if is_placed else "given")
     _check(options, "pipeline=True" if options.pipeline is True else f"its weights do not fit {devices[0]}")
     shares = [sum(s for own, s in zip(options.devices, options.shares, strict=True) if own == d) for d in devices]
     for model in models:
         place(plan_placement(model, devices, shares))
         move_off_the_cpu(model, devices[0])  # the state of modules that have no weights, such as metrics
         remember_places(model)
+        note_guess(model, devices, shares)
     return replace(options, layout="placed", devices=tuple(devices), shares=shares)
 
 

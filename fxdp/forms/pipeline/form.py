@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from fxdp.devices.redirect import Redirect
 from fxdp.forms.graph.executable import Executable, GraphForm, Request
 from fxdp.forms.pipeline.meeting import MeetAtWeights
 from fxdp.forms.pipeline.placement import bytes_needed
+from fxdp.forms.pipeline.rebalancing import Use, uses_in
 from fxdp.forms.pipeline.shards import Balance
 from fxdp.options import Options
 from fxdp.passes import AS_PIPELINE, run_passes
@@ -38,6 +39,14 @@ NAME = "pipeline"
 
 _ONE_SHARD = "the batch has too little work to repay the launches of several shards"
 _WATCHED = "the model returns hidden states or a cache, and a backward may have asked for their gradients"
+
+
+@dataclass
+class Survey(Request):
+    """A request that is only traced, to learn the ``uses`` of the weights."""
+
+    compile_only: bool = True
+    uses: Sequence[Use] = ()
 
 
 class PipelineForm(GraphForm):
@@ -70,6 +79,11 @@ class PipelineExecutable(Executable):
             self._trained[weight.device] += bytes_needed([weight]) * torch.is_grad_enabled()
         self._without_graphs = GraphPlan(0, False, False)
         super().__init__(program, rows, options)
+
+    def run(self, request: Request, args: Sequence[Any]) -> Any:
+        if isinstance(request, Survey):
+            request.uses = uses_in(self._program, args)
+        return super().run(request, args)
 
     def _plan_cuda_graphs(self, program: Program, rows: list[Row]) -> list[ReplayKey]:
         stages, key = find_pipeline_regions(program) if self._options.cuda_graphs else ([], ReplayKey())

@@ -1,13 +1,9 @@
-"""Finding where a model's layers lie, and placing them on several devices.
-
-Placing does not run the model. It takes the layers in the order in which they were registered, and a layer's work to
-be its number of weights.
-"""
+"""Finding where a model's layers lie, and placing them on several devices."""
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -25,8 +21,11 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _WORK_OF_A_TABLE = 0.01  # against a matrix of its size; it only breaks ties
 _LARGEST_LAYER = 1.2  # of one device's share of the work; a larger module is placed child by child
+_LARGEST_STACK = 0.25  # the same, for a module that holds a list of like blocks
 # Room for this many copies of each trained weight: with its gradient and Adam's state, with its gradient, or alone.
 TRAINING_COPIES = (4, 2, 1)
+
+Work = Mapping[int, float]  # what is computed with each weight, by its id
 
 
 def accelerators_of(module: nn.Module) -> list[torch.device]:
@@ -50,29 +49,34 @@ def room_on(device: torch.device, model: nn.Module) -> float:
 
 
 @dataclass(eq=False)
-class _Layer:
+class Layer:
     """Modules that go to one device, each with whether its children go with it. Those after the first share weights."""
 
     modules: list[tuple[nn.Module, bool]]
-    work: float
 
     @property
     def tensors(self) -> list[Tensor]:
         return list({id(tensor): tensor for own in self.modules for tensor in tensors_of(*own)}.values())
 
 
-def plan_placement(
-    model: nn.Module, devices: Sequence[torch.device], shares: Sequence[float]
-) -> list[tuple[_Layer, torch.device]]:
-    """Cut the layers into one run for each device, with work in proportion to ``shares`` as far as memory allows."""
-    most_work = _LARGEST_LAYER * _work(model) * max(shares) / sum(shares)
-    layers = _tie(_layers(model, most_work, _uses(model), is_root=True))
-    room = [room_on(device, model) for device in devices]
+Placement = list[tuple[Layer, torch.device]]
+
+
+def plan_placement(model: nn.Module, devices: Sequence[torch.device], shares: Sequence[float]) -> Placement:
+    """Place a model before any batch is known, with work in proportion to ``shares`` as far as memory allows.
+
+    It takes the layers in the order in which they were registered, and a layer's work to be its number of weights.
+    """
+    work = dict[int, float]()
+    for module in model.modules():
+        for weight in module.parameters(False):
+            own = _entries(weight) * (_WORK_OF_A_TABLE if isinstance(module, _TABLES) else 1)
+            work[id(weight)] = work.get(id(weight), 0) + own
+    layers, room = layers_of(model, work, shares), [room_on(device, model) for device in devices]
     for copies in TRAINING_COPIES:
         sizes = [bytes_needed(layer.tensors, copies) for layer in layers]
-        if (ends := _balanced_cuts([layer.work for layer in layers], sizes, shares, room)) is not None:
-            runs = (layers[start:end] for start, end in itertools.pairwise([0, *ends]))
-            return [(layer, device) for run, device in zip(runs, devices, strict=True) for layer in run]
+        if (plan := cut_into_runs(layers, work, sizes, devices, shares, room)) is not None:
+            return plan
     free = ", ".join(f"{in_words(own)} on {device}" for own, device in zip(room, devices, strict=True))
     raise FxdpError(
         f"The model's weights take {in_words(sum(sizes))}, and {in_words(max(sizes))} of them must lie on one device. "
@@ -80,7 +84,7 @@ def plan_placement(
     )
 
 
-def place(plan: Sequence[tuple[_Layer, torch.device]]) -> None:
+def place(plan: Placement) -> None:
     """Move one layer at a time, so that no device ever holds more than it held or will hold."""
     for layer, device in plan:
         for module, recurse in layer.modules:
@@ -97,9 +101,8 @@ def move_off_the_cpu(module: nn.Module, device: torch.device) -> None:
     _torch.convert_tensors(module, lambda tensor: tensor.to(device) if tensor.is_cpu else tensor)
 
 
-def _work(module: nn.Module, recurse: bool = True) -> float:
-    own = sum(map(_entries, module.parameters(False))) * (_WORK_OF_A_TABLE if isinstance(module, _TABLES) else 1)
-    return own + sum(map(_work, module.children() if recurse else ()))
+def _work_of(tensors: Iterable[Tensor], work: Work) -> float:
+    return sum(work.get(key, 0) for key in set(map(id, tensors)))
 
 
 def _uses(module: nn.Module) -> Counter[int]:
@@ -108,35 +111,61 @@ def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(tensor) for _, tensor in named)
 
 
-def _layers(module: nn.Module, most_work: float, uses: Counter[int], is_root: bool = False) -> Iterator[_Layer]:
-    # An encoder and a decoder that share an embedding would otherwise have to lie on one device.
-    is_tied = any(count < uses[tensor] for tensor, count in _uses(module).items())
-    is_cut = is_root or is_tied or isinstance(module, _CONTAINERS) or _work(module) > most_work
-    is_cut = is_cut and not isinstance(module, torch.jit.ScriptModule)  # within which nothing could move an operand
-    yield _Layer([(module, not is_cut)], _work(module, not is_cut))
-    for child in module.children() if is_cut else ():
-        yield from _layers(child, most_work, uses)
+def layers_of(model: nn.Module, work: Work, shares: Sequence[float]) -> list[Layer]:
+    """The pieces that ``model`` can be cut into, in the order in which they were registered."""
+    uses, share = _uses(model), _work_of(tensors_of(model), work) * max(shares) / sum(shares)
+
+    def is_cut(module: nn.Module) -> bool:
+        if isinstance(module, torch.jit.ScriptModule):  # within which nothing could move an operand
+            return False
+        # An encoder and a decoder that share an embedding would otherwise have to lie on one device.
+        is_tied = any(count < uses[tensor] for tensor, count in _uses(module).items())
+        largest = _LARGEST_STACK if any(map(_is_stack, module.modules())) else _LARGEST_LAYER
+        is_large = _work_of(tensors_of(module), work) > largest * share
+        return module is model or is_tied or is_large or isinstance(module, _CONTAINERS)
+
+    def walk(module: nn.Module) -> Iterator[Layer]:
+        yield Layer([(module, not (is_open := is_cut(module)))])
+        for child in module.children() if is_open else ():
+            yield from walk(child)
+
+    return _tie(walk(model))
 
 
-def _tie(layers: Iterator[_Layer]) -> list[_Layer]:
+def _is_stack(module: nn.Module) -> bool:
+    """Whether it lists several like blocks, as a stage of a convolutional network does."""
+    blocks = [type(child) for child in module.children() if next(child.children(), None) is not None]
+    return isinstance(module, _CONTAINERS) and len(set(blocks)) < len(blocks)
+
+
+def _tie(layers: Iterator[Layer]) -> list[Layer]:
     """Merge the layers that share a tensor into the first of them, and drop those that hold none."""
-    found: list[_Layer] = []
-    owners: dict[int, _Layer] = {}
+    found: list[Layer] = []
+    owners: dict[int, Layer] = {}
     for layer in layers:
         tied = {owners.get(id(tensor)) for tensor in layer.tensors}
         first, *others = *(own for own in found if own in tied), layer
         for other in others:
-            first.modules, first.work = first.modules + other.modules, first.work + other.work
+            first.modules += other.modules
         found = [own for own in (*found, layer) if own not in others]
         owners |= {id(tensor): first for tensor in first.tensors}
     return [layer for layer in found if layer.tensors]
 
 
-def _balanced_cuts(
-    work: Sequence[float], sizes: Sequence[int], shares: Sequence[float], room: Sequence[float]
-) -> list[int] | None:
-    """Where each device's run of layers ends, or ``None`` if they cannot fit. It minimizes the squares of the loads."""
-    done, held = ([0, *itertools.accumulate(values)] for values in (work, sizes))
+def cut_into_runs(
+    layers: Sequence[Layer],
+    work: Work,
+    sizes: Sequence[int],
+    devices: Sequence[torch.device],
+    shares: Sequence[float],
+    room: Sequence[float],
+) -> Placement | None:
+    """Give each device one run of ``layers``, or return ``None`` if they cannot fit.
+
+    It minimizes the squares of the loads.
+    """
+    loads = [_work_of(layer.tensors, work) for layer in layers]
+    done, held = ([0, *itertools.accumulate(values)] for values in (loads, sizes))
     best: dict[int, tuple[float, list[int]]] = {0: (0, [])}  # by the number of layers placed so far
     for share, free in zip(shares, room, strict=True):
         earlier, best = best, {}
@@ -145,7 +174,10 @@ def _balanced_cuts(
                 total = cost + (done[end] - done[start]) ** 2 / share
                 if total <= best.get(end, (math.inf,))[0]:  # in a tie, the earlier devices get more
                     best[end] = total, [*ends, end]
-    return best[len(work)][1] if len(work) in best else None
+    if len(layers) not in best:
+        return None
+    runs = (layers[start:end] for start, end in itertools.pairwise([0, *best[len(layers)][1]]))
+    return [(layer, device) for run, device in zip(runs, devices, strict=True) for layer in run]
 
 
 def placement_rows(model: nn.Module) -> list[Row]:

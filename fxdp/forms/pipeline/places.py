@@ -2,8 +2,8 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,14 @@ from fxdp.forms.pipeline.placement import accelerators_of, move
 from fxdp.model.location import tensors_of
 
 _PLACES = weakref.WeakKeyDictionary[nn.Module, dict[str, torch.device]]()
+
+
+class StateEntry(NamedTuple):
+    """A tensor of an optimizer's, as ``state[name]``."""
+
+    weight: Tensor
+    state: dict[str, Any]
+    name: str
 
 
 def _places_of(model: nn.Module) -> dict[str, torch.device]:
@@ -53,18 +61,28 @@ def restore_if_collapsed(model: nn.Module, home: torch.device) -> None:
         return
     if _remembered(model) and not (_torch.is_in_backward() or _torch.is_transforming()):
         with torch.inference_mode(False), torch.no_grad():
+            state = state_beside_weights(model, gc.get_objects())
             restore_places(model)
-            _bring_optimizer_state(model, home)
+            follow_weights(state)
 
 
-def _bring_optimizer_state(model: nn.Module, home: torch.device) -> None:
-    """An optimizer that has loaded its state meanwhile has it all on ``home``. No weight refers to its optimizer."""
+def state_beside_weights(model: nn.Module, objects: Iterable[Any]) -> list[StateEntry]:
+    """What the optimizers among ``objects`` keep on the device of each weight. No weight refers to its optimizer."""
     weights = set(map(id, model.parameters()))
-    for optimizer in (own for own in gc.get_objects() if issubclass(type(own), torch.optim.Optimizer)):
-        for weight, state in vars(optimizer).get("state", {}).items():
-            for name, value in state.items() if id(weight) in weights else ():
-                if isinstance(value, Tensor) and value.device == home:
-                    state[name] = value.to(weight.device)
+    return [
+        StateEntry(weight, state, name)
+        for optimizer in objects
+        if issubclass(type(optimizer), torch.optim.Optimizer)
+        for weight, state in vars(optimizer).get("state", {}).items()
+        if id(weight) in weights
+        for name, value in state.items()
+        if isinstance(value, Tensor) and value.device == weight.device
+    ]
+
+
+def follow_weights(entries: Iterable[StateEntry]) -> None:
+    for weight, state, name in entries:
+        state[name] = state[name].to(weight.device)
 
 
 def _remembered(model: nn.Module) -> list[tuple[nn.Module, dict[str, torch.device]]]:

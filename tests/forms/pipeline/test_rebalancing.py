@@ -1,0 +1,119 @@
+"""Placing the layers again, once a batch has shown their work and the order of their use."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fxdp
+from fxdp.forms.pipeline import placement
+from tests.forms.pipeline.support import on_the_cpu
+from tests.support.parity import assert_same
+
+PIPELINE = {"pipeline": True, "microbatches": 2}
+
+
+class Funnel(nn.Module):
+    """Like a convolutional net, it has its work in the small early layers, and its weights in the late ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.early = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        self.late = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 16), nn.Linear(16, 16))
+        self.early[2].register_buffer("calls", torch.zeros(()))
+        self.log = []
+
+    def forward(self, x):
+        self.log.append("forward")
+        self.early[2].calls.add_(1)
+        for layer in self.early:
+            x = layer(x).tanh()
+        return self.late(x.mean(1))
+
+
+def batch(devices, rows=4):
+    return torch.randn(rows, 64, 4).to(devices[0])
+
+
+def places(layers):
+    return [layer.weight.device.index for layer in layers]
+
+
+def test_the_first_call_moves_the_layers_with_their_state_and_runs_once(devices):
+    model, x, found = Funnel(), batch(devices), []
+    twin = copy.deepcopy(model).to(devices[0])
+    fxdp.parallelize_(model, devices, **PIPELINE)
+    assert places(model.early) == [0, 0, 0]
+    for own in (model, twin):
+        optimizer, calls = torch.optim.Adagrad(own.parameters()), own.early[2].calls  # it has its state from the start
+        for _ in range(2):
+            own(x).square().mean().backward()
+            optimizer.step()
+        found.append((on_the_cpu([own.state_dict(), calls]), own.log))
+    assert_same(*found)
+    assert places(model.early) == [0, 1, 2] and fxdp.report(model).form == "pipeline"
+    model.to(devices[0])(x)
+    assert places(model.early) == [0, 1, 2]
+
+
+def test_a_submodule_that_another_method_calls_is_placed_by_its_trace(devices):
+    model, x = nn.ModuleDict({"net": Funnel()}), batch(devices)
+    expected = model.net(x.cpu()).detach().to(devices[0])
+    assert_same(fxdp.parallelize_(model, devices, **PIPELINE).net(x).detach(), expected)
+    assert places(model.net.early) == [0, 1, 2]
+
+
+def test_an_example_gives_the_order_of_use_but_the_first_weight_stays_on_the_first_device(devices):
+    class Interleaved(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(4, 1)
+            self.second, self.first = (nn.ModuleList(nn.Linear(4, 4) for _ in range(3)) for _ in range(2))
+
+        def forward(self, x):
+            for first, second in zip(self.first, self.second, strict=True):
+                x = second(first(x))
+            return self.head(x)
+
+    model = fxdp.parallelize_(Interleaved(), devices, **PIPELINE, example_inputs=(batch(devices),))
+    assert (places([model.head]), places(model.first), places(model.second)) == ([0], [0, 1, 2], [0, 1, 2])
+
+
+def test_a_balanced_model_is_traced_once_and_stays(devices):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    fxdp.parallelize_(model, devices, **PIPELINE)(batch(devices))
+    assert fxdp.report(model).traces == 1
+
+
+@pytest.mark.parametrize(
+    "tie",
+    [
+        lambda model, x: [weight.detach().clone() for weight in model.parameters()],
+        lambda model, x: model.early[2].bias.data,
+        lambda model, x: model(x[:1]),
+    ],
+    ids=["moving average", "alias", "pending backward"],
+)
+def test_nothing_moves_while_the_script_holds_something_that_is_tied_to_the_weights(devices, tie):
+    model, x = fxdp.parallelize_(Funnel(), devices, **PIPELINE), batch(devices)
+    held = tie(model, x)
+    model(x)
+    assert places(model.early) == [0, 0, 0] and held is not None
+
+
+def test_nothing_moves_to_a_device_that_has_little_room_to_spare(devices, monkeypatch):
+    model = fxdp.parallelize_(Funnel(), devices, **PIPELINE)
+    monkeypatch.setattr(placement, "room_on", lambda device, model: 0)
+    model(batch(devices))
+    assert places(model.early) == [0, 0, 0]
+
+
+def test_a_stage_of_like_blocks_is_divided(devices):
+    def stage(depth):
+        found = nn.Module()
+        found.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4)) for _ in range(depth)))
+        return found
+
+    model = fxdp.parallelize_(nn.Sequential(stage(2), stage(4), stage(2)), devices[:2], **PIPELINE)
+    assert places(block[0] for block in model[1].blocks) == [0, 0, 1, 1]
