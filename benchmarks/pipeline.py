@@ -8,6 +8,7 @@ comes with dropout and checkpointing. Each case has a process of its own. They t
 import argparse
 import fcntl
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -29,7 +30,7 @@ from benchmarks.recipes import with_lora
 from benchmarks.scripts import total_ms
 
 CASES = ["full-4", "lora-4", "full-2", "lora-2", "full-4-eager", "lora-4-eager"]
-WARM_UP_STEPS, TIMED_STEPS = 4, 3
+WARM_UP_STEPS, RUNS, STEPS_PER_RUN = 4, 3, 2
 
 
 def llama_under_a_map(machine: Machine, is_tiny: bool) -> Any:
@@ -51,7 +52,7 @@ def measure(step: Callable[[], float], warm_up_steps: int, machine: Machine) -> 
     machine.empty_cache()
     machine.reset_peak_memory()
     warm_up_s = total_ms(step, warm_up_steps, machine) / 1e3
-    ms = total_ms(step, TIMED_STEPS, machine) / TIMED_STEPS
+    ms = statistics.median(total_ms(step, STEPS_PER_RUN, machine) for _ in range(RUNS)) / STEPS_PER_RUN
     peak = max(map(torch.cuda.max_memory_reserved, gpus), default=0)
     return {"warm_up_s": warm_up_s, "ms": ms, "peak_gb": peak / 1e9, "loss": float(step())}
 
