@@ -62,45 +62,61 @@ class Original:
     """A tensor of the user's, of which backward reads copies."""
 
     def __init__(self, tensor: Tensor, version: int, copies: CopyTree, costs: CostModel) -> None:
-        self._known_version, self._copies, self._contents = version, copies, _Contents(costs.compared_bytes)
+        self._known_version, self._copies, self.contents = version, copies, _Contents(costs.compared_bytes)
         self._data: Tensor | None = None
         if split_axis(tensor) is None:
             self._versioned = self._data = plain(tensor.detach())
-            self._contents.watch(self._data)
+            self.contents.watch(self._data)
         else:  # nobody can edit it while it lies in shards, so those are not kept alive
             self._versioned = _torch.plain_alias(tensor)
             memory_of(tensor).on_gather.append(self._watch_gathered)  # type: ignore[arg-type]
 
     def _watch_gathered(self, whole: Tensor) -> None:
         self._data = whole.as_strided(*Geometry.of(self._versioned))
-        self._contents.watch(whole)
+        self.contents.watch(whole)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether an edit would have to be passed on. One device refuses one that autograd has seen."""
+        has_same_version = self._data is not None and _torch.versions([self._versioned]) == [self._known_version]
+        return has_same_version and self._copies.are_saved
 
     def pass_on(self) -> None:
-        """Refill the copies if the tensor may have been edited.
+        """Refill the copies if the tensor may have been edited."""
+        if self._data is not None and self.contents.have_changed():
+            self._copies.refill(self._data)
 
-        An edit that autograd has seen is not passed on, since one device's backward refuses it.
-        """
-        if self._data is not None and _torch.versions([self._versioned]) == [self._known_version]:
-            with torch.no_grad():
-                if self._copies.are_saved and self._contents.have_changed():
-                    self._copies.refill(self._data)
+
+def pass_on_edits(originals: Sequence[Original]) -> None:
+    """Refill the copies of each tensor that may have been edited. The host waits once, for all the fingerprints."""
+    with torch.no_grad():
+        due = [original for original in originals if original.is_due]
+        flags = [original.contents.differ() for original in due if original.contents.are_compared]
+        has_edits = any(flags)  # only now that all fingerprints have been started
+        for original in due:  # in order, since one may be a view of another's copy
+            if has_edits or not original.contents.are_compared:
+                original.pass_on()
 
 
 class _Contents:
     """Tells whether some memory has changed. Below ``compared_bytes`` it always says so, as copying is then faster."""
 
     def __init__(self, compared_bytes: int) -> None:
-        self._compared_bytes = compared_bytes
-        self._take: Callable[[], Tensor] | None = None
+        self._compared_bytes, self.are_compared = compared_bytes, False
+        self._take: Any = None
         self._fingerprint: Any = None
 
     def watch(self, memory: Tensor) -> None:
         if memory.numel() and memory.nbytes >= self._compared_bytes:
-            self._take = functools.partial(Fingerprinter(), [memory])
+            self._take, self.are_compared = functools.partial(Fingerprinter(), [memory]), True
             self._fingerprint = self._take()
 
+    def differ(self) -> Tensor:
+        """A flag on the device, for which the host has not waited yet."""
+        return (self._take() != self._fingerprint).any()
+
     def have_changed(self) -> bool:
-        if self._take is None:
+        if not self.are_compared:
             return True
         earlier, self._fingerprint = self._fingerprint, self._take()
         return not torch.equal(earlier, self._fingerprint)

@@ -21,7 +21,7 @@ from fxdp.concurrency.variables import Assigned
 from fxdp.costs import CostModel
 from fxdp.devices.streams import CallerStreams
 from fxdp.runtime.conditions import Conditions
-from fxdp.runtime.copies.later_edits import Copy, CopyTree, Cut, Original, overwrite
+from fxdp.runtime.copies.later_edits import Copy, CopyTree, Cut, Original, overwrite, pass_on_edits
 from fxdp.runtime.copies.refresh import Refresh, refresh_before
 from fxdp.runtime.lazy.memory import Geometry
 from fxdp.runtime.lazy.tensor import memory_of, plain, split_axis
@@ -186,7 +186,8 @@ class CopyRecord:
                 memory = {_memory_id(value) for value in reachable if isinstance(value, Tensor)}
                 saved = [entry for entry in saved if _memory_id(entry[0]) in memory]
             at_home = (entry for entry in saved if entry[0].device in self._homes)  # one device copies the others too
-            self.later_edits.tasks += [Original(*entry, self._costs).pass_on for entry in at_home]
+            if originals := [Original(*entry, self._costs) for entry in at_home]:
+                self.later_edits.tasks.append(functools.partial(pass_on_edits, originals))
 
     def _refill_touched(self, before_write: Callable[[Tensor], None]) -> None:
         touched = {_torch.storage_id(tensor) for tensor, _ in self._touched}
