@@ -79,8 +79,7 @@ class GradientPacker:
             if not part.bucket.trainable:
                 continue
             self._missing[number] = set()
-            slots: list[Any] = [] if part.gradients is None else part.bucket.views(part.gradients)
-            for position, slot in itertools.zip_longest(part.bucket.members, slots):
+            for position, slot in itertools.zip_longest(part.bucket.members, part.slots):
                 if id(leaf := leaves[position]) in reached:
                     self._missing[number].add(position)
                     strides = values[position].stride()

@@ -46,7 +46,8 @@ class ReplicaStream:
         # CUDA graphs that share a generator share the memory that its seed is read from, and would race.
         self.generator = torch.Generator(device)
         self._pieces: list[Piece] = []  # during a capture
-        self._first_block = 0
+        self._first_block = self._pool_bytes = 0
+        self._reserved: dict[str, int] = {}  # the allocator's counters when the pool was last measured
         self._is_pool_new = True
         # A pool cannot be used again once its last CUDA graph is gone.
         self._keeps_pool_alive = self.capture(lambda: None)
@@ -136,9 +137,12 @@ class ReplicaStream:
         return _torch.without_ownership(tensor)
 
     def pool_bytes(self) -> int:
-        return sum(
-            part["total_size"] for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] == self.pool_id
-        )
+        """The size of its pool. That takes a slow snapshot, unless the device has reserved nothing since the last."""
+        reserved = torch.cuda.memory_stats_as_nested_dict(self.device)["reserved_bytes"]["all"]
+        if reserved != self._reserved:
+            own = (part for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] == self.pool_id)
+            self._reserved, self._pool_bytes = reserved, sum(part["total_size"] for part in own)
+        return self._pool_bytes
 
     def capacity(self) -> int:
         return torch.cuda.get_device_properties(self.device).total_memory

@@ -46,6 +46,11 @@ class ReplicaBucket:
         is_needed = self.bucket.trainable and self.weights is not None
         return self.bucket.allocate(self.transfers.device) if is_needed else None
 
+    @functools.cached_property
+    def slots(self) -> list[Tensor]:
+        """Each weight's part of ``gradients``, if the replica has those."""
+        return [] if self.gradients is None else self.bucket.views(self.gradients)
+
 
 class StaticWeights(ReplicaWeights):
     """One stage's weights and the buffers for their gradients, which the CUDA graphs of every input shape share.
