@@ -22,7 +22,7 @@ from benchmarks.machine import Gpus, Machine, VirtualDevices
 from benchmarks.subjects import GridCell
 from benchmarks.timing import MOST_REPEATS, describe
 from benchmarks.workloads import FULL, TINY, build_model
-from fxdp.cli.bench.timing import FIRST_STEPS, Sample, time_once
+from fxdp.cli.bench.timing import FIRST_STEPS, StepTime, time_once
 
 LOOPBACK = "127.0.0.1"
 
@@ -75,7 +75,7 @@ def _join_group(*, cpu: bool) -> Machine:
     return Gpus([device])
 
 
-def _time_slowest_rank(cell: GridCell) -> list[Sample]:
+def _time_slowest_rank(cell: GridCell) -> list[StepTime]:
     net = nn.parallel.DistributedDataParallel(cell.model, gradient_as_bucket_view=True)
     step = subjects.criterion_outside(cell, net, cell.new_shard())
     samples = []
@@ -84,7 +84,7 @@ def _time_slowest_rank(cell: GridCell) -> list[Sample]:
         samples.append(time_once(step, cell.machine.synchronize))
     slowest = torch.tensor(samples, device=cell.machine.first)
     distributed.all_reduce(slowest, distributed.ReduceOp.MAX)
-    return [Sample(*times) for times in slowest.tolist()]
+    return [StepTime(*times) for times in slowest.tolist()]
 
 
 if __name__ == "__main__":

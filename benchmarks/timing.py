@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.machine import Machine
 from benchmarks.subjects import Step
-from fxdp.cli.bench.timing import FIRST_STEPS, Sample, repeat, time_once
+from fxdp.cli.bench.timing import FIRST_STEPS, StepTime, repeat, time_once
 
 SLOW_STEP_MS = 1000
 MOST_REPEATS = 15
@@ -28,7 +28,7 @@ def time_step(step: Step, machine: Machine, *, compiles: bool) -> dict[str, Any]
 
 def time_in_turns(steps: dict[str, Step], machine: Machine) -> dict[str, dict[str, Any]]:
     """Time warm steps in short turns, so that a host whose speed drifts slows them all alike."""
-    samples: dict[str, list[Sample]] = {row: [] for row in steps}
+    samples: dict[str, list[StepTime]] = {row: [] for row in steps}
     for _ in range(ROUNDS):
         for row, step in steps.items():
             turn = repeat(partial(time_once, step, machine.synchronize), TURN_MS, most=math.inf, fewest=1)
@@ -36,7 +36,7 @@ def time_in_turns(steps: dict[str, Step], machine: Machine) -> dict[str, dict[st
     return {row: _medians(found) for row, found in samples.items()}
 
 
-def _medians(samples: list[Sample]) -> dict[str, Any]:
+def _medians(samples: list[StepTime]) -> dict[str, Any]:
     return {
         "wall_ms": statistics.median(sample.wall_ms for sample in samples),
         "host_ms": statistics.median(sample.host_ms for sample in samples),
@@ -44,7 +44,7 @@ def _medians(samples: list[Sample]) -> dict[str, Any]:
     }
 
 
-def describe(first: list[Sample], steady: list[Sample], machine: Machine) -> dict[str, Any]:
+def describe(first: list[StepTime], steady: list[StepTime], machine: Machine) -> dict[str, Any]:
     return {
         "first_steps_ms": [sample.wall_ms for sample in first],
         **_medians(steady),
@@ -52,7 +52,7 @@ def describe(first: list[Sample], steady: list[Sample], machine: Machine) -> dic
     }
 
 
-def _time_steady_steps(step: Step, machine: Machine) -> list[Sample]:
+def _time_steady_steps(step: Step, machine: Machine) -> list[StepTime]:
     machine.empty_cache()  # of what only the first steps needed
     machine.reset_peak_memory()
     step()  # the allocator grows again

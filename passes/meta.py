@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fxdp.runtime.launch.chunk import Site
+from fxdp.runtime.launch.chunk import ChunkSite
 from fxdp.runtime.modes import Mode
 
 
@@ -44,7 +44,7 @@ class Meta:
     first_only: bool = False  # an update of a buffer, which the other replicas leave out
     makes_tensor: bool = False  # it takes no tensor, so its result lies on the default device unless it names one
     before_block: bool = False  # it fetches a weight, and is moved in front of its checkpointed block
-    site: Site | None = None  # the chunk that it belongs to, which Inductor compiles
+    site: ChunkSite | None = None  # the chunk that it belongs to, which Inductor compiles
     has_gradient: bool = False  # known only for the nodes of a chunk
     region: int | None = None  # the number of the CUDA graph across all devices that holds it
 

@@ -97,7 +97,7 @@ class Program:
 
     @property
     def unit(self) -> str:
-        """What the report calls that which runs the per-sample work on some of the rows."""
+        """The report's word for one run of the per-sample work, on one part of the batch."""
         return "shard" if self.is_pipeline else "replica"
 
     def has_batch_axis(self, node: Any) -> bool:

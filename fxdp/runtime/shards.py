@@ -21,7 +21,7 @@ from fxdp.runtime.copies.later_edits import Cut
 from fxdp.runtime.copies.record import copy_parts, join_parts, own_copy
 from fxdp.runtime.lazy.autograd import gather_lazily, gather_with, may_stay, scatter_as, scatter_lazily
 from fxdp.runtime.lazy.memory import Spreader
-from fxdp.runtime.lazy.operators import Operand
+from fxdp.runtime.lazy.operators import LazyOperand
 from fxdp.runtime.lazy.sent import Placement, SentOperands
 from fxdp.runtime.lazy.tensor import LazyTensor, plain
 from fxdp.runtime.profiling import profiled
@@ -50,8 +50,9 @@ class Split:
         spreader: Serves the functions of lazy results; without one, all results are plain.
         store: Where `replicate` keeps its copies of weights from call to call, if anywhere.
         is_pure: The program writes to nothing and is not replayed, so it may share its shards with lazy tensors.
-        follows: If it follows a lazy tensor of only some devices' rows, the first of all the devices.
-        origins: Within one call, each small result that is to be scattered again, by ``id``, with the shards it is of.
+        follows: The `home` of a split that was taken from a lazy tensor, which may have no rows on that device.
+        origins: The small results of this call that were joined and will be scattered again, by ``id``. Each comes
+            with the shards that it was joined from, so that scattering it sends nothing.
     """
 
     devices: tuple[torch.device, ...]
@@ -63,7 +64,7 @@ class Split:
     store: WeightStore | None = field(default=None, compare=False, repr=False)
     is_pure: bool = field(default=False, compare=False, repr=False)
     follows: torch.device | None = field(default=None, compare=False, repr=False)
-    origins: dict[int, tuple[Tensor, Operand]] = field(default_factory=dict, compare=False, repr=False)
+    origins: dict[int, tuple[Tensor, LazyOperand]] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, rows: int, devices: Sequence[torch.device], shares: Sequence[float], least: int = 1) -> "Split":
@@ -203,7 +204,7 @@ class Split:
             if not (lazy and returns and outer == 1 and self._may_stay(parts, dim)):
                 return join_plainly(parts)
             whole = gather_with(lambda: join_plainly(parts).data, parts, dim)
-            self.origins[id(whole)] = whole, Operand([part.detach().clone() for part in parts], dim)
+            self.origins[id(whole)] = whole, LazyOperand([part.detach().clone() for part in parts], dim)
             return whole
 
         cut: Cut = functools.partial(self._cut, dim=dim, outer=outer)

@@ -307,5 +307,6 @@ class Batch:
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019 - bounded, and a Batch holds nothing but symbols
     def per_row(self, size: Size) -> Size | None:
+        """``size`` divided by the number of rows, if that leaves a factor that is known before the program runs."""
         factor = quotient(size, next(iter(self.selections & symbols_in(size)), self.symbol))
         return factor if factor is not None and symbols_in(factor) <= self.known - {self.symbol} else None

@@ -19,7 +19,7 @@ from fxdp.passes.analysis.recorder import Deferred, Recorder
 from fxdp.runtime.modes import InMode
 
 
-class Call(NamedTuple):
+class FakeCall(NamedTuple):
     """A call on fake tensors.
 
     Attributes:
@@ -59,7 +59,7 @@ class Repeats:
         self._precedents: dict[Hashable, _Precedent] = {}
         self._views: defaultdict[int, list[Deferred]] = defaultdict(list)  # by the storage of each of their inputs
 
-    def call(self, function: InMode, args: Any, kwargs: Any) -> Call:
+    def call(self, function: InMode, args: Any, kwargs: Any) -> FakeCall:
         tensors: list[Any] = []
         kind = _torch.kind_of_arguments((args, kwargs), tensors, Deferred)
         values = list(map(self._recorder.describe, tensors))
@@ -67,9 +67,9 @@ class Repeats:
             keys, storages = [value.key for value in values], [value.storage for value in values]
             sharing = (tuple(map(own.index, own)) for own in (list(map(id, tensors)), keys, storages))
             kind = function.function, function.mode, kind, *sharing
-        return Call(function, (args, kwargs), kind, tensors, values)
+        return FakeCall(function, (args, kwargs), kind, tensors, values)
 
-    def recall(self, call: Call) -> tuple[Any, list[Op]] | None:
+    def recall(self, call: FakeCall) -> tuple[Any, list[Op]] | None:
         """The result and the operators of ``call``, if one of its kind has run."""
         if (precedent := self._precedents.get(call.kind)) is None:
             return None
@@ -88,7 +88,7 @@ class Repeats:
             self._views[value.storage] += new
         return result, [replace(op, args=rename(op.args), results=rename(op.results)) for op in precedent.ops]
 
-    def remember(self, call: Call, result: Any, trace: Trace) -> None:
+    def remember(self, call: FakeCall, result: Any, trace: Trace) -> None:
         """Keep what ``call`` has just done, unless it has read data or changed the metadata of its arguments."""
         if call.kind is None or _torch.kind_of_arguments(result, []) is None or any(op.reads_data for op in trace.ops):
             return
@@ -129,7 +129,7 @@ class Repeats:
                 self._recorder.adopt(tensor, tensor.layout.make())
         return _fake_of(tensor)
 
-    def _make_views(self, call: Call, views: list[Deferred]) -> None:
+    def _make_views(self, call: FakeCall, views: list[Deferred]) -> None:
         args, kwargs = _map_tensors(self._make, call.arguments, (Tensor, Deferred))
         with self._recorder:
             result = call.function(*args, **kwargs)

@@ -23,7 +23,7 @@ from fxdp.passes.codegen.stages import StagePlan
 from fxdp.passes.meta import Block, Meta
 from fxdp.passes.program import Program
 from fxdp.reporting import Row
-from fxdp.runtime.launch.chunk import CodeCache, Site
+from fxdp.runtime.launch.chunk import ChunkSite, CodeCache
 from fxdp.runtime.modes import as_leaf
 from fxdp.runtime.ops.grouped import grouped_product
 from fxdp.runtime.ops.recurrent import run_layer
@@ -37,7 +37,7 @@ ModuleCall = tuple[str, Any]  # Dynamo's key for one call of a module, and the m
 
 
 def mark_chunks(program: Program, stages: Sequence[tuple[StagePlan, StageBody, Any]]) -> list[Row]:
-    """Give the nodes of each chunk their `Site`. Each stage comes with its body and the device that it is traced on."""
+    """Give each chunk's nodes their `ChunkSite`. Each stage comes with its body and the device that it is traced on."""
     if not program.inductor:
         return []
     layers, last_writers = _find_layers(program), dict[int, fx.Node]()
@@ -57,7 +57,7 @@ def mark_chunks(program: Program, stages: Sequence[tuple[StagePlan, StageBody, A
         sources = [body.sources[node] for node in nodes]
         layer = next(filter(None, map(layers.get, sources)), None)
         name = getattr(layer[1], "__name__", "a layer") if layer else "operators outside like layers"
-        site, plan.compiled = Site(cache, name, device, is_checkpointed=Meta(nodes[0]).block is not None), True
+        site, plan.compiled = ChunkSite(cache, name, device, is_checkpointed=Meta(nodes[0]).block is not None), True
         names[name] += 1
         for node, source in zip(nodes, sources, strict=True):
             Meta(node).site = site

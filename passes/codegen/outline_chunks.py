@@ -9,7 +9,7 @@ from torch import fx, nn
 
 from fxdp.passes.meta import Meta, marked
 from fxdp.passes.outlining import outline
-from fxdp.runtime.launch.chunk import Chunk, Site
+from fxdp.runtime.launch.chunk import Chunk, ChunkSite
 from fxdp.runtime.modes import InMode
 
 _CONSTANTS = (int, float, complex, str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
@@ -28,7 +28,7 @@ def outline_chunks(root: nn.Module, graph: fx.Graph, home: torch.device, pinned:
 
 
 def _chunk(
-    site: Site, device: torch.device, nodes: list[fx.Node], body: fx.GraphModule, outputs: list[fx.Node]
+    site: ChunkSite, device: torch.device, nodes: list[fx.Node], body: fx.GraphModule, outputs: list[fx.Node]
 ) -> Chunk:
     inside = set(nodes)
     inputs = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside)

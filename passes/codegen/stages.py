@@ -33,7 +33,14 @@ class Feed:
 
 @dataclass(eq=False)
 class StagePlan:
-    """The nodes of one stage; `pin_devices` fills in the rest."""
+    """The nodes of one stage, and what it takes and gives.
+
+    Attributes:
+        weights: The weights that it reads. `StageBody` sets these, and ``owned`` and ``feeds`` too.
+        owned: The buffers that only the first replica touches.
+        results: The nodes whose values are used after it.
+        compiled: `mark_chunks` has given some of its nodes to Inductor.
+    """
 
     nodes: list[fx.Node]
     weights: list[fx.Node] = field(default_factory=list)

@@ -16,7 +16,7 @@ from fxdp.declared.call import Behaviour, DeclaredCall, Result
 from fxdp.declared.registry import Declaration
 from fxdp.passes.program import Program, add_call, example_size
 from fxdp.reporting import Row
-from fxdp.runtime.ops.flex_attention import Variant, attend
+from fxdp.runtime.ops.flex_attention import KernelVariant, attend
 
 _SCORE_ARGUMENTS, _MASK_ARGUMENTS = 5, 4  # the last four of each are the row, the head and two positions
 
@@ -56,7 +56,7 @@ class _Rewrite:
             self._module.graph.erase_node(unused)
         examples, uses = node.meta["example_value"], list(node.users)
         used = tuple(use.args[1] for use in uses)
-        template = (*inputs, Variant(score_mod, mask_mod, used), blocks, *settings), dict[str, Any]()
+        template = (*inputs, KernelVariant(score_mod, mask_mod, used), blocks, *settings), dict[str, Any]()
 
         # The result has the heads and the positions in the query's order, which a later ``view`` may rely on.
         swaps = [
@@ -164,7 +164,7 @@ def _swapped(function: Callable, swaps: list[bool], *args: Any) -> tuple[Tensor,
     return tuple(own.transpose(1, 2) if swap else own for own, swap in zip(function(*args), swaps, strict=True))
 
 
-def _fake(dtypes: list[torch.dtype], query: Tensor, key: Tensor, value: Tensor, kind: Variant, *others: Any) -> list:
+def _fake(dtypes: list[torch.dtype], query: Tensor, key: Tensor, value: Tensor, kind: KernelVariant, *others: Any) -> list:
     history = sum(tensor.sum() for tensor in tree.tensors((query, key, value, others[-1])) if tensor.requires_grad)
     shapes = (*query.shape[:-1], value.shape[-1]), query.shape[:-1], query.shape[:-1]
     return [(query.new_empty(shapes[position]) + history).to(dtypes[position]) for position in kind.wanted]

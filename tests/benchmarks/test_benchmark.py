@@ -169,7 +169,7 @@ def test_warming_takes_the_first_steps_and_times_nothing(cell, monkeypatch, caps
 
 @pytest.mark.parametrize(("compiles", "first_steps", "repeats"), [(False, 1, 2), (True, 3, FEWEST_REPEATS)])
 def test_a_very_slow_row_takes_few_steps(cell, monkeypatch, compiles, first_steps, repeats):
-    monkeypatch.setattr(timing, "time_once", lambda step, synchronize: timing.Sample(5000, 4000))
+    monkeypatch.setattr(timing, "time_once", lambda step, synchronize: timing.StepTime(5000, 4000))
     times = timing.time_step(lambda: None, cell.machine, compiles=compiles)
     assert (len(times["first_steps_ms"]), times["repeats"]) == (first_steps, repeats)
 

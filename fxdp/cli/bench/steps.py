@@ -16,7 +16,7 @@ from fxdp import tree
 from fxdp.api import report
 from fxdp.checking.twins import twin_of
 from fxdp.cli import running
-from fxdp.cli.bench.timing import FIRST_STEPS, Sample, repeat, time_once
+from fxdp.cli.bench.timing import FIRST_STEPS, StepTime, repeat, time_once
 from fxdp.cli.errors import UsageError
 from fxdp.cli.target import Target
 from fxdp.cli.target.inputs import with_criterion
@@ -149,7 +149,7 @@ class Bench:
             weight for weight in _modules(target).parameters() if weight.requires_grad and not self._options.eval
         ]
 
-        def take() -> Sample:
+        def take() -> StepTime:
             args, kwargs = twin_of(self._arguments)  # the model may write to them
             _modules(target).zero_grad()
             torch.autograd.graph.increment_version(trained)  # as an optimizer does, so that fxdp sends them again

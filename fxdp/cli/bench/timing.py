@@ -8,26 +8,26 @@ FIRST_STEPS = 3  # the first traces, and the second captures CUDA graphs
 FEWEST_REPEATS = 3
 
 
-class Sample(NamedTuple):
+class StepTime(NamedTuple):
     """The time of one step."""
 
     wall_ms: float  # until the devices have finished
     host_ms: float  # until the call returns
 
 
-def time_once(step: Callable[[], None], synchronize: Callable[[], None]) -> Sample:
+def time_once(step: Callable[[], None], synchronize: Callable[[], None]) -> StepTime:
     """Time ``step`` on idle devices. ``synchronize`` waits for them."""
     synchronize()
     start = time.perf_counter()
     step()
     returned = time.perf_counter()
     synchronize()
-    return Sample(1e3 * (time.perf_counter() - start), 1e3 * (returned - start))
+    return StepTime(1e3 * (time.perf_counter() - start), 1e3 * (returned - start))
 
 
-def repeat(take: Callable[[], Sample], budget_ms: float, most: float, fewest: int = FEWEST_REPEATS) -> list[Sample]:
+def repeat(take: Callable[[], StepTime], budget_ms: float, most: float, fewest: int = FEWEST_REPEATS) -> list[StepTime]:
     """Take ``fewest`` samples, and then more up to ``most``, until their times add up to ``budget_ms``."""
-    samples: list[Sample] = []
+    samples: list[StepTime] = []
     while len(samples) < fewest or (len(samples) < most and sum(sample.wall_ms for sample in samples) < budget_ms):
         samples.append(take())
     return samples

@@ -17,7 +17,7 @@ from fxdp.reporting.outcome import ONE_ROW, Outcome
 NAME = "islands"
 
 
-class Part(NamedTuple):
+class Callee(NamedTuple):
     """A module or a function of a finished call. A report must not keep the user's modules alive."""
 
     label: str
@@ -25,7 +25,7 @@ class Part(NamedTuple):
     find: Callable[[], Any]
 
     @classmethod
-    def of(cls, part: Any) -> "Part":
+    def of(cls, part: Any) -> "Callee":
         if isinstance(part, nn.Module):
             return cls(type(part).__name__, True, weakref.ref(part))
         return cls(getattr(part, "__name__", "function"), False, lambda: part)
@@ -56,10 +56,10 @@ class Record:
         self.calls += other.calls
 
     def finish(self) -> None:
-        """Put a `Part` in the place of each module and function. Until now they were held, so that no ``id`` recurs."""
+        """Replace each module and function with a `Callee`. Until now they were held, so that no ``id`` recurs."""
         tables: tuple[dict[int, Any], ...] = (self.islands, self.opened, self.kept)
         for table in tables:
-            table.update({key: (Part.of(part), detail) for key, (part, detail) in table.items()})
+            table.update({key: (Callee.of(part), detail) for key, (part, detail) in table.items()})
 
     def outcome(self, reason: str, model: nn.Module, criterion: Any) -> Outcome:
         """Finish the call, and describe it. One without any island has used one device."""
@@ -73,7 +73,7 @@ class Record:
             reason += ", and fxdp.report(net) says why no part of it is spread"
         return Outcome("single", reason, program, rows, 0.0, uncounted)
 
-    def rows(self, name_of: Callable[[Part], str]) -> list[Row]:
+    def rows(self, name_of: Callable[[Callee], str]) -> list[Row]:
         done = "opened: runs once as plain Python, on the whole batch"
         rows = [Row(NAME, name_of(part), reason, done) for part, reason in self.opened.values()]
         details: dict[int, list[Row]] = {}  # like layers share a program, whose rows are given once
@@ -89,7 +89,7 @@ class Record:
         rows += [Row(NAME, name_of(part), reason, "runs on the first device") for part, reason in self.kept.values()]
         return rows + [row for own in details.values() for row in own]
 
-    def program(self, name_of: Callable[[Part], str]) -> fx.GraphModule:
+    def program(self, name_of: Callable[[Callee], str]) -> fx.GraphModule:
         """An outline: the islands' programs, in the order of their first call. The user's own code joins them."""
         graph, root = fx.Graph(), nn.Module()
         value = graph.placeholder("inputs")
@@ -108,14 +108,14 @@ def plain_python(values: Any) -> Any:
     raise NotImplementedError("This program is an outline of a call in islands. Call the net itself.")
 
 
-def namer(model: nn.Module, criterion: Any) -> Callable[[Part], str]:
+def namer(model: nn.Module, criterion: Any) -> Callable[[Callee], str]:
     """A function that gives a part's path in the model, or else its type or name."""
     paths = {id(criterion): "criterion"}
     for root, prefix in ((criterion, "criterion"), (model, "")):
         if isinstance(root, nn.Module):
             paths |= {id(module): path or "model" for path, module in root.named_modules(prefix=prefix)}
 
-    def name_of(part: Part) -> str:
+    def name_of(part: Callee) -> str:
         return part.label if (found := part.find()) is None else paths.get(id(found), part.label)
 
     return name_of

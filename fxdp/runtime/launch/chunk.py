@@ -66,7 +66,7 @@ class CodeCache:
         self.failed.add(structure)
 
 
-class Site:
+class ChunkSite:
     """One chunk of a program, and what its calls have shown so far. All replicas and shards share it.
 
     Compiled code has one backward, which needs a gradient for each of its outputs and has no derivative itself. So a
@@ -127,7 +127,7 @@ class Chunk(ProgramPart):
 
     def __init__(
         self,
-        site: Site,
+        site: ChunkSite,
         body: fx.GraphModule,
         device: torch.device,
         structure: Hashable,

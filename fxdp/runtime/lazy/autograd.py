@@ -13,7 +13,7 @@ from fxdp.devices.streams import are_default_streams
 from fxdp.runtime.lazy import tensor as lazy
 from fxdp.runtime.lazy.memory import Spreader
 from fxdp.runtime.lazy.one_hot import expect_one_hot
-from fxdp.runtime.lazy.operators import Operand
+from fxdp.runtime.lazy.operators import LazyOperand
 from fxdp.runtime.lazy.sent import Placement
 from fxdp.runtime.unreached import skip_hooks
 from fxdp.runtime.weights.buckets import is_plain
@@ -44,7 +44,7 @@ def gather_lazily(
     return whole
 
 
-def scatter_as(value: Tensor, found: Operand, spreader: Spreader) -> Sequence[Tensor]:
+def scatter_as(value: Tensor, found: LazyOperand, spreader: Spreader) -> Sequence[Tensor]:
     """Shards that are known to hold ``value``, and whose gradients reach it as a lazy tensor."""
     return _LazyScatter.apply(value, found, spreader)[1:]
 
@@ -60,7 +60,7 @@ def scatter_lazily(value: Any, dim: int, placement: Placement) -> Sequence[Tenso
 class _LazyGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, make: Callable[[], Tensor], dim: int, *shards: Tensor) -> Tensor:
-        ctx.dim, ctx.placement = dim, Operand(shards, dim).placement
+        ctx.dim, ctx.placement = dim, LazyOperand(shards, dim).placement
         ctx.set_materialize_grads(False)
         return make()
 
@@ -83,7 +83,7 @@ class _LazyScatter(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, found: Operand, spreader: Spreader) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, value: Tensor, found: LazyOperand, spreader: Spreader) -> tuple[Tensor, ...]:
         ctx.dim, ctx.spreader, ctx.value = found.axis, spreader, weakref.ref(value)
         ctx.outlines = [(shard.shape, shard.device) for shard in found.shards]
         ctx.set_materialize_grads(False)

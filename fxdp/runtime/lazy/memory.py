@@ -72,7 +72,6 @@ class ShardedMemory:
     """The storage of a dense tensor, while each device holds some entries of one axis.
 
     The storage is a row of equal blocks, one for each index on the slower axes. Each device has a span of each block.
-    Nothing writes to the shards: a write gathers them first, and from then on the whole is the only copy.
 
     Attributes:
         devices: The one on which it is gathered, and then those of the shards.

@@ -15,7 +15,7 @@ from fxdp.devices.naming import Autocast
 from fxdp.devices.streams import are_default_streams
 from fxdp.runtime.lazy.functions import may_call_operators
 from fxdp.runtime.lazy.memory import Geometry, ShardedMemory, Spreader, memory_order
-from fxdp.runtime.lazy.operators import Operand, run_on_shards, runs_on_shards
+from fxdp.runtime.lazy.operators import LazyOperand, run_on_shards, runs_on_shards
 from fxdp.runtime.lazy.sent import Placement
 
 _NO_DATA = (
@@ -182,13 +182,13 @@ def sharded_among(values: Sequence[Any]) -> Iterator[LazyTensor]:
             yield value
 
 
-def shards_of(tensor: LazyTensor) -> Operand | None:
+def shards_of(tensor: LazyTensor) -> LazyOperand | None:
     """The shards without history; ``None`` if they are gone, or other streams are current than they were made on."""
     memory, axis = tensor._fxdp_memory, tensor._fxdp_axis
     if axis is None or not are_default_streams(memory.devices):
         return None
     shards = memory.shards(Geometry.of(tensor), axis)
-    return None if shards is None else Operand(shards, axis)
+    return None if shards is None else LazyOperand(shards, axis)
 
 
 def gathered(value: Any, for_any_stream: bool = False) -> Any:

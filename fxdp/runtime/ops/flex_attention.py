@@ -16,7 +16,7 @@ from fxdp import _torch
 from fxdp.errors import FxdpWarning
 
 
-class Variant(NamedTuple):
+class KernelVariant(NamedTuple):
     """What sets one kernel apart.
 
     Attributes:
@@ -29,7 +29,7 @@ class Variant(NamedTuple):
     wanted: tuple[int, ...]
 
 
-_unfusable: set[Variant] = set()
+_unfusable: set[KernelVariant] = set()
 # The operator traces with fx, and a checkpoint calls it on each device's thread of backward.
 _TRACING = threading.Lock()
 
@@ -38,7 +38,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    kind: Variant,
+    kind: KernelVariant,
     blocks: tuple,
     scale: float,
     options: dict[str, Any],
@@ -69,7 +69,7 @@ def attend(
 
 
 @functools.cache
-def _compiled(kind: Variant) -> Callable:
+def _compiled(kind: KernelVariant) -> Callable:
     """Dynamo limits the traces of each code object, so each variant gets its own."""
     operator = _torch.flex_attention()
 
