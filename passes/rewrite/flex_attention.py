@@ -164,7 +164,9 @@ def _swapped(function: Callable, swaps: list[bool], *args: Any) -> tuple[Tensor,
     return tuple(own.transpose(1, 2) if swap else own for own, swap in zip(function(*args), swaps, strict=True))
 
 
-def _fake(dtypes: list[torch.dtype], query: Tensor, key: Tensor, value: Tensor, kind: KernelVariant, *others: Any) -> list:
+def _fake(
+    dtypes: list[torch.dtype], query: Tensor, key: Tensor, value: Tensor, kind: KernelVariant, *others: Any
+) -> list:
     history = sum(tensor.sum() for tensor in tree.tensors((query, key, value, others[-1])) if tensor.requires_grad)
     shapes = (*query.shape[:-1], value.shape[-1]), query.shape[:-1], query.shape[:-1]
     return [(query.new_empty(shapes[position]) + history).to(dtypes[position]) for position in kind.wanted]

@@ -50,7 +50,7 @@ class CutRun:
 def hand_over(replay: Any, split: Split, outputs: list[Tensor]) -> list[Tensor]:
     """Gather the intermediate results among the ``outputs`` of a region's `Replay`, and return them.
 
-    Each is put on the way to the next in the history, and the last on the way to the other outputs.
+    In the autograd history, each seems to be made from the one before it, and the other outputs from the last one.
     """
     rest = {position for position, output in enumerate(outputs) if output.requires_grad}
     wholes, given = list[Tensor](), list[GivenResult | None]()

@@ -117,7 +117,8 @@ class RecordedStage:
     Attributes:
         segments: Those of each part, by its first replica.
         results: For a region, its flattened results with the class ``Tensor`` for each tensor, and their structure.
-        intermediates: Those of them that the region also uses further, with positions in the outputs for shards.
+        intermediates: The results that the region itself goes on to use. In place of each shard they hold its position
+            among the replay's outputs.
     """
 
     stage: Stage

@@ -109,7 +109,8 @@ class ReplicaStream:
     def wait_for(self, event: torch.cuda.Event) -> None:
         """In a capture, have what follows wait for ``event``. The first wait comes before all of the capture.
 
-        It goes on in another CUDA graph. The driver would spread one that holds waits over several hardware queues.
+        Each later wait ends the CUDA graph and begins another, so that the wait lies between two of them. If it lay
+        within one, the driver would spread that graph over several hardware queues.
         """
         if self._pieces[-1].after:
             self._end_piece()
