@@ -24,6 +24,44 @@ def replace_children(module: nn.Module, children: dict[str, nn.Module]) -> None:
     vars(module)["_modules"] = children
 
 
+def parts_of_module(module: nn.Module) -> list[nn.Module]:
+    """What ``module.modules()`` gives, but breadth first and several times as fast."""
+    found, seen = [module], {id(module)}
+    for part in found:
+        for _, child in part._modules.items():  # TorchScript's table has no ``values``
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def weights_of_module(module: nn.Module) -> list[Tensor]:
+    """What ``module.parameters()`` gives, but in another order and several times as fast."""
+    found = {id(own): own for part in parts_of_module(module) for _, own in part._parameters.items() if own is not None}
+    return list(found.values())
+
+
+def first_tensor_of(module: nn.Module) -> Tensor | None:
+    """A parameter of ``module``, or else a buffer."""
+    parts = parts_of_module(module) if module._modules else [module]
+    for name in ("_parameters", "_buffers"):
+        for part in parts:
+            for _, tensor in getattr(part, name).items():
+                if tensor is not None:
+                    return tensor
+    return None
+
+
+def outline_of(module: nn.Module) -> list:
+    """A list that changes when a part of ``module`` is replaced or moved, or gets a hook or a further attribute."""
+    found: list = []
+    for part in parts_of_module(module):
+        found += id(part), len(vars(part)), *part._forward_hooks, *part._forward_pre_hooks
+        for tensor in (*part._parameters.values(), *part._buffers.values()):
+            found.append(None if tensor is None else tensor.device)
+    return found
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> None:
     """Do what ``module.to`` does, with any function. A subclass's own version of this may not take ``recurse``."""
     if recurse or next(module.children(), None) is None:

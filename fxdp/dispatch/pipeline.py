@@ -20,6 +20,7 @@ from fxdp.capture.observer import NO_OPERATION
 from fxdp.devices.links import send_all
 from fxdp.devices.naming import as_current
 from fxdp.dispatch.base import Dispatcher
+from fxdp.dispatch.blocks import Blocks
 from fxdp.dispatch.delivery import Delivery
 from fxdp.forms.graph.batch_axes import island_call
 from fxdp.forms.graph.executable import CompiledOnly, Request, refuse_effects
@@ -84,7 +85,7 @@ class PipelineDispatcher(Dispatcher):
                 return
         except CompiledOnly:
             if rebalance(self.model, survey.uses, least_gain):
-                for name in ("_planners", "_loops"):  # other submodules span devices now
+                for name in ("_planners", "_loops", "_blocks"):  # other submodules span devices now
                     vars(self).pop(name, None)
         self._surveyed.add(planner)
 
@@ -125,7 +126,7 @@ class PipelineDispatcher(Dispatcher):
         is_on_the_cpu = any(tensor.is_cpu for _, tensor in remote_tensors(call, self._home))
         moves_operands = self.options.moves_operands or is_on_the_cpu or bool(call.target_key)
         islands = functools.partial(self._island, outcomes, root) if pipelines_parts else None
-        with PlainPipeline(self.options, moves_operands, islands):
+        with PlainPipeline(self.options, moves_operands, islands, self._blocks):
             result = _torch.uncompiled(self._callee)(*call.args, **call.kwargs)
             result = self.options.result_of(self._criterion(result, call), result) if call.target_key else result
         self._outcomes.show(self._outcome_of(outcomes, reason))
@@ -140,6 +141,10 @@ class PipelineDispatcher(Dispatcher):
         return replace(found, rows=lambda: [row, *(own for part in islands for own in part.rows())])
 
     # --- Submodules ---
+
+    @functools.cached_property
+    def _blocks(self) -> Blocks:
+        return Blocks()
 
     @functools.cached_property
     def _loops(self) -> Loops:
@@ -180,11 +185,12 @@ class PipelineDispatcher(Dispatcher):
         self._restore_places()
         loop = self._loops.begun_by(part)
         delivery, outcomes = Delivery(self.model, loop or part, self.options), list[Outcome]()
-        islands = functools.partial(self._island, outcomes, None)
-        with as_current(self._home), PlainPipeline(self.options, self.options.moves_operands, islands) as scope:
+        reason = self._why_plain(kwargs.values())
+        islands = None if reason else functools.partial(self._island, outcomes, None)
+        scope = PlainPipeline(self.options, self.options.moves_operands, islands, self._blocks)
+        with as_current(self._home), scope:
             result = (scope.handler_of(part) or functools.partial(_torch.call_without_dispatch, part))(*args, **kwargs)
-        reason = self._why_plain(kwargs.values()) or "another method called a part of the model"
-        outcome = self._outcome_of(outcomes, reason)
+        outcome = self._outcome_of(outcomes, reason or "another method called a part of the model")
         if outcomes or self._resources.outcome is None:
             self._outcomes.show(outcome)
         self._outcomes.count(outcome)

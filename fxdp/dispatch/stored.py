@@ -32,7 +32,7 @@ class StoredTensors:
     """
 
     def __init__(self, model: nn.Module, devices: Sequence[torch.device]) -> None:
-        modules, self._devices = list(model.modules()), set(devices)
+        modules, self._devices = _torch.parts_of_module(model), set(devices)
         hooks = [(owner, hook) for owner, hook in _torch.hooks_on(modules) if not _is_from_a_library(hook)]
         kinds = {kind for kind in set(map(type, modules)) if _is_users(kind)}
         # A large model has thousands of modules, and the user's code is near few of them.

@@ -33,15 +33,15 @@ def unknown_code(owner: nn.Module) -> str | None:
 
 def _code_of(module: nn.Module) -> Iterator[Any]:
     """The class of ``module``, its main methods, its hooks, the functions that it holds and its attention function."""
-    from transformers import AttentionInterface
-
     yield from (type(module), module.forward)
     yield from (hook for table in _torch.forward_hook_tables(module) for hook in table.values())
     yield from (value for value in vars(module).values() if inspect.isroutine(value) or isinstance(value, partial))
     if hasattr(module, "generate"):
         yield module.generate
-    if attention := AttentionInterface().get(getattr(vars(module).get("config"), "_attn_implementation", "")):
-        yield attention
+    if name := getattr(vars(module).get("config"), "_attn_implementation", None):
+        from transformers import AttentionInterface
+
+        yield from filter(None, [AttentionInterface().get(name)])
 
 
 class Couplings:

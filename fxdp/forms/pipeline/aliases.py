@@ -5,7 +5,8 @@ reach the other. A graph cannot do that, and `fxdp.passes.analysis.moved_values`
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +66,20 @@ class Aliases:
             if name in _CHANGE_SHAPE:
                 self._repeat(tensor, lambda other: func(other, *args[1:], **kwargs))
             else:
+                self._pass_on(tensor)
+
+    def can_watch(self, tensors: Sequence[Tensor]) -> bool:
+        """A tensor from inference mode has no version."""
+        return not (self._pairs and any(map(Tensor.is_inference, tensors)))
+
+    @contextmanager
+    def watching(self, tensors: list[Tensor]) -> Iterator[None]:
+        """Pass on what code that is not followed changes in these tensors."""
+        tensors = tensors if self._pairs else []
+        before = _torch.versions(tensors)
+        yield
+        for tensor, earlier, now in zip(tensors, before, _torch.versions(tensors), strict=True):
+            if now != earlier and _has_memory(tensor):
                 self._pass_on(tensor)
 
     def _pass_on(self, written: Tensor) -> None:

@@ -57,7 +57,8 @@ def restore_places(model: nn.Module) -> None:
 
 def restore_if_collapsed(model: nn.Module, home: torch.device) -> None:
     """Undo a ``model.to(home)``, which a script for one device may well have after its call of fxdp."""
-    if not all(isinstance(weight, nn.Parameter) and weight.device == home for weight in model.parameters()):
+    weights = reversed(_torch.weights_of_module(model))  # the last one rarely lies there, which ends the search
+    if not all(isinstance(weight, nn.Parameter) and weight.device == home for weight in weights):
         return
     if _remembered(model) and not (_torch.is_in_backward() or _torch.is_transforming()):
         with torch.inference_mode(False), torch.no_grad():

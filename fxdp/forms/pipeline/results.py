@@ -40,7 +40,7 @@ def bring_home(results: Sequence[Tensor], devices: Sequence[torch.device], model
     def bring() -> list[Tensor]:
         copies = [join([own]) for own in plain]
         for group in groups:
-            edges, weights = list(map(get_gradient_edge, group)), list(model.parameters())
+            edges, weights = list(map(get_gradient_edge, group)), _torch.weights_of_module(model)
             chain = Results([[own] for own in group], edges.copy, Findings(), weights)
             copies += link_results(chain, [(number, join) for number in range(len(group))])[0]
         return copies

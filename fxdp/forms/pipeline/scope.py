@@ -2,23 +2,32 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from fxdp import _torch, tree
 from fxdp.devices.randomness import generator_of
-from fxdp.devices.redirect import EagerRedirect, spans_accelerators
+from fxdp.devices.redirect import ALWAYS_REDIRECTED, EagerRedirect, spans_accelerators
 from fxdp.forms.graph import recomputation
-from fxdp.forms.islands.interception import SCRIPT_CALLS, Intercepting
+from fxdp.forms.islands.interception import SCRIPT_CALLS, Intercepting, OutsideScope
 from fxdp.forms.pipeline.aliases import Aliases
 from fxdp.forms.pipeline.meeting import MeetAtWeights
-from fxdp.model.location import tensors_of
 from fxdp.options import Options
 from fxdp.runtime.modes import beside_inputs, devices_of
+
+_MAY_NAME_A_DEVICE = ALWAYS_REDIRECTED | {Tensor.to}
+
+
+class KnownBlocks(Protocol):
+    """Knows the modules that need no operand moved but their arguments."""
+
+    def is_block(self, module: nn.Module) -> bool: ...
+
+    def operands(self, block: nn.Module, arguments: Iterable[Any], device: torch.device) -> list[Tensor] | None: ...
 
 
 class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
@@ -28,13 +37,18 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         moves_operands: Bring together the operands that lie on different devices. A model that was placed by hand or
             by a ``device_map`` does that itself.
         islands: Gives what to call in place of a module, if it is to be pipelined.
+        blocks: The modules in which it need not look at each operation.
     """
 
     def __init__(
-        self, options: Options, moves_operands: bool, islands: Callable[[nn.Module], Callable | None] | None = None
+        self,
+        options: Options,
+        moves_operands: bool,
+        islands: Callable[[nn.Module], Callable | None] | None = None,
+        blocks: KnownBlocks | None = None,
     ) -> None:
         MeetAtWeights.__init__(self, options.devices, options.layout == "placed", options.moved_from_cpu)
-        self._aliases = Aliases()
+        self._aliases, self._blocks = Aliases(), None if options.moved_from_cpu else blocks
         self._options, self._moves_operands, self._islands = options, moves_operands, islands
         self._functions = weakref.WeakSet[Any]()  # the custom functions, such as reentrant checkpoints, to be resumed
 
@@ -55,9 +69,13 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
     def handler_of(self, module: nn.Module) -> Callable | None:
         if self._islands and (handler := self._islands(module)):
             return handler
-        if self._moves_operands and (isinstance(module, torch.jit.ScriptModule) or not [*module.children()]):
-            weight = next(tensors_of(module), None)
-            return None if weight is None else functools.partial(self._call_layer, module, weight)
+        if self._moves_operands:
+            with _torch.without_torch_function():
+                if self._blocks and self._blocks.is_block(module):
+                    return functools.partial(self._call_known_block, module)
+            if isinstance(module, torch.jit.ScriptModule) or not _torch.child_table(module):
+                weight = _torch.first_tensor_of(module)
+                return None if weight is None else functools.partial(self._call_layer, module, weight)
         may_be_checkpointed = module.training and (_torch.saved_tensor_hooks() or not torch.is_grad_enabled())
         return functools.partial(self._call_in_block, module) if may_be_checkpointed else None
 
@@ -65,9 +83,31 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         self._resume_in_backward(args)
         return _torch.call_without_dispatch(module, *args, **kwargs)
 
+    def _call_known_block(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Bring a block its arguments, as a ``device_map`` does, and leave it alone."""
+
+        def run(brought: Callable) -> Any:
+            def within(value: Any) -> Any:
+                return tuple(map(within, value)) if type(value) is tuple else brought(value)
+
+            named = {name: within(value) for name, value in kwargs.items()}
+            return _torch.call_without_dispatch(block, *map(within, args), **named)
+
+        with OutsideScope():
+            weight = _torch.first_tensor_of(block)
+            assert self._blocks and weight is not None
+            given = self._blocks.operands(block, [*args, *kwargs.values()], weight.device)
+            if given is not None and self._aliases.can_watch(given):
+                self._resume_in_backward(args)
+                with self._aliases.watching([own for own in given if own.device == weight.device]):
+                    return self._run_beside(weight, given, run)
+        return self._call_in_block(block, *args, **kwargs)
+
     def _call_layer(self, layer: nn.Module, weight: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Bring a layer its inputs beforehand, since a compiled kernel within it would not ask for them."""
-        if not spans_accelerators([weight, *args, *kwargs.values()]):
+        with _torch.without_torch_function():
+            is_together = not spans_accelerators([weight, *args, *kwargs.values()])
+        if is_together:
             return _torch.call_without_dispatch(layer, *args, **kwargs)
 
         def run(brought: Callable) -> Any:
@@ -93,9 +133,10 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         """Call ``run`` with a function that gives each of the ``given`` tensors on the device of ``weight``."""
         has_grad = torch.is_grad_enabled()
         with _torch.without_torch_function():
-            away = {id(own): own for own in given if isinstance(own, Tensor) and spans_accelerators([own, weight])}
+            device, tensors = weight.device, [own for own in given if isinstance(own, Tensor)]
+            away = {id(own): own for own in tensors if own.device != device and spans_accelerators([own, weight])}
             with torch.inference_mode(False), torch.set_grad_enabled(has_grad):  # or a copy would have no version
-                copies = {key: self.move(own, weight.device) for key, own in away.items()}
+                copies = {key: self.move(own, device) for key, own in away.items()}
             if copies:
                 self._resume_in_backward(given)
             for key, copy in copies.items():
@@ -109,14 +150,16 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         return result
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
         if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile is tracing
-            return result
-        if self.is_placed and _only_moves(func, args, kwargs or {}, result):
+            return super().__torch_function__(func, types, args, kwargs)
+        kwargs = kwargs or {}
+        is_usual = func not in _MAY_NAME_A_DEVICE and "device" not in kwargs and _are_together(args, kwargs)
+        result = func(*args, **kwargs) if is_usual else super().__torch_function__(func, types, args, kwargs)
+        if not is_usual and self.is_placed and _only_moves(func, args, kwargs, result):
             self._resume_in_backward(args)
             self._aliases.add(args[0], result)
         else:
-            self._aliases.follow(func, args, kwargs or {})
+            self._aliases.follow(func, args, kwargs)
         return result
 
     def move(self, tensor: Tensor, device: Any) -> Tensor:
@@ -147,7 +190,8 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         own = {value.device for value in inputs if isinstance(value, Tensor) and not isinstance(value, nn.Parameter)}
         generators = {generator_of(device) for device in self.devices if device not in own} - {torch.default_generator}
         states = [(generator, generator.get_state()) for generator in generators]
-        resumed = functools.partial(_resumed, self._options, self._moves_operands, states)
+        scope = functools.partial(PlainPipeline, self._options, self._moves_operands, blocks=self._blocks)
+        resumed = functools.partial(_resumed, scope, states)
         if _torch.saved_tensor_hooks():
             recomputation.resume_in_backward(resumed, self._outer_hooks, replaces=False)
         if nodes and nodes[0] is not None and nodes[0] not in self._functions:
@@ -155,6 +199,19 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
             devices = devices_of(_torch.function_arguments(nodes[0]))
             _torch.intercept_backward(nodes[0], functools.partial(_run_backward, resumed, devices))
             recomputation.resume_in_functions(resumed)
+
+
+def _are_together(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether all operands lie on one device. It runs for each operation, and so calls no further function."""
+    device, values = None, [*args, *kwargs.values()]
+    for value in values:
+        if isinstance(value, Tensor):
+            if device is not None and value.device != device:
+                return False
+            device = value.device
+        elif type(value) in (list, tuple):
+            values += value
+    return True
 
 
 def _only_moves(func: Callable, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
@@ -171,10 +228,10 @@ def _run_backward(resumed: Callable, devices: Sequence[torch.device | None], bac
 
 
 @contextmanager
-def _resumed(options: Options, moves_operands: bool, states: list[tuple[torch.Generator, Tensor]]) -> Iterator[None]:
+def _resumed(scope: Callable[[], PlainPipeline], states: list[tuple[torch.Generator, Tensor]]) -> Iterator[None]:
     with ExitStack() as stack:
         for generator, state in states:
             stack.callback(generator.set_state, generator.get_state())
             generator.set_state(state)
-        with PlainPipeline(options, moves_operands):
+        with scope():
             yield

@@ -49,7 +49,8 @@ def under_a_device_map(model, devices):
 
     head = 0 if model.config.tie_word_embeddings else -1
     places = {"model.embed_tokens": 0, "model.rotary_emb": -1, "model.norm": -1, "lm_head": head}
-    places |= {f"model.layers.{number}": number * len(devices) // 3 for number in range(3)}
+    depth = len(model.model.layers)
+    places |= {f"model.layers.{number}": number * len(devices) // depth for number in range(depth)}
     accelerate.dispatch_model(model, {name: str(devices[index]) for name, index in places.items()})
 
 

@@ -1,0 +1,94 @@
+"""Calls that cannot be cut into shards: they are exact, and cost the host about what they do under a device map."""
+
+import copy
+import os
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import fxdp
+from tests.forms.pipeline.support import assert_pipelines_like_one_device, chain_of, llama, text, under_a_device_map
+from tests.support.parity import assert_same
+
+_VIRTUAL = (f"fxdp{os.sep}virtual", f"_torch{os.sep}virtual", f"torch{os.sep}_dynamo", "compiled_calls")
+
+
+def python_calls(run):
+    """How many Python functions ``run`` calls, apart from those that imitate a device."""
+    count = depth = 0
+
+    def see(frame, event, _):
+        nonlocal count, depth
+        if event == "call":
+            depth += bool(depth or any(part in frame.f_code.co_filename for part in _VIRTUAL))
+            count += not depth
+        elif event == "return" and depth:
+            depth -= 1
+
+    run()
+    sys.setprofile(see)
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+CALLS = {
+    "generate": lambda model, ids: model.eval().generate(ids, max_new_tokens=2, min_new_tokens=2, pad_token_id=0),
+    "one row": lambda model, ids: model(ids[:1], labels=ids[:1]),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_the_host_does_little_more_than_under_a_device_map(devices, call):
+    mapped, placed = llama(num_hidden_layers=6), llama(num_hidden_layers=6)
+    ids = torch.randint(3, 16, (2, 4)).to(devices[0])
+    under_a_device_map(mapped, devices)
+    plain = python_calls(lambda: call(mapped, ids))
+    for model, pipeline in ((mapped, "auto"), (placed, True)):  # a look at each operation would make it 5 times
+        fxdp.parallelize_(model, devices, pipeline=pipeline)
+        assert (
+            python_calls(lambda model=model: call(model, ids)) < 1.3 * plain
+        )  # it is 6 times if fxdp sees each operator
+
+
+def test_a_hook_that_is_added_within_a_block_gets_its_operands(devices):
+    model, ids, shift = llama(), torch.randint(3, 16, (1, 4)).to(devices[0]), torch.randn(16).to(devices[0])
+    twin = copy.deepcopy(model).to(devices[0])
+    fxdp.parallelize_(model, devices, pipeline=True)(ids)
+    for own in (model, twin):
+        own.model.layers[2].mlp.register_forward_hook(lambda module, args, result: result + shift)
+    assert_same(model(ids).logits, twin(ids).logits)
+
+
+def test_a_cache_that_was_filled_on_one_device(devices):
+    model, ids = llama().to(devices[0]), torch.randint(3, 16, (1, 4)).to(devices[0])
+    with torch.no_grad():
+        cache = model(ids).past_key_values
+        expected = model(ids, past_key_values=copy.deepcopy(cache)).logits
+        assert_same(fxdp.parallelize_(model, devices, pipeline=True)(ids, past_key_values=cache).logits, expected)
+
+
+def test_a_block_that_writes_to_a_moved_value_changes_its_original(devices):
+    def forward(self, x):
+        hidden = self.a(x) * 2
+        return self.c(self.block(hidden.to(self.block[1].weight.device)) + self.b(hidden))
+
+    build = chain_of(forward, block=lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(12, 12)))
+    assert_pipelines_like_one_device(build, devices, rows=(1,), longest=None)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_block_repeats_its_dropout(devices, reentrant):
+    model, found = fxdp.parallelize_(llama(attention_dropout=0.5, use_cache=False), devices, pipeline=True), []
+    batch = {name: value.to(devices[0]) for name, value in text(1).items()}
+    for _ in range(2):
+        torch.manual_seed(0)
+        model.zero_grad()
+        model(**batch).loss.backward()
+        found.append([weight.grad for weight in model.parameters()])
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same(*found)
