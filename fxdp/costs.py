@@ -26,6 +26,8 @@ class CostModel:
     island_bytes: int = 16 * _MIB
     # An island without CUDA graphs needs this many times more work, since the host launches it for each replica.
     ungraphed_penalty: int = 8
+    # A grouped or depthwise convolution hardly uses tensor cores, so a multiply-add takes this many times longer.
+    grouped_penalty: int = 8
     # A module that one call runs more often than this is in a loop, and each run would need its own memory pool.
     graphed_runs_per_module: int = 8
     # In inference, this many neighbouring islands share a memory pool.
@@ -107,6 +109,10 @@ class CostModel:
         if is_graphed:
             return multiply_adds > 0 and (multiply_adds >= least or operations >= self.island_operations)
         return multiply_adds > 0 and multiply_adds >= least * self.ungraphed_penalty
+
+    def dense_multiply_adds(self, multiply_adds: int, grouped: int) -> int:
+        """How many multiply-adds of a matrix product take as long as these, of which ``grouped`` are slower."""
+        return multiply_adds + grouped * (self.grouped_penalty - 1)
 
     def launch_multiply_adds(self, is_half: bool) -> int:
         """How many multiply-adds a device does while the host launches one operator."""

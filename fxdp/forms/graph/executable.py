@@ -164,7 +164,7 @@ class Executable:
         split = self._split_for(request, args, Conditions.now(self._options.devices))
         is_spread = self.has_parallel_work and len(split.devices) > 1
         sizes = self._sizes(args)
-        request.work = lambda: self._work(sizes) if is_spread else self._work(sizes)._replace(spread=0)
+        request.work = lambda: self._work(sizes) if is_spread else self._work(sizes)._replace(spread=0, grouped=0)
         if request.check:
             request.check(self, request.work())
         module = self._emitted(len(split.devices))

@@ -87,7 +87,7 @@ class Registry:
     ) -> None:
         self.weights, self.costs, self.spreader = weights, weights.costs, spreader
         self.options = replace(options, criterion=None, return_outputs=False, dim=0, in_dims={}, capture="auto")
-        self.counted: dict[Hashable, int] = {}  # the multiply-adds of a function, by its arguments' shapes
+        self.counted: dict[Hashable, int] = {}  # the dense multiply-adds of a function, by its arguments' shapes
         self.scripts: dict[Hashable, Work] = {}  # likewise for TorchScript
         self._graphs, self._numbers = graphs, itertools.count()
         self._by_module: dict[Hashable, tuple[weakref.ref, Site]] = {}

@@ -23,7 +23,7 @@ from fxdp.forms.islands.interception import COMPILED_CALLS, DECLARED_CALLS, SCRI
 from fxdp.forms.islands.one_device import OneDevice
 from fxdp.forms.islands.record import Record
 from fxdp.forms.islands.registry import Registry, Site, callee_of
-from fxdp.forms.islands.work import HEAVY_FUNCTIONS, multiply_adds
+from fxdp.forms.islands.work import HEAVY_FUNCTIONS, is_grouped, multiply_adds
 from fxdp.passes.analysis.work import Work
 from fxdp.runtime.copies.record import CopyRecord
 from fxdp.runtime.lazy.tensor import split_axis
@@ -173,7 +173,7 @@ class Scope(OneDevice):
         count = multiply_adds(function, result, args)
         self.record.work += Work(count)
         if key is not None and key not in registry.counted:
-            registry.remember_count(key, count)
+            registry.remember_count(key, registry.costs.dense_multiply_adds(count, count * is_grouped(function, args)))
         return result
 
     def _function_site(self, function: Callable, args: tuple, key: Hashable) -> Site | None:
@@ -307,7 +307,8 @@ class Scope(OneDevice):
     ) -> None:
         # Left on the first device, it would leave only its results for a later island to send.
         costs, workload = self._registry.costs, program.workload
-        pays = costs.island_pays(work.spread, workload.operations, is_half, is_graphed, at_home * workload.shrinkage)
+        spread = costs.dense_multiply_adds(work.spread, work.grouped)
+        pays = costs.island_pays(spread, workload.operations, is_half, is_graphed, at_home * workload.shrinkage)
         if not (pays or program.effects.depends_on_split):
             if work.total > work.spread and not work.spread:
                 raise Declined("its work mixes the rows of its arguments, or does not depend on them")

@@ -65,3 +65,11 @@ def multiply_adds(function: Callable, result: Any, args: tuple) -> int:
         return int(_COUNTS[function](result, *args))
     except (TypeError, IndexError, AttributeError, ValueError, RuntimeError):
         return 0
+
+
+def is_grouped(function: Callable, args: tuple) -> bool:
+    """Whether this call is a convolution in which each filter reads only some of the channels."""
+    if function not in (F.conv1d, F.conv2d, F.conv3d) or len(args) < 2:
+        return False
+    x, weight = args[:2]
+    return x.shape[1 - weight.dim()] != weight.shape[1]

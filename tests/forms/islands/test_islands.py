@@ -486,6 +486,21 @@ def test_on_gpus_a_layer_that_shrinks_a_large_batch_stays_where_that_lies(device
     assert islands_of(trains(build, devices)) == ["wide", "narrow"][: 1 + is_sharded]
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("is_module", [False, True])
+def test_on_gpus_a_grouped_convolution_is_spread_with_fewer_multiply_adds(devices, monkeypatch, groups, is_module):
+    use_gpu_costs(monkeypatch.setattr, island_multiply_adds=1000, ungraphed_penalty=1)
+
+    def forward(self, x):
+        x = x[:, :, None].expand(-1, -1, 4)
+        return self.conv(x) if is_module else F.conv1d(x, self.conv.weight, groups=groups)
+
+    build = model_of(opened(forward), conv=lambda _: nn.Conv1d(4, 4, 1, groups=groups))
+    with warnings.catch_warnings(action="ignore"):
+        net = trains(build, devices, rows=(7, 7), spread=False)
+    assert len(islands_of(net)) == (groups > 1)
+
+
 # --- The report ---
 
 
