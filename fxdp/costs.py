@@ -33,6 +33,10 @@ class CostModel:
     # In inference, this many neighbouring islands share a memory pool.
     islands_per_pool: int = 8
 
+    # Suppressing this many boxes takes longer than handing that to another thread, of which there are this many.
+    background_boxes: int = 1024
+    background_threads: int = 3
+
     # A result up to this size is gathered at once. A larger one becomes a lazy tensor.
     plain_bytes: int = 4 * _MIB
     # From this size on, running a function of a lazy tensor as an island is faster than gathering the tensor.

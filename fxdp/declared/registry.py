@@ -36,6 +36,8 @@ class Declaration:
         multiply_adds: Counts the work from the same arguments, of which it may read the shapes alone.
         is_replayable: Whether a CUDA graph can hold it, since it never waits for the device or reads the host.
         is_traced: A trace looks into it as usual, so the declaration only makes it an island of an opened model.
+        is_ordinary: It calls only light torch functions, on the device of its arguments, and never touches ``.data``.
+            So an opened model need not intercept them, which would cost the host more than some of them do.
         is_for_pipelines: Only a pipeline's trace uses it, and looks into the code as usual where it cannot.
         applies_to: Says from the graph's nodes for the positional arguments whether a trace uses the declaration.
         context: Makes the context in which it runs on a shard.
@@ -54,6 +56,7 @@ class Declaration:
     multiply_adds: Callable | None = None
     is_replayable: bool = False
     is_traced: bool = False
+    is_ordinary: bool = False
     is_for_pipelines: bool = False
     applies_to: Callable[..., bool] | None = None
     context: Callable[[], AbstractContextManager] = nullcontext
@@ -131,6 +134,11 @@ def declare(target: Any, in_dims: InDims, out_dims: OutDims = 0, **facts: Any) -
 def replace(target: Any, replacement: Callable, **facts: Any) -> None:
     """Have fxdp call and trace ``replacement`` for ``target``, to put the arguments into a form that can be split."""
     _record(Declaration(target, *_describe(target), replacement=replacement, **facts))
+
+
+def declare_ordinary(target: Any) -> None:
+    """Declare nothing about ``target`` but that it is ordinary, as `Declaration` defines that."""
+    _record(Declaration(target, *_describe(target), is_traced=True, is_ordinary=True))
 
 
 def declarations() -> list[Declaration]:

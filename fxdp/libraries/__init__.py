@@ -11,6 +11,7 @@ _WAITING: dict[str, str] = {
     "bitsandbytes": "bitsandbytes.nn",
     "causal_masks": "transformers.masking_utils",
     "checkpoint": "torch.utils.checkpoint",
+    "detectors": "torchvision.models.detection",
     "flex_attention": "torch.nn.attention.flex_attention",
     "torchvision": "torchvision.ops",
     "transformers": "transformers.integrations.moe",

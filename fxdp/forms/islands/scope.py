@@ -189,6 +189,8 @@ class Scope(OneDevice):
         """Run code that is declared per sample, as an island if it can be one. ``plain`` runs it as usual."""
         if declaration in self._running:
             return plain(*args, **kwargs)
+        if declaration.is_ordinary:
+            return self._call_ordinary(plain, args, kwargs)
         self._running.append(declaration)
         try:
             if declaration.replacement:
@@ -201,6 +203,16 @@ class Scope(OneDevice):
             return self._call(declaration.run, site, estimating, args, kwargs)
         finally:
             self._running.pop()
+
+    def _call_ordinary(self, plain: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Run code without intercepting its functions, unless an operand may have to be brought over."""
+        modes = _torch.remove_mode(self)
+        try:
+            if not self.origins and all(own.device == self.device for own in _operands((*args, *kwargs.values()))):
+                return plain(*args, **kwargs)
+        finally:
+            _torch.restore_modes(modes)
+        return plain(*args, **kwargs)
 
     # --- Work that no function of torch shows ---
 
@@ -343,6 +355,14 @@ class Scope(OneDevice):
 def _bytes_at_home(call: Call) -> int:
     """The size of the batch, without the tensors that lie in shards already."""
     return sum(value.numel() * value.element_size() for _, value, _ in call.marks if split_axis(value) is None)
+
+
+def _operands(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple, dict)):
+            yield from _operands(value.values() if isinstance(value, dict) else value)
 
 
 def _shapes(values: Any) -> Iterator[Hashable]:
