@@ -87,6 +87,15 @@ class TracePoint:
         sources = size.node.shape_env.var_to_sources.get(symbol)
         return finder_of_source(sources[0])[1] if sources else None
 
+    def guarded_expressions(self) -> set[str]:
+        """The expressions of all that the trace has guarded so far, and of the objects on the way there."""
+        found = set[str]()
+        for source in (guard.originating_source for guard in self._tx.output.guards):
+            while source is not None:
+                found.add(expression_of(source))
+                source = source.base if isinstance(source, torch._guards.ChainedSource) else None
+        return found - {""}
+
     def has_value(self, variable: Variable, value: Any) -> bool:
         """Whether ``variable`` is known to equal ``value`` in the call that is being traced."""
         return has_value(variable, value, self._tx.output.side_effects.store_attr_mutations)

@@ -20,6 +20,13 @@ from fxdp._torch.variables import (
 )
 
 _BRANCHES = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
+# What each instruction compares or hashes, given the stack and its argument.
+_COMPARED: dict[str, Callable[[list, Any], list]] = {
+    **dict.fromkeys(("CONTAINS_OP", "MAP_ADD"), lambda stack, _: stack[-2:-1]),
+    **dict.fromkeys(("COMPARE_OP", "BINARY_SUBSCR", "STORE_SUBSCR", "SET_ADD"), lambda stack, _: stack[-1:]),
+    "BUILD_SET": lambda stack, count: stack[len(stack) - count :],
+    "BUILD_MAP": lambda stack, count: stack[len(stack) - 2 * count :: 2],
+}
 
 
 class Observer(Protocol):
@@ -31,8 +38,11 @@ class Observer(Protocol):
     def on_attribute(self, point: TracePoint, owner: Variable, name: str) -> Variable:
         """The object whose attribute is to be read, which is usually ``owner``."""
 
-    def on_identity_test(self, point: TracePoint, left: Variable, right: Variable) -> None:
-        """See the operands of an ``is`` between two existing objects."""
+    def on_identity_test(self, point: TracePoint, left: Variable, right: Variable) -> bool | None:
+        """The outcome of an ``is`` between two existing objects, unless Dynamo is to find it."""
+
+    def on_comparison(self, operands: list[Variable]) -> None:
+        """See values that are about to be compared, looked up or used as keys."""
 
     def on_store(self, owner: Variable, name: str) -> None:
         """See an attribute that is about to be set or deleted."""
@@ -101,7 +111,13 @@ def _step(original: Callable, tx: Any) -> bool:
         if name in ("LOAD_ATTR", "LOAD_METHOD"):
             tx.stack[-1] = observer.on_attribute(TracePoint(tx), tx.stack[-1], instruction.argval)
         if name == "IS_OP" and all(getattr(own, "source", None) is not None for own in tx.stack[-2:]):
-            observer.on_identity_test(TracePoint(tx), *tx.stack[-2:])
+            is_same = observer.on_identity_test(TracePoint(tx), *tx.stack[-2:])
+            if is_same is not None:  # Dynamo takes one tuple or partial that it finds in two places for two
+                for operand in tx.stack[-2:]:
+                    operand.realize()
+                tx.stack[-2:] = traced_constant(tx, True), traced_constant(tx, is_same)
+        if name in _COMPARED:
+            observer.on_comparison(_COMPARED[name](tx.stack, instruction.argval))
         if name.startswith(_BRANCHES) and not name.endswith("NONE"):
             proxy = vars(tx.stack[-1]).get("proxy")
             truth = observer.on_branch(proxy.node) if isinstance(proxy, fx.Proxy) else None

@@ -90,6 +90,17 @@ def tensors_of(variable: Variable) -> Iterator[Tensor]:
         yield from tensors_of(item)
 
 
+def existing_objects_in(variable: Variable) -> Iterator[Any]:
+    """The existing object behind ``variable``, or those in it if it is a list or a tuple. Nothing is guarded."""
+    if isinstance(items := vars(variable.unwrap()).get("items"), list):
+        for item in items:
+            yield from existing_objects_in(item)
+    elif variable.source is not None:
+        value = peek(variable)
+        value = python_object(variable) if value is UNKNOWN else value
+        yield from value if type(value) in (list, tuple) else () if value is UNKNOWN else [value]
+
+
 def is_preexisting(variable: Variable) -> bool:
     """Whether the object behind ``variable`` was there before the traced call."""
     return variable.source is not None

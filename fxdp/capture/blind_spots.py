@@ -6,9 +6,8 @@ import os
 import random
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
-from enum import Enum
 from itertools import chain, pairwise
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -19,13 +18,10 @@ from fxdp._torch import TracedCall, TracePoint, Variable
 from fxdp.capture.prepared import Finder, Preparations
 from fxdp.declared import registry
 from fxdp.errors import CaptureError
-from fxdp.model.objects import ATOMS
 from fxdp.passes.program import is_users
 from fxdp.tree import is_a
 
 _IMMUTABLE_TYPE = 1 << 8  # in ``type.__flags__``
-# Dynamo's own guards tell two of these apart.
-_TOLD_APART = (*ATOMS, torch.Tensor, type, Enum, ModuleType, FunctionType, BuiltinFunctionType)
 
 
 def refuse_mistakes(has_messages: bool) -> None:
@@ -85,18 +81,6 @@ def guard_order_of_hooks(point: TracePoint, owner: Variable, name: str, preparat
     if has_an_order(table) and (found := point.finder_of(owner)):
         expression, find = found
         guard_order(point, f"{expression}.{name}", lambda *scope: getattr(find(*scope), name), preparations)
-
-
-def guard_identity_test(point: TracePoint, left: Variable, right: Variable, preparations: Preparations) -> None:
-    """Guard the outcome of ``left is right``, where Dynamo guards only their class, as with two sentinels."""
-    try:
-        one, other = _torch.finder_of_source(left.source), _torch.finder_of_source(right.source)
-        first, second = one[1](*point.root_scope), other[1](*point.root_scope)
-    except Exception:  # no guard could find them either
-        return
-    if type(first) is type(second) and not is_a(first, _TOLD_APART):
-        key = f"{one[0]} is {other[0]}"
-        preparations.read(point, "same", key, lambda *scope: str(one[1](*scope) is other[1](*scope))).realize()
 
 
 def guard_leaf(point: TracePoint, tensor: Variable, preparations: Preparations) -> None:

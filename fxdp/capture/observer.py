@@ -15,10 +15,10 @@ from torch.distributions import Distribution
 from fxdp import _torch
 from fxdp._torch import TracedCall, TracePoint, Variable, Wrapper
 from fxdp.capture import backward_code, messages, scripts
+from fxdp.capture.aliases import Aliases
 from fxdp.capture.batchnorm import rewrite_batch_norm
 from fxdp.capture.blind_spots import (
     environment_read_by,
-    guard_identity_test,
     guard_leaf,
     guard_order,
     guard_order_of_hooks,
@@ -123,7 +123,7 @@ class TraceObserver:
         self._line: str | None = None
         self._reentrant_depth = self._stores = self._copies = self._known_branches = 0
         self.values: dict[Any, Any] = {}
-        self._layers = LikeLayers(self.values, self._marks)
+        self._layers, self._aliases = LikeLayers(self.values, self._marks), Aliases(self._preparations)
         self._layers.is_off = bool(self._hidden)
         _torch.start_observing(self)
         return self.name
@@ -175,8 +175,11 @@ class TraceObserver:
             return scripts.owner_of_attribute(point, owner, name, self._preparations) or owner
         return owner
 
-    def on_identity_test(self, point: TracePoint, left: Variable, right: Variable) -> None:
-        guard_identity_test(point, left, right, self._preparations)
+    def on_identity_test(self, point: TracePoint, left: Variable, right: Variable) -> bool | None:
+        return self._aliases.outcome(point, left, right)
+
+    def on_comparison(self, operands: list[Variable]) -> None:
+        self._aliases.note_comparison(operands)
 
     def on_store(self, owner: Variable, name: str) -> None:
         if self.subclasses.is_revealed_by_attribute(owner, name):
@@ -209,7 +212,9 @@ class TraceObserver:
                 self.refuse("a message shows a value that changes after its line")
             if name := self.caches.changed_result(call):
                 self.refuse(f"the code changes what {name} has returned, and so changes its cache")
+            self._aliases.guard(call)
             return _torch.tuple_of(self._message_values)
+        self._aliases.note_call(call)
         if self._checks_devices and mixes_devices(call):
             self.refuse(f"{call.name} gets tensors on different devices")
         if self.subclasses.is_revealed_by(call):

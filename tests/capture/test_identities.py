@@ -35,12 +35,6 @@ def applying(self, x):
     return self.part(self.a(x))
 
 
-def changing_the_first(self, x):
-    first, second = self.part
-    first.scale = 3.0
-    return self.a(x) * second.scale
-
-
 def scaled_by(factor):
     return lambda x: x * factor
 
@@ -106,9 +100,58 @@ def test_another_object_in_a_second_model_or_after_an_edit(devices, name):
     assert fxdp.report(train(devices, forward, lambda: [second, first])).form == "graph"
 
 
-def test_two_objects_that_are_one_in_a_second_model(devices):
-    train(devices, changing_the_first, lambda: [[types.SimpleNamespace(scale=2.0) for _ in range(2)]])
-    train(devices, changing_the_first, lambda: [[types.SimpleNamespace(scale=2.0)] * 2])
+def setting(first, second):
+    first.factor = 3.0
+    return second.factor
+
+
+def appending(first, second):
+    first.append(1)
+    return len(second)
+
+
+# A function that makes an object, and a number that depends on whether two such objects are one.
+PAIRS = {
+    "an attribute is set": (lambda: Scale(2.0), setting),
+    "a list grows": (list, appending),
+    "modules are compared": (nn.ReLU, lambda first, second: first in [second]),
+    "functions with one code": (lambda: scaled_by(2), lambda first, second: first is second),
+    "functions as keys": (lambda: scaled_by(2), lambda first, second: len({first: 1, second: 2})),
+    "tuples": (lambda: tuple(range(2)), lambda first, second: first is second),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_two_objects_become_one_in_a_second_model_and_two_again(devices, name):
+    make, number = PAIRS[name]
+
+    def forward(self, x):
+        return self.a(x) * (1 + number(*self.part))
+
+    train(devices, forward, lambda: [[make(), make()]])
+    assert fxdp.report(train(devices, forward, lambda: [[make()] * 2, [make(), make()]])).form == "graph"
+
+
+def test_a_copied_layer_comes_to_share_the_object_that_forward_changes(devices):
+    def build(device):
+        model = Net(forward)
+        model.state, model.layers = Scale(1.0), nn.Sequential(*(Net(scaled) for _ in range(4)))
+        for layer in model.layers:
+            layer.state = Scale(2.0)
+        return model.to(device)
+
+    def scaled(self, x):
+        return self.a(x) * self.state.factor
+
+    def forward(self, x):
+        self.state.factor = 3.0
+        return self.layers(x)
+
+    def share(model, step):
+        model.state.factor = 2.0
+        model.layers[3].state = model.state if step else model.layers[3].state
+
+    assert_trains_like_one_device(build, devices[:2], rows=(7, 7), between=share)
 
 
 @pytest.mark.parametrize("pair", [((1,), (1.0,)), ((0.0,), (-0.0,))], ids=str)

@@ -1,6 +1,5 @@
 """What two nets must have in common to share their traces, beyond what the guards of those traces check."""
 
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -19,19 +18,16 @@ def kind_of_net(model: Any, options: Options) -> Hashable:
     """The options that the passes follow, and the names in the report. It holds nothing of the user's."""
     parts = list(model.named_modules()) if isinstance(model, nn.Module) else []
     outline = tuple((name, type(part).__qualname__, _group_of(part)) for name, part in parts)
-    unguarded = _find_unguarded([part for _, part in parts])
-    return outline, unguarded, repr(replace(options, criterion=None)), cost_model(options.devices[0])
+    numbers = _types_of_numbers([part for _, part in parts])
+    return outline, numbers, repr(replace(options, criterion=None)), cost_model(options.devices[0])
 
 
-def _find_unguarded(modules: list[nn.Module]) -> Hashable:
-    """How often the modules reach an object once more, by its class, and the types of the numbers that they hold.
-
-    No guard checks that two objects are still two, or tells ``(1,)`` from ``(1.0,)`` and ``0.0`` from ``-0.0``.
-    """
+def _types_of_numbers(modules: list[nn.Module]) -> Hashable:
+    """The types of the numbers that the modules hold. No guard tells ``(1,)`` from ``(1.0,)``, or 0.0 from -0.0."""
     level: list[Any] = [
         value for own in modules for name, value in vars(own).items() if name not in objects.OF_EVERY_MODULE
     ]
-    seen, sizes, repeats = dict[int, Any](), dict[int, int](), Counter[str]()
+    seen, sizes = dict[int, Any](), dict[int, int]()
     numbers: list[str] = []
     for _ in range(_DEPTH):
         values, level = level, []
@@ -41,12 +37,11 @@ def _find_unguarded(modules: list[nn.Module]) -> Hashable:
             if is_a(value, (Tensor, nn.Module)) or objects.is_opaque(value) or objects.is_bulk(value, sizes):
                 continue
             if id(value) in seen:
-                repeats.update(() if objects.is_composite(value) else [type(value).__qualname__])
                 continue
             seen[id(value)] = value
             level += (objects.parts if objects.is_composite(value) else objects.entries)(value).values()
             level += (objects.attributes(value) or {}).values()
-    return frozenset(repeats.items()), tuple(numbers)
+    return tuple(numbers)
 
 
 def _group_of(part: nn.Module) -> str | None:
