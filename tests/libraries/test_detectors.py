@@ -10,7 +10,7 @@ import fxdp
 from fxdp import virtual
 from fxdp.forms.islands.scope import Scope
 from fxdp.runtime.background import Background, Pending, finished
-from tests.support.costs import change_costs
+from tests.support.costs import SPREAD_ALL, change_costs
 from tests.support.parity import assert_trains_like_one_device, model_of
 
 detection = pytest.importorskip("torchvision.models.detection")
@@ -42,14 +42,14 @@ def proposals(self, x):
 @pytest.fixture
 def suppressions(monkeypatch):
     """The threads that have suppressed boxes. Any number of them is worth another thread."""
-    change_costs(monkeypatch.setattr, background_boxes=0)
+    change_costs(monkeypatch.setattr, background_boxes=0, **SPREAD_ALL)
     threads, check = [], ops.boxes._assert_has_ops
     monkeypatch.setattr(ops.boxes, "_assert_has_ops", lambda: threads.append(threading.current_thread()) or check())
     return threads
 
 
-def test_proposals_are_suppressed_while_the_next_image_is_prepared(devices, suppressions):
-    trains(proposals, devices, box_pairs, rpn=proposal_network)
+def test_proposals_are_suppressed_while_the_next_image_is_prepared(graph_devices, suppressions):
+    trains(proposals, graph_devices, box_pairs, rpn=proposal_network)
     others = [thread for thread in suppressions if thread is not threading.current_thread()]
     assert len(others) == len(suppressions) // 2 == 10 and not any(thread.is_alive() for thread in others)
 

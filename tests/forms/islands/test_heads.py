@@ -6,7 +6,13 @@ from torch import nn
 
 import fxdp
 from fxdp.runtime.cuda_graphs.replay import Replay
+from tests.support.costs import SPREAD_ALL, change_costs
 from tests.support.parity import assert_trains_like_one_device, model_of
+
+
+@pytest.fixture(autouse=True)
+def small_islands(monkeypatch):
+    change_costs(monkeypatch.setattr, **SPREAD_ALL)
 
 
 def pyramid(self, x):
