@@ -1,4 +1,4 @@
-"""The pipeline: from the graph of one device to the data-parallel program.
+"""The passes in their order: from the graph of one device to the data-parallel program.
 
 A pass is a function that edits a `Program` in place and returns its rows for the report. A new rewrite belongs just
 before `analyse_batch`: earlier passes read Dynamo's ``example_value``, which a node from `add_call` does not have.
@@ -30,7 +30,8 @@ from fxdp.passes.rewrite.sync_batchnorm import sync_batchnorm
 from fxdp.reporting import Row
 
 LOWERING: list[Pass] = [lower_attributes, lower_bound_methods, open_blocks, drop_dead_numbers, record_modes]
-PIPELINE: list[Pass] = [
+# For a model of which each device has a replica.
+AS_REPLICAS: list[Pass] = [
     declare_flex_attention,
     *LOWERING,
     replace_empty_literals,
@@ -51,16 +52,16 @@ PIPELINE: list[Pass] = [
 # For `fxdp.DataParallel`, where a loss or a statistic is each shard's own.
 PER_SHARD: list[Pass] = [
     run
-    for run in PIPELINE
+    for run in AS_REPLICAS
     if run not in (declare_flex_attention, split_criterion, sync_batchnorm, split_grouped_products)
 ]
 
-_ANALYSIS = PIPELINE.index(analyse_batch)
+_ANALYSIS = AS_REPLICAS.index(analyse_batch)
 # For a model whose layers lie on several devices. Its program is emitted once the number of shards is known.
 AS_PIPELINE: list[Pass] = [
-    *(run for run in PIPELINE[:_ANALYSIS] if run not in (sync_batchnorm, split_grouped_products)),
+    *(run for run in AS_REPLICAS[:_ANALYSIS] if run not in (sync_batchnorm, split_grouped_products)),
     move_indices,
-    *(run for run in PIPELINE[_ANALYSIS:] if run not in (choose_channels_last, pin_devices, emit)),
+    *(run for run in AS_REPLICAS[_ANALYSIS:] if run not in (choose_channels_last, pin_devices, emit)),
     refuse_writes_to_moved_values,
     cut_into_parts,
     build_parts,

@@ -8,7 +8,7 @@ from fxdp.capture.inputs import program_for
 from fxdp.capture.observer import Needs
 from fxdp.capture.tracer import Tracer
 from fxdp.model.references import References
-from fxdp.passes import PIPELINE, run_passes
+from fxdp.passes import AS_REPLICAS, run_passes
 from fxdp.passes.meta import Meta
 from fxdp.passes.program import operator_name
 from tests.support.parity import model_of
@@ -34,7 +34,7 @@ def after(last, forward, *args, members=None, criterion=None, target=None, devic
         program = program_for(module, inputs, call, References(model, criterion), devices)
         vars(program).update(settings)
         try:
-            run_passes(program, PIPELINE[: PIPELINE.index(last)])
+            run_passes(program, AS_REPLICAS[: AS_REPLICAS.index(last)])
             found.append((program, last(program)))
         except Exception as error:  # which Dynamo would wrap
             found.append(error)

@@ -26,7 +26,7 @@ from fxdp.forms.graph.recomputation import is_checkpointed
 from fxdp.forms.graph.sibling_inputs import IslandResults
 from fxdp.model.references import References
 from fxdp.options import Options
-from fxdp.passes import PIPELINE, run_passes
+from fxdp.passes import AS_REPLICAS, run_passes
 from fxdp.passes.analysis.effects import find_effects
 from fxdp.passes.analysis.work import Work, Workload
 from fxdp.passes.codegen.emit import emit_for, program_inputs
@@ -383,7 +383,7 @@ class GraphForm:
         return Compiled(program, self._run_passes(program))
 
     def _run_passes(self, program: Program) -> list[Row]:
-        return run_passes(program, PIPELINE)
+        return run_passes(program, AS_REPLICAS)
 
     def _bind(self, compiled: Compiled, inputs: Sequence[Any]) -> Callable:
         """Make this net's own executable, so that nothing which its calls change is shared."""
