@@ -1,6 +1,7 @@
 """Choosing the form of each call of a replicated model, before any of the user's code has run."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -73,14 +74,22 @@ class ReplicatedDispatcher(Dispatcher):
             return self._eager.run_islands(call, ONE_ROW)
         if self._generation.is_loop:
             return self._generation.run(call, self._eager, self._islands)
-        if self._resources.outcome is not None or call.rows < len(self.options.devices):
+        with self._setting_up_devices(call):
             return self._spread(call)
-        # The GPUs are tested and set up while the first call is traced.
+
+    def prepare(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        with self._setting_up_devices(self._roles.read(args, kwargs)):
+            super().prepare(args, kwargs)
+
+    def _setting_up_devices(self, call: Call) -> AbstractContextManager:
+        """The context of a call. During the first one's trace, the GPUs are tested and their libraries loaded."""
+        is_first = self._resources.outcome is None and self.options.capture != "eager"
+        if not is_first or call.rows < len(self.options.devices):
+            return nullcontext()
         collectives.expect(self.model.parameters(), tuple(self.options.devices))
         if self.options.cuda_graphs and self.options.sync_batchnorm and foretells_regions(self.model):
             expect_regions(self.options.devices)
-        with preloading(self.model, self.options.devices):
-            return self._spread(call)
+        return preloading(self.model, self.options.devices)
 
     def _spread(self, call: Call) -> Any:
         """Run the call as one graph, or else in the next best form."""

@@ -82,6 +82,13 @@ def test_the_trial_runs_beside_the_first_trace(devices, trial, monkeypatch):
     assert "NCCL took" in transport.choose(tuple(devices), LARGE).reason
 
 
+def test_the_trial_starts_with_a_trace_of_example_inputs(devices, trial, monkeypatch):
+    trial(reporting(5, 1))
+    monkeypatch.setattr(collectives, "DEVICE_TYPE", "vdev")
+    fxdp.parallelize(nn.Linear(4, 2**17).to(devices[0]), devices, example_inputs=(torch.randn(6, 4),))
+    assert list(transport._trials) == [tuple(devices)]
+
+
 def test_the_trial_starts_and_reports_its_error(devices):
     with pytest.warns(fxdp.FxdpWarning, match="NCCL does not work here .RuntimeError.*vdev"):
         assert not transport.choose(tuple(devices), LARGE).uses_nccl
