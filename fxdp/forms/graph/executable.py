@@ -51,7 +51,7 @@ from fxdp.runtime.weights.store import WeightStore
 
 _TOO_FEW_ROWS = "the batch has too few rows to give each shard's BatchNorm two"
 _NOTHING_PER_SAMPLE = "no operation treats the samples apart"
-_ONLY_AFTER_A_REPLAY = "CUDA graphs only if those inputs come straight from one island"
+_ONLY_FOR_SIBLINGS = "CUDA graphs only if those inputs come straight from one island"
 
 
 class CompiledOnly(Exception):
@@ -166,7 +166,7 @@ class Executable:
                 done = f"launched as {len(set(regions.values()))} CUDA graph(s) across the devices"
                 rows.append(Row("emit", "model", found, done))
             elif key.obstacle:
-                done = _ONLY_AFTER_A_REPLAY if of_siblings.stages else "no CUDA graphs from its stage on"
+                done = _ONLY_FOR_SIBLINGS if of_siblings.stages else "no CUDA graphs from its stage on"
                 rows.append(Row("emit", *key.obstacle, done))
         return [key, of_siblings, self._regions.key, self._shorter_regions.key]
 

@@ -3,7 +3,7 @@
 A replay is one autograd node, so a backward from some of its results reaches all of its inputs. On one device the other
 inputs would not be reached. That makes no difference if all of them come straight from one earlier island with a trunk:
 what lies between passes on the missing gradients, its hooks can be skipped, and what it frees no later backward could
-use, as the trunk is freed too.
+use, as the trunk is freed too. docs/limits.md has the exception, a backward that stops short of the trunk.
 """
 
 import heapq
