@@ -28,7 +28,7 @@ _NOT_THE_USERS = re.compile(
 )
 
 
-def _kind_of(value: Any) -> Hashable:
+def _kind_of(value: Any) -> Any:
     """Is equal for two objects that Dynamo's guards may take for each other. ``None`` if there can be no such two."""
     if type(value) is FunctionType:  # its code is guarded, and only a nested function shares that with others
         return value.__code__ if "<locals>" in value.__code__.co_qualname else None

@@ -81,6 +81,53 @@ def test_with_cuda_graphs(graph_devices, monkeypatch, name, call, is_compared):
     assert fxdp.report(assert_trains_like_one_device(build(name), graph_devices, **options)).graph_replays > 0
 
 
+def rebind_the_input(net, model, x):
+    outputs = net(x := x.clone())
+    x.data = x.data * -2
+    return outputs[-1]
+
+
+def rebind_the_results(net, model, x):
+    outputs = net(x)
+    for output in outputs:
+        output.data = output.data.clamp(0.45, 0.55)
+    return outputs
+
+
+def rebind_the_weights(net, model, x):
+    outputs = net(x.requires_grad_())
+    for weight in model.parameters():
+        weight.data = weight.data * -1.5
+    return outputs
+
+
+REBINDINGS = [rebind_the_input, rebind_the_results, rebind_the_weights]
+
+
+@pytest.mark.parametrize("call", REBINDINGS)
+@pytest.mark.parametrize("name", ["one stage", "a view of the input", "a region", "BatchNorm first", "islands"])
+def test_an_assignment_reaches_only_what_has_saved_the_tensor_itself(devices, name, call):
+    assert_trains_like_one_device(build(name), devices, call=call, capture="auto", tolerance=1e-3)
+
+
+@pytest.mark.parametrize("call", REBINDINGS)
+def test_assignments_where_cuda_graphs_would_be_replayed(graph_devices, call):
+    def forward(self, x):
+        hidden = self.a(x).tanh()
+        return hidden, self.b(hidden * self.a.bias)
+
+    assert_trains_like_one_device(model_of(forward), graph_devices, call=call, rows=(7,) * 4, tolerance=1e-3)
+
+
+def test_an_assignment_to_the_target_of_a_lazy_result(devices, all_lazy):
+    def call(net, model, x):
+        loss = nn.functional.mse_loss(net(x)[0], target := x[:, :3].clone())
+        target.data = target.data + 1
+        return loss
+
+    assert_trains_like_one_device(build("one stage"), devices, call=call)
+
+
 def test_the_weights_of_a_layer_that_got_a_packed_sequence(devices):
     def forward(self, x):
         return self.rnn(rnn.pack_padded_sequence(x, [3] * len(x), batch_first=True))[1]

@@ -12,7 +12,7 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.devices.streams import CallerStreams
 from fxdp.devices.subclasses import stripped, with_class_of
-from fxdp.runtime.copies.record import record_weights
+from fxdp.runtime.copies.record import record_rebinding, record_weights
 from fxdp.runtime.history import unwanted
 from fxdp.runtime.unreached import skip_hooks_of_leaves
 from fxdp.runtime.weights.buckets import is_plain
@@ -48,6 +48,8 @@ def broadcast(
         copies = [flat[start : start + len(tensors)] for start in range(0, len(flat), len(tensors))]
     copies = [list(map(with_class_of, tensors, own)) for own in copies]
     record_weights(weights, lambda: zip(tensors, zip(*copies, strict=True), strict=True), is_stored=store is not None)
+    if seen:
+        record_rebinding(masters, weights, copies, seen)
     return copies
 
 

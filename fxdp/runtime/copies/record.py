@@ -21,12 +21,13 @@ from fxdp.concurrency.variables import Assigned
 from fxdp.costs import CostModel
 from fxdp.devices.streams import CallerStreams
 from fxdp.runtime.conditions import Conditions
-from fxdp.runtime.copies.later_edits import Copy, CopyTree, Cut, Original, overwrite, pass_on_edits
+from fxdp.runtime.copies.later_edits import Copy, CopyTree, Cut, Original, is_rebound, overwrite, pass_on_edits, rebind
 from fxdp.runtime.copies.refresh import Refresh, refresh_before
 from fxdp.runtime.lazy.memory import Geometry
 from fxdp.runtime.lazy.tensor import memory_of, plain, split_axis
 from fxdp.runtime.weights.buckets import is_plain
 from fxdp.runtime.weights.replica_weights import ReplicaWeights
+from fxdp.runtime.weights.store import SeenBackwards
 
 Parts = Sequence[Tensor]
 
@@ -71,6 +72,25 @@ def record_weights(
         run.weights.tasks.append(functools.partial(weights.refresh, numbers))
     for weight, copies in pairs() if torch.is_grad_enabled() and (run.record.is_opened or not is_stored) else ():
         run.record.add(weight, copies, None, is_stored)
+
+
+def record_rebinding(given: Parts, weights: ReplicaWeights, copies: Sequence[Parts], seen: SeenBackwards) -> None:
+    """After `record_weights`, have each replica's ``copies`` follow assignments to the ``given`` weights' ``.data``."""
+
+    def follow() -> None:
+        for position in itertools.compress(itertools.count(), map(is_rebound, given, weights.masters)):
+            seen.has_rebinding = True
+            for own in copies:
+                rebind(own[position], given[position])
+
+    if (run := current_run.get()) is not None:
+        run.weights.tasks.append(follow)
+
+
+def report_to(seen: SeenBackwards) -> None:
+    """Have the current call's backward note in ``seen`` what it finds."""
+    if (run := current_run.get()) is not None:
+        run.record.seen = seen
 
 
 def record_static_memory(tensors: Iterable[tuple[Tensor, bool]], is_held: Callable[[], bool]) -> None:
@@ -119,6 +139,7 @@ class CopyRecord:
 
     Attributes:
         later_edits: Passes on, in backward, the edits that the script makes after the call has returned.
+        seen: Is told if the script assigns to ``.data`` before backward.
     """
 
     def __init__(
@@ -126,6 +147,7 @@ class CopyRecord:
     ) -> None:
         self._homes = devices if is_pipeline else devices[:1]
         self.is_opened, self.later_edits, self.devices, self._costs = is_opened, Refresh(), devices, costs
+        self.seen = SeenBackwards()
         self._entries: dict[int, _Entry] = {}
         self._numbers = itertools.count()
         self._touched: list[Any] = []  # kept alive, with the memory that they had
@@ -187,7 +209,7 @@ class CopyRecord:
                 saved = [entry for entry in saved if _memory_id(entry[0]) in memory]
             at_home = (entry for entry in saved if entry[0].device in self._homes)  # one device copies the others too
             if originals := [Original(*entry, self._costs) for entry in at_home]:
-                self.later_edits.tasks.append(functools.partial(pass_on_edits, originals))
+                self.later_edits.tasks.append(functools.partial(pass_on_edits, originals, self.seen))
 
     def _refill_touched(self, before_write: Callable[[Tensor], None]) -> None:
         touched = {_torch.storage_id(tensor) for tensor, _ in self._touched}
@@ -210,22 +232,28 @@ class CopyRecord:
         return [(*entry.given, self._tree(entry, by_source)) for entry in roots]  # type: ignore[misc]
 
     def _tree(self, entry: _Entry, by_source: dict[int, list[_Entry]]) -> CopyTree:
-        parts = []
+        parts, source = [], entry.source.now() if entry.source else None
         for copy in entry.copies:
             further = [self._tree(own, by_source) for own in by_source.pop(id(copy), ())]
-            parts.append(Copy(self._if_saved(copy, entry), further))
+            if not is_plain(copy) or copy is source:
+                parts.append(Copy(_nothing, further, _nothing))
+            elif source is not None and _torch.storage_id(source) == _torch.storage_id(copy):
+                parts.append(Copy(_nothing, further, weakref.ref(copy)))
+            else:
+                parts.append(Copy(self._if_saved(copy), further, _nothing))
         return CopyTree(entry.cut, parts)
 
-    def _if_saved(self, copy: Tensor, entry: _Entry) -> Callable[[], Tensor | None]:
-        source = entry.source.now() if entry.source else None
-        if not is_plain(copy) or (source is not None and _torch.storage_id(source) == _torch.storage_id(copy)):
-            return lambda: None
+    def _if_saved(self, copy: Tensor) -> Callable[[], Tensor | None]:
         if (storage := _torch.storage_id(copy)) not in self._static:
             return WeakTensor(copy).now
         if (is_read := self._static[storage]) is None:
-            return lambda: None
+            return _nothing
         memory = _torch.without_ownership(copy)  # after a capture, the tensor's own storage goes back to the pool
         return lambda: memory if is_read() else None
+
+
+def _nothing() -> None:
+    return None
 
 
 def _memory_id(tensor: Any) -> int | None:

@@ -14,9 +14,10 @@ from torch import Tensor
 from fxdp.devices.naming import Autocast, as_current
 from fxdp.devices.randomness import draw_seeds, seeded
 from fxdp.runtime.copies.broadcast import broadcast
+from fxdp.runtime.copies.record import report_to
 from fxdp.runtime.launch.chunk import Use
 from fxdp.runtime.shards import Shards, Split
-from fxdp.runtime.weights.store import WeightStore
+from fxdp.runtime.weights.store import SeenBackwards, WeightStore
 
 # The code of one part of a launch. It takes the weights by replica, the owned buffers and the inputs.
 Body = Callable[[Mapping[int, Shards], Shards, Sequence[Any]], Shards]
@@ -87,7 +88,8 @@ class Step:
     def __init__(self, split: Split, store: WeightStore | None, repeats: bool = False) -> None:
         self.split, self.batch_split = split, split
         use = Use.ALWAYS if repeats else Use.IF_COMPILED
-        self.compilation = use if split.conditions.allows_compilation else Use.NEVER
+        self.seen = store.backwards if store else SeenBackwards()
+        self.compilation = use if split.conditions.allows_compilation and not self.seen.has_rebinding else Use.NEVER
         self._store = store if split.conditions.allows_stored_weights else None
         self._sent: dict[tuple[int, ...], dict[int, Sequence[Tensor]]] = {}
 
@@ -129,6 +131,7 @@ class Launch:
     def __init__(self, stage: Stage, step: Step, state: Sequence[Tensor]) -> None:
         self.stage, self.split, self._step = stage, step.split, step
         self.compilation = step.compilation
+        report_to(step.seen)
         self.weights = [state[position] for position in (*stage.weights, *stage.local)]
         self._owned = [state[position] for position in stage.owned]
         self.autocast, self.seeds = Autocast.current(self.split.devices[0]), step.seeds(stage)

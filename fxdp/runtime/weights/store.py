@@ -50,10 +50,12 @@ class SeenBackwards:
     Attributes:
         has_any: There has been a backward.
         has_selective: One has asked for the gradients of only some of the weights that travel together.
+        has_rebinding: One has come after an assignment to ``.data``, which CUDA graphs and compiled code cannot follow.
     """
 
     has_any: bool = False
     has_selective: bool = False
+    has_rebinding: bool = False
 
 
 class WeightStore:
