@@ -23,6 +23,7 @@ import fxdp
 from fxdp.runtime.cuda_graphs import workspace
 
 WORDS, WIDTH = 200, 32
+FORMS = ("graph", "eager", "pipeline")
 ROWS, LENGTHS = (16, 16, 16, 9, 5), range(4, 40)
 EVALUATION_EVERY, EVALUATION_STEPS = 100, 10
 SLACK_MIB = 16  # allocators round up, and keep some of what they are given back
@@ -102,7 +103,7 @@ def after_deletion() -> Usage:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--steps", type=int, default=10_000, help="default: 10000")
-    parser.add_argument("--capture", nargs="+", choices=["graph", "eager", "pipeline"], default=["graph", "eager"])
+    parser.add_argument("--capture", nargs="+", choices=FORMS, default=FORMS)
     options = parser.parse_args(argv)
     if options.steps < 8:
         parser.error("--steps must be at least 8")

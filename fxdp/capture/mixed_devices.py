@@ -5,8 +5,11 @@ that error is how fxdp learns that a model does not move its batch.
 """
 
 import inspect
+from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fxdp import _torch
@@ -32,6 +35,11 @@ def mixes_devices(call: TracedCall) -> bool:
     operands = [*call.args, *call.kwargs.values(), *[call.receiver] * is_method]
     tensors = (tensor for operand in operands for tensor in _torch.tensors_of(operand))
     return len({tensor.device for tensor in tensors if tensor.dim() and not tensor.is_meta}) > 1
+
+
+def cross_entropy_loss(*settings: Any, **named: Any) -> Callable:
+    """Is traced in place of making an ``nn.CrossEntropyLoss``, whose calls Dynamo would hide from a `Redirect`."""
+    return lambda input, target: F.cross_entropy(input, target, *settings, **named)
 
 
 def brought_to(call: TracedCall, value: Variable, device: torch.device) -> Variable:

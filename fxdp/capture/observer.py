@@ -28,10 +28,10 @@ from fxdp.capture.blind_spots import (
 from fxdp.capture.branches import known_outcome
 from fxdp.capture.caches import CachedCalls, NeedsCache, is_cached
 from fxdp.capture.copies import copy_ahead, is_of_a_copy
-from fxdp.capture.declared import trace_declared
+from fxdp.capture.declared import trace_declared, tracing_a_pipeline
 from fxdp.capture.device_hooks import trace_moving_hook
 from fxdp.capture.like_layers import LikeLayers
-from fxdp.capture.mixed_devices import brought_to, mixes_devices
+from fxdp.capture.mixed_devices import brought_to, cross_entropy_loss, mixes_devices
 from fxdp.capture.prepared import Preparations
 from fxdp.capture.subclasses import HiddenSubclasses
 from fxdp.errors import CaptureError
@@ -244,6 +244,8 @@ class TraceObserver:
             self.has_handlers = True  # so that plain Python raises the real error
             call.add_node(_torch.DEVICE_ASSERTION, call.trace(), call.constant("an argument is not valid"))
             return call.constant(True)
+        elif function is nn.CrossEntropyLoss and tracing_a_pipeline.get():
+            return call.trace_instead(cross_entropy_loss, *call.args, **call.kwargs)
         elif recurrent.is_layer_function(function):
             return self._recurrent_layer(call)
         elif call.name == "get_fastpath_enabled" and (encoder := call.caller(nn.TransformerEncoder.forward)):

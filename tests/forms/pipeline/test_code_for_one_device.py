@@ -101,6 +101,14 @@ def test_a_write_to_a_moved_value_is_pipelined_if_its_original_is_not_used_again
     assert_pipelines_like_one_device(chain_of(forward), devices, rows=(12,))
 
 
+def test_a_loss_module_that_forward_makes_gets_its_labels_and_weights(devices):
+    def forward(self, x):
+        criterion = nn.CrossEntropyLoss(torch.linspace(1, 2, WIDTH, device=x.device), ignore_index=3)
+        return criterion(in_order(self, x), x.argmax(1))
+
+    assert_pipelines_like_one_device(chain_of(forward), devices, rows=(12,))
+
+
 def test_an_assignment_whose_indices_lie_on_an_earlier_device(devices):
     def forward(self, x):
         result = in_order(self, x)

@@ -111,6 +111,7 @@ def test_the_report_gives_each_devices_layers_bytes_and_work(devices):
     net = fxdp.parallelize(nn.Sequential(stack(9)), devices, pipeline=True)
     net(torch.randn(12, 16))
     rows = [row[1:] for row in fxdp.report(net).rows]
+    assert fxdp.report(net).traces == 1  # since the first placement was balanced
     assert ("vdev:1", "0.3 to 0.5", "holds 3.3 kB") in rows
     assert ("vdev:1", "33% of the multiply-adds", "works on one shard at a time") in rows
     assert ("batch", "12 shards", "each device waits for about 14% of the time") in rows

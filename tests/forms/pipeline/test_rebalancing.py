@@ -2,7 +2,6 @@
 
 import copy
 
-import pytest
 import torch
 from torch import nn
 
@@ -80,33 +79,19 @@ def test_an_example_gives_the_order_of_use_but_the_first_weight_stays_on_the_fir
     assert (places([model.head]), places(model.first), places(model.second)) == ([0], [0, 1, 2], [0, 1, 2])
 
 
-def test_a_balanced_model_is_traced_once_and_stays(devices):
-    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
-    fxdp.parallelize_(model, devices, **PIPELINE)(batch(devices))
-    assert fxdp.report(model).traces == 1
-
-
-@pytest.mark.parametrize(
-    "tie",
-    [
-        lambda model, x: [weight.detach().clone() for weight in model.parameters()],
-        lambda model, x: model.early[2].bias.data,
-        lambda model, x: model(x[:1]),
-    ],
-    ids=["moving average", "alias", "pending backward"],
-)
-def test_nothing_moves_while_the_script_holds_something_that_is_tied_to_the_weights(devices, tie):
-    model, x = fxdp.parallelize_(Funnel(), devices, **PIPELINE), batch(devices)
-    held = tie(model, x)
-    model(x)
-    assert places(model.early) == [0, 0, 0] and held is not None
-
-
-def test_nothing_moves_to_a_device_that_has_little_room_to_spare(devices, monkeypatch):
-    model = fxdp.parallelize_(Funnel(), devices, **PIPELINE)
-    monkeypatch.setattr(placement, "room_on", lambda device, model: 0)
-    model(batch(devices))
-    assert places(model.early) == [0, 0, 0]
+def test_nothing_moves_while_the_script_holds_something_that_is_tied_to_the_weights(devices, monkeypatch):
+    """The cases are in one test, so that they share a trace."""
+    ties = {
+        "a moving average": lambda model: [weight.detach().clone() for weight in model.parameters()],
+        "an alias": lambda model: model.early[2].bias.data,
+        "a pending backward": lambda model: model(batch(devices, 1)),
+        "nothing, but memory is short": lambda model: monkeypatch.setattr(placement, "room_on", lambda *_: 0),
+    }
+    for name, tie in ties.items():
+        held = [tie(model := fxdp.parallelize_(Funnel(), devices, **PIPELINE))]
+        model(batch(devices))
+        assert places(model.early) == [0, 0, 0] and fxdp.report(model).traces == 1, name
+        held.clear()
 
 
 def test_a_stage_of_like_blocks_is_divided(devices):
