@@ -34,6 +34,7 @@ from fxdp.capture.like_layers import LikeLayers
 from fxdp.capture.mixed_devices import brought_to, cross_entropy_loss, mixes_devices
 from fxdp.capture.prepared import Preparations
 from fxdp.capture.subclasses import HiddenSubclasses
+from fxdp.devices.redirect import is_among
 from fxdp.errors import CaptureError
 from fxdp.passes.program import is_users
 from fxdp.passes.rewrite.criterion import CRITERION_FRAME
@@ -244,6 +245,9 @@ class TraceObserver:
             self.has_handlers = True  # so that plain Python raises the real error
             call.add_node(_torch.DEVICE_ASSERTION, call.trace(), call.constant("an argument is not valid"))
             return call.constant(True)
+        elif function is is_among:
+            known, table = _torch.python_object(call.args[0]), _torch.peek(call.args[1])
+            return call.constant(is_among(known, table)) if callable(known) and type(table) is tuple else None
         elif function is nn.CrossEntropyLoss and tracing_a_pipeline.get():
             return call.trace_instead(cross_entropy_loss, *call.args, **call.kwargs)
         elif recurrent.is_layer_function(function):

@@ -25,6 +25,11 @@ ALWAYS_REDIRECTED = frozenset([Tensor.cuda, Tensor.numpy, Tensor.__array__, _tor
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
+def is_among(func: Callable, functions: tuple) -> bool:
+    """A trace gets the answer at once, since Dynamo would take thousands of steps through a long table."""
+    return any(func is other for other in functions)
+
+
 class Redirect(TorchFunctionMode):
     """Makes a named accelerator mean ``device``, and brings over an operand that lies elsewhere.
 
@@ -57,7 +62,7 @@ class Redirect(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def crosses_devices(self, func: Callable) -> bool:
-        return any(func is other for other in _CROSSES_DEVICES)
+        return is_among(func, _CROSSES_DEVICES)
 
     def _rename(self, value: Any) -> Any:
         if not isinstance(value, (str, torch.device)) and type(value) is not int:
@@ -77,12 +82,12 @@ class Redirect(TorchFunctionMode):
 
     def bring_together(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The operands on the device of the tensor that ``func`` writes to, or else on the `meeting_device`."""
-        writes_first = any(func is writer for writer in _WRITES_FIRST)
+        writes_first = is_among(func, _WRITES_FIRST)
         written = list(operands_in(args[:1] if writes_first else [kwargs.get("out")]))
         operands = list(operands_in([*args, *kwargs.values()]))
         device = written[0].device if written else self.meeting_device(func, operands)
         moved = self._moved(list(args), device)
-        if any(func is layer for layer in _RECURRENT) and isinstance(args[1], Tensor) and args[1].dim() == 1:
+        if is_among(func, _RECURRENT) and isinstance(args[1], Tensor) and args[1].dim() == 1:
             moved[1] = args[1]  # the batch sizes of a packed sequence, which must stay on the CPU
         return moved, {key: self._moved(value, device) for key, value in kwargs.items()}
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxdp.devices.redirect import Redirect
+from fxdp.devices.redirect import Redirect, is_among
 from fxdp.options import Options
 
 # These may write to the first tensor after their input, which must therefore not be replaced by a copy.
@@ -49,10 +49,10 @@ class MeetAtWeights(Redirect):
         return self.device if self.is_placed and not is_read else accelerator
 
     def crosses_devices(self, func: Callable) -> bool:
-        return super().crosses_devices(func) or any(func is other for other in _NEED_NO_MOVE)
+        return super().crosses_devices(func) or is_among(func, _NEED_NO_MOVE)
 
     def bring_together(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        if any(func is other for other in _FOREACH):
+        if is_among(func, _FOREACH):
             return [args[0], *[self.move_like(value, args[0]) for value in args[1:]]], kwargs
         return super().bring_together(func, args, kwargs)
 
@@ -63,9 +63,9 @@ class MeetAtWeights(Redirect):
         return self._moved(value, torch.device("cpu"))
 
     def meeting_device(self, func: Callable, operands: list[Tensor]) -> torch.device:
-        if len(operands) > 1 and any(func is other for other in _UPDATE_STATE):
+        if len(operands) > 1 and is_among(func, _UPDATE_STATE):
             return operands[1].device
-        if not operands[0].is_cpu and any(func is other for other in _VIEWS):
+        if not operands[0].is_cpu and is_among(func, _VIEWS):
             return operands[0].device
         matrices = [tensor for tensor in operands if isinstance(tensor, nn.Parameter) and tensor.dim() > 1]
         for device in self.devices[::-1]:
