@@ -99,7 +99,7 @@ class _Broadcast(torch.autograd.Function):
         (weights, replicas, streams, seen, edges), start = ctx.route, ctx.start
         if seen and _torch.backward_has_targets():
             seen.has_selective |= bool(unwanted(edges or ctx.next_functions))
-        edges.clear()
+            edges.clear()
         count = len(grads) // len(replicas)
         by_replica = {
             replica: {i: grad for i, grad in enumerate(grads[n * count : (n + 1) * count], start) if grad is not None}
