@@ -50,6 +50,14 @@ def adversaries(net, model, x):
     (first[:, :3] - second.square()).sum().backward(inputs=list(model.b.parameters()))
 
 
+def with_a_call_between(net, model, x):
+    first, second = net(x)
+    second.sum().backward(inputs=[model.b.weight])
+    later = net(2 * x)
+    first.sum().backward()
+    return later
+
+
 CASES = [
     (heads, each_its_own_weights),
     (heads, head_after_a_step),
@@ -64,11 +72,23 @@ def test_without_cuda_graphs(devices, forward, call):
 
 
 @pytest.mark.parametrize(("forward", "call"), CASES)
-@pytest.mark.parametrize("usual_steps", [0, 3])
-def test_with_cuda_graphs(graph_devices, forward, call, usual_steps):
-    calls = iter([first_only] * 2 * usual_steps + [call] * 2 * 7)  # each step calls the twin and then the net
-    options = {"call": lambda *args: next(calls)(*args), "rows": (7,) * (usual_steps + 7), "tolerance": 1e-3}
+def test_after_a_replay(graph_devices, forward, call):
+    calls = iter([first_only] * 2 * 3 + [call] * 2 * 3)  # each step calls the twin and then the net
+    options = {"call": lambda *args: next(calls)(*args), "rows": (7,) * 6, "tolerance": 1e-3}
     assert fxdp.report(assert_trains_like_one_device(model_of(forward), graph_devices, **options)).graph_replays > 0
+
+
+def test_another_call_between_the_two(graph_devices):
+    options = {"call": with_a_call_between, "rows": (7,) * 4, "tolerance": 1e-3}
+    assert_trains_like_one_device(model_of(heads), graph_devices, **options)
+
+
+def test_a_backward_for_some_weights_is_replayed(graph_devices):
+    def call(net, model, x):
+        net(x)[1].sum().backward(inputs=[model.b.weight])
+
+    net = assert_trains_like_one_device(model_of(heads), graph_devices, call=call, rows=(7,) * 9, tolerance=1e-3)
+    assert fxdp.report(net).graph_replays >= 2 * 8 + 2 * 7  # on two replicas; the first replay learns its backward
 
 
 def test_a_backward_through_the_freed_layers_raises(graph_devices):

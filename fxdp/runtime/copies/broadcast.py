@@ -36,7 +36,7 @@ def broadcast(
         copies = [[copy.data if is_plain(copy) else copy for copy in weights.on(replica)] for replica in replicas]
     masters, seen = weights.masters, store.backwards if store else None
     streams = CallerStreams([*(master.device for master in masters), *replicas.values()])
-    route = _Route(weights.for_gradients_alone(), list(replicas), streams, seen, [])
+    route = _Route(weights.for_gradients_alone(), list(replicas), streams, seen, [], set())
     if _needs_a_node_each(seen):
         for position in (position for position, master in enumerate(masters) if master.requires_grad):
             first, *attached = _Broadcast.apply(route, position, [own[position] for own in copies], masters[position])
@@ -69,6 +69,7 @@ class _Route(NamedTuple):
 
     Attributes:
         edges: If there is a node for each weight, the edges of them all, until a backward has looked at them.
+        freed_in: The numbers of the backwards that have come through without keeping the graph.
     """
 
     weights: ReplicaWeights
@@ -76,6 +77,7 @@ class _Route(NamedTuple):
     streams: CallerStreams
     seen: SeenBackwards | None
     edges: list[tuple[Any, int]]
+    freed_in: set[int]
 
 
 class _Broadcast(torch.autograd.Function):
@@ -96,10 +98,13 @@ class _Broadcast(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (weights, replicas, streams, seen, edges), start = ctx.route, ctx.start
+        (weights, replicas, streams, seen, edges, freed_in), start = ctx.route, ctx.start
         if seen and _torch.backward_has_targets():
             seen.has_selective |= bool(unwanted(edges or ctx.next_functions))
             edges.clear()
+        if seen and not _torch.backward_keeps_graph():
+            freed_in.add(_torch.backward_id())
+            seen.has_several |= seen.has_selective and len(freed_in) > 1
         count = len(grads) // len(replicas)
         by_replica = {
             replica: {i: grad for i, grad in enumerate(grads[n * count : (n + 1) * count], start) if grad is not None}

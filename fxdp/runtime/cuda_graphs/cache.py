@@ -76,7 +76,7 @@ class CudaGraphCache:
         repeats = is_known or recording.calls > 1 or self._will_repeat(plan)
         plain = Step(split, self._weights, repeats)
         is_wanted = (stages or has_regions) and repeats and recording.pays_off(self._costs)
-        is_wanted = is_wanted and not plain.seen.has_rebinding
+        is_wanted = is_wanted and plain.seen.allow_cuda_graphs
         if not (is_wanted and split.conditions.allows_cuda_graphs and ReplicaStream.supports(self._devices[0])):
             return plain
         if not self._is_pool_free():

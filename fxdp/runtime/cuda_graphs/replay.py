@@ -217,6 +217,7 @@ class Replay:
             trained = {position for position, weight in enumerate(self.launch.weights) if weight.requires_grad}
             pool.store.backwards.has_selective |= bool(trained & left_out and trained - left_out)
             self.leaves_work = True
+        pool.store.backwards.has_several |= not self.is_pending
         # A backward CUDA graph that frees its activations also reuses the memory of all later stages.
         is_shared = any(own.stage.index > self.stage.index for own in pool.pending_backwards)
         must_keep = keeps_graph or is_shared or bool(left_out)

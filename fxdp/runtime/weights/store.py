@@ -50,12 +50,18 @@ class SeenBackwards:
     Attributes:
         has_any: There has been a backward.
         has_selective: One has asked for the gradients of only some of the weights that travel together.
+        has_several: One forward has also had several without ``retain_graph``, which a replay serves only slowly.
         has_rebinding: One has come after an assignment to ``.data``, which CUDA graphs and compiled code cannot follow.
     """
 
     has_any: bool = False
     has_selective: bool = False
+    has_several: bool = False
     has_rebinding: bool = False
+
+    @property
+    def allow_cuda_graphs(self) -> bool:
+        return not (self.has_several or self.has_rebinding)
 
 
 class WeightStore:
