@@ -1,7 +1,8 @@
 """Recognising the blocks of a placed model that need nothing from fxdp but their arguments.
 
-In plain Python fxdp looks at every operation, because an operand may lie on another device. That doubles the host's
-time. But a library's block, such as a transformer's layer, reads only its own tensors and its arguments.
+In plain Python fxdp looks at every operation, because an operand may lie on another device. That takes the host
+longer than the operation does. But a library's block, such as a transformer's layer, reads only its own tensors and
+its arguments.
 """
 
 import weakref
@@ -15,6 +16,7 @@ from fxdp import _torch
 from fxdp.devices.redirect import operands_in
 from fxdp.generation.arguments import is_cache
 from fxdp.generation.coupling import unknown_code
+from fxdp.model.location import tensors_of
 from fxdp.model.objects import ATOMS
 
 _HOLD_USERS_CODE = (torch.jit.ScriptModule, fx.GraphModule)
@@ -65,8 +67,11 @@ def _is_block(module: nn.Module) -> bool:
     parts = list(module.modules())
     if len(parts) == 1 and type(module).__module__.startswith("torch."):  # it has too few operations
         return False
+    if (weight := _torch.first_tensor_of(module)) is None or weight.is_cpu:
+        return False
     held = operands_in(value for part in parts for value in vars(part).values())
-    devices = {tensor.device for tensor in (*nn.Module.parameters(module), *nn.Module.buffers(module), *held)}
-    if len(devices) != 1 or _torch.COMPILED_CALL in vars(module) or any(isinstance(p, _HOLD_USERS_CODE) for p in parts):
+    if any(tensor.device != weight.device for tensor in (*tensors_of(module), *held)):
+        return False
+    if _torch.COMPILED_CALL in vars(module) or any(isinstance(part, _HOLD_USERS_CODE) for part in parts):
         return False
     return unknown_code(module) is None

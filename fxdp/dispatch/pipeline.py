@@ -32,7 +32,7 @@ from fxdp.forms.pipeline.form import PipelineForm, Survey
 from fxdp.forms.pipeline.loops import Loop, Loops
 from fxdp.forms.pipeline.placement import accelerators_of, placement_rows
 from fxdp.forms.pipeline.places import restore_if_collapsed
-from fxdp.forms.pipeline.rebalancing import GAIN_AT_A_CALL, GAIN_FROM_EXAMPLE, is_guessed, rebalance
+from fxdp.forms.pipeline.rebalancing import is_guessed, rebalance
 from fxdp.forms.pipeline.scope import PlainPipeline
 from fxdp.generation.arguments import is_cache
 from fxdp.model.method import follow
@@ -69,14 +69,14 @@ class PipelineDispatcher(Dispatcher):
         call = self._roles.read(args, kwargs)
         with self._resources.lock, as_current(self._home):
             if not self._why_single(call):
-                self._rebalance(self._planner, Survey(self._callee, call, spreader=self._spreader), GAIN_FROM_EXAMPLE)
+                self._rebalance(self._planner, Survey(self._callee, call, spreader=self._spreader), is_example=True)
         super().prepare(args, kwargs)
 
     @functools.cached_property
     def _surveyed(self) -> weakref.WeakSet[Planner]:
         return weakref.WeakSet()
 
-    def _rebalance(self, planner: Planner, survey: Survey, least_gain: float = GAIN_AT_A_CALL) -> None:
+    def _rebalance(self, planner: Planner, survey: Survey, is_example: bool = False) -> None:
         """Before a planner's first call, place the layers by its trace, if they lie where fxdp has only guessed."""
         if self.options.layout != "placed" or planner in self._surveyed:
             return
@@ -84,7 +84,7 @@ class PipelineDispatcher(Dispatcher):
             if is_guessed(self.model) and planner.run(survey)[1].runs_once:
                 return
         except CompiledOnly:
-            if rebalance(self.model, survey.uses, least_gain):
+            if rebalance(self.model, survey.uses, is_example):
                 for name in ("_planners", "_loops", "_blocks"):  # other submodules span devices now
                     vars(self).pop(name, None)
         self._surveyed.add(planner)

@@ -25,8 +25,9 @@ from fxdp.passes.program import Program
 from fxdp.runtime.weights.buckets import is_plain
 
 # How many times as fast a step must become. A move costs a second trace, and at a call it may also surprise the user.
-GAIN_FROM_EXAMPLE = 1.05
-GAIN_AT_A_CALL = 1.5
+_GAIN_FROM_EXAMPLE = 1.05
+_GAIN_AT_A_CALL = 1.5
+_COLLECTIONS = 2  # garbage that autograd holds is found only by the second
 _USABLE_ROOM = 0.5  # of a device that gains weights; the rest is for the activations, which the guess has left room for
 
 _GUESSED = weakref.WeakKeyDictionary[nn.Module, dict[torch.device, float]]()  # with each device's share
@@ -66,8 +67,12 @@ def uses_in(program: Program, args: Sequence[Any]) -> list[Use]:
     return uses
 
 
-def rebalance(model: nn.Module, uses: Sequence[Use], least_gain: float) -> bool:
-    """Settle the places of each guessed model within ``model`` that ``uses`` cover. Returns whether any has moved."""
+def rebalance(model: nn.Module, uses: Sequence[Use], is_example: bool) -> bool:
+    """Settle the places of each guessed model within ``model`` that ``uses`` cover. Returns whether any has moved.
+
+    With ``is_example`` the script has yet to see the model's places, so it cannot have put copies beside the weights.
+    """
+    least_gain = _GAIN_FROM_EXAMPLE if is_example else _GAIN_AT_A_CALL
     used, has_moved = {id(use.tensor) for use in uses}, False
     for own in [module for module in model.modules() if module in _GUESSED]:
         tensors = list(nn.Module.parameters(own))
@@ -76,7 +81,7 @@ def rebalance(model: nn.Module, uses: Sequence[Use], least_gain: float) -> bool:
         shares, held = _GUESSED.pop(own), set(map(id, tensors))
         own_uses = [use for use in uses if id(use.tensor) in held]
         if lies_as_placed(model) and (plan := _plan(own, own_uses, shares, least_gain)):
-            has_moved |= _move_unnoticed(own, plan)
+            has_moved |= _move_unnoticed(own, plan, minds_copies=not is_example)
     if has_moved:
         remember_places(model)
     return has_moved
@@ -124,11 +129,14 @@ def _step_time(uses: Sequence[Use], places: Mapping[int, torch.device], shares: 
     return max(load / shares[device] for device, load in loads.items()) * (shards + runs - 1)
 
 
-def _move_unnoticed(model: nn.Module, plan: Placement) -> bool:
+def _move_unnoticed(model: nn.Module, plan: Placement, minds_copies: bool) -> bool:
     """Move the layers with their optimizers' state, unless the script has anything else that is tied to them."""
     moving = [tensor for layer, device in plan for tensor in layer.tensors if tensor.device != device]
-    if _is_tied(model, moving) and (not gc.collect() or _is_tied(model, moving)):  # garbage does not count
-        return False
+    if _is_tied(model, moving, minds_copies):
+        for _ in range(_COLLECTIONS):
+            gc.collect()
+        if _is_tied(model, moving, minds_copies):
+            return False
     state = state_beside_weights(model, gc.get_objects())
     with torch.inference_mode(False), torch.no_grad():
         for layer, device in plan:
@@ -140,7 +148,7 @@ def _move_unnoticed(model: nn.Module, plan: Placement) -> bool:
     return True
 
 
-def _is_tied(model: nn.Module, moving: Sequence[Tensor]) -> bool:
+def _is_tied(model: nn.Module, moving: Sequence[Tensor], minds_copies: bool) -> bool:
     """Whether a ``moving`` tensor awaits a backward, has an alias, or seems to have a copy such as a moving average."""
     if any(map(_torch.has_other_owner, moving)):
         return True
@@ -155,4 +163,4 @@ def _is_tied(model: nn.Module, moving: Sequence[Tensor]) -> bool:
     # A whole second model on the first device, such as a teacher, cannot have been meant to lie beside the weights.
     if all((home, weight.shape) in shapes for weight in weights if weight.dim() > 1):
         shapes = {(device, shape) for device, shape in shapes if device != home}
-    return any((own.device, own.shape) in shapes for own in moving)
+    return minds_copies and any((own.device, own.shape) in shapes for own in moving)

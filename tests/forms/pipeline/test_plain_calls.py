@@ -81,6 +81,14 @@ def test_a_block_that_writes_to_a_moved_value_changes_its_original(devices):
     assert_pipelines_like_one_device(build, devices, rows=(1,), longest=None)
 
 
+def test_blocks_under_a_transform_and_one_that_was_added_on_the_cpu(devices):
+    *blocks, added = (nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(4))
+    x = torch.randn(1, 4)
+    expected = torch.func.jacrev(nn.Sequential(*blocks, added))(x).to(devices[0])
+    model = fxdp.parallelize_(nn.Sequential(*blocks), devices, pipeline=True).append(added)
+    assert_same(torch.func.jacrev(model)(x.to(devices[0])), expected)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpointed_block_repeats_its_dropout(devices, reentrant):
     model, found = fxdp.parallelize_(llama(attention_dropout=0.5, use_cache=False), devices, pipeline=True), []

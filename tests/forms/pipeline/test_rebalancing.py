@@ -75,8 +75,9 @@ def test_an_example_gives_the_order_of_use_but_the_first_weight_stays_on_the_fir
                 x = second(first(x))
             return self.head(x)
 
-    model = fxdp.parallelize_(Interleaved(), devices, **PIPELINE, example_inputs=(batch(devices),))
-    assert (places([model.head]), places(model.first), places(model.second)) == ([0], [0, 1, 2], [0, 1, 2])
+    for model in [Interleaved(), Interleaved()]:  # as for a student and its teacher, which must lie alike
+        fxdp.parallelize_(model, devices, **PIPELINE, example_inputs=(batch(devices),))
+        assert (places([model.head]), places(model.first), places(model.second)) == ([0], [0, 1, 2], [0, 1, 2])
 
 
 def test_nothing_moves_while_the_script_holds_something_that_is_tied_to_the_weights(devices, monkeypatch):

@@ -55,6 +55,19 @@ def test_as_many_shards_as_devices_are_replayed_too(cards):
     follows_with_replays(chain_of(in_order), cards, rows=(6,) * 3, microbatches=len(cards))
 
 
+def test_each_length_that_repeats_is_replayed(cards):
+    lengths = iter((3, 5, 7) * 4)
+
+    def sequences(rows):
+        return {"x": torch.randn(rows, next(lengths), WIDTH)}
+
+    model = follows_with_replays(chain_of(in_order), cards, sequences, rows=(4,) * 12, microbatches=2)
+    before = fxdp.report(model).graph_replays
+    for length in (3, 5, 7):
+        backward_from(model(x=torch.randn(4, length, WIDTH).to(cards[0])))
+    assert fxdp.report(model).graph_replays == before + 3 * 2
+
+
 def test_a_llama_under_a_device_map_whose_loss_leaves_out_its_other_results(cards):
     options = {"place": under_a_device_map, "call": lambda model, **batch: model(**batch).loss, "rows": (4,) * 4}
     assert fxdp.report(follows_with_replays(llama, cards, text, **options)).graph_replays == 2 * 2
