@@ -55,7 +55,7 @@ def train(noise, **options):
 @pytest.mark.parametrize("name", NOISES)
 def test_draws_differ_between_devices_and_steps_and_a_rerun_repeats_them(name):
     found, replays = train(NOISES[name])
-    assert replays == 2 * (STEPS - 1)
+    assert replays == 2 * (STEPS - 1) - 1  # the first backward that leaves the weights out is recomputed
     shards = torch.stack([shard.flatten() for output, _ in found for shard in output.chunk(2)])
     assert torch.pdist(shards).min() > 0.1
 

@@ -291,7 +291,7 @@ def test_dropout_in_one_graph_differs_between_devices_and_steps_and_follows_the_
             (again,) = torch.autograd.grad(output.square().sum(), x)  # with the same masks
             assert_same(again, x.grad, tolerance=1e-3)
             found += [str(shard.tolist()) for tensor in (output, x.grad) for shard in (tensor == 0).chunk(2)]
-        assert fxdp.report(net).graph_replays == 3 * 4 - 1  # the first backward that keeps its graph is recomputed
+        assert fxdp.report(net).graph_replays == 3 * 4 - 2  # the first two that keep their activations are recomputed
         return found
 
     first = masks()
