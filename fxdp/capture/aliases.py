@@ -70,7 +70,7 @@ class Aliases:
         if _LOOKUPS.fullmatch(call.name):
             self.note_comparison(call.args[:1])
 
-    def guard(self, point: TracePoint) -> None:
+    def guard(self, point: TracePoint, refuse: Callable[[str], None]) -> None:
         """At the end of the trace, guard which objects are the same, for the classes where that has mattered."""
         changed = (value for value, *_ in _torch.traced_objects() if _torch.is_changed(value))
         kinds = {*self._compared, *map(_kind_of, changed)} - {None}
@@ -82,8 +82,10 @@ class Aliases:
                 except Exception:  # it is the state of torch, and no object
                     continue
                 # One expression for each object is enough, but torch 2.11 does not guard that a function stays one.
-                key = expression if type(value) is FunctionType else id(value)
+                key = expression if type(value) in (FunctionType, functools.partial) else id(value)
                 groups.get(_kind_of(value), {}).setdefault(key, expression)
+        if len(groups.get(functools.partial, ())) > 1:
+            refuse("the code compares a functools.partial, which a trace would not do by identity")
         if expressions := sorted(own for group in groups.values() if len(group) > 1 for own in group.values()):
             find = functools.partial(_pattern, _torch.finder_of_all(expressions))
             self._preparations.read(point, "aliases", ", ".join(expressions), find).realize()

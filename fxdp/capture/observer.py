@@ -213,7 +213,7 @@ class TraceObserver:
                 self.refuse("a message shows a value that changes after its line")
             if name := self.caches.changed_result(call):
                 self.refuse(f"the code changes what {name} has returned, and so changes its cache")
-            self._aliases.guard(call)
+            self._aliases.guard(call, self.refuse)
             return _torch.tuple_of(self._message_values)
         self._aliases.note_call(call)
         if self._checks_devices and mixes_devices(call):

@@ -1,5 +1,6 @@
 """A trace that relies on one particular object does not serve a model that has another in its place."""
 
+import functools
 import gc
 import math
 import types
@@ -130,6 +131,13 @@ def test_two_objects_become_one_in_a_second_model_and_two_again(devices, name):
 
     train(devices, forward, lambda: [[make(), make()]])
     assert fxdp.report(train(devices, forward, lambda: [[make()] * 2, [make(), make()]])).form == "graph"
+
+
+def test_partials_are_equal_only_if_they_are_one(devices):
+    def parts():
+        return [[functools.partial(max, 1)] * 2, [functools.partial(max, 1) for _ in range(2)]]
+
+    train(devices, lambda self, x: self.a(x) * (1 + (self.part[0] == self.part[1])), parts)
 
 
 def test_a_copied_layer_comes_to_share_the_object_that_forward_changes(devices):
