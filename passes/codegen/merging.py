@@ -16,13 +16,12 @@ from fxdp.passes.program import Program
 Group = Collection[fx.Node]
 
 
-def mergeable(program: Program, groups: Sequence[Group], keeps_apart: bool = False, siblings: Group = ()) -> list[bool]:
+def mergeable(program: Program, groups: Sequence[Group], keeps_apart: bool = False) -> list[bool]:
     """For each group of nodes, whether it can be merged together with the mergeable groups before it.
 
-    With ``keeps_apart``, results that can each have a backward must not come to share a node either. A backward that
-    reaches one of the inputs in ``siblings`` may reach them all.
+    With ``keeps_apart``, results that can each have a backward must not come to share a node either.
     """
-    reach = _Reach(program, keeps_apart, siblings)
+    reach = _Reach(program, keeps_apart)
     if reach.is_unchanged_by(groups):
         return [True] * len(groups)
     merged: list[Group] = []
@@ -31,27 +30,14 @@ def mergeable(program: Program, groups: Sequence[Group], keeps_apart: bool = Fal
     return [any(group is own for own in merged) for group in groups]
 
 
-def results_share_products(program: Program) -> bool:
-    """Whether any two differentiable results have a product in common, so that they can have only one backward."""
-    return _share_bits(_Reach(program, False, ()).products)
-
-
-def _share_bits(numbers: Iterable[int]) -> bool:
-    return all(first & second for first, second in itertools.combinations(numbers, 2))
-
-
 def _numbered(nodes: Iterable[fx.Node]) -> dict[fx.Node, int]:
     return {node: 1 << number for number, node in enumerate(nodes)}
 
 
 class _Reach:
-    """Which of the tensors that the user can see a backward from each result reaches, as the bits of an integer.
+    """Which of the tensors that the user can see a backward from each result reaches, as the bits of an integer."""
 
-    Attributes:
-        products: For each result, likewise, the matrix products and convolutions that it reaches.
-    """
-
-    def __init__(self, program: Program, keeps_apart: bool, siblings: Group) -> None:
+    def __init__(self, program: Program, keeps_apart: bool) -> None:
         self._traces = traces = program.analysis.traces
         self._nodes = [node for node in program.graph.nodes if traces[node].written or traces[node].requires_grad]
         self._results = [node for node in program.results if traces[node].requires_grad]
@@ -60,11 +46,13 @@ class _Reach:
         # A merged node itself skips the hooks of weights. But it would free what their readers on the first device have
         # saved, which matters if final results that share no product can each have a backward.
         self._bits = _numbered(node for node in self._nodes if traces[node].multiply_adds)
-        self.products = self._from_results([])
-        if not _share_bits(own for node, own in zip(self._results, self.products, strict=True) if len(node.users) == 1):
+        products = [
+            own for node, own in zip(self._results, self._from_results([]), strict=True) if len(node.users) == 1
+        ]
+        if not all(first & second for first, second in itertools.combinations(products, 2)):
             watched |= {user for own in weights for user in own.users if program.analysis.where(user) is Where.ONCE}
             watched |= weights if keeps_apart else set()
-        self._bits = _numbered(watched) | dict.fromkeys(siblings, 1 << len(watched))
+        self._bits = _numbered(watched)
         self._exact = self._from_results([])
 
     def is_unchanged_by(self, groups: Sequence[Group]) -> bool:

@@ -8,7 +8,7 @@ from torch import fx
 
 from fxdp.passes.analysis.facts import symbols_in
 from fxdp.passes.analysis.placement import Where
-from fxdp.passes.codegen.merging import Group, mergeable
+from fxdp.passes.codegen.merging import mergeable
 from fxdp.passes.codegen.stages import StagePlan, Unit, nodes_of
 from fxdp.passes.meta import Meta
 from fxdp.passes.program import Program, location, needs_grad, operator_name
@@ -58,16 +58,15 @@ class ReplayKey:
         return found.obstacle
 
 
-def replay_key(program: Program, siblings: Group = ()) -> ReplayKey:
-    """The key for a CUDA graph of each stage on each replica. ``siblings`` is as for `mergeable`."""
+def replay_key(program: Program) -> ReplayKey:
+    """The key for a CUDA graph of each stage on each replica."""
     key = ReplayKey()
     if collectives := list(filter(program.analysis.is_collective, program.schedule.units)):
         key.obstacle = location(nodes_of(collectives[0])[0]), "an exchange of statistics"
     else:
         key.obstacle = _write_across_stages(program)
     stages = program.schedule.stages
-    can_be_merged = mergeable(program, [stage.nodes for stage in stages], siblings=siblings)
-    for stage, can_merge in zip(stages, can_be_merged, strict=True):
+    for stage, can_merge in zip(stages, mergeable(program, [stage.nodes for stage in stages]), strict=True):
         if not (key.obstacle or can_merge):
             key.obstacle = location(stage.nodes[0]), "results that depend on different inputs with gradients"
         key.obstacle = key.obstacle or key.add(program, stage)

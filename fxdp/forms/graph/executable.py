@@ -23,17 +23,15 @@ from fxdp.devices.redirect import Redirect
 from fxdp.errors import CaptureError
 from fxdp.forms.graph.architecture import kind_of_net
 from fxdp.forms.graph.recomputation import is_checkpointed
-from fxdp.forms.graph.sibling_inputs import IslandResults
 from fxdp.model.references import References
 from fxdp.options import Options
 from fxdp.passes import AS_REPLICAS, run_passes
 from fxdp.passes.analysis.effects import find_effects
 from fxdp.passes.analysis.work import Work, Workload
 from fxdp.passes.codegen.emit import emit_for, program_inputs
-from fxdp.passes.codegen.merging import results_share_products
 from fxdp.passes.codegen.regions import Regions, find_regions
 from fxdp.passes.codegen.replay_key import ReplayKey, plans_for_each_shape, replay_key
-from fxdp.passes.program import Program, needs_grad
+from fxdp.passes.program import Program
 from fxdp.reporting import Row
 from fxdp.reporting.outcome import Outcome
 from fxdp.runtime.conditions import Conditions
@@ -51,7 +49,6 @@ from fxdp.runtime.weights.store import WeightStore
 
 _TOO_FEW_ROWS = "the batch has too few rows to give each shard's BatchNorm two"
 _NOTHING_PER_SAMPLE = "no operation treats the samples apart"
-_ONLY_FOR_SIBLINGS = "CUDA graphs only if those inputs come straight from one island"
 
 
 class CompiledOnly(Exception):
@@ -81,11 +78,9 @@ class Request:
         stores_arguments: It only reads its arguments, so the store may keep the copies of weights among them.
         is_pure: Its ``check`` lets no program run that writes to anything, and it has no ``graphs``.
         site: Tells it from the like layers that share its planner.
-        earlier: The results of the island that ran before it.
         judge: Sees the program's spread and workload, and raises to have another axis or islands tried.
         check: Sees the program and its work before it runs, and may raise `Declined`.
         outcome: Set once a program has been chosen, as is ``work``, which counts its multiply-adds.
-        results: Set once an island with ``graphs`` has returned several values.
     """
 
     model: Any
@@ -103,12 +98,10 @@ class Request:
     stores_arguments: bool = False
     is_pure: bool = False
     site: Hashable = None
-    earlier: IslandResults | None = None
     judge: Callable[[float, Workload], None] | None = None
     check: Callable[["Executable", Work], None] | None = None
     outcome: Outcome | None = None
     work: Callable[[], Work] = Work
-    results: IslandResults | None = None
 
 
 class Executable:
@@ -123,7 +116,6 @@ class Executable:
         self._batch_size = self._symbols.get(program.batch, -1)
         _, *placeholders, _ = self._emitted(len(options.devices)).graph.find_nodes(op="placeholder")
         self._only_scattered = [all(user.target == "scatter" for user in node.users) for node in placeholders]
-        self._siblings = [positions[node] for node in _siblings_of(program)]
         keys = self._plan_cuda_graphs(program, rows)
         self._numbers = sorted({positions[node] for key in keys for node in key.numbers})
         self._addresses = sorted({positions[node] for key in keys for node in key.addresses})
@@ -157,18 +149,14 @@ class Executable:
         self._has_obstacle = key.obstacle is not None
         warms_up_each_shape = plans_for_each_shape(program)
         self._plan = GraphPlan(key.stages if options.cuda_graphs else 0, bool(regions), warms_up_each_shape)
-        may_gain = options.cuda_graphs and len(self._siblings) > 1 and not (key.stages or regions)
-        of_siblings = replay_key(program, _siblings_of(program)) if may_gain else ReplayKey()
-        self._plan_for_siblings = GraphPlan(of_siblings.stages, False, warms_up_each_shape)
         if options.cuda_graphs and options.devices[0].type == "cuda":
             if regions:
                 found = f"{sum(stage in regions for stage in program.schedule.stages)} stages"
                 done = f"launched as {len(set(regions.values()))} CUDA graph(s) across the devices"
                 rows.append(Row("emit", "model", found, done))
             elif key.obstacle:
-                done = _ONLY_FOR_SIBLINGS if of_siblings.stages else "no CUDA graphs from its stage on"
-                rows.append(Row("emit", *key.obstacle, done))
-        return [key, of_siblings, self._regions.key, self._shorter_regions.key]
+                rows.append(Row("emit", *key.obstacle, "no CUDA graphs from its stage on"))
+        return [key, self._regions.key, self._shorter_regions.key]
 
     def run(self, request: Request, args: Sequence[Any]) -> Any:
         if request.judge:
@@ -195,13 +183,13 @@ class Executable:
         if (island := current_run.get()) is not None:
             for written in (args[position] for position in self._written if args[position].is_leaf):
                 island.record.touch(written)
-        first_node, step = _torch.next_node_number(), self._step(split, request, args)
+        step = self._step(split, request, args)
         if isinstance(step, ReplayStep) and step.has_regions:
             module = self._with_regions(request, step)
         try:
             with request.graphs.running(step) if request.graphs else nullcontext():
                 run = functools.partial(module.forward, step, *inputs, state)
-                results = run_recording_copies(run, [*inputs, *state], self._new_record(split), split.conditions)
+                return run_recording_copies(run, [*inputs, *state], self._new_record(split), split.conditions)
         except Exception as error:
             if snapshot is None or not snapshot.is_complete or isinstance(error, (Warning, _torch.StopRecomputation)):
                 raise
@@ -211,11 +199,6 @@ class Executable:
             raise OperatorFailed(f"an operation raised {type(error).__name__} in the graph") from error
         finally:
             split.origins.clear()  # what an error leaves there is in a cycle through autograd, which is never collected
-        if request.earlier and isinstance(step, ReplayStep) and step.recording.plan is self._plan_for_siblings:
-            request.earlier.skip_hooks_behind(results)
-        if request.is_island and request.graphs and len(results) > 1:
-            request.results = IslandResults(results, first_node, lambda: self._has_trunk)
-        return results
 
     def _prepare_first_run(self, request: Request, split: Split) -> None:
         self._has_run = True
@@ -281,10 +264,6 @@ class Executable:
         is_pinned = any(len({body.code for body in bodies}) > 1 for bodies in program.bodies)
         return self._is_cheap and not (program.state or has_exchange or is_pinned)
 
-    @functools.cached_property
-    def _has_trunk(self) -> bool:
-        return results_share_products(self._program)
-
     def _snapshot(self, args: Sequence[Any]) -> Snapshot | None:
         """What it takes to make the call again as plain Python, where an error must stop it at the right line."""
         if not self.effects.needs_rollback:
@@ -295,13 +274,10 @@ class Executable:
         if self._plan.is_watched:
             self._regions = self._shorter_regions
             self._plan = GraphPlan(self._plan.stages, bool(self._regions.numbers), self._plan.warms_up_each_shape)
-        plan, earlier = self._plan, request.earlier
-        if self._plan_for_siblings.stages and earlier and earlier.may_share_a_node([args[i] for i in self._siblings]):
-            plan = self._plan_for_siblings
-        if request.graphs is None or not (plan.stages or plan.has_regions or self._options.compile):
+        if request.graphs is None or not (self._plan.stages or self._plan.has_regions or self._options.compile):
             return Step(split, request.weights)
         lends = not (self._has_obstacle or request.is_island)
-        return request.graphs.step(split, plan, self._key(split, args), lends)
+        return request.graphs.step(split, self._plan, self._key(split, args), lends)
 
     def _key(self, split: Split, args: Sequence[Any]) -> tuple:
         """All that a CUDA graph of this call bakes in."""
@@ -316,11 +292,6 @@ class Executable:
             elif id(value) in request.remote:
                 copy_into(value.data, request.remote.pop(id(value)))  # which does not count as the code's write
         return inputs
-
-
-def _siblings_of(program: Program) -> list[fx.Node]:
-    """The inputs that a backward from the program's results may have to tell apart."""
-    return [node for node in program.arguments if needs_grad(node)]
 
 
 def refuse_effects(program: Executable, *_: Any) -> None:

@@ -17,7 +17,6 @@ from fxdp.forms.graph import recomputation
 from fxdp.forms.graph.batch_axes import island_call
 from fxdp.forms.graph.executable import Declined, Executable, Request, refuse_effects
 from fxdp.forms.graph.planner import Plan
-from fxdp.forms.graph.sibling_inputs import IslandResults
 from fxdp.forms.islands import hidden_work
 from fxdp.forms.islands.declared import site_key, with_declared_axes
 from fxdp.forms.islands.interception import COMPILED_CALLS, DECLARED_CALLS, SCRIPT_CALLS, InIsland, OutsideScope
@@ -61,7 +60,6 @@ class Scope(OneDevice):
         self._ordinary: set[Callable] = set()  # functions that matter only if they name a device, or raise
         self._occurrences: Counter[Site] = Counter()
         self._running: list[Declaration] = []  # the declared code that the current line stands in
-        self._earlier: IslandResults | None = None  # those of the latest island
 
     def __enter__(self) -> Self:
         self._backward = _torch.backward_id()
@@ -297,7 +295,6 @@ class Scope(OneDevice):
         request.weights, request.spreader = self._registry.weights, self._registry.spreader
         request.stores_arguments = declaration is not None or any(part is function for function in HEAVY_FUNCTIONS)
         if is_graphed:
-            request.earlier = self._earlier
             request.graphs = self._registry.graphs_of(site, occurrence, torch.is_grad_enabled())
         if is_repeat:
             result, plan = site.planner.repeat(request, recorded), recorded
@@ -314,7 +311,6 @@ class Scope(OneDevice):
         if self.origins and (plan.moves_arguments or plan.redirects):
             self.origins.note_needed(tree.tensors((args, kwargs)))
         record.islands[id(part)] = part, request.outcome
-        self._earlier = request.results
         record.work += request.work()
         return result, request, plan
 
