@@ -12,11 +12,11 @@ from fxdp.passes.codegen.parts import build_parts, cut_into_parts
 from fxdp.passes.codegen.pin_devices import pin_devices
 from fxdp.passes.codegen.stages import schedule_stages
 from fxdp.passes.normalize.dead_numbers import drop_dead_numbers
-from fxdp.passes.normalize.empty_literals import replace_empty_literals
 from fxdp.passes.normalize.lower_attributes import lower_attributes
 from fxdp.passes.normalize.lower_bound_methods import lower_bound_methods
 from fxdp.passes.normalize.move_indices import move_indices
 from fxdp.passes.normalize.open_blocks import open_blocks
+from fxdp.passes.normalize.portable_calls import make_calls_portable
 from fxdp.passes.normalize.record_modes import record_modes
 from fxdp.passes.program import Pass, Program
 from fxdp.passes.rewrite.assertions import find_assertions, raise_on_the_host
@@ -34,7 +34,7 @@ LOWERING: list[Pass] = [lower_attributes, lower_bound_methods, open_blocks, drop
 AS_REPLICAS: list[Pass] = [
     declare_flex_attention,
     *LOWERING,
-    replace_empty_literals,
+    make_calls_portable,
     find_assertions,
     choose_attention,
     split_criterion,
