@@ -4,8 +4,8 @@ A device's context, cuBLAS and cuDNN are each set up by their first use. That ta
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 
 import torch
@@ -20,7 +20,7 @@ DEVICE_TYPE = "cuda"
 Use = Callable[[Tensor], object]
 
 _done: set[tuple[Use, torch.device]] = set()
-_stop: ContextVar[Callable[[], None] | None] = ContextVar("stop_preloading", default=None)
+_current: ContextVar["Preloading | None"] = ContextVar("preloading", default=None)
 
 
 def _use_context(x: Tensor) -> object:
@@ -51,37 +51,40 @@ def _uses_of(model: nn.Module) -> list[Use]:
     return [use for use, is_needed in guesses.items() if is_needed]
 
 
-@contextmanager
-def preloading(model: nn.Module, devices: Sequence[torch.device]) -> Iterator[None]:
-    """Prepare the GPUs for ``model`` until the block ends, or calls `stop_preloading`. It draws no random numbers."""
-    gpus = [device for device in dict.fromkeys(devices) if device.type == DEVICE_TYPE]
-    jobs = [(use, gpu) for use in _uses_of(model) for gpu in gpus if (use, gpu) not in _done]
-    if not jobs or is_capturing(gpus[:1]):
-        yield
-        return
-    dtype = next((own.dtype for own in model.parameters() if own.is_floating_point()), torch.float32)
-    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else dtype
-    thread = threading.Thread(target=_run, args=(jobs, dtype), name="fxdp-preloading")
+class Preloading:
+    """A block that prepares the GPUs for ``model``, until it ends or calls `stop_preloading`. Nothing is drawn.
 
-    def stop() -> None:
-        jobs.clear()
-        if thread.is_alive():
-            thread.join()
+    It is no generator, since ``contextmanager`` would assign to the user's exceptions, which may be frozen.
+    """
 
-    token = _stop.set(stop)
-    try:
-        with suppress(RuntimeError):  # no thread can be started
-            thread.start()
-        yield
-    finally:
-        _stop.reset(token)
-        stop()
+    def __init__(self, model: nn.Module, devices: Sequence[torch.device]) -> None:
+        gpus = [device for device in dict.fromkeys(devices) if device.type == DEVICE_TYPE]
+        uses = _uses_of(model) if gpus and not is_capturing(gpus) else []
+        self._jobs = [(use, gpu) for use in uses for gpu in gpus if (use, gpu) not in _done]
+        dtype = next((own.dtype for own in model.parameters() if own.is_floating_point()), torch.float32)
+        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else dtype
+        self._thread = threading.Thread(target=_run, args=(self._jobs, dtype), name="fxdp-preloading")
+
+    def __enter__(self) -> None:
+        if self._jobs:
+            with suppress(RuntimeError):  # no thread can be started
+                self._thread.start()
+        self._token = _current.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+        self.stop()
+
+    def stop(self) -> None:
+        self._jobs.clear()
+        if self._thread.is_alive():
+            self._thread.join()
 
 
 def stop_preloading() -> None:
     """End the thread, if any. Its handles of cuBLAS, and their workspaces, then pass to the threads that follow."""
-    if stop := _stop.get():
-        stop()
+    if block := _current.get():
+        block.stop()
 
 
 def _run(jobs: list[tuple[Use, torch.device]], dtype: torch.dtype) -> None:

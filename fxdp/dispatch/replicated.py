@@ -12,7 +12,7 @@ from fxdp.arguments.call import Call
 from fxdp.capture.observer import NO_OPERATION
 from fxdp.devices import collectives
 from fxdp.devices.naming import as_current
-from fxdp.devices.preloading import preloading
+from fxdp.devices.preloading import Preloading
 from fxdp.dispatch.base import ASKED_FOR, Dispatcher
 from fxdp.dispatch.eager import EagerForms
 from fxdp.forms.graph.executable import GraphForm, Request
@@ -89,7 +89,7 @@ class ReplicatedDispatcher(Dispatcher):
         collectives.expect(self.model.parameters(), tuple(self.options.devices))
         if self.options.cuda_graphs and self.options.sync_batchnorm and foretells_regions(self.model):
             expect_regions(self.options.devices)
-        return preloading(self.model, self.options.devices)
+        return Preloading(self.model, self.options.devices)
 
     def _spread(self, call: Call) -> Any:
         """Run the call as one graph, or else in the next best form."""

@@ -51,7 +51,7 @@ def test_the_thread_works_during_the_trace_and_ends_before_the_launch(devices, m
 
 def test_an_error_in_the_call_ends_the_thread(devices, monkeypatch):
     monkeypatch.setattr(preloading, "DEVICE_TYPE", "vdev")
-    with pytest.raises(KeyboardInterrupt), preloading.preloading(nn.Linear(4, 4), devices):
+    with pytest.raises(KeyboardInterrupt), preloading.Preloading(nn.Linear(4, 4), devices):
         raise KeyboardInterrupt
     assert not is_preloading()
 
