@@ -188,7 +188,9 @@ class PipelineDispatcher(Dispatcher):
         reason = self._why_plain(kwargs.values())
         islands = None if reason else functools.partial(self._island, outcomes, None)
         scope = PlainPipeline(self.options, self.options.moves_operands, islands, self._blocks)
-        with as_current(self._home), scope:
+        # A model that moves its own operands needs nothing from fxdp in a step of ``generate``.
+        is_left_alone = reason == _DECODING and not (self.options.moves_operands or part.training)
+        with as_current(self._home), OutsideScope() if is_left_alone else scope:
             result = (scope.handler_of(part) or functools.partial(_torch.call_without_dispatch, part))(*args, **kwargs)
         outcome = self._outcome_of(outcomes, reason or "another method called a part of the model")
         if outcomes or self._resources.outcome is None:

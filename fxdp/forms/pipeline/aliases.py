@@ -68,18 +68,18 @@ class Aliases:
             else:
                 self._pass_on(tensor)
 
-    def can_watch(self, tensors: Sequence[Tensor]) -> bool:
-        """A tensor from inference mode has no version."""
-        return not (self._pairs and any(map(Tensor.is_inference, tensors)))
+    def linked(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Those of ``tensors`` that have or are a copy."""
+        storages = {storage for pair in list(self._pairs.values()) for storage in pair.storages}
+        return [own for own in tensors if storages and _has_memory(own) and _torch.storage_id(own) in storages]
 
     @contextmanager
     def watching(self, tensors: list[Tensor]) -> Iterator[None]:
         """Pass on what code that is not followed changes in these tensors."""
-        tensors = tensors if self._pairs else []
         before = _torch.versions(tensors)
         yield
         for tensor, earlier, now in zip(tensors, before, _torch.versions(tensors), strict=True):
-            if now != earlier and _has_memory(tensor):
+            if now != earlier:
                 self._pass_on(tensor)
 
     def _pass_on(self, written: Tensor) -> None:

@@ -18,10 +18,11 @@ from fxdp.reporting import Row
 from fxdp.reporting.sizes import in_words
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
-_WORK_OF_A_TABLE = 0.01  # against a matrix of its size; it only breaks ties
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_WORK_OF_AN_EMBEDDING = 0.01  # against a matrix of its size; it only breaks ties
 _LARGEST_LAYER = 1.2  # of one device's share of the work; a larger module is placed child by child
 _LARGEST_STACK = 0.25  # the same, for a module that holds a list of like blocks
+_LARGEST_TABLE = 0.01  # of the model's bytes; a module with only buffers up to this size goes to the first device
 # Room for this many copies of each trained weight: with its gradient and Adam's state, with its gradient, or alone.
 TRAINING_COPIES = (4, 2, 1)
 
@@ -70,7 +71,7 @@ def plan_placement(model: nn.Module, devices: Sequence[torch.device], shares: Se
     work = dict[int, float]()
     for module in model.modules():
         for weight in module.parameters(False):
-            own = _entries(weight) * (_WORK_OF_A_TABLE if isinstance(module, _TABLES) else 1)
+            own = _entries(weight) * (_WORK_OF_AN_EMBEDDING if isinstance(module, _EMBEDDINGS) else 1)
             work[id(weight)] = work.get(id(weight), 0) + own
     layers, room = layers_of(model, work, shares), [room_on(device, model) for device in devices]
     for copies in TRAINING_COPIES:
@@ -129,7 +130,18 @@ def layers_of(model: nn.Module, work: Work, shares: Sequence[float]) -> list[Lay
         for child in module.children() if is_open else ():
             yield from walk(child)
 
-    return _tie(walk(model))
+    # A table such as a rotary embedding's is often registered last. What it computes would pull each layer's work to
+    # the last device, since operands meet at the later of their devices.
+    listed = {id(part) for own in model.modules() if isinstance(own, _CONTAINERS) for part in own.modules()}
+    most_bytes = _LARGEST_TABLE * bytes_needed(list(tensors_of(model)))
+
+    def is_table(layer: Layer) -> bool:
+        (module, _), tensors = layer.modules[0], layer.tensors
+        if id(module) in listed or type(module).__module__.startswith("torch."):
+            return False
+        return bytes_needed(tensors) <= most_bytes and not any(isinstance(own, nn.Parameter) for own in tensors)
+
+    return sorted(_tie(walk(model)), key=lambda layer: not is_table(layer))
 
 
 def _is_stack(module: nn.Module) -> bool:

@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,11 @@ class KnownBlocks(Protocol):
     def operands(self, block: nn.Module, arguments: Iterable[Any], device: torch.device) -> list[Tensor] | None: ...
 
 
+class _Move(NamedTuple):
+    original: Tensor
+    copy: Tensor
+
+
 class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
     """Within ``with``, the model runs as it would without fxdp, one device at a time.
 
@@ -50,6 +55,8 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         MeetAtWeights.__init__(self, options.devices, options.layout == "placed", options.moved_from_cpu)
         self._aliases, self._blocks = Aliases(), None if options.moved_from_cpu else blocks
         self._options, self._moves_operands, self._islands = options, moves_operands, islands
+        # The copies that the latest block got, such as a mask. The next may have them if nothing runs in between.
+        self._latest: dict[int, _Move] = {}
         self._functions = weakref.WeakSet[Any]()  # the custom functions, such as reentrant checkpoints, to be resumed
 
     def __enter__(self) -> Self:
@@ -65,6 +72,7 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         if self._moves_operands:
             SCRIPT_CALLS.discard(self)
         self._aliases.clear()
+        self._latest = {}
 
     def handler_of(self, module: nn.Module) -> Callable | None:
         if self._islands and (handler := self._islands(module)):
@@ -87,20 +95,19 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
         """Bring a block its arguments, as a ``device_map`` does, and leave it alone."""
 
         def run(brought: Callable) -> Any:
-            def within(value: Any) -> Any:
-                return tuple(map(within, value)) if type(value) is tuple else brought(value)
-
-            named = {name: within(value) for name, value in kwargs.items()}
-            return _torch.call_without_dispatch(block, *map(within, args), **named)
+            named = dict(zip(kwargs, _map_tuples(brought, kwargs.values()), strict=True))
+            return _torch.call_without_dispatch(block, *_map_tuples(brought, args), **named)
 
         with OutsideScope():
             weight = _torch.first_tensor_of(block)
             assert self._blocks and weight is not None
-            given = self._blocks.operands(block, [*args, *kwargs.values()], weight.device)
-            if given is not None and self._aliases.can_watch(given):
-                self._resume_in_backward(args)
-                with self._aliases.watching([own for own in given if own.device == weight.device]):
-                    return self._run_beside(weight, given, run)
+            if (given := self._blocks.operands(block, [*args, *kwargs.values()], device := weight.device)) is not None:
+                self._latest = {key: own for key, own in self._latest.items() if own.copy.device == device}
+                linked = self._aliases.linked([own for own in given if own.device == device])
+                if not any(map(Tensor.is_inference, linked)):  # whose writes no version would show
+                    self._resume_in_backward(args)
+                    with self._aliases.watching(linked):
+                        return self._run_beside(weight, given, run, is_block=True)
         return self._call_in_block(block, *args, **kwargs)
 
     def _call_layer(self, layer: nn.Module, weight: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,6 +125,7 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
 
     def call_script(self, script: Any, plain: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Run TorchScript on one device, since no mode sees its operators."""
+        self._latest = {}
         with _torch.without_torch_function():
             given = tree.tensors([args, kwargs]) if self._moves_operands else []
             weight = _torch.first_weight_of_script(script.owner) if given and hasattr(script, "owner") else None
@@ -129,30 +137,42 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
 
         return plain(*args, **kwargs) if weight is None else self._run_beside(weight, given, run)
 
-    def _run_beside(self, weight: Tensor, given: Sequence[Any], run: Callable[[Callable], Any]) -> Any:
+    def _run_beside(
+        self, weight: Tensor, given: Sequence[Any], run: Callable[[Callable], Any], is_block: bool = False
+    ) -> Any:
         """Call ``run`` with a function that gives each of the ``given`` tensors on the device of ``weight``."""
-        has_grad = torch.is_grad_enabled()
+        earlier, self._latest = self._latest if is_block else {}, {}
         with _torch.without_torch_function():
-            device, tensors = weight.device, [own for own in given if isinstance(own, Tensor)]
-            away = {id(own): own for own in tensors if own.device != device and spans_accelerators([own, weight])}
-            with torch.inference_mode(False), torch.set_grad_enabled(has_grad):  # or a copy would have no version
-                copies = {key: self.move(own, device) for key, own in away.items()}
-            if copies:
-                self._resume_in_backward(given)
-            for key, copy in copies.items():
-                self._aliases.add(away[key], copy)
+            device, tensors = weight.device, {id(own): own for own in given if isinstance(own, Tensor)}
+            moves = {
+                key: earlier.get(key) or self._bring(own, device, given)
+                for key, own in tensors.items()
+                if own.device != device and (is_block or spans_accelerators([own, weight]))
+            }
+        del earlier
         seen = self._aliases.writes
-        result = run(lambda value: copies.get(id(value), value))
+        result = run(lambda value: moves[id(value)].copy if id(value) in moves else value)
         with _torch.without_torch_function():
-            for key, copy in copies.items() if self._aliases.writes == seen else ():
-                if _torch.versions([copy]) != [0]:  # a kernel has written to it
-                    away[key].copy_(copy)
+            versions = _torch.versions([own.copy for own in moves.values()])
+            for (key, own), version in zip(moves.items(), versions, strict=True):
+                if version and self._aliases.writes == seen:  # a kernel has written to it
+                    own.original.copy_(own.copy)
+                elif is_block and not (version or own.original.requires_grad):
+                    self._latest[key] = own
         return result
+
+    def _bring(self, tensor: Tensor, device: torch.device, inputs: Sequence[Any]) -> _Move:
+        has_grad = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(has_grad):  # or the copy would have no version
+            copy = self.move(tensor, device)
+        self._resume_in_backward(inputs)
+        self._aliases.add(tensor, copy)
+        return _Move(tensor, copy)
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # the user's own torch.compile is tracing
             return super().__torch_function__(func, types, args, kwargs)
-        kwargs = kwargs or {}
+        kwargs, self._latest = kwargs or {}, {}
         is_usual = func not in _MAY_NAME_A_DEVICE and "device" not in kwargs and _are_together(args, kwargs)
         result = func(*args, **kwargs) if is_usual else super().__torch_function__(func, types, args, kwargs)
         if not is_usual and self.is_placed and _only_moves(func, args, kwargs, result):
@@ -199,6 +219,10 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
             devices = devices_of(_torch.function_arguments(nodes[0]))
             _torch.intercept_backward(nodes[0], functools.partial(_run_backward, resumed, devices))
             recomputation.resume_in_functions(resumed)
+
+
+def _map_tuples(function: Callable, values: Iterable[Any]) -> tuple:
+    return tuple([_map_tuples(function, own) if type(own) is tuple else function(own) for own in values])
 
 
 def _are_together(args: Any, kwargs: dict[str, Any]) -> bool:

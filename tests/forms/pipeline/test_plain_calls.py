@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import fxdp
+from fxdp.virtual import counters
 from tests.forms.pipeline.support import assert_pipelines_like_one_device, chain_of, llama, text, under_a_device_map
 from tests.support.parity import assert_same
 
@@ -55,6 +56,29 @@ def test_the_host_does_little_more_than_under_a_device_map(devices, call):
         )  # it is 6 times if fxdp sees each operator
 
 
+def test_the_blocks_on_a_device_share_the_copies_of_their_constant_arguments(devices):
+    sent, ids = [], torch.randint(3, 16, (1, 4)).to(devices[0])
+    for depth in (3, 6):
+        model = fxdp.parallelize_(llama(num_hidden_layers=depth), devices, pipeline=True)
+        counters.traffic.clear()
+        with torch.inference_mode():
+            model(ids)
+        sent.append(sum(counters.traffic.values()))
+    assert sent[0] == sent[1]
+
+
+def test_a_block_sees_what_was_written_to_its_argument_since_the_previous_one(devices):
+    def forward(self, x):
+        total = self.a(x) + self.block(x)
+        x.data = x.data * 2
+        return self.c(self.b(total + self.block(x)))
+
+    model, x = chain_of(forward, block=lambda: nn.Sequential(nn.Linear(12, 12)))(), torch.randn(1, 12)
+    with torch.no_grad():
+        expected = model(x.clone()).to(devices[0])
+        assert_same(fxdp.parallelize_(model, devices, pipeline=True)(x.to(devices[0])), expected)
+
+
 def test_a_hook_that_is_added_within_a_block_gets_its_operands(devices):
     model, ids, shift = llama(), torch.randint(3, 16, (1, 4)).to(devices[0]), torch.randn(16).to(devices[0])
     twin = copy.deepcopy(model).to(devices[0])
@@ -62,6 +86,13 @@ def test_a_hook_that_is_added_within_a_block_gets_its_operands(devices):
     for own in (model, twin):
         own.model.layers[2].mlp.register_forward_hook(lambda module, args, result: result + shift)
     assert_same(model(ids).logits, twin(ids).logits)
+
+
+def test_a_watched_layer_works_on_its_own_device(devices):
+    model = fxdp.parallelize_(llama(), devices, pipeline=True)
+    model.model.layers[0].register_forward_hook(lambda *_: None)
+    cache = model(torch.randint(3, 16, (1, 4)).to(devices[0])).past_key_values
+    assert [layer.keys.device for layer in cache.layers] == list(devices)
 
 
 def test_a_cache_that_was_filled_on_one_device(devices):
