@@ -41,7 +41,7 @@ for _name in (*MODULE_TABLES, COMPILED_CALL, *_OF_A_MODULE.split()):
     declare(f"torch.nn.Module().{_name}")
 declare("torch.Tensor._backward_hooks torch.Tensor._post_accumulate_grad_hooks")
 declare("torch.autograd.Variable._execution_engine.queue_callback")
-declare("torch.Tensor._base torch.Tensor._use_count torch.Tensor._version")
+declare("torch.Tensor._base torch.Tensor._version")
 declare("torch.UntypedStorage._cdata")
 declare("torch.nn.Module().state_dict()._metadata torch._dynamo.eval_frame.OptimizedModule")
 declare("torch.nn.Module()._replicate_for_data_parallel()._is_replica")
@@ -53,11 +53,6 @@ def storage_id(tensor: Tensor) -> int:
 
 def base_of(view: Tensor) -> Tensor | None:
     return view._base
-
-
-def has_other_owner(tensor: Tensor) -> bool:
-    """Whether a view or an autograd node holds ``tensor``, besides its Python object."""
-    return tensor._use_count() > 1
 
 
 def versions(tensors: list[Tensor]) -> list[int]:

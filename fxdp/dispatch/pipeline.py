@@ -66,28 +66,15 @@ class PipelineDispatcher(Dispatcher):
             restore_if_collapsed(self.model, self._home)
 
     def prepare(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        call = self._roles.read(args, kwargs)
-        with self._resources.lock, as_current(self._home):
-            if not self._why_single(call):
-                self._rebalance(self._planner, Survey(self._callee, call, spreader=self._spreader), is_example=True)
+        """Place the layers by the example's trace if they lie where fxdp has only guessed, and then compile for it."""
+        survey = Survey(self._callee, self._roles.read(args, kwargs), spreader=self._spreader)
+        if self.options.layout == "placed" and is_guessed(self.model) and not self._why_single(survey.call):
+            with self._resources.lock, as_current(self._home):
+                try:
+                    self._planner.run(survey)
+                except CompiledOnly:
+                    rebalance(self.model, survey.uses)
         super().prepare(args, kwargs)
-
-    @functools.cached_property
-    def _surveyed(self) -> weakref.WeakSet[Planner]:
-        return weakref.WeakSet()
-
-    def _rebalance(self, planner: Planner, survey: Survey, is_example: bool = False) -> None:
-        """Before a planner's first call, place the layers by its trace, if they lie where fxdp has only guessed."""
-        if self.options.layout != "placed" or planner in self._surveyed:
-            return
-        try:
-            if is_guessed(self.model) and planner.run(survey)[1].runs_once:
-                return
-        except CompiledOnly:
-            if rebalance(self.model, survey.uses, is_example):
-                for name in ("_planners", "_loops", "_blocks"):  # other submodules span devices now
-                    vars(self).pop(name, None)
-        self._surveyed.add(planner)
 
     def _dispatch(self, call: Call) -> Any:
         self._restore_places()
@@ -97,7 +84,6 @@ class PipelineDispatcher(Dispatcher):
     def _run(self, call: Call) -> Any:
         if reason := self._why_single(call) or self._why_plain(call.values.values()):
             return self._run_plain_model(call, reason, pipelines_parts=False)
-        self._rebalance(self._planner, Survey(self._callee, call, spreader=self._spreader))
         request = Request(self._callee, call, self._resources.graphs)
         result, plan = self._try_graph(request)
         if plan.failure:
@@ -126,7 +112,9 @@ class PipelineDispatcher(Dispatcher):
         is_on_the_cpu = any(tensor.is_cpu for _, tensor in remote_tensors(call, self._home))
         moves_operands = self.options.moves_operands or is_on_the_cpu or bool(call.target_key)
         islands = functools.partial(self._island, outcomes, root) if pipelines_parts else None
-        with PlainPipeline(self.options, moves_operands, islands, self._blocks):
+        # Outside training, a model that moves its own operands needs nothing from fxdp.
+        is_left_alone = not (moves_operands or islands or any(part.training for part in self.model.modules()))
+        with OutsideScope() if is_left_alone else PlainPipeline(self.options, moves_operands, islands, self._blocks):
             result = _torch.uncompiled(self._callee)(*call.args, **call.kwargs)
             result = self.options.result_of(self._criterion(result, call), result) if call.target_key else result
         self._outcomes.show(self._outcome_of(outcomes, reason))
@@ -166,7 +154,6 @@ class PipelineDispatcher(Dispatcher):
             call = island_call(args, kwargs, self._home, part, self.options.devices)
             if call.rows > 1 and not self._why_plain(call.values.values()):
                 callee, planner = loop or callee_of(part), self._planners[loop.layers if loop else part]
-                self._rebalance(planner, Survey(callee, call, is_island=True))
                 request = Request(callee, call, self._resources.graphs, is_island=True, check=refuse_effects)
                 result, plan = planner.run(request)
                 if not plan.failure:

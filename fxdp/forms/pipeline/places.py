@@ -2,8 +2,9 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +15,6 @@ from fxdp.forms.pipeline.placement import accelerators_of, move
 from fxdp.model.location import tensors_of
 
 _PLACES = weakref.WeakKeyDictionary[nn.Module, dict[str, torch.device]]()
-
-
-class StateEntry(NamedTuple):
-    """A tensor of an optimizer's, as ``state[name]``."""
-
-    weight: Tensor
-    state: dict[str, Any]
-    name: str
 
 
 def _places_of(model: nn.Module) -> dict[str, torch.device]:
@@ -61,29 +54,27 @@ def restore_if_collapsed(model: nn.Module, home: torch.device) -> None:
     if not all(isinstance(weight, nn.Parameter) and weight.device == home for weight in weights):
         return
     if _remembered(model) and not (_torch.is_in_backward() or _torch.is_transforming()):
-        with torch.inference_mode(False), torch.no_grad():
-            state = state_beside_weights(model, gc.get_objects())
+        with moving_optimizer_state(model):
             restore_places(model)
-            follow_weights(state)
 
 
-def state_beside_weights(model: nn.Module, objects: Iterable[Any]) -> list[StateEntry]:
-    """What the optimizers among ``objects`` keep on the device of each weight. No weight refers to its optimizer."""
+@contextmanager
+def moving_optimizer_state(model: nn.Module) -> Iterator[None]:
+    """If the block moves the model's weights, move what any optimizer keeps beside them too."""
     weights = set(map(id, model.parameters()))
-    return [
-        StateEntry(weight, state, name)
-        for optimizer in objects
+    entries = [
+        (weight, state, name)
+        for optimizer in gc.get_objects()  # no weight refers to its optimizer
         if issubclass(type(optimizer), torch.optim.Optimizer)
         for weight, state in vars(optimizer).get("state", {}).items()
         if id(weight) in weights
         for name, value in state.items()
         if isinstance(value, Tensor) and value.device == weight.device
     ]
-
-
-def follow_weights(entries: Iterable[StateEntry]) -> None:
-    for weight, state, name in entries:
-        state[name] = state[name].to(weight.device)
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+        for weight, state, name in entries:
+            state[name] = state[name].to(weight.device)
 
 
 def _remembered(model: nn.Module) -> list[tuple[nn.Module, dict[str, torch.device]]]:

@@ -1,10 +1,9 @@
-"""Placing a model's layers again, once a trace has shown their work and the order of their use.
+"""Placing a model's layers again, once a trace of ``example_inputs`` has shown their work and the order of their use.
 
-The first placement is a guess, because no batch is known when the model is given to fxdp. A trace runs none of the
-user's Python. By then the script may rely on where the weights lie, so they move only if it cannot notice.
+The first placement is a guess, which a trace needs in order to run. Weights never move after `fxdp.parallelize` has
+returned, because the script may then rely on where they lie.
 """
 
-import gc
 import itertools
 import weakref
 from collections import Counter
@@ -14,20 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from fxdp import _torch
 from fxdp.costs import cost_model
 from fxdp.forms.pipeline import placement
 from fxdp.forms.pipeline.placement import TRAINING_COPIES, Layer, Placement, bytes_needed
-from fxdp.forms.pipeline.places import follow_weights, lies_as_placed, remember_places, state_beside_weights
+from fxdp.forms.pipeline.places import lies_as_placed, moving_optimizer_state, remember_places
 from fxdp.model.location import tensors_of
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.program import Program
-from fxdp.runtime.weights.buckets import is_plain
 
-# How many times as fast a step must become. A move costs a second trace, and at a call it may also surprise the user.
-_GAIN_FROM_EXAMPLE = 1.05
-_GAIN_AT_A_CALL = 1.5
-_COLLECTIONS = 2  # garbage that autograd holds is found only by the second
+_LEAST_GAIN = 1.05  # how many times as fast a step must become, since a move costs a second trace
 _USABLE_ROOM = 0.5  # of a device that gains weights; the rest is for the activations, which the guess has left room for
 
 _GUESSED = weakref.WeakKeyDictionary[nn.Module, dict[torch.device, float]]()  # with each device's share
@@ -67,28 +61,22 @@ def uses_in(program: Program, args: Sequence[Any]) -> list[Use]:
     return uses
 
 
-def rebalance(model: nn.Module, uses: Sequence[Use], is_example: bool) -> bool:
-    """Settle the places of each guessed model within ``model`` that ``uses`` cover. Returns whether any has moved.
-
-    With ``is_example`` the script has yet to see the model's places, so it cannot have put copies beside the weights.
-    """
-    least_gain = _GAIN_FROM_EXAMPLE if is_example else _GAIN_AT_A_CALL
-    used, has_moved = {id(use.tensor) for use in uses}, False
+def rebalance(model: nn.Module, uses: Sequence[Use]) -> None:
+    """Settle the places of each guessed model within ``model`` that ``uses`` cover."""
+    used = {id(use.tensor) for use in uses}
     for own in [module for module in model.modules() if module in _GUESSED]:
-        tensors = list(nn.Module.parameters(own))
+        shares, tensors = _GUESSED.pop(own), list(nn.Module.parameters(own))
         if 2 * bytes_needed([tensor for tensor in tensors if id(tensor) in used]) <= bytes_needed(tensors):
             continue  # the trace is that of a small part
-        shares, held = _GUESSED.pop(own), set(map(id, tensors))
-        own_uses = [use for use in uses if id(use.tensor) in held]
-        if lies_as_placed(model) and (plan := _plan(own, own_uses, shares, least_gain)):
-            has_moved |= _move_unnoticed(own, plan, minds_copies=not is_example)
-    if has_moved:
-        remember_places(model)
-    return has_moved
+        held = set(map(id, tensors))
+        if lies_as_placed(model) and (plan := _plan(own, [use for use in uses if id(use.tensor) in held], shares)):
+            with moving_optimizer_state(own):
+                placement.place(plan)
+            remember_places(model)
 
 
-def _plan(model: nn.Module, uses: Sequence[Use], shares: Mapping[torch.device, float], least_gain: float) -> Placement:
-    """A placement that is so much faster than the present one. It is empty if there is none."""
+def _plan(model: nn.Module, uses: Sequence[Use], shares: Mapping[torch.device, float]) -> Placement:
+    """A placement that is clearly faster than the present one. It is empty if there is none."""
     work, tensors = Counter[int](), list(tensors_of(model))
     for use in uses:
         work[id(use.tensor)] += use.work
@@ -103,7 +91,7 @@ def _plan(model: nn.Module, uses: Sequence[Use], shares: Mapping[torch.device, f
         return []
     planned = {id(tensor): device for layer, device in plan for tensor in layer.tensors}
     present = {id(tensor): tensor.device for tensor in tensors}
-    return plan if _step_time(uses, present, shares) >= least_gain * _step_time(uses, planned, shares) else []
+    return plan if _step_time(uses, present, shares) >= _LEAST_GAIN * _step_time(uses, planned, shares) else []
 
 
 def _in_order_of_use(layers: Sequence[Layer], uses: Sequence[Use], first_weight: Tensor) -> list[Layer]:
@@ -127,40 +115,3 @@ def _step_time(uses: Sequence[Use], places: Mapping[int, torch.device], shares: 
     runs = sum(1 for _ in itertools.groupby(places[id(use.tensor)] for use in uses if use.work))
     shards = cost_model(next(iter(shares))).shards_per_device * len(shares)
     return max(load / shares[device] for device, load in loads.items()) * (shards + runs - 1)
-
-
-def _move_unnoticed(model: nn.Module, plan: Placement, minds_copies: bool) -> bool:
-    """Move the layers with their optimizers' state, unless the script has anything else that is tied to them."""
-    moving = [tensor for layer, device in plan for tensor in layer.tensors if tensor.device != device]
-    if _is_tied(model, moving, minds_copies):
-        for _ in range(_COLLECTIONS):
-            gc.collect()
-        if _is_tied(model, moving, minds_copies):
-            return False
-    state = state_beside_weights(model, gc.get_objects())
-    with torch.inference_mode(False), torch.no_grad():
-        for layer, device in plan:
-            for buffer in (own for own in layer.tensors if not isinstance(own, nn.Parameter)):
-                buffer.data = buffer.to(device)  # the script may hold it, and moving a module would replace it
-            placement.place([(layer, device)])
-            follow_weights(entry for entry in state if entry.state[entry.name].device != entry.weight.device)
-    torch.clear_autocast_cache()
-    return True
-
-
-def _is_tied(model: nn.Module, moving: Sequence[Tensor], minds_copies: bool) -> bool:
-    """Whether a ``moving`` tensor awaits a backward, has an alias, or seems to have a copy such as a moving average."""
-    if any(map(_torch.has_other_owner, moving)):
-        return True
-    weights, objects = list(nn.Module.parameters(model)), gc.get_objects()
-    known = {id(own) for own in (*tensors_of(model), *(weight.grad for weight in weights))}
-    known |= {id(entry.state[entry.name]) for entry in state_beside_weights(model, objects)}
-    others = [own for own in objects if issubclass(type(own), Tensor) and is_plain(own) and id(own) not in known]
-    storages = {_torch.storage_id(own) for own in moving if is_plain(own)}
-    if any(_torch.storage_id(own) in storages for own in others):
-        return True
-    shapes, home = {(own.device, own.shape) for own in others if own.dim() > 1}, weights[0].device
-    # A whole second model on the first device, such as a teacher, cannot have been meant to lie beside the weights.
-    if all((home, weight.shape) in shapes for weight in weights if weight.dim() > 1):
-        shapes = {(device, shape) for device, shape in shapes if device != home}
-    return minds_copies and any((own.device, own.shape) in shapes for own in moving)

@@ -51,9 +51,7 @@ def test_the_host_does_little_more_than_under_a_device_map(devices, call):
     plain = python_calls(lambda: call(mapped, ids))
     for model, pipeline in ((mapped, "auto"), (placed, True)):  # a look at each operation would make it 5 times
         fxdp.parallelize_(model, devices, pipeline=pipeline)
-        assert (
-            python_calls(lambda model=model: call(model, ids)) < 1.3 * plain
-        )  # it is 6 times if fxdp sees each operator
+        assert python_calls(lambda model=model: call(model, ids)) < 1.3 * plain
 
 
 def test_the_blocks_on_a_device_share_the_copies_of_their_constant_arguments(devices):

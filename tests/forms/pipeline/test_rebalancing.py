@@ -1,4 +1,4 @@
-"""Placing the layers again, once a batch has shown their work and the order of their use."""
+"""Placing the layers again, once an example has shown their work and the order of their use."""
 
 import copy
 
@@ -39,28 +39,23 @@ def places(layers):
     return [layer.weight.device.index for layer in layers]
 
 
-def test_the_first_call_moves_the_layers_with_their_state_and_runs_once(devices):
+def test_an_example_moves_the_layers_with_their_state_and_runs_no_python(devices):
     model, x, found = Funnel(), batch(devices), []
     twin = copy.deepcopy(model).to(devices[0])
-    fxdp.parallelize_(model, devices, **PIPELINE)
+    fxdp.parallelize(model, devices, **PIPELINE)
     assert places(model.early) == [0, 0, 0]
-    for own in (model, twin):
-        optimizer, calls = torch.optim.Adagrad(own.parameters()), own.early[2].calls  # it has its state from the start
+    optimizers = [torch.optim.Adagrad(own.parameters()) for own in (model, twin)]  # it has its state from the start
+    fxdp.parallelize_(model, devices, **PIPELINE, example_inputs=(x,))
+    assert places(model.early) == [0, 1, 2]
+    for own, optimizer in zip((model, twin), optimizers, strict=True):
         for _ in range(2):
             own(x).square().mean().backward()
             optimizer.step()
-        found.append((on_the_cpu([own.state_dict(), calls]), own.log))
+        found.append((on_the_cpu(own.state_dict()), own.log))
     assert_same(*found)
-    assert places(model.early) == [0, 1, 2] and fxdp.report(model).form == "pipeline"
+    assert fxdp.report(model).form == "pipeline"
     model.to(devices[0])(x)
     assert places(model.early) == [0, 1, 2]
-
-
-def test_a_submodule_that_another_method_calls_is_placed_by_its_trace(devices):
-    model, x = nn.ModuleDict({"net": Funnel()}), batch(devices)
-    expected = model.net(x.cpu()).detach().to(devices[0])
-    assert_same(fxdp.parallelize_(model, devices, **PIPELINE).net(x).detach(), expected)
-    assert places(model.net.early) == [0, 1, 2]
 
 
 def test_an_example_gives_the_order_of_use_but_the_first_weight_stays_on_the_first_device(devices):
@@ -80,19 +75,17 @@ def test_an_example_gives_the_order_of_use_but_the_first_weight_stays_on_the_fir
         assert (places([model.head]), places(model.first), places(model.second)) == ([0], [0, 1, 2], [0, 1, 2])
 
 
-def test_nothing_moves_while_the_script_holds_something_that_is_tied_to_the_weights(devices, monkeypatch):
-    """The cases are in one test, so that they share a trace."""
-    ties = {
-        "a moving average": lambda model: [weight.detach().clone() for weight in model.parameters()],
-        "an alias": lambda model: model.early[2].bias.data,
-        "a pending backward": lambda model: model(batch(devices, 1)),
-        "nothing, but memory is short": lambda model: monkeypatch.setattr(placement, "room_on", lambda *_: 0),
-    }
-    for name, tie in ties.items():
-        held = [tie(model := fxdp.parallelize_(Funnel(), devices, **PIPELINE))]
-        model(batch(devices))
-        assert places(model.early) == [0, 0, 0] and fxdp.report(model).traces == 1, name
-        held.clear()
+def test_no_call_moves_a_weight(devices):
+    model = fxdp.parallelize_(Funnel(), devices, **PIPELINE)
+    model(batch(devices))
+    assert places(model.early) == [0, 0, 0] and fxdp.report(model).traces == 1
+
+
+def test_no_layer_moves_to_a_device_that_is_short_of_memory(devices, monkeypatch):
+    fxdp.parallelize(model := Funnel(), devices, **PIPELINE)
+    monkeypatch.setattr(placement, "room_on", lambda *_: 0)
+    fxdp.parallelize_(model, devices, **PIPELINE, example_inputs=(batch(devices),))
+    assert places(model.early) == [0, 0, 0]
 
 
 def test_a_stage_of_like_blocks_is_divided(devices):
