@@ -119,6 +119,21 @@ def test_assignments_where_cuda_graphs_would_be_replayed(graph_devices, call):
     assert_trains_like_one_device(model_of(forward), graph_devices, call=call, rows=(7,) * 4, tolerance=1e-3)
 
 
+def scaled(self, x):
+    return (self.b(self.a(x).tanh() * self.a.bias * x),)
+
+
+@pytest.mark.parametrize("call", [rebind_the_input, rebind_the_weights])
+@pytest.mark.parametrize("forward", [scaled, MODELS["two stages"], lambda self, x: (h := self.a(x), *scaled(self, h))])
+def test_the_first_assignment_follows_a_replay(graph_devices, forward, call):
+    def usual(net, model, x):
+        return net(x.requires_grad_(call is rebind_the_weights))[-1]
+
+    calls = iter([usual] * 2 * 3 + [call] * 2)  # each step calls the twin and then the net
+    options = {"call": lambda *args: next(calls)(*args), "rows": (7,) * 4, "tolerance": 1e-3}
+    assert fxdp.report(assert_trains_like_one_device(model_of(forward), graph_devices, **options)).graph_replays > 0
+
+
 def test_an_assignment_to_the_target_of_a_lazy_result(devices, all_lazy):
     def call(net, model, x):
         loss = nn.functional.mse_loss(net(x)[0], target := x[:, :3].clone())

@@ -58,6 +58,18 @@ def with_a_call_between(net, model, x):
     return later
 
 
+def hidden_states(self, x):
+    first = self.a(x).tanh()
+    second = self.a(first).tanh()
+    return self.b(second).sigmoid(), first, second
+
+
+def saliency_after_the_first_layer(net, model, x):
+    last, first, second = net(x)
+    first.sum().backward()
+    return torch.autograd.grad(last.sum() + second.sum(), second)
+
+
 CASES = [
     (heads, each_its_own_weights),
     (heads, head_after_a_step),
@@ -71,7 +83,7 @@ def test_without_cuda_graphs(devices, forward, call):
     assert_trains_like_one_device(model_of(forward), devices, call=call)
 
 
-@pytest.mark.parametrize(("forward", "call"), CASES)
+@pytest.mark.parametrize(("forward", "call"), [*CASES, (hidden_states, saliency_after_the_first_layer)])
 def test_after_a_replay(graph_devices, forward, call):
     calls = iter([first_only] * 2 * 3 + [call] * 2 * 3)  # each step calls the twin and then the net
     options = {"call": lambda *args: next(calls)(*args), "rows": (7,) * 6, "tolerance": 1e-3}
@@ -99,6 +111,19 @@ def test_a_backward_through_the_freed_layers_raises(graph_devices):
         first.sum().backward()
     with pytest.raises(RuntimeError, match="second time"):
         torch.autograd.grad(second.sum(), model.a.weight)
+
+
+def test_a_gradient_that_a_replay_can_no_longer_give_raises(graph_devices):
+    def forward(self, x):
+        hidden = self.a(x).tanh()
+        return self.b(hidden).tanh(), hidden.sin(), hidden
+
+    net = fxdp.parallelize(model_of(forward)(graph_devices[0]), graph_devices)
+    for _ in range(4):
+        first, second, hidden = net(torch.randn(6, 4))
+        (first.sum() + second.sum()).backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        torch.autograd.grad(second.sum() + hidden.sum(), hidden)
 
 
 def test_an_unused_head_costs_no_second_pool_and_keeps_none_alive(graph_devices, monkeypatch):

@@ -30,6 +30,8 @@ from fxdp.runtime.weights.replica_weights import ReplicaWeights
 from fxdp.runtime.weights.store import SeenBackwards
 
 Parts = Sequence[Tensor]
+# For a static tensor, it makes a function that gives that memory for as long as it belongs to the call.
+Holder = Callable[[Tensor], Callable[[], Tensor | None]]
 
 
 def copy_parts(source: Tensor, copy: Callable[[Tensor], Parts], cut: Cut | None = None) -> Parts:
@@ -93,14 +95,11 @@ def report_to(seen: SeenBackwards) -> None:
         run.record.seen = seen
 
 
-def record_static_memory(tensors: Iterable[tuple[Tensor, bool]], is_held: Callable[[], bool]) -> None:
-    """Record tensors of a CUDA graph, each with whether backward reads it. Another call may reuse their memory.
-
-    ``is_held`` says whether that memory still belongs to this call.
-    """
+def record_static_memory(tensors: Iterable[tuple[Tensor, bool]], holder: Holder) -> None:
+    """Record tensors of a CUDA graph, each with whether backward reads it. Another call may reuse their memory."""
     if (run := current_run.get()) is not None and torch.is_grad_enabled():
         for tensor, is_saved in tensors:
-            run.record.add_static(tensor, is_held if is_saved else None)
+            run.record.add_static(tensor, holder if is_saved else None)
 
 
 class WeakTensor:
@@ -152,7 +151,7 @@ class CopyRecord:
         self._numbers = itertools.count()
         self._touched: list[Any] = []  # kept alive, with the memory that they had
         self._exposed: weakref.WeakSet = weakref.WeakSet()  # memory that was touched before any copy was made
-        self._static: dict[int, Callable[[], bool] | None] = {}
+        self._static: dict[int, Holder | None] = {}
 
     def touch(self, tensor: Any) -> None:
         """Note that the memory of ``tensor`` may be written without autograd seeing it."""
@@ -188,10 +187,10 @@ class CopyRecord:
 
         memory.on_gather.append(add)
 
-    def add_static(self, tensor: Tensor, is_read: Callable[[], bool] | None) -> None:
-        """Note memory that outlives its use. Backward reads it while ``is_read`` says so, and without that never."""
+    def add_static(self, tensor: Tensor, holder: Holder | None) -> None:
+        """Note memory that outlives its use. Backward reads it while ``holder`` gives it, and without one never."""
         storage = _torch.storage_id(tensor)
-        self._static[storage] = is_read or self._static.get(storage)
+        self._static[storage] = holder or self._static.get(storage)
 
     def finish(self, before_write: Callable[[Tensor], None], reachable: Sequence[Any] | None = None) -> None:
         """End the call: copy again what its plain Python may have edited, and prepare `later_edits`.
@@ -246,10 +245,7 @@ class CopyRecord:
     def _if_saved(self, copy: Tensor) -> Callable[[], Tensor | None]:
         if (storage := _torch.storage_id(copy)) not in self._static:
             return WeakTensor(copy).now
-        if (is_read := self._static[storage]) is None:
-            return _nothing
-        memory = _torch.without_ownership(copy)  # after a capture, the tensor's own storage goes back to the pool
-        return lambda: memory if is_read() else None
+        return holder(copy) if (holder := self._static[storage]) else _nothing
 
 
 def _nothing() -> None:

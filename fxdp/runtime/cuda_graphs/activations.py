@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxdp import _torch
-from fxdp.runtime.copies.later_edits import overwrite
+from fxdp.runtime.copies.later_edits import overwrite, rebind
 from fxdp.runtime.history import SECOND_BACKWARD
 
 
@@ -84,6 +84,7 @@ class Activations:
         static_weights: Collection[int],
         check: Callable[[Sequence[int]], None],
         lost: Collection[int],
+        assigned: Sequence[tuple[Tensor, Tensor]],
     ) -> Iterator[None]:
         """Give the tensors that the block saves the values that the replay has saved. Saved weights stay as they are.
 
@@ -92,15 +93,20 @@ class Activations:
             static_weights: The addresses of the weights that the replay has read.
             check: Is given the positions of the ``weights`` that a backward is about to read, and may raise.
             lost: The numbers of the tensors that static memory no longer has. A backward that reads one raises.
+            assigned: Tensors that the block reads, each with what the script has since assigned to its ``.data``.
         """
         positions: dict[int, list[int]] = {}
         for position, weight in enumerate(weights):
             positions.setdefault(address(weight), []).append(position)
         saved: list[Tensor] = []
+        new_values, to_rebind = {id(tensor): new for tensor, new in assigned}, list(assigned)
 
         def pack(tensor: Tensor) -> tuple[Tensor, bool]:
             saved.extend([tensor.detach()] if tensor.numel() else [])
-            return tensor.detach(), tensor.numel() > 0 and len(saved) - 1 in lost
+            packed = tensor.detach()
+            if id(tensor) in new_values:  # a saved view keeps the old values, as on one device
+                to_rebind.append((packed, new_values[id(tensor)]))
+            return packed, tensor.numel() > 0 and len(saved) - 1 in lost
 
         def unpack(packed: tuple[Tensor, bool]) -> Tensor:
             tensor, is_lost = packed
@@ -120,4 +126,7 @@ class Activations:
             is_static = tensor.device.type == self.device_type and place.address not in static_weights
             if is_alike and is_static and address(tensor) not in positions:
                 overwrite(tensor, place.tensor())
+        for tensor, new in to_rebind:
+            rebind(tensor, new)
         saved.clear()
+        to_rebind.clear()

@@ -16,7 +16,7 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.runtime.cuda_graphs.bulk_gather import copy_for_gathers
 from fxdp.runtime.given_results import GivenResult
-from fxdp.runtime.history import differentiate
+from fxdp.runtime.history import SECOND_BACKWARD, differentiate, unwanted
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.unreached import skip_calls_with_none
 
@@ -85,7 +85,10 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.place is None or not ctx.place[0].is_pending:  # the region's own node refuses a second backward
+        if ctx.place is None or not ctx.place[0].is_intact:
+            # Only the region's own node can serve or refuse this backward, and it gives the results no gradients.
+            if len(unwanted(ctx.next_functions[1:])) == len(grads):
+                raise RuntimeError(SECOND_BACKWARD)
             return None, None, *grads
         replay, positions, earlier = ctx.place
         ctx.place = ctx.place if _torch.backward_keeps_graph() else None  # or a kept loss would keep them alive

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from itertools import chain
 from typing import Any
 
@@ -19,7 +19,7 @@ from fxdp import _torch
 from fxdp.devices.streams import CallerStreams
 from fxdp.runtime.copies.record import record_static_memory, record_weights, recording_into
 from fxdp.runtime.cuda_graphs.recording import GraphPool, RecordedStage, Recording
-from fxdp.runtime.cuda_graphs.segment import Backward, Segment, capturable
+from fxdp.runtime.cuda_graphs.segment import Backward, Segment, capturable, with_history
 from fxdp.runtime.history import (
     SECOND_BACKWARD,
     Grads,
@@ -115,12 +115,14 @@ class Replay:
     Attributes:
         cut_runs: For each backward that watches a region's intermediate results, the second run that it uses.
         checked_in: The backward that last looked whether it needs such a run.
+        aliases: The static tensors through which the script's later edits arrive, each with its place in forward.
         leaves_work: Its backwards have left out layers, through which one device would allow a further one.
     """
 
     def __init__(self, step: ReplayStep, recorded: RecordedStage) -> None:
         self.step, self.recorded, self.stage, self.replicas = step, recorded, recorded.stage, list(step.streams)
         self.cut_runs, self.checked_in = weakref.WeakValueDictionary[int, Any](), -1
+        self.aliases: list[tuple[tuple, Tensor]] = []
         self._segments: dict[int, Segment] = {}
         self._bodies: dict[int, Callable] = {}
         self._given: dict[int, Sequence[Any]] = {}
@@ -175,7 +177,7 @@ class Replay:
             self._wait()
         given, self._given = self._given, {}
         static = (pair for index, segment in segments.items() for pair in segment.static_tensors(given[index]))
-        record_static_memory(static, functools.partial(_is_pending, weakref.ref(self)))
+        record_static_memory(static, functools.partial(_alias_while_pending, weakref.ref(self)))
         self.differentiable = [flag for segment in segments.values() for flag in segment.differentiable]
         if not any(self.differentiable):
             return results
@@ -208,6 +210,17 @@ class Replay:
         """Whether the static memory is still this call's, for a backward that may come."""
         return self in self.step.pool.pending_backwards
 
+    @property
+    def is_intact(self) -> bool:
+        """Whether its forward can still be run again for a backward."""
+        return self.is_pending or self in self.step.pool.finished.values()
+
+    def _assignments(self) -> tuple[dict[int, Tensor], dict[Hashable, Tensor]]:
+        """What the script has assigned to ``.data`` since forward: for weights by position, for inputs by place."""
+        weights = self.recorded.weights.rebound(self.launch.weights)
+        inputs = {place: alias for place, alias in self.aliases if alias.data_ptr() != place[0]}
+        return {position: self.launch.weights[position] for position in weights}, inputs
+
     def backward(self, grads: Grads, left_out: Set[int]) -> Grads:
         """The gradients of the weights, and then those of each part's inputs. Those ``left_out`` are not needed."""
         if all(grad is None for grad in grads):
@@ -223,6 +236,7 @@ class Replay:
         must_keep = keeps_graph or is_shared or bool(left_out)
         cut_run = self.cut_runs.get(_torch.backward_id())
         is_usual = self.is_pending and cut_run is None and not torch.is_grad_enabled()  # as it is under create_graph
+        is_usual = is_usual and not any(self._assignments())
         if is_usual and all(own.can_replay(by_part[index], must_keep) for index, own in self._segments.items()):
             found, independent = self._replay_backward(by_part)
         else:
@@ -268,9 +282,13 @@ class Replay:
         launch, outputs = self.launch, list[Tensor]()
         self.step.recording.reruns += 1
         autocast = dataclasses.replace(launch.autocast, cached=False)
+        new_weights, new_inputs = self._assignments()
+        self.step.seen.has_rebinding |= bool(new_weights)
         with torch.enable_grad(), _torch.without_torch_function(), recording_into(None):
             # Aliases stop the search for gradients, or a tied weight would also be reached through the inputs.
             sources = [weight.view_as(weight) if is_differentiable(weight) else weight for weight in launch.weights]
+            for position in new_weights:
+                sources[position] = with_history(self.recorded.weights.on(0)[position], launch.weights[position])
             copies = Step(launch.split, None).send_weights(self.stage, sources, self.replicas)
             for index, segment in self._segments.items():
                 segment.stream.claim()
@@ -279,7 +297,11 @@ class Replay:
                 body, static = functools.partial(self._bodies[index], **options), segment.weight_addresses.values()
                 check = functools.partial(_check_unchanged, launch.weights, self._versions)
                 lost = segment.activations.freed if self.step.reused_from <= self.stage.index else ()
-                restoring = segment.activations.restoring(launch.weights, set(chain(*static)), check, lost)
+                own_weights = [copies[replica] for replica in launch.replicas_of(index)]
+                assigned = [(own[at], new) for at, new in new_weights.items() for own in own_weights if at < len(own)]
+                places = (_place_of(value) if isinstance(value, Tensor) else None for value in self._inputs[index])
+                assigned += [(own, new_inputs[at]) for own, at in zip(inputs, places, strict=True) if at in new_inputs]
+                restoring = segment.activations.restoring(launch.weights, set(chain(*static)), check, lost, assigned)
                 with autocast.on(launch.split.devices[index]), restoring:
                     outputs += launch.call(index, body, copies, buffers, inputs)
                 for buffer, own in zip(buffers, launch.buffers(index), strict=False) if not options else ():
@@ -299,8 +321,16 @@ def _check_unchanged(weights: Shards, versions: Sequence[int], positions: Iterab
             )
 
 
-def _is_pending(replay: Callable[[], Replay | None]) -> bool:
-    return (own := replay()) is not None and own.is_pending
+def _place_of(tensor: Tensor) -> tuple:
+    return tensor.data_ptr(), tensor.device, tensor.shape, tensor.stride()
+
+
+def _alias_while_pending(replay: Callable[[], Replay | None], static: Tensor) -> Callable[[], Tensor | None]:
+    """Gives an alias of ``static`` while that is the replay's memory. The replay notices if the alias is rebound."""
+    alias = _torch.without_ownership(static)  # after a capture, the tensor's own storage goes back to the pool
+    if (owner := replay()) is not None:
+        owner.aliases.append((_place_of(alias), alias))
+    return lambda: alias if (own := replay()) is not None and own.is_pending else None
 
 
 class _Replayed(torch.autograd.Function):

@@ -195,7 +195,7 @@ class Segment:
         for position in self._copied:
             value = inputs[position]
             (static,) = copy_parts(value, partial(_fill, self._inputs[position]))
-            kept[position] = _with_history(static, value) if value.requires_grad else static
+            kept[position] = with_history(static, value) if value.requires_grad else static
         self.stream.replay(self._forward, seed)
         return kept
 
@@ -221,7 +221,7 @@ def _fill(static: Tensor, value: Tensor) -> list[Tensor]:
     return [static]
 
 
-def _with_history(static: Tensor, value: Tensor) -> Tensor:
+def with_history(static: Tensor, value: Tensor) -> Tensor:
     """The copy of ``value``, through which gradients reach it. The program may go on to overwrite ``value`` itself."""
     alias = _torch.UNSAFE_VIEW(value, value.shape)
     alias.data = static

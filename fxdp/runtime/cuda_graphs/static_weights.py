@@ -17,6 +17,7 @@ from fxdp import _torch
 from fxdp.devices.collectives import can_use_nccl, nccl_broadcast, nccl_reduce
 from fxdp.devices.links import copy_into
 from fxdp.devices.naming import as_current
+from fxdp.runtime.copies.later_edits import is_rebound
 from fxdp.runtime.cuda_graphs.transfer_streams import Event, TransferStreams
 from fxdp.runtime.profiling import profiled
 from fxdp.runtime.weights.buckets import Bucket, plan_buckets
@@ -76,6 +77,7 @@ class StaticWeights(ReplicaWeights):
     ) -> None:
         # These have the weights' flags, but neither their hooks nor their history.
         self._aliases = [weight.detach().requires_grad_(weight.requires_grad) for weight in (*masters, *local)]
+        self._addresses = list(map(Tensor.data_ptr, self._aliases))
         others = {replica: transfers.device for replica, transfers in transfer_streams.items() if replica}
         super().__init__(self._aliases[: len(masters)], others, store, casts)
         store.keep_only(self.copies)
@@ -113,6 +115,12 @@ class StaticWeights(ReplicaWeights):
         for position, dtype in self.casts.items():
             leaves[position] = leaves[position].new_empty((), dtype=dtype).expand_as(leaves[position])
         return [leaf.data.requires_grad_(own.requires_grad) for leaf, own in zip(leaves, self._aliases, strict=False)]
+
+    def rebound(self, weights: Sequence[Tensor]) -> list[int]:
+        """The positions of the user's ``weights`` that no longer lie in the memory that the CUDA graphs read."""
+        if list(map(Tensor.data_ptr, weights)) == self._addresses:
+            return []
+        return [position for position, own in enumerate(self._aliases) if is_rebound(weights[position], own)]
 
     def hold_memory(self) -> None:
         """Its masters are aliases already, which no assignment to ``.data`` reaches."""
