@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from itertools import chain
 from typing import Any
 
@@ -215,7 +215,7 @@ class Replay:
         """Whether its forward can still be run again for a backward."""
         return self.is_pending or self in self.step.pool.finished.values()
 
-    def _assignments(self) -> tuple[dict[int, Tensor], dict[Hashable, Tensor]]:
+    def _assignments(self) -> tuple[dict[int, Tensor], dict[tuple, Tensor]]:
         """What the script has assigned to ``.data`` since forward: for weights by position, for inputs by place."""
         weights = self.recorded.weights.rebound(self.launch.weights)
         inputs = {place: alias for place, alias in self.aliases if alias.data_ptr() != place[0]}
