@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -15,6 +16,10 @@ pytest_plugins = ["tests.support.foreign_memory", "tests.support.upkeep"]
 # Threads spin while they wait, and the tests run side by side. The processes that tests start inherit the variable.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# On GPUs the tests save the passes of trials, and the doctor deletes them. The user's own are left alone.
+_CACHE_FOLDER = tempfile.TemporaryDirectory(prefix="fxdp-tests-")
+os.environ["FXDP_CACHE_DIR"] = _CACHE_FOLDER.name
 
 
 @pytest.hookimpl(tryfirst=True)  # before ``-m`` selects
