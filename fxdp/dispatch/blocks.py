@@ -5,8 +5,11 @@ longer than the operation does. But a library's block, such as a transformer's l
 its arguments.
 """
 
+import inspect
+import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,8 +17,9 @@ from torch import Tensor, fx, nn
 
 from fxdp import _torch
 from fxdp.devices.redirect import operands_in
-from fxdp.generation.arguments import is_cache
+from fxdp.generation.arguments import is_cache, is_from_known_library
 from fxdp.generation.coupling import unknown_code
+from fxdp.model.function import names_in
 from fxdp.model.location import tensors_of
 from fxdp.model.objects import ATOMS
 
@@ -54,8 +58,10 @@ class Blocks:
 
     def _lies_on(self, device: torch.device, cache: Any, block: nn.Module) -> bool:
         """Whether ``cache`` has the entries of ``block`` on ``device``. It may have been filled anywhere."""
-        numbers = (self._verdicts[block] or ((), ()))[1]
-        if (layers := vars(cache).get("layers")) is None:  # as for an encoder and a decoder
+        numbers, layers = (self._verdicts[block] or ((), ()))[1], vars(cache).get("layers")
+        if not all(map(is_from_known_library, {type(cache), *map(type, layers or ())})):
+            return False  # the block would run the user's code, which may read tensors on any device
+        if layers is None:  # as for an encoder and a decoder
             parts = list(filter(is_cache, vars(cache).values()))
             return bool(parts) and all(self._lies_on(device, part, block) for part in parts)
         held = [value for number in numbers if number < len(layers) for value in vars(layers[number]).values()]
@@ -74,4 +80,20 @@ def _is_block(module: nn.Module) -> bool:
         return False
     if _torch.COMPILED_CALL in vars(module) or any(isinstance(part, _HOLD_USERS_CODE) for part in parts):
         return False
-    return unknown_code(module) is None
+    return unknown_code(module) is None and not any(map(_is_patched, set(map(type, parts))))
+
+
+def _is_patched(kind: type) -> bool:
+    """Whether a script has replaced a method of this library's class, or a function that the methods call."""
+    return not all(
+        is_from_known_library(own) or own.__globals__.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
+        for own in _functions_of(kind)
+    )
+
+
+def _functions_of(kind: type) -> Iterator[FunctionType]:
+    members = (own for base in kind.__mro__ if base is not nn.Module for own in vars(base).values())
+    for method in filter(inspect.isfunction, members):
+        yield method
+        if inspect.isfunction(inner := inspect.unwrap(method)):
+            yield from filter(inspect.isfunction, map(inner.__globals__.get, names_in(inner.__code__)))

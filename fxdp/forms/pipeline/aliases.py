@@ -82,10 +82,16 @@ class Aliases:
             if now != earlier:
                 self._pass_on(tensor)
 
-    def _pass_on(self, written: Tensor) -> None:
+    def pass_beyond(self, original: Tensor, copy: Tensor) -> None:
+        """Pass on the values that ``original`` has just got from ``copy`` to all else that stands for it."""
+        if _has_memory(original) and _has_memory(copy):
+            storage = _torch.storage_id(copy)
+            self._pass_on(original, [number for number, pair in list(self._pairs.items()) if storage in pair.storages])
+
+    def _pass_on(self, written: Tensor, done: Sequence[int] = ()) -> None:
         """Copy the new values of ``written`` into all that stands for the same memory."""
         is_followed = written.requires_grad and torch.is_grad_enabled()
-        for source, target in self._links(_torch.storage_id(written), set()):
+        for source, target in self._links(_torch.storage_id(written), set(done)):
             if is_followed:
                 target.copy_(send(source, target.device))
             else:

@@ -157,6 +157,7 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
             for (key, own), version in zip(moves.items(), versions, strict=True):
                 if version and self._aliases.writes == seen:  # a kernel has written to it
                     own.original.copy_(own.copy)
+                    self._aliases.pass_beyond(own.original, own.copy)
                 elif is_block and not (version or own.original.requires_grad):
                     self._latest[key] = own
         return result

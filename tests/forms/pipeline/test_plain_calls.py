@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 
 import fxdp
@@ -129,3 +130,29 @@ def test_a_checkpointed_block_repeats_its_dropout(devices, reentrant):
         found.append([weight.grad for weight in model.parameters()])
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(*found)
+
+
+@pytest.mark.parametrize("replaced", ["cache", "function"])
+def test_the_scripts_code_that_a_block_calls_gets_its_operands(devices, monkeypatch, replaced):
+    class Scaled(hf.DynamicCache):
+        def update(self, keys, *args, **kwargs):
+            return super().update(keys * scale, *args, **kwargs)
+
+    model, scale, ids = llama().to(devices[0]), torch.rand(8).to(devices[0]), torch.randint(16, (1, 4)).to(devices[0])
+    cache, code = Scaled if replaced == "cache" else hf.DynamicCache, sys.modules[type(model).__module__]
+    if replaced == "function":
+        rotate = code.apply_rotary_pos_emb
+        monkeypatch.setattr(code, "apply_rotary_pos_emb", lambda queries, *args: rotate(queries * scale, *args))
+    with torch.no_grad():
+        expected = model(ids, past_key_values=cache()).logits
+        assert_same(fxdp.parallelize_(model, devices, pipeline=True)(ids, past_key_values=cache()).logits, expected)
+
+
+def test_a_blocks_write_reaches_the_original_of_a_value_that_was_moved_twice(devices):
+    def forward(self, x):
+        hidden = self.a(x) * 2
+        return self.c(self.block(hidden.to(self.c.weight.device))[:, :12] + self.b(hidden))
+
+    build = chain_of(forward, block=lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(12, 24)))
+    model = assert_pipelines_like_one_device(build, devices, rows=(1,), longest=None)
+    assert [own.weight.device for own in (model.a, model.c, model.block[1])] == list(devices)
