@@ -14,8 +14,9 @@ from fxdp.compat.parallel import DataParallel
 from fxdp.devices.naming import DeviceLike, resolve_device, resolve_devices
 from fxdp.errors import FxdpError
 from fxdp.forms.pipeline.choice import as_pipeline, bring_together, redirect_device_map, refuse_offloading
+from fxdp.forms.pipeline.places import way_back
 from fxdp.function import ParallelFunction
-from fxdp.model.function import Function
+from fxdp.model.function import Function, named_arguments, reached_modules
 from fxdp.model.location import tensors_of
 from fxdp.model.references import References
 from fxdp.model.wrappers import refuse_inner_data_parallel, unwrap
@@ -153,8 +154,25 @@ def parallelize(
     example = _example_call(example_inputs)
     if resolved[0].type != "cpu" and _thinks_it_is_on_the_cpu(model):
         options = dataclasses.replace(options, moved_from_cpu=True)
+    go_back = way_back([] if example is None else _modules_of_call(model, criterion, *example))
+    try:
+        return _make_parallel(model, options, example, is_function)
+    except BaseException:
+        go_back()
+        raise
+
+
+def _modules_of_call(model: nn.Module, criterion: Any, args: tuple, kwargs: dict[str, Any]) -> list[nn.Module]:
+    found = [model, criterion]
+    if isinstance(model, Function):
+        found += reached_modules(model.forward, named_arguments(model.forward, args, kwargs)).values()
+    return [own for own in found if isinstance(own, nn.Module)]
+
+
+def _make_parallel(model: nn.Module, options: Options, example: tuple | None, is_function: bool) -> Any:
+    """Move or place the model, and compile for the example."""
     options = as_pipeline([] if is_function else [model], options) or options
-    for module in (None if options.is_pipeline else model, criterion):
+    for module in (None if options.is_pipeline else model, options.criterion):
         if isinstance(module, nn.Module):
             module.to(options.devices[0])
             redirect_device_map(module, options.devices[0])
@@ -191,12 +209,14 @@ def parallelize_(model: _Model, devices: Sequence[DeviceLike] | None = None, **o
             "or use fxdp.parallelize(model, criterion=...)."
         )
     example, earlier = _example_call(options.pop("example_inputs", None)), _net_of(model)
+    go_back = way_back([] if example is None else [model])
     in_place.install(net := parallelize(model, devices, **options))
     try:
         if example is not None:  # only now, since a trace does not outlast the hook that `install` adds
             net._dispatcher.prepare(*example)
     except BaseException:
         in_place.remove(net.module)
+        go_back()
         if isinstance(earlier, ParallelModule):
             in_place.install(earlier)
         raise

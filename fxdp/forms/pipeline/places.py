@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +27,39 @@ def remember_places(model: nn.Module) -> None:
         for own, _ in _remembered(model):
             del _PLACES[own]
         _PLACES[model] = _places_of(model)
+
+
+def update_places(model: nn.Module, part: nn.Module) -> None:
+    """Remember the new places of ``part`` with whichever module of ``model`` has held the old ones."""
+    for own, _ in _remembered(model):
+        if any(module is part for module in own.modules()):
+            _PLACES[own] = _places_of(own)
+
+
+def way_back(models: Iterable[nn.Module]) -> Callable[[], None]:
+    """A function that puts each tensor of ``models`` back where it lies now.
+
+    It leaves out a model with the hooks of a ``device_map``, since those follow the model's move.
+    """
+    models = [model for model in models if not any(hasattr(part, "_hf_hook") for part in model.modules())]
+    remembered = [entry for model in models for entry in _remembered(model)]
+    homes = [(part, [own.device for own in tensors_of(part, False)]) for model in models for part in model.modules()]
+
+    def go_back() -> None:
+        for part, devices in homes:
+            for index, device in enumerate(devices):
+                if (tensor := list(tensors_of(part, False))[index]).device != device:
+                    _move_tensor(part, tensor, device)
+        for own, _ in [entry for model in models for entry in _remembered(model)]:
+            _PLACES.pop(own, None)
+        _PLACES.update(remembered)
+
+    return go_back
+
+
+def _move_tensor(module: nn.Module, tensor: Tensor, device: torch.device) -> None:
+    moved = {id(tensor), id(tensor.grad if tensor.is_leaf else None)}
+    _torch.convert_tensors(module, lambda own: own.to(device) if id(own) in moved else own, recurse=False)
 
 
 def lies_as_placed(model: nn.Module) -> bool:

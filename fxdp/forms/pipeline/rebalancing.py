@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from fxdp.costs import cost_model
 from fxdp.forms.pipeline import placement
 from fxdp.forms.pipeline.placement import TRAINING_COPIES, Layer, Placement, bytes_needed
-from fxdp.forms.pipeline.places import lies_as_placed, moving_optimizer_state, remember_places
+from fxdp.forms.pipeline.places import lies_as_placed, moving_optimizer_state, update_places
 from fxdp.model.location import tensors_of
 from fxdp.passes.analysis.placement import Where
 from fxdp.passes.program import Program
@@ -35,6 +35,8 @@ class Use(NamedTuple):
 
 
 def note_guess(model: nn.Module, devices: Sequence[torch.device], shares: Sequence[float]) -> None:
+    for part in model.modules():  # it may have been a pipeline of its own before
+        _GUESSED.pop(part, None)
     _GUESSED[model] = dict(zip(devices, shares, strict=True))
 
 
@@ -72,7 +74,7 @@ def rebalance(model: nn.Module, uses: Sequence[Use]) -> None:
         if lies_as_placed(model) and (plan := _plan(own, [use for use in uses if id(use.tensor) in held], shares)):
             with moving_optimizer_state(own):
                 placement.place(plan)
-            remember_places(model)
+            update_places(model, own)
 
 
 def _plan(model: nn.Module, uses: Sequence[Use], shares: Mapping[torch.device, float]) -> Placement:

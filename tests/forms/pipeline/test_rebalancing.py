@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -96,3 +97,27 @@ def test_a_stage_of_like_blocks_is_divided(devices):
 
     model = fxdp.parallelize_(nn.Sequential(stage(2), stage(4), stage(2)), devices[:2], **PIPELINE)
     assert places(block[0] for block in model[1].blocks) == [0, 0, 1, 1]
+
+
+def test_a_model_that_a_functions_example_has_moved_still_counts_as_placed(devices):
+    model, x = Funnel(), batch(devices)
+    expected = copy.deepcopy(model).to(devices[0])(x[:1])
+    fxdp.parallelize(lambda x: model(x), devices, **PIPELINE, example_inputs=(x,))
+    assert places(model.early) == [0, 1, 2]
+    assert_same(fxdp.parallelize(model, devices)(x[:1]), expected)
+
+
+@pytest.mark.parametrize("pipeline", [True, False])
+@pytest.mark.parametrize("kind", ["net", "in place", "function"])
+def test_an_example_that_fails_leaves_each_tensor_where_it_was(devices, kind, pipeline):
+    def homes():
+        return [own.device for own in (*model.parameters(), *model.buffers(), model.late[2].weight.grad)]
+
+    model = Funnel()
+    model(torch.ones(2, 2, 4)).sum().backward()
+    model.early[2].calls = model.early[2].calls.to(devices[1])
+    before, spread = homes(), fxdp.parallelize_ if kind == "in place" else fxdp.parallelize
+    subject = (lambda x: model(x)) if kind == "function" else model
+    with pytest.raises(fxdp.FxdpError):
+        spread(subject, devices, pipeline=pipeline, capture="graph", example_inputs=(torch.ones(4, 3),))
+    assert homes() == before
