@@ -76,6 +76,7 @@ class PlainPipeline(Intercepting, EagerRedirect, MeetAtWeights):
 
     def handler_of(self, module: nn.Module) -> Callable | None:
         if self._islands and (handler := self._islands(module)):
+            self._latest = {}  # an island may write to their originals unseen
             return handler
         if self._moves_operands:
             with _torch.without_torch_function():

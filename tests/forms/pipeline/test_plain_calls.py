@@ -156,3 +156,19 @@ def test_a_blocks_write_reaches_the_original_of_a_value_that_was_moved_twice(dev
     build = chain_of(forward, block=lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(12, 24)))
     model = assert_pipelines_like_one_device(build, devices, rows=(1,), longest=None)
     assert [own.weight.device for own in (model.a, model.c, model.block[1])] == list(devices)
+
+
+def test_a_block_sees_what_a_pipelined_part_has_written_to_its_argument(devices):
+    def forward(self, x):
+        x = x * 1 if x.sum() > 0 else -x
+        first = self.block(x)
+        return self.part(x), first, self.block(x)
+
+    def doubling(self, x):
+        return self.c(self.b(self.a(x.mul_(2))))
+
+    model = type("Model", (nn.Module,), {"forward": forward})()
+    model.part, model.block, x = chain_of(doubling)(), nn.Sequential(nn.Linear(12, 12)), torch.rand(4, 12)
+    with torch.no_grad():
+        expected = tuple(own.to(devices[0]) for own in model(x))
+        assert_same(fxdp.parallelize_(model, devices, pipeline=True)(x.to(devices[0])), expected)
