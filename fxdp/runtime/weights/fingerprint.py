@@ -90,14 +90,19 @@ def _extent(tensor: Tensor) -> int:
 
 
 def _spans(tensors: Sequence[Tensor]) -> list[Tensor]:
-    bounds = [(tensor.data_ptr(), tensor.data_ptr() + _extent(tensor) * tensor.itemsize) for tensor in tensors]
     # The host waits for an upload, so the table of a single tensor, which is new in each call, is made on its device.
     device = tensors[0].device if len(tensors) == 1 else CPU
     with torch.inference_mode(False):
-        starts = [torch.arange(start, end, _SPAN_BYTES, device=device) for start, end in bounds]
-        ends = [(own + _SPAN_BYTES).clamp(max=end) for own, (_, end) in zip(starts, bounds, strict=True)]
-        table = send(torch.stack([torch.cat(starts), torch.cat(ends)], 1), tensors[0].device)
+        table = send(torch.cat([_bounds(tensor, device) for tensor in tensors]), tensors[0].device)
         return [*table.split(1, 1), torch.arange(_LANES, device=table.device)]
+
+
+def _bounds(tensor: Tensor, device: torch.device) -> Tensor:
+    """A row for each span of the tensor's memory, with the addresses of its start and its end."""
+    nbytes = _extent(tensor) * tensor.itemsize
+    starts = torch.arange(0, nbytes, _SPAN_BYTES, device=device)
+    # No kernel gets the address of the end as an argument. It may be the start of another device's memory.
+    return torch.stack([starts, (starts + _SPAN_BYTES).clamp(max=nbytes)], 1) + tensor.data_ptr()
 
 
 @functools.cache
