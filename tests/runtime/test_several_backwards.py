@@ -126,6 +126,20 @@ def test_a_gradient_that_a_replay_can_no_longer_give_raises(graph_devices):
         torch.autograd.grad(second.sum() + hidden.sum(), hidden)
 
 
+def test_a_second_head_never_gives_a_hidden_state_too_little_gradient(graph_devices):
+    def forward(self, x):
+        hidden = self.a((early := self.a(x)).tanh())
+        return self.b(hidden).tanh(), self.c(hidden).sin(), early, hidden
+
+    model = model_of(forward, c=lambda _: torch.nn.Linear(4, 4))(graph_devices[0])
+    net = fxdp.parallelize(model, graph_devices)
+    for _ in range(4):
+        first, second, _, hidden = net(torch.randn(6, 4))
+        first.sum().backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        torch.autograd.grad(second.sum() + hidden.sum(), [hidden, model.c.weight])
+
+
 def test_an_unused_head_costs_no_second_pool_and_keeps_none_alive(graph_devices, monkeypatch):
     pools, make = [], GraphPool.__init__
     monkeypatch.setattr(GraphPool, "__init__", lambda own, *args: pools.append(weakref.ref(own)) or make(own, *args))

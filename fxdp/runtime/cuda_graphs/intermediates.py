@@ -16,7 +16,7 @@ from torch import Tensor
 from fxdp import _torch
 from fxdp.runtime.cuda_graphs.bulk_gather import copy_for_gathers
 from fxdp.runtime.given_results import GivenResult
-from fxdp.runtime.history import SECOND_BACKWARD, differentiate, unwanted
+from fxdp.runtime.history import SECOND_BACKWARD, differentiate
 from fxdp.runtime.shards import Shards, Split
 from fxdp.runtime.unreached import skip_calls_with_none
 
@@ -79,7 +79,7 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, place: tuple, previous: Tensor, *values: Tensor) -> Shards:
-        ctx.place = place
+        ctx.place, ctx.earlier = place, place[-1]
         ctx.set_materialize_grads(False)
         return tuple(value.detach() for value in values)
 
@@ -87,7 +87,7 @@ class _Link(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.place is None or not ctx.place[0].is_intact:
             # Only the region's own node can serve or refuse this backward, and it gives the results no gradients.
-            if len(unwanted(ctx.next_functions[1:])) == len(grads):
+            if any(grad is not None for grad in grads) and any(map(_may_be_seen, filter(None, ctx.earlier))):
                 raise RuntimeError(SECOND_BACKWARD)
             return None, None, *grads
         replay, positions, earlier = ctx.place
@@ -102,6 +102,12 @@ class _Link(torch.autograd.Function):
                 run.outputs, run.grads, [cut], retain_graph=True, create_graph=torch.is_grad_enabled()
             )
         return None, found, *grads
+
+
+def _may_be_seen(given: GivenResult) -> bool:
+    """Whether this backward may show the user the gradient of an intermediate result."""
+    with _torch.without_torch_function():
+        return given.is_watched or (given.is_held and _torch.backward_has_targets())
 
 
 def _cut_run(replay: Any, earlier: Sequence[GivenResult | None]) -> CutRun | None:
