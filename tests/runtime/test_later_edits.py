@@ -123,8 +123,10 @@ def scaled(self, x):
     return (self.b(self.a(x).tanh() * self.a.bias * x),)
 
 
-@pytest.mark.parametrize("call", [rebind_the_input, rebind_the_weights])
-@pytest.mark.parametrize("forward", [scaled, MODELS["two stages"], lambda self, x: (h := self.a(x), *scaled(self, h))])
+@pytest.mark.parametrize("call", REBINDINGS)
+@pytest.mark.parametrize(
+    "forward", [scaled, hidden_states, MODELS["two stages"], lambda self, x: (h := self.a(x), *scaled(self, h))]
+)
 def test_the_first_assignment_follows_a_replay(graph_devices, forward, call):
     def usual(net, model, x):
         return net(x.requires_grad_(call is rebind_the_weights))[-1]

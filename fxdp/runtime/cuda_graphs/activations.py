@@ -93,19 +93,21 @@ class Activations:
             static_weights: The addresses of the weights that the replay has read.
             check: Is given the positions of the ``weights`` that a backward is about to read, and may raise.
             lost: The numbers of the tensors that static memory no longer has. A backward that reads one raises.
-            assigned: Tensors that the block reads, each with what the script has since assigned to its ``.data``.
+            assigned: Tensors of the block, each with what the script has since assigned to its ``.data``. The block
+                may add its results.
         """
         positions: dict[int, list[int]] = {}
         for position, weight in enumerate(weights):
             positions.setdefault(address(weight), []).append(position)
         saved: list[Tensor] = []
-        new_values, to_rebind = {id(tensor): new for tensor, new in assigned}, list(assigned)
+        # Only a tensor that is saved as an input follows an assignment. A strong reference would close a cycle.
+        saved_inputs: list[tuple[weakref.ref, Tensor]] = []
 
         def pack(tensor: Tensor) -> tuple[Tensor, bool]:
             saved.extend([tensor.detach()] if tensor.numel() else [])
             packed = tensor.detach()
-            if id(tensor) in new_values:  # a saved view keeps the old values, as on one device
-                to_rebind.append((packed, new_values[id(tensor)]))
+            if tensor.grad_fn is None or _torch.age_rank(tensor.grad_fn) != _torch.next_node_number() - 1:
+                saved_inputs.append((weakref.ref(tensor), packed))
             return packed, tensor.numel() > 0 and len(saved) - 1 in lost
 
         def unpack(packed: tuple[Tensor, bool]) -> Tensor:
@@ -126,7 +128,9 @@ class Activations:
             is_static = tensor.device.type == self.device_type and place.address not in static_weights
             if is_alike and is_static and address(tensor) not in positions:
                 overwrite(tensor, place.tensor())
-        for tensor, new in to_rebind:
+        new_values = {id(tensor): new for tensor, new in assigned}
+        following = [(packed, new_values[key]) for ref, packed in saved_inputs if (key := id(ref())) in new_values]
+        for tensor, new in (*assigned, *following):
             rebind(tensor, new)
         saved.clear()
-        to_rebind.clear()
+        saved_inputs.clear()

@@ -216,10 +216,10 @@ class Replay:
         return self.is_pending or self in self.step.pool.finished.values()
 
     def _assignments(self) -> tuple[dict[int, Tensor], dict[tuple, Tensor]]:
-        """What the script has assigned to ``.data`` since forward: for weights by position, for inputs by place."""
+        """What the script has assigned to ``.data`` since forward: for weights by position, for others by place."""
         weights = self.recorded.weights.rebound(self.launch.weights)
-        inputs = {place: alias for place, alias in self.aliases if alias.data_ptr() != place[0]}
-        return {position: self.launch.weights[position] for position in weights}, inputs
+        statics = {place: alias for place, alias in self.aliases if alias.data_ptr() != place[0]}
+        return {position: self.launch.weights[position] for position in weights}, statics
 
     def backward(self, grads: Grads, left_out: Set[int]) -> Grads:
         """The gradients of the weights, and then those of each part's inputs. Those ``left_out`` are not needed."""
@@ -282,7 +282,7 @@ class Replay:
         launch, outputs = self.launch, list[Tensor]()
         self.step.recording.reruns += 1
         autocast = dataclasses.replace(launch.autocast, cached=False)
-        new_weights, new_inputs = self._assignments()
+        new_weights, new_statics = self._assignments()
         self.step.seen.has_rebinding |= bool(new_weights)
         with torch.enable_grad(), _torch.without_torch_function(), recording_into(None):
             # Aliases stop the search for gradients, or a tied weight would also be reached through the inputs.
@@ -299,11 +299,11 @@ class Replay:
                 lost = segment.activations.freed if self.step.reused_from <= self.stage.index else ()
                 own_weights = [copies[replica] for replica in launch.replicas_of(index)]
                 assigned = [(own[at], new) for at, new in new_weights.items() for own in own_weights if at < len(own)]
-                places = (_place_of(value) if isinstance(value, Tensor) else None for value in self._inputs[index])
-                assigned += [(own, new_inputs[at]) for own, at in zip(inputs, places, strict=True) if at in new_inputs]
+                assigned += _with_new_values(inputs, self._inputs[index], new_statics)
                 restoring = segment.activations.restoring(launch.weights, set(chain(*static)), check, lost, assigned)
                 with autocast.on(launch.split.devices[index]), restoring:
-                    outputs += launch.call(index, body, copies, buffers, inputs)
+                    outputs += (results := launch.call(index, body, copies, buffers, inputs))
+                    assigned += _with_new_values(results, segment.outputs, new_statics)
                 for buffer, own in zip(buffers, launch.buffers(index), strict=False) if not options else ():
                     buffer.data = own.data  # a checkpoint updates it once more in backward, as on one device
         return sources, outputs
@@ -323,6 +323,14 @@ def _check_unchanged(weights: Shards, versions: Sequence[int], positions: Iterab
 
 def _place_of(tensor: Tensor) -> tuple:
     return tensor.data_ptr(), tensor.device, tensor.shape, tensor.stride()
+
+
+def _with_new_values(
+    twins: Sequence[Any], statics: Sequence[Any], new: dict[tuple, Tensor]
+) -> list[tuple[Any, Tensor]]:
+    """Those of a second run's ``twins`` whose static tensors have ``new`` values, each with that value."""
+    places = (_place_of(value) if isinstance(value, Tensor) else None for value in statics)
+    return [(twin, new[place]) for twin, place in zip(twins, places, strict=True) if place in new]
 
 
 def _alias_while_pending(replay: Callable[[], Replay | None], static: Tensor) -> Callable[[], Tensor | None]:
