@@ -9,6 +9,7 @@ from torch import Tensor
 from torchvision.models.detection import anchor_utils, retinanet, roi_heads, rpn, transform
 from torchvision.ops import boxes, poolers
 
+from fxdp.concurrency.variables import Assigned
 from fxdp.costs import cost_model
 from fxdp.declared.registry import declaration_of, declare_ordinary, replace
 from fxdp.runtime.background import Background, finished
@@ -37,12 +38,8 @@ def _filter_without_waiting(self: Any, proposals: Tensor, *args: Any, **kwargs: 
     is_followed = conditions.is_watched or conditions.is_captured or torch.jit.is_tracing()
     if is_followed or not _is_unchanged(boxes.batched_nms, boxes.nms):
         return NotImplemented
-    with Background(device, cost_model(device).background_threads) as background:
-        token = _background.set(background)
-        try:
-            return finished(_filter_proposals(self, proposals, *args, **kwargs))
-        finally:
-            _background.reset(token)
+    with Background(device, cost_model(device).background_threads) as background, Assigned(_background, background):
+        return finished(_filter_proposals(self, proposals, *args, **kwargs))
 
 
 def _nms_in_background(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Any:
