@@ -131,13 +131,17 @@ class _Contents:
     """Tells whether some memory has changed. Below ``compared_bytes`` it always says so, as copying is then faster."""
 
     def __init__(self, compared_bytes: int) -> None:
-        self._compared_bytes, self.are_compared = compared_bytes, False
+        self._compared_bytes = compared_bytes
         self._take: Any = None
         self._fingerprint: Any = None
 
+    @property
+    def are_compared(self) -> bool:
+        return self._take is not None
+
     def watch(self, memory: Tensor) -> None:
         if memory.numel() and memory.nbytes >= self._compared_bytes:
-            self._take, self.are_compared = functools.partial(Fingerprinter(), [memory]), True
+            self._take = functools.partial(Fingerprinter(), [memory])
             self._fingerprint = self._take()
 
     def differ(self) -> Tensor:
